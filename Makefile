@@ -1,0 +1,54 @@
+# Every target sets up what it needs. To build against a torch or libtorch that you already have:
+#   make demo LIBTORCH=/path/to/libtorch
+
+PYTHON ?= python3
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+
+# Set-up records the choice in the .libtorch link, so that plain cargo shares make's build.
+unexport LIBTORCH
+export FASHION_MNIST
+
+# One profile for everything, since tch's C++ is compiled again for each.
+CARGO_FLAGS = --release --locked --workspace
+SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
+
+.PHONY: build demo test bench lint setup compile python
+.NOTPARALLEL:
+
+build: setup compile
+
+python:
+	@command -v $(PYTHON) >/dev/null || { echo "error: $(PYTHON) is missing: install Python 3" >&2; exit 1; }
+
+setup: python
+	@$(SETUP) --venv
+
+compile: python
+	@$(SETUP)
+	@echo "==> Building target/release/isotrain (the first time, about 5 minutes on 2 cores)" >&2
+	@cargo build $(CARGO_FLAGS)
+
+demo: compile
+	@echo "==> Training LeNet on the bundled Fashion-MNIST sample, on 2 ranks (a few seconds)" >&2
+	target/release/isotrain train recipes/fashion-mnist.toml --nproc 2
+
+# Tests that need outside data are marked as ignored, and run by name if that data is present.
+WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION_MNIST)),with_full_fashion_mnist)
+
+test: build
+	@echo "==> Building and running the tests (about 6 minutes on 2 cores)" >&2
+	cargo test $(CARGO_FLAGS)
+ifneq ($(strip $(WITH_DATA)),)
+	cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA)
+endif
+
+bench: build
+	@echo "==> Benchmarking beside PyTorch (about 10 minutes; run nothing else meanwhile)" >&2
+	.venv/bin/python bench/compare.py $(BENCH_FLAGS)
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy

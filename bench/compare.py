@@ -1,0 +1,164 @@
+"""Runs isotrain and PyTorch in turn on the same work, and prints the median of each ratio."""
+
+import argparse
+import itertools
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from processes import ROOT, Command, isotrain, json_lines, peak_memory, run, torchrun
+
+
+@dataclass
+class Comparison:
+    work: str
+    unit: str
+    more_is_better: bool
+    # isotrain's figure and the peer's, from each round.
+    rounds: list[tuple[float, float]]
+
+    def row(self) -> str:
+        ratios = [ours / peer if self.more_is_better else peer / ours for ours, peer in self.rounds]
+        medians = [statistics.median(side) for side in zip(*self.rounds, strict=True)]
+        ours, peer = (f"{median:,.{0 if median >= 100 else 1}f} {self.unit}" for median in medians)
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        return f"| {self.work} | {ours} | {peer} | {statistics.median(ratios):.2f}× | {spread} |"
+
+
+@dataclass
+class Training:
+    name: str
+    recipe: str
+    settings: dict[str, object]
+    warm_up: int
+    steps: int
+
+    def command(self, nproc: int, out: Path) -> Command:
+        shutil.rmtree(out, ignore_errors=True)
+        lengths = {
+            "train.steps": self.steps,
+            "log.every_steps": self.warm_up,
+            "train.shards": nproc,
+        }
+        overrides = [f"--set={key}={value}" for key, value in (self.settings | lengths).items()]
+        return isotrain(
+            "train", ROOT / "recipes" / self.recipe, "--nproc", nproc, "--out", out, *overrides
+        )
+
+    def samples_per_s(self, nproc: int, out: Path) -> float:
+        run(self.command(nproc, out))
+        lines = [line for line in json_lines((out / "log.jsonl").read_text()) if "lr" in line]
+        timed = [
+            (before, line)
+            for before, line in itertools.pairwise(lines)
+            if line["step"] > self.warm_up
+        ]
+        weights = [line["step"] - before["step"] for before, line in timed]
+        return statistics.harmonic_mean([line["samples_per_s"] for _, line in timed], weights)
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def fastest_peer(recipe: Path, nproc: int) -> Command:
+    """Tries the peer's memory layouts, then its worker counts, and keeps the fastest."""
+
+    def command(options: tuple[str, ...]) -> Command:
+        return torchrun(nproc, "ddp_train", recipe, *options)
+
+    rates: dict[tuple[str, ...], float] = {}
+
+    def best_after(candidates: list[tuple[str, ...]]) -> tuple[str, ...]:
+        for options in candidates:
+            rates[options] = run(command(options))[0]["samples_per_s"]
+            say(f"  PyTorch with {' '.join(options)}: {rates[options]:,.1f} images/s")
+        return max(rates, key=lambda options: rates[options])
+
+    layout = best_after([("--workers=0",), ("--workers=0", "--channels-last")])[1:]
+    return command(best_after([(f"--workers={workers}", *layout) for workers in (1, 2)]))
+
+
+def compare_training(
+    work: Training, nproc: int, rounds: int, scratch: Path
+) -> Iterator[Comparison]:
+    say(f"{work.name}: finding PyTorch's best settings")
+    out = scratch / "run"
+    run(work.command(nproc, out))
+    peer = fastest_peer(Path(shutil.copy(out / "recipe.toml", scratch)), nproc)
+    say(f"{work.name}: {rounds} rounds of speed, then memory")
+    speeds = [
+        (work.samples_per_s(nproc, out), run(peer)[0]["samples_per_s"]) for _ in range(rounds)
+    ]
+    yield Comparison(f"{work.name}: speed", "images/s", True, speeds)
+    # In runs of its own, since reading a process's memory map slows it down.
+    memory = [
+        (peak_memory(work.command(nproc, out)) / 1e6, peak_memory(peer) / 1e6)
+        for _ in range(min(rounds, 3))
+    ]
+    yield Comparison(f"{work.name}: memory", "MB", False, memory)
+
+
+def compare_all_reduce(nproc: int, rounds: int) -> Iterator[Comparison]:
+    say(f"All-reduce: {rounds} rounds")
+    times: dict[int, list[tuple[float, float]]] = {}
+    for _ in range(rounds):
+        ours = run(isotrain("bench", "allreduce", "--nproc", nproc, "--json"))
+        theirs = run(torchrun(nproc, "gloo_allreduce", *(line["bytes"] for line in ours)))
+        for our, their in zip(ours, theirs, strict=True):
+            times.setdefault(int(our["bytes"]), []).append(
+                (our["microseconds"], their["microseconds"])
+            )
+    for size, pairs in times.items():
+        label = f"{size >> 20} MiB" if size >= 1 << 20 else f"{size >> 10} KiB"
+        yield Comparison(f"All-reduce of {label}", "µs", False, pairs)
+
+
+def trainings(only: list[str], photos: Path | None) -> Iterator[Training]:
+    if "lenet" in only:
+        data = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+        name = "LeNet, Fashion-MNIST, batch 128"
+        if not data.is_dir():
+            say(f"{data} is missing (Debian's dataset-fashion-mnist); using the bundled sample")
+            data, name = (
+                ROOT / "data/fashion-mnist-sample",
+                "LeNet, Fashion-MNIST sample, batch 128",
+            )
+        yield Training(name, "fashion-mnist.toml", {"data.root": data}, warm_up=50, steps=900)
+    if "resnet" in only and photos:
+        settings: dict[str, object] = {"data.root": photos, "data.size": 64}
+        yield Training(
+            "ResNet-18, 64 px photos, batch 32", "image-folder.toml", settings, warm_up=5, steps=35
+        )
+    elif "resnet" in only:
+        say("Leaving out ResNet-18: it needs --photos, a folder of class folders")
+
+
+def main() -> None:
+    parts = ["lenet", "resnet", "allreduce"]
+    test_data = os.environ.get("ISOTRAIN_TEST_DATA")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
+    parser.add_argument("--nproc", type=int, default=2)
+    parser.add_argument("--photos", type=Path, default=test_data and Path(test_data) / "flowers")
+    args = parser.parse_args()
+
+    results: list[Comparison] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for work in trainings(args.only, args.photos):
+            results += compare_training(work, args.nproc, args.rounds, Path(scratch))
+    if "allreduce" in args.only:
+        results += compare_all_reduce(args.nproc, args.rounds)
+    print(f"| Work on {args.nproc} ranks | isotrain | PyTorch | Better by (median) | Range |")
+    print("| --- | --- | --- | --- | --- |")
+    print("\n".join(result.row() for result in results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Runs the two sides of a benchmark, and measures their memory.
+
+Nothing here imports torch: pages shared with this process would lower the others' PSS.
+"""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(ROOT / "bench"),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+Command = list[str]
+
+
+def isotrain(*args: object) -> Command:
+    return [str(ROOT / "target/release/isotrain"), *map(str, args)]
+
+
+def torchrun(nproc: int, module: str, *args: object) -> Command:
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *local]
+    return [*launcher, "-m", f"peers.{module}", *map(str, args)]
+
+
+def json_lines(text: str) -> list[dict[str, float]]:
+    return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+
+
+def run(command: Command) -> list[dict[str, float]]:
+    """Returns the JSON lines that the command printed."""
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
+    return json_lines(done.stdout)
+
+
+def family(pid: int) -> Iterator[int]:
+    yield pid
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        for child in (task / "children").read_text().split():
+            yield from family(int(child))
+
+
+def pss_bytes(pid: int) -> int:
+    rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"^Pss:\s+(\d+) kB", rollup, re.MULTILINE)))
+
+
+def peak_memory(command: Command) -> int:
+    """The highest sum of the PSS of the command and its descendants, sampled five times a second."""
+    peak = 0
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, env=ENVIRONMENT, stdout=output, stderr=output)
+        while process.poll() is None:
+            # A process may end while it is being read.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                peak = max(peak, sum(map(pss_bytes, family(process.pid))))
+            time.sleep(0.2)
+        if process.returncode:
+            output.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{output.read()}")
+    return peak

@@ -1,0 +1,30 @@
+use crate::DType;
+
+/// The result of a collective.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a collective failed.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The arguments are wrong on this rank. Nothing was sent, and the group still works.
+    #[error("{0}")]
+    Argument(String),
+    /// A mean of integers or booleans was asked for.
+    #[error("a mean needs floating-point values, not {0}: convert them, or take the sum")]
+    MeanOf(DType),
+    /// Some ranks would have no shard to run.
+    #[error(
+        "{ranks} ranks are too many for {shards} shard(s), since every rank needs one\n\
+         hint: use --nproc {shards} or fewer, or raise train.shards (which changes the result)"
+    )]
+    TooManyRanks {
+        /// The world size.
+        ranks: usize,
+        /// The number of shards.
+        shards: usize,
+    },
+    /// The job cannot go on: ranks disagree, or one has left. Every later collective fails too.
+    #[error("{0}")]
+    Broken(String),
+}

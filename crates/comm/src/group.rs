@@ -1,0 +1,226 @@
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+
+use crate::call::{Call, Values};
+use crate::reduction::{Plan, Reduction};
+use crate::transport::{Alone, Transport};
+use crate::{DType, Element, Error, ReduceOp, Result, Shards};
+
+/// The ranks of a job, as seen from one of them. Clones are handles to the same group.
+///
+/// Every rank must call the same collectives in the same order, with the same operation, size and
+/// element type. If they do not, the job ends with a message that says who asked for what.
+/// Reductions add in a fixed order and give every rank the same bits.
+///
+/// ```
+/// use isotrain_comm::{Group, ReduceOp};
+///
+/// let group = Group::single();
+/// let mut values = [1.0_f32, 2.0];
+/// group.all_reduce(&mut values, ReduceOp::Mean)?;
+/// assert_eq!(group.all_gather(&values)?, [1.0, 2.0]);
+/// # Ok::<(), isotrain_comm::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Group(Arc<Members>);
+
+struct Members {
+    rank: usize,
+    world_size: usize,
+    /// The tree with one leaf a rank.
+    over_ranks: Plan,
+    transport: Mutex<Box<dyn Transport>>,
+}
+
+impl Group {
+    /// A world of one, in which every collective works and nothing is sent.
+    pub fn single() -> Self {
+        Self::new(0, 1, Box::new(Alone)).expect("one rank can run one shard")
+    }
+
+    pub(crate) fn new(
+        rank: usize,
+        world_size: usize,
+        transport: Box<dyn Transport>,
+    ) -> Result<Self> {
+        let over_ranks = Plan::new(&Shards::new(world_size, rank, world_size)?, world_size);
+        Ok(Self(Arc::new(Members { rank, world_size, over_ranks, transport: transport.into() })))
+    }
+
+    /// This process's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.0.world_size
+    }
+
+    /// This process's number among the ranks of its host.
+    pub fn local_rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// Deals `count` shards to the ranks.
+    pub fn shards(&self, count: usize) -> Result<Shards> {
+        Shards::new(count, self.rank(), self.world_size())
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.transport()?.barrier(Call::Barrier)
+    }
+
+    /// Replaces `values` with those of rank `root`.
+    pub fn broadcast<T: Element>(&self, values: &mut [T], root: usize) -> Result<()> {
+        T::edit_bytes(values, |bytes| self.broadcast_raw(T::DTYPE, bytes, root))
+    }
+
+    /// Replaces each value with its reduction over the ranks.
+    pub fn all_reduce<T: Element>(&self, values: &mut [T], op: ReduceOp) -> Result<()> {
+        T::edit_bytes(values, |bytes| self.all_reduce_raw(T::DTYPE, bytes, op))
+    }
+
+    /// Returns the values of all ranks, one rank after another.
+    pub fn all_gather<T: Element>(&self, values: &[T]) -> Result<Vec<T>> {
+        let mut gathered = vec![T::default(); values.len() * self.world_size()];
+        T::edit_bytes(&mut gathered, |out| self.all_gather_raw(T::DTYPE, T::bytes(values), out))?;
+        Ok(gathered)
+    }
+
+    /// Reduces `values` over the ranks, cuts the result into equal shares and returns this rank's.
+    pub fn reduce_scatter<T: Element>(&self, values: &[T], op: ReduceOp) -> Result<Vec<T>> {
+        let mut share = vec![T::default(); values.len() / self.world_size()];
+        T::edit_bytes(&mut share, |out| {
+            self.reduce_scatter_raw(T::DTYPE, T::bytes(values), out, op)
+        })?;
+        Ok(share)
+    }
+
+    /// Gives rank `root` every rank's bytes, whose lengths may differ. Other ranks get `None`.
+    pub fn gather_bytes(&self, bytes: &[u8], root: usize) -> Result<Option<Vec<Vec<u8>>>> {
+        self.check_root(root)?;
+        let (call, receives) = (Call::GatherBytes { root: Some(root) }, root == self.rank());
+        let gathered = self.transport()?.gather_bytes(call, bytes, receives)?;
+        Ok(receives.then_some(gathered))
+    }
+
+    /// Gives every rank every rank's bytes, whose lengths may differ.
+    pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.transport()?.gather_bytes(Call::GatherBytes { root: None }, bytes, true)
+    }
+
+    /// Finishes a floating-point sum over `shards` shards and divides it by `divisor`.
+    ///
+    /// `partials` holds one sum for each of this rank's [`Shards::subtrees`], and the result
+    /// replaces the first. Its bits do not depend on the number of ranks.
+    pub fn sum_shards(
+        &self,
+        shards: usize,
+        dtype: DType,
+        partials: &mut [&mut [u8]],
+        divisor: f64,
+    ) -> Result<()> {
+        if !dtype.is_float() {
+            return Err(Error::MeanOf(dtype));
+        }
+        let dealt = self.shards(shards)?;
+        let expected = dealt.subtrees(self.rank()).len();
+        if partials.len() != expected || partials.iter().any(|sum| sum.len() != partials[0].len()) {
+            let problem = format!("sum_shards needs {expected} partial sums of one length");
+            return Err(Error::Argument(problem));
+        }
+        partials.iter().try_for_each(|partial| values(dtype, partial).map(drop))?;
+        let call = Call::SumShards { values: values(dtype, partials[0])?, shards };
+        let plan = Plan::new(&dealt, self.world_size());
+        let how = Reduction { plan: &plan, dtype, op: ReduceOp::Sum, divisor: Some(divisor) };
+        self.transport()?.all_reduce(call, how, partials)
+    }
+
+    /// [`broadcast`](Self::broadcast) for a type known only at run time.
+    pub fn broadcast_raw(&self, dtype: DType, data: &mut [u8], root: usize) -> Result<()> {
+        self.check_root(root)?;
+        let call = Call::Broadcast { values: values(dtype, data)?, root };
+        self.transport()?.broadcast(call, data, root)
+    }
+
+    /// [`all_reduce`](Self::all_reduce) for a type known only at run time.
+    pub fn all_reduce_raw(&self, dtype: DType, data: &mut [u8], op: ReduceOp) -> Result<()> {
+        let call = Call::AllReduce { values: values(dtype, data)?, op };
+        self.transport()?.all_reduce(call, self.over_ranks(dtype, op)?, &mut [data])
+    }
+
+    /// [`all_gather`](Self::all_gather) for a type known only at run time.
+    pub fn all_gather_raw(&self, dtype: DType, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.check_share(values(dtype, input)?, values(dtype, output)?)?;
+        self.transport()?.all_gather(
+            Call::AllGather { values: values(dtype, input)? },
+            input,
+            output,
+        )
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) for a type known only at run time.
+    pub fn reduce_scatter_raw(
+        &self,
+        dtype: DType,
+        input: &[u8],
+        output: &mut [u8],
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.check_share(values(dtype, output)?, values(dtype, input)?)?;
+        let call = Call::ReduceScatter { values: values(dtype, input)?, op };
+        self.transport()?.reduce_scatter(call, self.over_ranks(dtype, op)?, input, output)
+    }
+
+    fn over_ranks(&self, dtype: DType, op: ReduceOp) -> Result<Reduction<'_>> {
+        let divisor = (op == ReduceOp::Mean).then_some(self.world_size() as f64);
+        if divisor.is_some() && !dtype.is_float() {
+            return Err(Error::MeanOf(dtype));
+        }
+        Ok(Reduction { plan: &self.0.over_ranks, dtype, op, divisor })
+    }
+
+    fn check_root(&self, root: usize) -> Result<()> {
+        match self.world_size() {
+            ranks if root < ranks => Ok(()),
+            ranks => Err(Error::Argument(format!("there is no rank {root} among {ranks}"))),
+        }
+    }
+
+    fn check_share(&self, share: Values, whole: Values) -> Result<()> {
+        match self.world_size() {
+            ranks if share.count * ranks == whole.count => Ok(()),
+            ranks => {
+                Err(Error::Argument(format!("{whole} is not {ranks} equal shares of {share}")))
+            }
+        }
+    }
+
+    fn transport(&self) -> Result<MutexGuard<'_, Box<dyn Transport>>> {
+        self.0.transport.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Error::Argument(
+                "two threads called collectives at once, so the ranks cannot agree on their order"
+                    .into(),
+            ),
+            TryLockError::Poisoned(_) => Error::Broken("an earlier collective panicked".into()),
+        })
+    }
+}
+
+fn values(dtype: DType, bytes: &[u8]) -> Result<Values> {
+    let size = dtype.size();
+    let aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(size);
+    if !aligned || !bytes.len().is_multiple_of(size) {
+        let problem = format!("these {} bytes are not whole, aligned {dtype} values", bytes.len());
+        return Err(Error::Argument(problem));
+    }
+    Ok(Values { dtype, count: bytes.len() / size })
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group(rank {} of {})", self.rank(), self.world_size())
+    }
+}

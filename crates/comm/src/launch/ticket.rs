@@ -1,0 +1,77 @@
+//! How a process learns that it is a rank, and gets the launcher's descriptors.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
+
+const VARIABLE: &str = "ISOTRAIN_TICKET";
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Ticket {
+    pub launcher: u32,
+    pub rank: usize,
+    pub world_size: usize,
+    pub segment: RawFd,
+    /// The read end of a pipe that closes when the launcher ends.
+    pub lifeline: RawFd,
+}
+
+impl Ticket {
+    /// Hands the ticket to the process that `command` starts. The descriptors must stay open
+    /// until then.
+    pub fn give_to(self, command: &mut Command) {
+        let Self { launcher, rank, world_size, segment, lifeline } = self;
+        command.env(VARIABLE, format!("{launcher} {rank} {world_size} {segment} {lifeline}"));
+        let prepare = move || {
+            // Covers the time until the rank watches the lifeline.
+            set_parent_process_death_signal(Some(Signal::KILL))?;
+            if !self.is_for_this_process() {
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+            for fd in [segment, lifeline] {
+                // SAFETY: the launcher keeps both descriptors open while it starts the ranks.
+                fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty())?;
+            }
+            Ok(())
+        };
+        // SAFETY: between fork and exec, `prepare` only makes system calls and does not allocate.
+        unsafe { command.pre_exec(prepare) };
+    }
+
+    pub fn from_env() -> Option<Self> {
+        let text = std::env::var(VARIABLE).ok()?;
+        let mut words = text.split(' ');
+        let ticket = Self {
+            launcher: words.next()?.parse().ok()?,
+            rank: words.next()?.parse().ok()?,
+            world_size: words.next()?.parse().ok()?,
+            segment: words.next()?.parse().ok()?,
+            lifeline: words.next()?.parse().ok()?,
+        };
+        // A program that a rank starts inherits the variable, but is not a rank.
+        ticket.is_for_this_process().then_some(ticket)
+    }
+
+    fn is_for_this_process(&self) -> bool {
+        Pid::as_raw(getppid()) as u32 == self.launcher
+    }
+
+    /// Takes ownership of the segment's descriptor and the lifeline's.
+    pub fn redeem(self) -> io::Result<[OwnedFd; 2]> {
+        static REDEEMED: AtomicBool = AtomicBool::new(false);
+        if REDEEMED.swap(true, Ordering::Relaxed) {
+            return Err(io::Error::other("a rank cannot launch ranks of its own"));
+        }
+        // SAFETY: the parent left these two open for this call alone, and it runs only once.
+        let fds = [self.segment, self.lifeline].map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+        fds.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::CLOEXEC))?;
+        Ok(fds)
+    }
+}

@@ -1,0 +1,27 @@
+//! Processes that compute together. This crate does not use libtorch.
+//!
+//! A [`Launcher`] starts the ranks of one host, watches them, and hands each a [`Group`]. The
+//! group runs collectives over a transport, and checks that every rank asked for the same one.
+//!
+//! [`Shards`] says which logical replicas a rank runs. Sums over shards follow one fixed tree: a
+//! rank adds what it can with a [`TreeStack`], and [`Group::sum_shards`] finishes the tree, so the
+//! result does not depend on the number of ranks.
+
+mod call;
+mod dtype;
+mod error;
+mod group;
+mod kernels;
+mod launch;
+mod reduction;
+mod shards;
+mod shm;
+mod transport;
+mod tree;
+
+pub use dtype::{DType, Element, ReduceOp};
+pub use error::{Error, Result};
+pub use group::Group;
+pub use launch::{Failure, Launcher, MAX_RANKS};
+pub use shards::{Shards, even_cut};
+pub use tree::{TreeStack, tree_sum};

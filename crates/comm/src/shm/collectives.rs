@@ -1,0 +1,193 @@
+//! The collectives, as loops of rounds that each move a piece small enough to stay in cache.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::rounds::Rounds;
+use super::segment::{Segment, WINDOW};
+use crate::call::Call;
+use crate::reduction::{Partial, Reduction, SpareBlocks, chunks};
+use crate::transport::Transport;
+use crate::{Result, even_cut};
+
+/// Bytes that a rank sends in a round, where it has the choice.
+const PIECE: usize = 256 << 10;
+/// Up to this many bytes, every rank adds everything itself, which saves a round.
+const SMALL: usize = 32 << 10;
+
+pub(crate) struct SharedMemory {
+    rounds: Rounds,
+    spare: SpareBlocks,
+}
+
+impl SharedMemory {
+    pub fn new(segment: Arc<Segment>, rank: usize, timeout: Duration) -> Self {
+        Self { rounds: Rounds::new(segment, rank, timeout), spare: SpareBlocks::default() }
+    }
+
+    /// Every rank sends its partial sums whole, and finishes the whole tree.
+    fn reduce_everywhere(&mut self, how: Reduction, partials: &mut [&mut [u8]]) -> Result<()> {
+        let piece_size = whole_blocks(PIECE / how.plan.most_partials, how);
+        for piece in pieces(partials[0].len(), piece_size) {
+            let place = |index: usize| index * piece.len()..(index + 1) * piece.len();
+            let received = self.rounds.exchange(|window, _| {
+                for (index, partial) in partials.iter().enumerate() {
+                    window[place(index)].copy_from_slice(&partial[piece.clone()]);
+                }
+            })?;
+            let input = |partial: Partial| &received.from(partial.rank)[place(partial.index)];
+            how.evaluate(&mut partials[0][piece.clone()], input, &mut self.spare);
+        }
+        Ok(())
+    }
+
+    /// Each rank finishes the tree for its slice of a piece, and the slices are gathered.
+    ///
+    /// A round carries the inputs of one piece and the results of the piece before.
+    fn reduce_in_slices(&mut self, how: Reduction, partials: &mut [&mut [u8]]) -> Result<()> {
+        let (rank, ranks) = (self.rounds.rank(), self.rounds.world_size());
+        let room = WINDOW / (how.plan.most_partials + 1);
+        let piece_size = whole_blocks(PIECE.max(ranks * how.block_bytes()).min(room), how);
+        let slice = |piece: &Range<usize>, rank: usize| {
+            let blocks = even_cut(piece.len().div_ceil(how.block_bytes()), ranks, rank);
+            let byte = |block: usize| piece.len().min(block * how.block_bytes());
+            byte(blocks.start)..byte(blocks.end)
+        };
+        // A window holds results first, then each partial sum, all at their offsets in the piece.
+        let input_at = |index: usize| (index + 1) * piece_size;
+
+        let mut to_finish: Option<Range<usize>> = None;
+        for to_send in chunks(partials[0].len(), piece_size).map(Some).chain([None]) {
+            let received = self.rounds.exchange(|window, before| {
+                if let Some(piece) = &to_finish {
+                    let own = slice(piece, rank);
+                    let input = |partial: Partial| match partial.rank == rank {
+                        true => &partials[partial.index][piece.start..][own.clone()],
+                        false => &before.from(partial.rank)[input_at(partial.index)..][own.clone()],
+                    };
+                    how.evaluate(&mut window[own.clone()], input, &mut self.spare);
+                }
+                let Some(piece) = &to_send else { return };
+                let own = slice(piece, rank);
+                for (index, partial) in partials.iter().enumerate() {
+                    for foreign in [0..own.start, own.end..piece.len()] {
+                        let values = &partial[piece.start..][foreign.clone()];
+                        window[input_at(index)..][foreign].copy_from_slice(values);
+                    }
+                }
+            })?;
+            if let Some(piece) = std::mem::replace(&mut to_finish, to_send) {
+                for owner in 0..ranks {
+                    let done = slice(&piece, owner);
+                    let values = &received.from(owner)[done.clone()];
+                    partials[0][piece.start..][done].copy_from_slice(values);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Transport for SharedMemory {
+    fn barrier(&mut self, call: Call) -> Result<()> {
+        self.rounds.begin(call, 0)?;
+        self.rounds.exchange(|_, _| ()).map(drop)
+    }
+
+    fn broadcast(&mut self, call: Call, data: &mut [u8], root: usize) -> Result<()> {
+        self.rounds.begin(call, 0)?;
+        let sends = self.rounds.rank() == root;
+        for piece in pieces(data.len(), PIECE) {
+            let piece = &mut data[piece];
+            if sends {
+                self.rounds.exchange(|window, _| put(window, piece))?;
+            } else {
+                let received = self.rounds.exchange(|_, _| ())?;
+                piece.copy_from_slice(&received.from(root)[..piece.len()]);
+            }
+        }
+        Ok(())
+    }
+
+    fn all_gather(&mut self, call: Call, input: &[u8], output: &mut [u8]) -> Result<()> {
+        self.rounds.begin(call, 0)?;
+        let ranks = self.rounds.world_size();
+        for piece in pieces(input.len(), PIECE) {
+            let received = self.rounds.exchange(|window, _| put(window, &input[piece.clone()]))?;
+            for rank in 0..ranks {
+                let values = &received.from(rank)[..piece.len()];
+                put(&mut output[rank * input.len() + piece.start..], values);
+            }
+        }
+        Ok(())
+    }
+
+    fn gather_bytes(&mut self, call: Call, input: &[u8], receives: bool) -> Result<Vec<Vec<u8>>> {
+        self.rounds.begin(call, input.len())?;
+        let ranks = self.rounds.world_size();
+        let mut gathered = vec![Vec::new(); if receives { ranks } else { 0 }];
+        let mut lengths = Vec::new();
+        let mut sent = 0;
+        loop {
+            let piece = |length: usize| length.min(sent)..length.min(sent + PIECE);
+            let received =
+                self.rounds.exchange(|window, _| put(window, &input[piece(input.len())]))?;
+            if sent == 0 {
+                lengths.extend((0..ranks).map(|rank| received.length(rank)));
+            }
+            for (rank, bytes) in gathered.iter_mut().enumerate() {
+                bytes.extend_from_slice(&received.from(rank)[..piece(lengths[rank]).len()]);
+            }
+            sent += PIECE;
+            if lengths.iter().all(|&length| length <= sent) {
+                return Ok(gathered);
+            }
+        }
+    }
+
+    fn all_reduce(&mut self, call: Call, how: Reduction, partials: &mut [&mut [u8]]) -> Result<()> {
+        self.rounds.begin(call, 0)?;
+        // Between two ranks, slicing moves as many bytes and adds a copy.
+        if self.rounds.world_size() == 2 || partials[0].len() <= SMALL {
+            self.reduce_everywhere(how, partials)
+        } else {
+            self.reduce_in_slices(how, partials)
+        }
+    }
+
+    fn reduce_scatter(
+        &mut self,
+        call: Call,
+        how: Reduction,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<()> {
+        self.rounds.begin(call, 0)?;
+        let (rank, ranks, share) = (self.rounds.rank(), self.rounds.world_size(), output.len());
+        let piece_size = (PIECE / ranks).next_multiple_of(64);
+        for piece in pieces(share, piece_size) {
+            let received = self.rounds.exchange(|window, _| {
+                for owner in 0..ranks {
+                    put(&mut window[owner * piece_size..], &input[owner * share..][piece.clone()]);
+                }
+            })?;
+            let sent_here = |partial: Partial| &received.from(partial.rank)[rank * piece_size..];
+            how.evaluate(&mut output[piece], sent_here, &mut self.spare);
+        }
+        Ok(())
+    }
+}
+
+/// Like `chunks`, but nothing is still one piece: every collective needs a round to be checked in.
+fn pieces(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    chunks(total, size).chain((total == 0).then_some(0..0))
+}
+
+fn whole_blocks(bytes: usize, how: Reduction) -> usize {
+    (bytes / how.block_bytes()).max(1) * how.block_bytes()
+}
+
+fn put(target: &mut [u8], values: &[u8]) {
+    target[..values.len()].copy_from_slice(values);
+}

@@ -1,0 +1,210 @@
+//! The one way in which ranks exchange data: each fills a window, waits for the others to fill
+//! theirs, and may then read them all.
+//!
+//! A rank has two windows and uses them in turn. It overwrites the window of round `r` for round
+//! `r + 2`, so only after every rank has finished round `r + 1`, by when nobody reads it any more.
+//! One wait a round is therefore enough.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex;
+
+use super::segment::{Header, Seat, Segment};
+use crate::call::{Call, describe_mismatch, name_ranks};
+use crate::{Error, Failure, Result};
+
+/// How often a wait looks before it gives up its core.
+const SPINS: usize = 200;
+/// For how long a wait then yields to other threads, which is cheaper than being woken.
+const YIELD_FOR: Duration = Duration::from_micros(300);
+/// How long a wait sleeps before it checks whether the job is still whole.
+const NAP: Duration = Duration::from_millis(50);
+
+pub(super) struct Rounds {
+    segment: Arc<Segment>,
+    rank: usize,
+    timeout: Duration,
+    /// The last round that all ranks have finished.
+    round: u32,
+    call: Call,
+    calls_made: u64,
+    call_checked: bool,
+    broken: Option<Error>,
+}
+
+/// What the ranks wrote in the last round.
+#[derive(Clone, Copy)]
+pub(super) struct Received<'a> {
+    segment: &'a Segment,
+    round: u32,
+}
+
+impl<'a> Received<'a> {
+    pub fn from(self, rank: usize) -> &'a [u8] {
+        // SAFETY: `rank` finished this round, and writes this window again only after this rank
+        // has finished the next, which takes the `&mut Rounds` that `self` borrows.
+        unsafe { self.segment.window(rank, self.round).as_ref() }
+    }
+
+    /// The length that `rank` gave to `begin`. Valid after a collective's first round.
+    pub fn length(self, rank: usize) -> usize {
+        header(&self.segment.seats()[rank], self.round).length.load(Relaxed) as usize
+    }
+}
+
+fn header(seat: &Seat, round: u32) -> &Header {
+    &seat.headers[round as usize % 2]
+}
+
+impl Rounds {
+    /// There must be only one `Rounds` for each rank of a segment.
+    pub fn new(segment: Arc<Segment>, rank: usize, timeout: Duration) -> Self {
+        let call = Call::Barrier;
+        Self {
+            segment,
+            rank,
+            timeout,
+            round: 0,
+            call,
+            calls_made: 0,
+            call_checked: true,
+            broken: None,
+        }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn world_size(&self) -> usize {
+        self.segment.seats().len()
+    }
+
+    /// Starts a collective. Its first round checks that all ranks started the same one.
+    pub fn begin(&mut self, call: Call, length: usize) -> Result<()> {
+        if let Some(error) = &self.broken {
+            return Err(error.clone());
+        }
+        (self.call, self.call_checked) = (call, false);
+        self.calls_made += 1;
+        let header = header(self.seat(), self.round.wrapping_add(1));
+        for (cell, word) in header.signature.iter().zip(call.signature()) {
+            cell.store(word, Relaxed);
+        }
+        header.length.store(length as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Runs a round. `write` fills this rank's window, and can read the round before.
+    pub fn exchange(&mut self, write: impl FnOnce(&mut [u8], Received)) -> Result<Received<'_>> {
+        if let Some(error) = &self.broken {
+            return Err(error.clone());
+        }
+        let mut window = self.segment.window(self.rank, self.round.wrapping_add(1));
+        // SAFETY: only this rank writes its windows. Every rank has finished `self.round`, so none
+        // still reads this window's old contents, and none reads the new before `finish_round`.
+        write(unsafe { window.as_mut() }, self.received());
+        if let Err(problem) = self.finish_round().and_then(|()| self.check_call()) {
+            self.segment.first_cause().offer(&Failure::new(&problem));
+            return Err(self.broken.insert(Error::Broken(problem)).clone());
+        }
+        Ok(self.received())
+    }
+
+    fn received(&self) -> Received<'_> {
+        Received { segment: &self.segment, round: self.round }
+    }
+
+    fn seat(&self) -> &Seat {
+        &self.segment.seats()[self.rank]
+    }
+
+    fn finish_round(&mut self) -> std::result::Result<(), String> {
+        let seat = self.seat();
+        // Sequential consistency with `sleep_on`: it sees the new round, or is counted here.
+        seat.round.store(self.round.wrapping_add(1), SeqCst);
+        if seat.sleepers.load(SeqCst) > 0 {
+            // A failed wake-up only costs the sleeper the rest of its nap.
+            let _ = futex::wake(&seat.round, futex::Flags::empty(), i32::MAX as u32);
+        }
+        (0..self.world_size()).try_for_each(|peer| self.wait_for(peer))?;
+        self.round = self.round.wrapping_add(1);
+        Ok(())
+    }
+
+    fn is_behind(&self, rank: usize) -> bool {
+        self.segment.seats()[rank].round.load(Acquire) == self.round
+    }
+
+    fn wait_for(&self, peer: usize) -> std::result::Result<(), String> {
+        for _ in 0..SPINS {
+            if !self.is_behind(peer) {
+                return Ok(());
+            }
+            std::hint::spin_loop();
+        }
+        let started = Instant::now();
+        while self.is_behind(peer) && started.elapsed() < YIELD_FOR {
+            std::thread::yield_now();
+        }
+        // Counting naps, not the clock, keeps a suspended and resumed job from timing out.
+        let mut waited = Duration::ZERO;
+        while self.is_behind(peer) {
+            if self.sleep_on(&self.segment.seats()[peer]) {
+                waited += NAP;
+                self.check_job(waited)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether the nap ran its full length.
+    fn sleep_on(&self, seat: &Seat) -> bool {
+        let nap = futex::Timespec { tv_sec: 0, tv_nsec: NAP.as_nanos() as _ };
+        seat.sleepers.fetch_add(1, SeqCst);
+        let woken = futex::wait(&seat.round, futex::Flags::empty(), self.round, Some(&nap));
+        seat.sleepers.fetch_sub(1, SeqCst);
+        woken == Err(rustix::io::Errno::TIMEDOUT)
+    }
+
+    fn check_job(&self, waited: Duration) -> std::result::Result<(), String> {
+        if let Some(cause) = self.segment.first_cause().get() {
+            return Err(cause.to_string());
+        }
+        let waiting = format!("rank {} waits for it in {}", self.rank, self.call);
+        let seats = self.segment.seats();
+        // `left` is read first: a rank may finish this round and leave between the two loads.
+        let gone = |&rank: &usize| seats[rank].left.load(Acquire) && self.is_behind(rank);
+        if let Some(rank) = (0..seats.len()).find(gone) {
+            return Err(format!("rank {rank} finished early, while {waiting}"));
+        }
+        let late: Vec<_> = (0..seats.len()).filter(|&rank| self.is_behind(rank)).collect();
+        if waited >= self.timeout && !late.is_empty() {
+            let (late, limit, call) = (name_ranks(&late), self.timeout, self.call);
+            return Err(format!("{late} did not reach {call} within {limit:?}: stopped or stuck"));
+        }
+        Ok(())
+    }
+
+    fn check_call(&mut self) -> std::result::Result<(), String> {
+        if std::mem::replace(&mut self.call_checked, true) {
+            return Ok(());
+        }
+        let ours = self.call.signature();
+        let agrees = |seat: &Seat| {
+            header(seat, self.round).signature.each_ref().map(|cell| cell.load(Relaxed)) == ours
+        };
+        if self.segment.seats().iter().all(agrees) {
+            return Ok(());
+        }
+        // Every rank sees a difference, so all of them come to this extra round.
+        self.seat().call.set(&self.call.to_string());
+        self.finish_round()?;
+        let calls: Vec<_> = self.segment.seats().iter().map(|seat| seat.call.get()).collect();
+        Err(describe_mismatch(self.calls_made, &calls))
+    }
+}

@@ -1,0 +1,154 @@
+//! The memory that the launcher and its ranks share, and its layout.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, Mode, fchmod, fstat, ftruncate, memfd_create};
+
+use crate::Failure;
+
+/// Bytes in a window: room for a block of `f64` from each of a rank's partial sums (fewer than
+/// 32) and for a block of results. Most rounds use less, and untouched pages cost nothing.
+pub(super) const WINDOW: usize = 2 << 20;
+const PAGE: usize = 4096;
+
+/// Text that one process writes and, after some synchronisation, others read.
+#[repr(C)]
+pub(crate) struct Text<const N: usize> {
+    length: AtomicUsize,
+    bytes: [AtomicU8; N],
+}
+
+impl<const N: usize> Text<N> {
+    pub fn set(&self, text: &str) {
+        self.bytes.iter().zip(text.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+        self.length.store(text.len(), Relaxed);
+    }
+
+    pub fn get(&self) -> String {
+        let cells = self.bytes.iter().take(self.length.load(Relaxed));
+        String::from_utf8_lossy(&cells.map(|cell| cell.load(Relaxed)).collect::<Vec<_>>()).into()
+    }
+}
+
+/// The first reason for which the job must end. Later reasons are its consequences.
+#[repr(C)]
+pub(crate) struct FirstCause {
+    claimed: AtomicBool,
+    written: AtomicBool,
+    exit_code: AtomicU8,
+    message: Text<{ 32 << 10 }>,
+}
+
+impl FirstCause {
+    /// Records `failure` unless another came first, and says whether it did.
+    pub fn offer(&self, failure: &Failure) -> bool {
+        let first = !self.claimed.swap(true, Acquire);
+        if first {
+            self.message.set(&failure.to_string());
+            self.exit_code.store(failure.exit_code(), Relaxed);
+            self.written.store(true, Release);
+        }
+        first
+    }
+
+    pub fn get(&self) -> Option<Failure> {
+        let read = || Failure::new(self.message.get()).with_exit_code(self.exit_code.load(Relaxed));
+        self.written.load(Acquire).then(read)
+    }
+}
+
+/// What a rank says about the collective that it is entering.
+#[repr(C)]
+pub(crate) struct Header {
+    pub signature: [AtomicU64; 4],
+    /// The length of the rank's input, where lengths may differ.
+    pub length: AtomicU64,
+}
+
+/// One rank's state. The alignment keeps ranks off each other's cache lines.
+#[repr(C, align(128))]
+pub(crate) struct Seat {
+    /// The last round that this rank has finished writing. Others sleep on this word.
+    pub round: AtomicU32,
+    /// How many ranks are asleep on `round`.
+    pub sleepers: AtomicU32,
+    /// Set once the rank will join no more collectives.
+    pub left: AtomicBool,
+    /// Used in turn, like the windows.
+    pub headers: [Header; 2],
+    /// The rank's call in words, written only after a mismatch.
+    pub call: Text<256>,
+}
+
+/// A [`FirstCause`], then a [`Seat`] and two windows for each rank.
+pub(crate) struct Segment {
+    file: OwnedFd,
+    map: MmapRaw,
+    layout: Layout,
+}
+
+#[derive(Clone, Copy)]
+struct Layout {
+    ranks: usize,
+    seats_at: usize,
+    windows_at: usize,
+    total: usize,
+}
+
+impl Layout {
+    fn new(ranks: usize) -> Self {
+        let seats_at = size_of::<FirstCause>().next_multiple_of(PAGE);
+        let windows_at = (seats_at + ranks * size_of::<Seat>()).next_multiple_of(PAGE);
+        Self { ranks, seats_at, windows_at, total: windows_at + 2 * ranks * WINDOW }
+    }
+}
+
+impl Segment {
+    pub fn create(ranks: usize) -> io::Result<Self> {
+        let file = memfd_create("isotrain", MemfdFlags::CLOEXEC)?;
+        fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        ftruncate(&file, Layout::new(ranks).total as u64)?;
+        Self::open(file, ranks)
+    }
+
+    pub fn open(file: OwnedFd, ranks: usize) -> io::Result<Self> {
+        let layout = Layout::new(ranks);
+        if fstat(&file)?.st_size as u64 != layout.total as u64 {
+            return Err(io::Error::other("the launcher's shared memory has an unexpected size"));
+        }
+        let map = MmapOptions::new().len(layout.total).map_raw(&file)?;
+        Ok(Self { file, map, layout })
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    pub fn first_cause(&self) -> &FirstCause {
+        // SAFETY: the page-aligned mapping starts with room for it. It consists of atomics that
+        // are valid when zero, and every process writes them only as such.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+
+    pub fn seats(&self) -> &[Seat] {
+        let Layout { seats_at, ranks, .. } = self.layout;
+        // SAFETY: as for `first_cause`; the layout reserves `ranks` seats on a page boundary.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(seats_at).cast(), ranks) }
+    }
+
+    /// The page-aligned window that `rank` writes for `round`. `Rounds` says who may touch it when.
+    pub fn window(&self, rank: usize, round: u32) -> NonNull<[u8]> {
+        let Layout { ranks, windows_at, .. } = self.layout;
+        assert!(rank < ranks);
+        let offset = windows_at + (2 * rank + round as usize % 2) * WINDOW;
+        let start = NonNull::new(self.map.as_mut_ptr().wrapping_add(offset));
+        NonNull::slice_from_raw_parts(start.expect("a mapping is never at address zero"), WINDOW)
+    }
+}

@@ -1,0 +1,93 @@
+//! Threads that load batches ahead of their use.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use crate::{Dataset, Error, Result, SampleKey};
+
+type Job<B> = (Vec<SampleKey>, SyncSender<Result<B>>);
+
+/// A batch that has been asked for.
+pub(crate) enum Pending<B> {
+    Queued(Receiver<Result<B>>),
+    /// There are no threads, so whoever waits for it loads it.
+    Deferred(Vec<SampleKey>),
+}
+
+pub(crate) struct Workers<B> {
+    shared: Arc<Shared<B>>,
+    jobs: Option<Sender<Job<B>>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+struct Shared<B> {
+    dataset: Arc<dyn Dataset<Batch = B>>,
+    jobs: Mutex<Receiver<Job<B>>>,
+    cancelled: AtomicBool,
+}
+
+impl<B: Send + 'static> Workers<B> {
+    /// Starts as many of `count` threads as the system allows. Their number changes no result.
+    pub fn start(dataset: Arc<dyn Dataset<Batch = B>>, count: usize) -> Self {
+        let (sender, jobs) = channel();
+        let shared = Arc::new(Shared { dataset, jobs: jobs.into(), cancelled: false.into() });
+        let spawn = |_| {
+            let shared = Arc::clone(&shared);
+            thread::Builder::new().name("loader".into()).spawn(move || shared.work()).ok()
+        };
+        let threads: Vec<_> = (0..count).map_while(spawn).collect();
+        Self { jobs: (!threads.is_empty()).then_some(sender), shared, threads }
+    }
+
+    pub fn request(&self, samples: Vec<SampleKey>) -> Pending<B> {
+        let Some(jobs) = &self.jobs else { return Pending::Deferred(samples) };
+        let (reply, result) = sync_channel(1);
+        // Cannot fail, since `shared` holds the other end.
+        let _ = jobs.send((samples, reply));
+        Pending::Queued(result)
+    }
+
+    pub fn wait(&self, pending: Pending<B>) -> Result<B> {
+        match pending {
+            Pending::Queued(result) => {
+                result.recv().map_err(|_| Error::other("a loader thread ended"))?
+            }
+            Pending::Deferred(samples) => self.shared.load(&samples),
+        }
+    }
+}
+
+impl<B: Send + 'static> Shared<B> {
+    fn work(&self) {
+        while let Some((samples, reply)) = self.jobs.lock().ok().and_then(|jobs| jobs.recv().ok()) {
+            if self.cancelled.load(Ordering::Relaxed) {
+                return;
+            }
+            // Fails only if nobody wants the batch any more.
+            let _ = reply.send(self.load(&samples));
+        }
+    }
+
+    fn load(&self, samples: &[SampleKey]) -> Result<B> {
+        catch_unwind(AssertUnwindSafe(|| self.dataset.load(samples))).unwrap_or_else(|panic| {
+            let owned = panic.downcast_ref::<String>().map(String::as_str);
+            let message = owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("(no message)");
+            let indices: Vec<_> = samples.iter().map(|key| key.index).collect();
+            Err(Error::other(format!("the data set panicked on samples {indices:?}: {message}")))
+        })
+    }
+}
+
+impl<B> Drop for Workers<B> {
+    fn drop(&mut self) {
+        self.shared.cancelled.store(true, Ordering::Relaxed);
+        self.jobs = None;
+        // A panic must reach the launcher at once, however slow the batch in hand.
+        if !thread::panicking() {
+            self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        }
+    }
+}

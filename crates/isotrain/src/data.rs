@@ -1,0 +1,63 @@
+//! Data sets and the loader, and their way into tensors.
+
+use std::sync::Mutex;
+
+pub use isotrain_data::*;
+use tch::{TchError, Tensor};
+
+use crate::nested;
+
+/// Inputs and targets that are already tensors, with one sample a row.
+#[derive(Debug)]
+pub struct TensorDataset {
+    // `Tensor` is not `Sync`.
+    tensors: Mutex<(Tensor, Tensor)>,
+    rows: usize,
+    fingerprint: u64,
+}
+
+impl TensorDataset {
+    /// Fails unless both tensors have the same number of rows.
+    pub fn new(inputs: &Tensor, targets: &Tensor) -> crate::Result<Self> {
+        let tensors = (inputs.f_detach()?, targets.f_detach()?);
+        let rows = nested::count_samples(&tensors, 0)?;
+        // Enough rows to tell data sets apart, without reading all of a large one.
+        let every = (rows / 256).max(1) as i64;
+        let probe = nested::map_tensors(&tensors, |all| Ok(all.f_slice(0, None, None, every)?))?;
+        let fingerprint = nested::checksum(&probe)?;
+        Ok(Self { tensors: tensors.into(), rows, fingerprint })
+    }
+}
+
+impl Dataset for TensorDataset {
+    type Batch = (Tensor, Tensor);
+
+    fn len(&self) -> usize {
+        self.rows
+    }
+
+    fn load(&self, samples: &[SampleKey]) -> Result<Self::Batch> {
+        let rows: Vec<_> = samples.iter().map(|key| key.index as i64).collect();
+        let tensors = self.tensors.lock().map_err(Error::other)?;
+        let pick = |all: &Tensor| {
+            all.f_index_select(0, &Tensor::f_from_slice(&rows)?.f_to_device(all.device())?)
+        };
+        Ok((pick(&tensors.0).map_err(from_torch)?, pick(&tensors.1).map_err(from_torch)?))
+    }
+
+    fn fingerprint(&self) -> u64 {
+        self.fingerprint
+    }
+}
+
+/// Turns images and labels into tensors, for use with [`Dataset::map`].
+pub fn image_tensors(batch: images::ImageBatch) -> Result<(Tensor, Tensor)> {
+    let shape = batch.shape.map(|size| size as i64);
+    // A copy, since libtorch's kernels may round differently on memory that it did not align.
+    let images = Tensor::f_from_slice(&batch.pixels).and_then(|values| values.f_view(shape));
+    Ok((images.map_err(from_torch)?, Tensor::f_from_slice(&batch.labels).map_err(from_torch)?))
+}
+
+fn from_torch(error: TchError) -> Error {
+    Error::other(isotrain_torch::Error::from(error))
+}

@@ -1,0 +1,141 @@
+//! Progress on standard error: a bar on a terminal, and plain lines elsewhere.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::{Hook, Result, RunState, Summary};
+
+const BAR_EVERY: Duration = Duration::from_millis(250);
+const LINE_EVERY: Duration = Duration::from_secs(10);
+
+pub(crate) struct Progress {
+    bar: ProgressBar,
+    /// When and at which step the run began.
+    start: (Instant, u64),
+    /// The training steps since the last display, and when that was.
+    recent: Summary,
+    shown: Instant,
+    epoch_start: Instant,
+}
+
+impl Progress {
+    pub fn new() -> Self {
+        let style =
+            ProgressStyle::with_template("{prefix} {bar:20.cyan/dim} {pos}/{len} {wide_msg}");
+        let bar = ProgressBar::no_length()
+            .with_style(style.expect("a valid template").progress_chars("━╸─"));
+        let now = Instant::now();
+        Self { bar, start: (now, 0), recent: Summary::default(), shown: now, epoch_start: now }
+    }
+
+    fn print(&self, line: &str) {
+        // A closed standard error is no reason to end a run.
+        self.bar.suspend(|| drop(writeln!(std::io::stderr(), "{line}")));
+    }
+
+    /// Judged by the run so far, its validation included.
+    fn time_left(&self, run: &RunState) -> String {
+        let (began, first_step) = self.start;
+        let per_step = began.elapsed().as_secs_f64() / (run.step() - first_step).max(1) as f64;
+        duration(per_step * (run.max_steps() - run.step()) as f64)
+    }
+
+    fn is_due(&self) -> bool {
+        self.shown.elapsed() >= if self.bar.is_hidden() { LINE_EVERY } else { BAR_EVERY }
+    }
+
+    fn show(&mut self, run: &RunState, status: String) {
+        self.shown = Instant::now();
+        if self.bar.is_hidden() {
+            self.print(&format!(
+                "{}  step {}/{}  {status}",
+                epoch(run),
+                run.step(),
+                run.max_steps()
+            ));
+        }
+        self.bar.set_message(status);
+    }
+}
+
+fn epoch(run: &RunState) -> String {
+    format!("epoch {}/{}", run.epoch(), run.max_epochs())
+}
+
+fn speed(summary: &Summary, since: Instant) -> String {
+    match summary.samples() as f64 / since.elapsed().as_secs_f64() {
+        slow if slow < 100.0 => format!("{slow:.1} samples/s"),
+        fast => format!("{fast:.0} samples/s"),
+    }
+}
+
+fn duration(seconds: f64) -> String {
+    match seconds.round() as u64 {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+impl Hook for Progress {
+    fn priority(&self) -> u8 {
+        super::PRIORITY
+    }
+
+    fn before_run(&mut self, run: &mut RunState) -> Result<()> {
+        self.start = (Instant::now(), run.step());
+        self.bar.set_length(run.max_steps());
+        Ok(())
+    }
+
+    fn before_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        (self.epoch_start, self.shown, self.recent) =
+            (Instant::now(), Instant::now(), Summary::default());
+        self.bar.set_prefix(epoch(run));
+        Ok(())
+    }
+
+    fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
+        self.recent.absorb(run.step_summary());
+        self.bar.set_position(run.step());
+        if self.is_due() || (run.step_in_epoch() == 1 && !self.bar.is_hidden()) {
+            let recent = std::mem::take(&mut self.recent);
+            self.show(
+                run,
+                format!("{} left  {}  {recent}", self.time_left(run), speed(&recent, self.shown)),
+            );
+        }
+        Ok(())
+    }
+
+    fn after_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        let (summary, left) = (run.epoch_summary(), self.time_left(run));
+        self.print(&format!(
+            "{}  train  {summary}  {}  {left} left",
+            epoch(run),
+            speed(summary, self.epoch_start)
+        ));
+        Ok(())
+    }
+
+    fn after_val_step(&mut self, run: &mut RunState) -> Result<()> {
+        if self.is_due() {
+            self.show(run, format!("validating {}/{}", run.step_in_epoch(), run.steps_per_epoch()));
+        }
+        Ok(())
+    }
+
+    fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        let summary = run.epoch_summary();
+        self.print(&format!("{}  val    {summary}  {} samples", epoch(run), summary.samples()));
+        Ok(())
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

@@ -1,0 +1,58 @@
+//! Data-parallel training for [`tch`] models, with the same bits on any number of processes.
+//!
+//! [`launch`] runs a function on several processes, the *ranks*, and gives each a
+//! [`ProcessGroup`]. There, [`DataParallel`] wraps a [`Model`] and its `VarStore`. It cuts each
+//! global batch into a fixed number of *shards*, runs this rank's shards, and adds the gradients of
+//! all shards in a fixed order. An [`Optimizer`] then updates the parameters.
+//!
+//! Call those from your own loop, or let a [`Runner`] do it. It reads batches from a
+//! [`Loader`](data::Loader), validates, logs, saves the weights and calls your [`Hook`]s.
+//!
+//! ```
+//! use isotrain::tch::{Device, Kind, Tensor, nn};
+//! use isotrain::{DataParallel, Optimizer, ParallelOptions, ProcessGroup, Sgd, Supervised};
+//!
+//! let group = ProcessGroup::single(); // or the group that `launch` gives
+//! let vs = nn::VarStore::new(Device::Cpu);
+//! let line = nn::linear(vs.root(), 3, 1, Default::default());
+//! let model = Supervised::new(line, |output, target| (output - target).square().mean(Kind::Float));
+//! let mut net = DataParallel::new(model, &vs, &group, ParallelOptions::new(4))?;
+//! let mut sgd = Sgd::new(0.1).momentum(0.5);
+//!
+//! let x = Tensor::randn([32, 3], (Kind::Float, Device::Cpu));
+//! let batch = (x.copy(), x.sum_dim_intlist(1, true, None));
+//! for _ in 0..100 {
+//!     net.train_step(&batch)?;
+//!     sgd.step(net.parameters())?;
+//! }
+//! assert!(net.val_step(&batch)?.loss() < 1e-4);
+//! # Ok::<(), isotrain::Error>(())
+//! ```
+
+pub mod data;
+mod error;
+pub mod files;
+mod hooks;
+mod launch;
+mod model;
+pub mod nested;
+mod optim;
+mod parallel;
+mod runner;
+mod summary;
+mod supervised;
+mod variables;
+
+pub use error::{Error, Result};
+pub use isotrain_comm::{self as comm, Failure, Launcher, ReduceOp, Shards};
+pub use isotrain_torch::ProcessGroup;
+pub use launch::{launch, launch_with};
+pub use model::{Model, StepInfo, StepOutput};
+pub use nested::{Nested, PerSample, Value};
+pub use optim::{Optimizer, Sgd};
+pub use parallel::{DataParallel, ParallelOptions, Phase};
+pub use runner::{Hook, LOG_FILE, Length, Mode, RunState, Runner, WEIGHTS_FILE};
+pub use summary::{Mean, Summary};
+pub use supervised::{Classifier, Supervised};
+pub use tch;
+pub use variables::{NamedTensors, Parameters};

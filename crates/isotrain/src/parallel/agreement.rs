@@ -1,0 +1,58 @@
+//! Checks that the ranks are doing the same job. All ranks reach the same verdict.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::variables::Description;
+use crate::{Error, ProcessGroup, Result};
+
+/// Every rank's `value`, in rank order.
+pub(super) fn exchange<T: Serialize + DeserializeOwned>(
+    group: &ProcessGroup,
+    value: &T,
+) -> Result<Vec<T>> {
+    let gathered =
+        group.host().all_gather_bytes(&postcard::to_stdvec(value).map_err(Error::other)?)?;
+    let decode = |(rank, bytes): (usize, &Vec<u8>)| {
+        let out_of_step = |_| {
+            Error::invalid(format!(
+                "rank {rank} is at another point of the program than rank {}",
+                group.rank()
+            ))
+        };
+        postcard::from_bytes(bytes).map_err(out_of_step)
+    };
+    gathered.iter().enumerate().map(decode).collect()
+}
+
+/// Fails on the first entry in which a rank's description of its `subject` differs from rank 0's.
+pub(crate) fn agree(group: &ProcessGroup, subject: &str, ours: &Description) -> Result<()> {
+    let all = exchange(group, ours)?;
+    for (rank, theirs) in all.iter().enumerate() {
+        let differs = |name: &&String| all[0].get(*name) != theirs.get(*name);
+        if let Some(name) = all[0].keys().chain(theirs.keys()).filter(differs).min() {
+            let [first, other] =
+                [&all[0], theirs].map(|entries| entries.get(name).map_or("missing", |entry| entry));
+            return Err(Error::invalid(format!(
+                "the ranks' {subject} differ: `{name}` is {first} on rank 0, but {other} on rank {rank}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn same_batch(group: &ProcessGroup, samples: usize, checksum: u64) -> Result<()> {
+    let all = group.host().all_gather(&[samples as i64, checksum as i64])?;
+    let Some((rank, theirs)) = all.chunks(2).enumerate().find(|(_, theirs)| **theirs != all[..2])
+    else {
+        return Ok(());
+    };
+    let difference = match theirs[0] == all[0] {
+        true => "other values than rank 0".into(),
+        false => format!("{} samples, and rank 0 has {}", theirs[0], all[0]),
+    };
+    Err(Error::invalid(format!(
+        "the batch of rank {rank} has {difference}\n\
+         hint: give every rank the same global batch; each takes its own shards from it"
+    )))
+}

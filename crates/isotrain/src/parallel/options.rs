@@ -1,0 +1,78 @@
+/// The settings of a [`DataParallel`](crate::DataParallel) model. All ranks must give the same.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ParallelOptions {
+    pub(crate) shards: usize,
+    pub(crate) seed: u64,
+    pub(crate) threads: usize,
+    pub(crate) broadcast_buffers: bool,
+    pub(crate) bucket_cap_mb: f64,
+    pub(crate) dim: usize,
+}
+
+impl ParallelOptions {
+    /// Cuts each batch into `shards` logical replicas, which from 1 to `shards` ranks can run.
+    ///
+    /// A shard is what one GPU would be in PyTorch DDP. Their number is part of the result.
+    pub fn new(shards: usize) -> Self {
+        Self { shards, seed: 0, threads: 1, broadcast_buffers: true, bucket_cap_mb: 25.0, dim: 0 }
+    }
+
+    /// Seeds dropout and the other draws in a step. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Sets libtorch's threads on each rank, which change its rounding. The default is 1.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Whether all ranks take shard 0's buffers after each phase, as they do by default.
+    ///
+    /// Otherwise each rank keeps those of its first shard until validation, and the result may
+    /// depend on the number of ranks.
+    pub fn broadcast_buffers(self, broadcast_buffers: bool) -> Self {
+        Self { broadcast_buffers, ..self }
+    }
+
+    /// Sets the most MiB in a flat bucket of variables. The default is 25.
+    pub fn bucket_cap_mb(self, bucket_cap_mb: f64) -> Self {
+        Self { bucket_cap_mb, ..self }
+    }
+
+    /// Sets the dimension along which a global batch's tensors hold the samples. The default is 0.
+    pub fn dim(self, dim: usize) -> Self {
+        Self { dim, ..self }
+    }
+}
+
+/// One loss and update within a step. Most steps have one phase; a GAN's has two.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Phase {
+    pub(crate) name: String,
+    pub(crate) prefixes: Option<Vec<String>>,
+}
+
+impl Phase {
+    /// A phase that trains all parameters. The model finds `name` in its [`StepInfo`](crate::StepInfo).
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), prefixes: None }
+    }
+
+    /// Trains only the parameters whose names start with one of `prefixes`.
+    pub fn training(self, prefixes: &[&str]) -> Self {
+        Self { prefixes: Some(prefixes.iter().map(|&prefix| prefix.into()).collect()), ..self }
+    }
+
+    /// The name that the phase was given.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+impl Default for Phase {
+    /// The phase of a step that has only one, named `train`.
+    fn default() -> Self {
+        Self::new("train")
+    }
+}

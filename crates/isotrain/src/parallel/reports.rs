@@ -1,0 +1,91 @@
+//! What the ranks tell each other after their shards have run, and the totals that follow.
+
+use indexmap::{IndexMap, IndexSet};
+use isotrain_comm::tree_sum;
+use serde::{Deserialize, Serialize};
+
+use super::agreement::exchange;
+use crate::nested::scalar;
+use crate::{Error, Mean, ProcessGroup, Result, StepOutput, Summary};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct ShardReport {
+    samples: usize,
+    denominator: f64,
+    means: IndexMap<String, Mean>,
+}
+
+impl ShardReport {
+    pub fn new(output: &StepOutput, samples: usize) -> Result<Self> {
+        let denominator = output.denominator;
+        if !(denominator >= 0.0 && denominator.is_finite()) {
+            return Err(Error::invalid(format!(
+                "a step's denominator must be 0 or more, not {denominator}"
+            )));
+        }
+        let mut means = IndexMap::new();
+        let mut record = |name: &str, value: Result<f64>, scale: f64, count: f64| {
+            let value = value.map_err(|error| Error::invalid(format!("`{name}`: {error}")))?;
+            // A mean of nothing is NaN, and must not spoil the other shards' values.
+            let total = if scale == 0.0 { 0.0 } else { value * scale };
+            match means.insert(name.to_owned(), Mean { total, count }) {
+                None => Ok(()),
+                Some(_) => Err(Error::invalid(format!("a step logged `{name}` twice"))),
+            }
+        };
+        if let Some(loss) = &output.loss {
+            record("loss", scalar(loss), output.loss_scale, denominator)?;
+        }
+        for logged in &output.logs {
+            record(&logged.name, logged.value.number(), logged.scale, logged.count)?;
+        }
+        Ok(Self { samples, denominator, means })
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct RankReport {
+    /// The phase and the step in words, which must be the same on all ranks.
+    pub position: String,
+    /// For each parameter, whether this rank has a gradient. Empty in validation.
+    pub used: Vec<bool>,
+    /// One for each of this rank's shards, empty ones too.
+    pub shards: Vec<ShardReport>,
+}
+
+pub(super) struct Totals {
+    pub summary: Summary,
+    pub denominator: f64,
+    pub used: Vec<bool>,
+}
+
+impl RankReport {
+    pub fn total(self, group: &ProcessGroup) -> Result<Totals> {
+        let ranks = exchange(group, &self)?;
+        if let Some(rank) = ranks.iter().position(|theirs| theirs.position != ranks[0].position) {
+            let (first, other) = (&ranks[0].position, &ranks[rank].position);
+            return Err(Error::invalid(format!(
+                "rank 0 is in {first}, but rank {rank} is in {other}"
+            )));
+        }
+        let shards: Vec<_> = ranks.iter().flat_map(|rank| &rank.shards).collect();
+        let sum = |part: &dyn Fn(&ShardReport) -> f64| {
+            tree_sum(&shards.iter().map(|shard| part(shard)).collect::<Vec<_>>())
+        };
+        let names: IndexSet<_> = shards.iter().flat_map(|shard| shard.means.keys()).collect();
+        let total = |name: &String| {
+            let of = |shard: &ShardReport| shard.means.get(name).copied().unwrap_or_default();
+            (
+                name.clone(),
+                Mean { total: sum(&|shard| of(shard).total), count: sum(&|shard| of(shard).count) },
+            )
+        };
+        let samples = shards.iter().map(|shard| shard.samples).sum();
+        let anywhere = |slot| ranks.iter().any(|rank| rank.used.get(slot) == Some(&true));
+        Ok(Totals {
+            summary: Summary { samples, means: names.into_iter().map(total).collect() },
+            denominator: sum(&|shard| shard.denominator),
+            used: (0..self.used.len()).map(anywhere).collect(),
+        })
+    }
+}

@@ -1,0 +1,72 @@
+use crate::{Result, RunState};
+
+/// Code that a [`Runner`](crate::Runner) calls at fixed points, on every rank that added it.
+///
+/// Implement the points that you need. A run calls `before_run`; then for each epoch
+/// `before_train_epoch`, the two step points around each step, and `after_train_epoch`; then the
+/// same four for validation, if there is any; and last `after_run`, once the weights are saved.
+///
+/// An error ends the job at once, and no further point is called.
+///
+/// ```
+/// use isotrain::{Hook, Result, RunState};
+///
+/// struct HalveTheRate;
+///
+/// impl Hook for HalveTheRate {
+///     fn after_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
+///         let lr = run.optimizer().lr();
+///         run.optimizer_mut().set_lr(lr / 2.0);
+///         Ok(())
+///     }
+/// }
+/// ```
+#[allow(missing_docs, unused_variables)]
+pub trait Hook {
+    /// Lower numbers run first, and equal ones in the order in which they were added.
+    ///
+    /// The default is 50. The built-in log and progress display have 90.
+    fn priority(&self) -> u8 {
+        50
+    }
+
+    fn before_run(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn after_run(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn before_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn after_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn before_train_step(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn before_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn before_val_step(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
+    fn after_val_step(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+}

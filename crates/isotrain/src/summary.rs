@@ -1,0 +1,77 @@
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+/// A mean that is kept as its two parts, so that means can be joined exactly.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Mean {
+    /// The values, added up.
+    pub total: f64,
+    /// Their number or weight.
+    pub count: f64,
+}
+
+impl Mean {
+    /// The total over the count, or over 1 if that is zero.
+    pub fn value(&self) -> f64 {
+        self.total / divisor(self.count)
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.total += other.total;
+        self.count += other.count;
+    }
+}
+
+pub(crate) fn divisor(denominator: f64) -> f64 {
+    if denominator == 0.0 { 1.0 } else { denominator }
+}
+
+/// The loss and the logged values of one or more steps, over all shards. All ranks get the same.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Summary {
+    pub(crate) samples: usize,
+    pub(crate) means: IndexMap<String, Mean>,
+}
+
+impl Summary {
+    /// How many samples went in.
+    pub fn samples(&self) -> usize {
+        self.samples
+    }
+
+    /// The loss, or NaN if no shard gave one.
+    pub fn loss(&self) -> f64 {
+        self.get("loss").unwrap_or(f64::NAN)
+    }
+
+    /// A logged value.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        self.means.get(name).map(Mean::value)
+    }
+
+    /// The loss and the logged values, in the order in which they were logged.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Mean)> {
+        self.means.iter().map(|(name, mean)| (name.as_str(), *mean))
+    }
+
+    /// Extends this summary to cover the steps of `later` too.
+    pub fn absorb(&mut self, later: &Self) {
+        self.samples += later.samples;
+        for (name, mean) in &later.means {
+            self.means.entry(name.clone()).or_default().add(*mean);
+        }
+    }
+}
+
+/// Reads like `loss 0.4312, accuracy 0.8450`.
+impl std::fmt::Display for Summary {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let describe = |(name, mean): (&str, Mean)| match mean.value() {
+            value if value == 0.0 || (1e-3..1e6).contains(&value.abs()) => {
+                format!("{name} {value:.4}")
+            }
+            value => format!("{name} {value:.3e}"),
+        };
+        f.write_str(&self.iter().map(describe).collect::<Vec<_>>().join(", "))
+    }
+}

@@ -1,0 +1,58 @@
+use isotrain::tch::Tensor;
+use isotrain::tch::nn::{self, Module};
+use isotrain::{Error, Result};
+
+use super::layers::{default_init, linear};
+
+/// LeNet-5 with ReLU and max pooling: `conv1`, `conv2`, `fc1`, `fc2` and `fc3`.
+#[derive(Debug)]
+pub struct LeNet {
+    conv1: nn::Conv2D,
+    conv2: nn::Conv2D,
+    fc1: nn::Linear,
+    fc2: nn::Linear,
+    fc3: nn::Linear,
+}
+
+impl LeNet {
+    /// Makes a classifier for images of `[channels, height, width]`, at least 12 pixels a side.
+    pub fn new(path: &nn::Path, [channels, height, width]: [i64; 3], classes: i64) -> Result<Self> {
+        if height.min(width) < 12 {
+            return Err(Error::Setting(format!(
+                "LeNet needs images of at least 12 × 12, not {width} × {height}\nhint: raise data.size"
+            )));
+        }
+        let conv = |name: &str, inputs: i64, outputs: i64, padding: i64| {
+            let init = default_init(inputs * 5 * 5);
+            let config =
+                nn::ConvConfig { padding, ws_init: init, bs_init: init, ..Default::default() };
+            nn::conv2d(path / name, inputs, outputs, 5, config)
+        };
+        let pooled = |side: i64| (side / 2 - 4) / 2;
+        Ok(Self {
+            conv1: conv("conv1", channels, 6, 2),
+            conv2: conv("conv2", 6, 16, 0),
+            fc1: linear(path / "fc1", 16 * pooled(height) * pooled(width), 120),
+            fc2: linear(path / "fc2", 120, 84),
+            fc3: linear(path / "fc3", 84, classes),
+        })
+    }
+}
+
+impl Module for LeNet {
+    fn forward(&self, images: &Tensor) -> Tensor {
+        // Pooling before ReLU gives the same values and gradients, for a quarter of ReLU's work.
+        let features = channels_last(images).apply(&self.conv1).max_pool2d_default(2).relu_();
+        let features = features.apply(&self.conv2).max_pool2d_default(2).relu_();
+        features.flatten(1, -1).apply(&self.fc1).relu_().apply(&self.fc2).relu_().apply(&self.fc3)
+    }
+}
+
+/// libtorch's pooling is vectorised only in this layout.
+fn channels_last(images: &Tensor) -> Tensor {
+    let (count, channels, height, width) = images.size4().unwrap_or_default();
+    // `contiguous` alone would leave the strides of a single channel ambiguous.
+    let pixels =
+        images.permute([0, 2, 3, 1]).contiguous().view([-1]).view([count, height, width, channels]);
+    pixels.permute([0, 3, 1, 2])
+}

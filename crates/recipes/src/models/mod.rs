@@ -1,0 +1,39 @@
+//! The built-in models, as plain tch modules with PyTorch's names and initialisation.
+
+mod layers;
+mod lenet;
+mod resnet;
+
+use isotrain::tch::nn::{self, ModuleT};
+pub use lenet::LeNet;
+pub use resnet::{Depth, ResNet};
+
+use crate::ModelName;
+
+/// Any of the built-in models.
+#[derive(Debug)]
+pub struct BuiltIn(Box<dyn ModuleT>);
+
+impl BuiltIn {
+    /// Makes a classifier for images of `[channels, height, width]`.
+    pub fn new(
+        name: ModelName,
+        path: &nn::Path,
+        image: [i64; 3],
+        classes: i64,
+    ) -> isotrain::Result<Self> {
+        let resnet = |depth| Box::new(ResNet::new(path, depth, image[0], classes));
+        Ok(Self(match name {
+            ModelName::LeNet => Box::new(LeNet::new(path, image, classes)?),
+            ModelName::ResNet18 => resnet(Depth::Layers18),
+            ModelName::ResNet34 => resnet(Depth::Layers34),
+            ModelName::ResNet50 => resnet(Depth::Layers50),
+        }))
+    }
+}
+
+impl ModuleT for BuiltIn {
+    fn forward_t(&self, images: &isotrain::tch::Tensor, train: bool) -> isotrain::tch::Tensor {
+        self.0.forward_t(images, train)
+    }
+}

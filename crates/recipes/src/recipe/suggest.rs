@@ -1,0 +1,90 @@
+//! Turns serde's complaints into ones that name the key and the nearest valid word.
+
+use serde_json::Value;
+
+use super::Recipe;
+use super::error::KeyProblem;
+
+/// Every key that holds a value, with its section.
+pub(super) fn valid_keys() -> Vec<String> {
+    // Unlike TOML, JSON keeps the keys that are unset.
+    let Ok(Value::Object(sections)) = serde_json::to_value(Recipe::default()) else {
+        return Vec::new();
+    };
+    let keys_of = |(name, section): (String, Value)| match section {
+        Value::Object(keys) => keys.keys().map(|key| format!("{name}.{key}")).collect(),
+        _ => vec![name],
+    };
+    sections.into_iter().flat_map(keys_of).collect()
+}
+
+/// The last part counts most, so that a key in the wrong section finds its own.
+fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase().replace("learning_rate", "lr");
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
+    let likeness = |choice: &str| {
+        let (typed, valid) = (last(&word), last(choice));
+        let contained =
+            typed.len().min(valid.len()) > 2 && (typed.contains(&valid) || valid.contains(&typed));
+        2.0 * strsim::normalized_damerau_levenshtein(&typed, &valid)
+            + strsim::normalized_damerau_levenshtein(&word, choice)
+            + if contained { 0.5 } else { 0.0 }
+    };
+    choices.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Finds the first key of `table`, or of one of its sections, that no recipe has.
+pub(super) fn check_keys(table: &toml::Table) -> Result<(), KeyProblem> {
+    let valid = valid_keys();
+    let is_section = |name: &str| {
+        valid.iter().any(|key| key.split_once('.').is_some_and(|(section, _)| section == name))
+    };
+    for (name, value) in table {
+        let keys = match value.as_table() {
+            Some(section) if !section.is_empty() => {
+                section.keys().map(|key| format!("{name}.{key}")).collect()
+            }
+            _ if is_section(name) => Vec::new(),
+            _ => vec![name.clone()],
+        };
+        if let Some(key) = keys.iter().find(|key| !valid.contains(key)) {
+            let nearest = nearest(key, valid.iter().map(String::as_str)).unwrap_or_default();
+            return Err(KeyProblem::new(
+                key,
+                format!("unknown key `{key}`\nhint: the nearest valid key is `{nearest}`"),
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn explain(error: &serde_path_to_error::Error<toml::de::Error>) -> KeyProblem {
+    let (key, message) = (error.path().to_string(), error.inner().message());
+    // serde quotes what it found, then each word that it would have taken.
+    let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    let problem = match &quoted[..] {
+        [found, choices @ ..] if message.starts_with("unknown ") => {
+            let what = if message.starts_with("unknown field") { "key" } else { "value" };
+            let hint = nearest(found, choices.iter().copied()).map(|nearest| {
+                format!(
+                    "\nhint: the nearest valid {what} is `{nearest}` (of {})",
+                    choices.join(", ")
+                )
+            });
+            format!("unknown {what} `{found}`{}", hint.unwrap_or_default())
+        }
+        _ => [
+            ("invalid type: ", "found "),
+            ("invalid value: ", "found "),
+            ("expected usize", "expected a whole number, 0 or more"),
+            ("expected u64", "expected a whole number, 0 or more"),
+            ("expected f64", "expected a number"),
+            ("expected a sequence", "expected a list in [brackets]"),
+            ("expected a boolean", "expected true or false"),
+            ("unit variant, expected string only", "something other than a name in quotes"),
+        ]
+        .iter()
+        .fold(message.to_owned(), |message, (jargon, plain)| message.replace(jargon, plain)),
+    };
+    KeyProblem::new(&key, format!("`{key}`: {problem}"))
+}

@@ -1,0 +1,17 @@
+//! What isotrain needs from libtorch and tch lacks. All C++, and all access to a tensor's memory,
+//! is in this crate.
+//!
+//! [`TensorExt`] reaches into autograd and storage, [`ProcessGroup`] runs collectives on tensors,
+//! and [`prepare_process`] sets a process up for training.
+
+#![allow(unsafe_code)]
+
+mod error;
+mod group;
+mod process;
+mod tensor;
+
+pub use error::{Error, Result};
+pub use group::ProcessGroup;
+pub use process::prepare_process;
+pub use tensor::TensorExt;

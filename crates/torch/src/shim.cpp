@@ -1,0 +1,86 @@
+// No exception leaves this file. A function that can fail returns null, or else a message that
+// stays valid until the thread's next call.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/add.h>
+#include <c10/util/Logging.h>
+#include <torch/headeronly/version.h>
+
+#include <exception>
+#include <string>
+
+static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 15,
+              "isotrain needs libtorch 2.15: run `make setup`, or point LIBTORCH at that version");
+
+namespace {
+
+template <typename Body>
+const char* guarded(Body body) noexcept {
+  thread_local std::string message;
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+void release_storage(void* storage) { delete static_cast<c10::Storage*>(storage); }
+
+}  // namespace
+
+extern "C" {
+
+const void* isotrain_identity(const at::Tensor* tensor) noexcept {
+  return tensor->unsafeGetTensorImpl();
+}
+
+bool isotrain_is_leaf(const at::Tensor* tensor) noexcept {
+  bool leaf = false;
+  guarded([&] { leaf = tensor->is_leaf(); });
+  return leaf;
+}
+
+const char* isotrain_set_grad(const at::Tensor* tensor, const at::Tensor* grad) noexcept {
+  return guarded([&] {
+    TORCH_CHECK(!grad || (grad->sizes() == tensor->sizes() && grad->dtype() == tensor->dtype() &&
+                          grad->device() == tensor->device()),
+                "a gradient must have its tensor's shape, type and device");
+    tensor->mutable_grad() = grad ? *grad : at::Tensor();
+  });
+}
+
+const char* isotrain_move_into(const at::Tensor* tensor, const at::Tensor* home) noexcept {
+  return guarded([&] {
+    TORCH_CHECK(tensor->sizes() == home->sizes() && tensor->dtype() == home->dtype() &&
+                    tensor->device() == home->device(),
+                "its shape, type or device has changed");
+    home->copy_(tensor->variable_data());
+    const bool fills_storage = tensor->storage_offset() == 0 && tensor->strides() == home->strides() &&
+                               tensor->storage().nbytes() == home->nbytes() &&
+                               home->is_non_overlapping_and_dense();
+    if (fills_storage && !tensor->storage().is_alias_of(home->storage())) {
+      // Changing the storage, not the tensor, takes existing views of the tensor along.
+      auto* keep_alive = new c10::Storage(home->storage());
+      tensor->storage().set_data_ptr_noswap(
+          at::DataPtr(home->data_ptr(), keep_alive, release_storage, home->device()));
+    } else {
+      tensor->set_data(*home);
+    }
+  });
+}
+
+const char* isotrain_add_scaled(const at::Tensor* out, const at::Tensor* left, const at::Tensor* right,
+                                double scale) noexcept {
+  return guarded([&] {
+    at::Tensor target = *out;
+    at::add_out(target, *left, *right, scale);
+  });
+}
+
+void isotrain_omit_cpp_traces() noexcept {
+  c10::SetStackTraceFetcher([] { return std::string(); });
+}
+
+}  // extern "C"

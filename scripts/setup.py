@@ -1,0 +1,160 @@
+"""Prepares a checkout for cargo: a `.venv` with the pinned torch, and the `.libtorch` link.
+
+It can be interrupted at any point and run again.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fcntl
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+LINK = ROOT / ".libtorch"
+REQUIREMENTS = ROOT / "requirements.txt"
+# A copy of the requirements that were last installed in full.
+INSTALLED = VENV / "isotrain-installed.txt"
+# Present only while pip runs, or after it was cut short.
+INSTALLING = VENV / "isotrain-installing"
+
+
+class SetupError(Exception):
+    """Something that the user has to put right."""
+
+
+def say(message: str) -> None:
+    print(f"==> {message}", file=sys.stderr, flush=True)
+
+
+def check_tools() -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+    tools = {
+        "cargo": "install Rust with rustup",
+        compiler: "install a C++20 compiler, such as Debian's g++",
+    }
+    missing = [f"{tool} is missing: {fix}" for tool, fix in tools.items() if not shutil.which(tool)]
+    if sys.platform != "linux":
+        missing.append("isotrain runs on Linux only")
+    if missing:
+        raise SetupError("\n       ".join(missing))
+
+
+def check_libtorch(folder: Path) -> None:
+    pinned = re.findall(r"^torch==(\S+)", REQUIREMENTS.read_text(), re.MULTILINE)[0]
+    headers = [
+        "include/torch/headeronly/version.h",
+        "include/torch/csrc/api/include/torch/version.h",
+    ]
+    text = "".join((folder / name).read_text() for name in headers if (folder / name).exists())
+    found = ".".join(re.findall(r"#define TORCH_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", text))
+    if not found or not (folder / "lib" / "libtorch_cpu.so").exists():
+        raise SetupError(
+            f"{folder} is not a libtorch: it needs include/ and lib/\n"
+            "hint: LIBTORCH is an unpacked libtorch, or the torch folder in site-packages"
+        )
+    if found != pinned:
+        raise SetupError(f"{folder} is libtorch {found}, and isotrain needs {pinned}")
+
+
+def venv_packages() -> Path:
+    code = "import sysconfig; print(sysconfig.get_path('purelib'))"
+    return Path(subprocess.check_output([PYTHON, "-c", code], text=True).strip())
+
+
+def venv_is_ready() -> bool:
+    return (
+        PYTHON.exists() and INSTALLED.exists() and INSTALLED.read_text() == REQUIREMENTS.read_text()
+    )
+
+
+def make_venv(own_torch: Path | None) -> None:
+    if sys.version_info[:2] < (3, 11):  # noqa: UP036
+        raise SetupError("torch needs Python 3.11 or later: pass one with `make PYTHON=...`")
+    has_pip = (
+        PYTHON.exists()
+        and not subprocess.run([PYTHON, "-m", "pip", "-V"], capture_output=True).returncode
+    )
+    if not has_pip and subprocess.run([sys.executable, "-m", "venv", VENV]).returncode:
+        raise SetupError("Python cannot make a virtual environment: install python3-venv")
+
+    extension = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
+    if own_torch and (own_torch / extension).exists():
+        say(
+            f"Installing the test tools into .venv, beside the torch in {own_torch.parent} (about a minute)"
+        )
+        (venv_packages() / "own-torch.pth").write_text(f"{own_torch.parent}\n")
+    else:
+        say("Installing torch into .venv (a 3 GB download, 6 GB on disk; 2 to 10 minutes)")
+    # pip takes a half-unpacked package for a whole one.
+    redo = ["--ignore-installed"] if INSTALLING.exists() else []
+    INSTALLED.unlink(missing_ok=True)
+    INSTALLING.touch()
+    status = subprocess.run([PYTHON, "-m", "pip", "install", *redo, "-r", REQUIREMENTS]).returncode
+    if status:
+        raise SetupError("pip failed, for the reason above; run make again to retry")
+    shutil.copy(REQUIREMENTS, INSTALLED)
+    INSTALLING.unlink()
+
+
+def point_link_at(folder: Path) -> None:
+    if LINK.is_symlink() and LINK.resolve() == folder:
+        return
+    if (ROOT / "target").exists():
+        # Cargo sees only the link's name, so it would keep binaries that load the old folder.
+        for profile in ["dev", "release"]:
+            clean = ["cargo", "clean", "--quiet", "--profile", profile, "-p", "torch-sys"]
+            subprocess.run(clean, cwd=ROOT, check=True)
+    LINK.unlink(missing_ok=True)
+    LINK.symlink_to(folder.relative_to(ROOT) if folder.is_relative_to(ROOT) else folder)
+
+
+def set_up(libtorch: str, needs_venv: bool) -> None:
+    check_tools()
+    # An earlier choice of libtorch stands until another is made.
+    chosen = (
+        Path(libtorch).expanduser().resolve()
+        if libtorch
+        else LINK.resolve()
+        if LINK.exists()
+        else None
+    )
+    own = chosen if chosen and not chosen.is_relative_to(VENV.resolve()) else None
+    if own:
+        check_libtorch(own)
+    if (needs_venv or not own) and not venv_is_ready():
+        make_venv(own)
+    folder = own or (venv_packages() / "torch").resolve()
+    check_libtorch(folder)
+    point_link_at(folder)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--libtorch", default="", help="a libtorch to use in place of the wheel")
+    parser.add_argument("--venv", action="store_true", help="make .venv even with --libtorch")
+    args = parser.parse_args()
+    try:
+        with REQUIREMENTS.open() as lock:
+            # A second make in this checkout waits here.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            set_up(args.libtorch, args.venv)
+    except (SetupError, OSError, subprocess.CalledProcessError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\ninterrupted: run make again to go on", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
