@@ -40,7 +40,7 @@ def json_lines(text: str) -> list[dict[str, float]]:
 
 def run(command: Command) -> list[dict[str, float]]:
     """Returns the JSON lines that the command printed."""
-    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
     return json_lines(done.stdout)
@@ -59,7 +59,7 @@ def pss_bytes(pid: int) -> int:
 
 
 def peak_memory(command: Command) -> int:
-    """The highest sum of the PSS of the command and its descendants, sampled five times a second."""
+    """The highest PSS of the command and its descendants together, read five times a second."""
     peak = 0
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, env=ENVIRONMENT, stdout=output, stderr=output)

@@ -35,6 +35,10 @@ def say(message: str) -> None:
     print(f"==> {message}", file=sys.stderr, flush=True)
 
 
+def succeeds(*command: str | Path) -> bool:
+    return subprocess.run(command, check=False).returncode == 0
+
+
 def check_tools() -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
     tools = {
@@ -79,18 +83,13 @@ def venv_is_ready() -> bool:
 def make_venv(own_torch: Path | None) -> None:
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
         raise SetupError("torch needs Python 3.11 or later: pass one with `make PYTHON=...`")
-    has_pip = (
-        PYTHON.exists()
-        and not subprocess.run([PYTHON, "-m", "pip", "-V"], capture_output=True).returncode
-    )
-    if not has_pip and subprocess.run([sys.executable, "-m", "venv", VENV]).returncode:
+    has_pip = PYTHON.exists() and succeeds(PYTHON, "-c", "import pip")
+    if not has_pip and not succeeds(sys.executable, "-m", "venv", VENV):
         raise SetupError("Python cannot make a virtual environment: install python3-venv")
 
     extension = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
     if own_torch and (own_torch / extension).exists():
-        say(
-            f"Installing the test tools into .venv, beside the torch in {own_torch.parent} (about a minute)"
-        )
+        say(f"Installing test tools into .venv, using the torch in {own_torch} (about a minute)")
         (venv_packages() / "own-torch.pth").write_text(f"{own_torch.parent}\n")
     else:
         say("Installing torch into .venv (a 3 GB download, 6 GB on disk; 2 to 10 minutes)")
@@ -98,8 +97,7 @@ def make_venv(own_torch: Path | None) -> None:
     redo = ["--ignore-installed"] if INSTALLING.exists() else []
     INSTALLED.unlink(missing_ok=True)
     INSTALLING.touch()
-    status = subprocess.run([PYTHON, "-m", "pip", "install", *redo, "-r", REQUIREMENTS]).returncode
-    if status:
+    if not succeeds(PYTHON, "-m", "pip", "install", *redo, "-r", REQUIREMENTS):
         raise SetupError("pip failed, for the reason above; run make again to retry")
     shutil.copy(REQUIREMENTS, INSTALLED)
     INSTALLING.unlink()

@@ -64,7 +64,7 @@ def main() -> None:
         dataset = open_dataset(recipe["data"], Path(scratch))
     layout = torch.channels_last if args.channels_last else torch.contiguous_format
     model = build(recipe["model"]["name"], len(dataset.classes))
-    model = model.to(memory_format=layout)  # type: ignore[call-overload]
+    model = model.to(memory_format=layout)
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     settings = {key: value for key, value in recipe["optimizer"].items() if key != "name"}
     optimizer = torch.optim.SGD(model.parameters(), fused=True, **settings)

@@ -1,4 +1,4 @@
-"""Times Gloo's all-reduce for the given byte counts, as `isotrain bench allreduce` times its own."""
+"""Times Gloo's all-reduce at the given byte counts, as `isotrain bench allreduce` does."""
 
 import json
 import statistics

@@ -33,6 +33,7 @@ pub fn oracle(script: &str, args: &[&dyn AsRef<OsStr>]) {
         .arg(repository("tests/oracles").join(script))
         .args(args)
         .env("PYTHONPATH", repository("bench"))
+        .env("GLOO_SOCKET_IFNAME", "lo")
         .output()
         .expect("`make setup` has made .venv");
     let (stdout, stderr) =

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::rounds::Rounds;
 use super::segment::{Segment, WINDOW};
 use crate::call::Call;
-use crate::reduction::{Partial, Reduction, SpareBlocks, chunks};
+use crate::reduction::{BLOCK, Partial, Reduction, SpareBlocks, chunks};
 use crate::transport::Transport;
 use crate::{Result, even_cut};
 
@@ -19,15 +19,21 @@ const SMALL: usize = 32 << 10;
 pub(crate) struct SharedMemory {
     rounds: Rounds,
     spare: SpareBlocks,
+    own_block: Vec<u64>,
 }
 
 impl SharedMemory {
     pub fn new(segment: Arc<Segment>, rank: usize, timeout: Duration) -> Self {
-        Self { rounds: Rounds::new(segment, rank, timeout), spare: SpareBlocks::default() }
+        Self {
+            rounds: Rounds::new(segment, rank, timeout),
+            spare: SpareBlocks::default(),
+            own_block: vec![0; BLOCK],
+        }
     }
 
     /// Every rank sends its partial sums whole, and finishes the whole tree.
     fn reduce_everywhere(&mut self, how: Reduction, partials: &mut [&mut [u8]]) -> Result<()> {
+        let rank = self.rounds.rank();
         let piece_size = whole_blocks(PIECE / how.plan.most_partials, how);
         for piece in pieces(partials[0].len(), piece_size) {
             let place = |index: usize| index * piece.len()..(index + 1) * piece.len();
@@ -36,8 +42,20 @@ impl SharedMemory {
                     window[place(index)].copy_from_slice(&partial[piece.clone()]);
                 }
             })?;
-            let input = |partial: Partial| &received.from(partial.rank)[place(partial.index)];
-            how.evaluate(&mut partials[0][piece.clone()], input, &mut self.spare);
+            // Reading its own window back would leave this rank sharing lines that another rank
+            // is about to write. So its own values come from `partials`, a block at a time.
+            let (first, others) = partials.split_at_mut(1);
+            for block in chunks(piece.len(), how.block_bytes()) {
+                let out = &mut first[0][piece.start..][block.clone()];
+                let own_first = &mut bytemuck::cast_slice_mut(&mut self.own_block)[..out.len()];
+                own_first.copy_from_slice(out);
+                let input = |partial: Partial| match (partial.rank == rank, partial.index) {
+                    (true, 0) => &*own_first,
+                    (true, index) => &others[index - 1][piece.start..][block.clone()],
+                    (false, index) => &received.from(partial.rank)[place(index)][block.clone()],
+                };
+                how.evaluate(out, input, &mut self.spare);
+            }
         }
         Ok(())
     }

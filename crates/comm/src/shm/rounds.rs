@@ -1,9 +1,9 @@
 //! The one way in which ranks exchange data: each fills a window, waits for the others to fill
 //! theirs, and may then read them all.
 //!
-//! A rank has two windows and uses them in turn. It overwrites the window of round `r` for round
-//! `r + 2`, so only after every rank has finished round `r + 1`, by when nobody reads it any more.
-//! One wait a round is therefore enough.
+//! Two sets of windows are used in turn. Those of round `r` are overwritten for round `r + 2`, so
+//! only after every rank has finished round `r + 1`, by when nobody reads them any more. One wait
+//! a round is therefore enough.
 
 #![allow(unsafe_code)]
 
@@ -45,7 +45,7 @@ pub(super) struct Received<'a> {
 
 impl<'a> Received<'a> {
     pub fn from(self, rank: usize) -> &'a [u8] {
-        // SAFETY: `rank` finished this round, and writes this window again only after this rank
+        // SAFETY: `rank` finished this round, and the window is written again only after this rank
         // has finished the next, which takes the `&mut Rounds` that `self` borrows.
         unsafe { self.segment.window(rank, self.round).as_ref() }
     }
@@ -105,7 +105,7 @@ impl Rounds {
             return Err(error.clone());
         }
         let mut window = self.segment.window(self.rank, self.round.wrapping_add(1));
-        // SAFETY: only this rank writes its windows. Every rank has finished `self.round`, so none
+        // SAFETY: the window is this rank's for the round. All have finished `self.round`, so none
         // still reads this window's old contents, and none reads the new before `finish_round`.
         write(unsafe { window.as_mut() }, self.received());
         if let Err(problem) = self.finish_round().and_then(|()| self.check_call()) {

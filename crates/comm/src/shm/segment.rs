@@ -147,7 +147,10 @@ impl Segment {
     pub fn window(&self, rank: usize, round: u32) -> NonNull<[u8]> {
         let Layout { ranks, windows_at, .. } = self.layout;
         assert!(rank < ranks);
-        let offset = windows_at + (2 * rank + round as usize % 2) * WINDOW;
+        // The windows go round the ranks, so that each of two writes the one that it last read.
+        // Overwriting what the other has read is six times slower if they share no cache.
+        let (set, turn) = (round as usize % 2, round as usize / 2);
+        let offset = windows_at + (set * ranks + (rank + turn) % ranks) * WINDOW;
         let start = NonNull::new(self.map.as_mut_ptr().wrapping_add(offset));
         NonNull::slice_from_raw_parts(start.expect("a mapping is never at address zero"), WINDOW)
     }

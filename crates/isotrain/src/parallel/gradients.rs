@@ -37,7 +37,8 @@ impl GradientTree {
         for (slot, grad) in grads.into_iter().enumerate() {
             match grad {
                 Some(grad) if grad.is_sparse() => {
-                    accumulate(&mut sum, slot, &grad.f_to_dense(None, false)?)?
+                    // The product lays the values out anew: `to_dense` reads expanded ones as 0.
+                    accumulate(&mut sum, slot, &grad.f_mul_scalar(1)?.f_to_dense(None, false)?)?
                 }
                 Some(grad) => accumulate(&mut sum, slot, &grad)?,
                 None => {}

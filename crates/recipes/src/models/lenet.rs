@@ -42,17 +42,8 @@ impl LeNet {
 impl Module for LeNet {
     fn forward(&self, images: &Tensor) -> Tensor {
         // Pooling before ReLU gives the same values and gradients, for a quarter of ReLU's work.
-        let features = channels_last(images).apply(&self.conv1).max_pool2d_default(2).relu_();
+        let features = images.apply(&self.conv1).max_pool2d_default(2).relu_();
         let features = features.apply(&self.conv2).max_pool2d_default(2).relu_();
         features.flatten(1, -1).apply(&self.fc1).relu_().apply(&self.fc2).relu_().apply(&self.fc3)
     }
-}
-
-/// libtorch's pooling is vectorised only in this layout.
-fn channels_last(images: &Tensor) -> Tensor {
-    let (count, channels, height, width) = images.size4().unwrap_or_default();
-    // `contiguous` alone would leave the strides of a single channel ambiguous.
-    let pixels =
-        images.permute([0, 2, 3, 1]).contiguous().view([-1]).view([count, height, width, channels]);
-    pixels.permute([0, 3, 1, 2])
 }

@@ -1,0 +1,49 @@
+//! The same recipe gives the same bytes.
+
+use crate::job::{Job, photos};
+
+/// The weights, and the log without its timings.
+fn result(job: Job) -> (Vec<u8>, Vec<serde_json::Value>) {
+    let job = job.succeed();
+    let mut log = job.log();
+    log.iter_mut().for_each(|line| drop(line.as_object_mut().unwrap().remove("samples_per_s")));
+    (job.read("model.safetensors"), log)
+}
+
+fn check(job: impl Fn(usize, &[&str]) -> Job) {
+    let mut weights = Vec::new();
+    for (shards, rank_counts) in [("train.shards=4", &[2, 3, 4][..]), ("train.shards=7", &[2, 5])] {
+        let alone = result(job(1, &[shards]));
+        for &nproc in rank_counts {
+            let workers = format!("data.workers={}", nproc - 2);
+            let together = result(job(nproc, &[shards, &workers]));
+            assert_eq!(together.1, alone.1, "{shards} on {nproc} ranks");
+            assert!(together.0 == alone.0, "{shards} on {nproc} ranks");
+        }
+        weights.push(alone.0);
+    }
+    assert!(result(job(2, &["train.shards=4", "seed=1"])).0 != weights[0]);
+}
+
+#[test]
+fn lenet_is_the_same_on_any_number_of_ranks() {
+    check(|nproc, overrides| Job::lenet(nproc, &[overrides, &["train.steps=30"]].concat()));
+}
+
+#[test]
+fn resnet18_with_augmentation_is_the_same_on_any_number_of_ranks() {
+    let photos = photos();
+    check(|nproc, overrides| {
+        Job::resnet(
+            photos.path(),
+            nproc,
+            &[overrides, &["train.steps=3", "train.batch_size=15"]].concat(),
+        )
+    });
+}
+
+#[test]
+fn two_threads_a_rank_are_the_same_on_any_number_of_ranks() {
+    let run = |nproc| result(Job::lenet(nproc, &["train.steps=5", "train.threads=2"]));
+    assert!(run(1) == run(2));
+}

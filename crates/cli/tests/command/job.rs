@@ -1,0 +1,107 @@
+//! Starts `isotrain train`, and reads what it leaves.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use isotrain_testkit::repository;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// The binary, with no variable exported.
+pub fn isotrain() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_isotrain"));
+    command.env_clear().stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+pub struct Job {
+    pub command: Command,
+    folder: TempDir,
+}
+
+impl Job {
+    /// Runs a shipped recipe in a folder of its own, without `--out`.
+    pub fn new(recipe: &str, nproc: usize, overrides: &[&str]) -> Self {
+        let (mut command, folder) = (isotrain(), tempfile::tempdir().unwrap());
+        command
+            .current_dir(&folder)
+            .arg("train")
+            .arg(repository(&format!("recipes/{recipe}.toml")));
+        command
+            .arg(format!("--nproc={nproc}"))
+            .args(overrides.iter().flat_map(|text| ["--set", text]));
+        Self { command, folder }
+    }
+
+    pub fn lenet(nproc: usize, overrides: &[&str]) -> Self {
+        Self::new("fashion-mnist", nproc, overrides)
+    }
+
+    pub fn resnet(photos: &Path, nproc: usize, overrides: &[&str]) -> Self {
+        let root = format!("data.root={}", photos.display());
+        Self::new("image-folder", nproc, &[&[root.as_str(), "data.size=32"], overrides].concat())
+    }
+
+    pub fn succeed(mut self) -> Self {
+        let output = self.command.output().unwrap();
+        assert!(output.status.success(), "{}", stderr(&output));
+        self
+    }
+
+    /// Returns what follows `error: `, after checking that there is one such message.
+    pub fn fail(&mut self, status: i32) -> String {
+        let output = self.command.output().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{}", stderr(&output));
+        assert!(output.stdout.is_empty());
+        only_error(&output)
+    }
+
+    pub fn runs(&self) -> Vec<PathBuf> {
+        let entries = self.folder.path().join("runs").read_dir().into_iter().flatten();
+        let mut runs: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
+        runs.sort();
+        runs
+    }
+
+    pub fn read(&self, file: &str) -> Vec<u8> {
+        fs::read(self.runs()[0].join(file)).unwrap()
+    }
+
+    pub fn log(&self) -> Vec<Value> {
+        json_lines(&self.read("log.jsonl"))
+    }
+}
+
+pub fn json_lines(bytes: &[u8]) -> Vec<Value> {
+    str::from_utf8(bytes).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+pub fn only_error(output: &Output) -> String {
+    let text = stderr(output);
+    assert_eq!(text.matches("error: ").count(), 1, "{text}");
+    text.split_once("error: ").unwrap().1.trim_end().to_owned()
+}
+
+/// Striped pictures of several sizes in three classes: 30 to train on, and 21 to validate.
+pub fn photos() -> TempDir {
+    let root = tempfile::tempdir().unwrap();
+    for (split, count) in [("train", 10), ("val", 7)] {
+        for (class, name) in (0..).zip(["rose", "daisy", "tulip é"]) {
+            let folder = root.path().join(split).join(name);
+            fs::create_dir_all(&folder).unwrap();
+            for index in 0..count {
+                let stripes = |x: u32, y: u32| {
+                    image::Rgb([x * (class + 3), y * (index + 2), x * y].map(|value| value as u8))
+                };
+                let picture = image::RgbImage::from_fn(40 + 3 * index, 60 - 2 * index, stripes);
+                picture.save(folder.join(format!("{index}.png"))).unwrap();
+            }
+        }
+    }
+    root
+}

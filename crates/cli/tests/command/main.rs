@@ -1,0 +1,7 @@
+//! The real binary, driven as a user would.
+
+mod bench;
+mod bits;
+mod faults;
+mod job;
+mod runs;

@@ -1,0 +1,116 @@
+//! What the loader yields depends on the seed and the step, and on nothing about the job.
+
+use isotrain_comm::Shards;
+use isotrain_data::{Dataset, Error, Loader, LoaderOptions, Result, SampleKey};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+/// A sample is its number, and a draw from its generator.
+struct Draws(usize);
+
+type Sample = (usize, usize);
+
+impl Dataset for Draws {
+    type Batch = Vec<Sample>;
+
+    fn len(&self) -> usize {
+        self.0
+    }
+
+    fn load(&self, samples: &[SampleKey]) -> Result<Vec<Sample>> {
+        Ok(samples.iter().map(|key| (key.index, key.rng().below(1 << 30))).collect())
+    }
+}
+
+/// For each step, each shard's number and samples, put together from all ranks.
+fn stream(
+    loader: &Loader<Vec<Sample>>,
+    shards: usize,
+    ranks: usize,
+    steps: std::ops::Range<u64>,
+) -> Vec<Vec<(usize, Vec<Sample>)>> {
+    let mut all = vec![Vec::new(); steps.clone().count()];
+    for rank in 0..ranks {
+        let batches = loader.steps(Shards::new(shards, rank, ranks).unwrap(), steps.clone());
+        for (step, batch) in batches.enumerate() {
+            all[step].extend(batch.unwrap().into_iter().map(|batch| (batch.shard, batch.data)));
+        }
+    }
+    all
+}
+
+fn samples(steps: &[Vec<(usize, Vec<Sample>)>]) -> Vec<Sample> {
+    steps.iter().flatten().flat_map(|(_, samples)| samples.clone()).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn ranks_workers_and_the_starting_step_change_nothing(
+        (size, batch) in (1..80_usize).prop_flat_map(|size| (Just(size), 1..=size)),
+        (shards, ranks) in (1..9_usize).prop_flat_map(|shards| (Just(shards), 1..=shards)),
+        workers in 1..4_usize,
+        start in 0..12_u64,
+        seed: u64,
+    ) {
+        let options = LoaderOptions::training(batch, seed);
+        let plain = stream(&Loader::new(Draws(size), options.workers(0))?, shards, 1, 0..12);
+        let spread = stream(&Loader::new(Draws(size), options.workers(workers))?, shards, ranks, start..12);
+        prop_assert_eq!(&plain[start as usize..], spread);
+    }
+
+    #[test]
+    fn validation_sees_each_sample_once_in_order(size in 1..80_usize, batch in 1..100_usize, shards in 1..9_usize) {
+        let loader = Loader::new(Draws(size), LoaderOptions::validation(batch))?;
+        let steps = stream(&loader, shards, shards, 0..loader.steps_per_epoch());
+        prop_assert!(steps.iter().flatten().all(|(_, samples)| !samples.is_empty()));
+        prop_assert!(samples(&steps).iter().map(|sample| sample.0).eq(0..size));
+    }
+}
+
+#[test]
+fn the_first_shards_take_the_remainder_and_the_short_batch_is_dropped() {
+    let loader = Loader::new(Draws(25), LoaderOptions::training(10, 0)).unwrap();
+    assert_eq!(loader.steps_per_epoch(), 2);
+    let steps = stream(&loader, 4, 3, 0..2);
+    assert_eq!(steps[1].iter().map(|(_, samples)| samples.len()).collect::<Vec<_>>(), [3, 3, 2, 2]);
+    let distinct: std::collections::HashSet<_> =
+        samples(&steps).iter().map(|sample| sample.0).collect();
+    assert_eq!(distinct.len(), 20);
+}
+
+#[test]
+fn each_seed_and_epoch_has_its_own_order_and_draws() {
+    let epoch = |seed, epoch| -> (Vec<_>, Vec<_>) {
+        let loader = Loader::new(Draws(50), LoaderOptions::training(50, seed)).unwrap();
+        samples(&stream(&loader, 1, 1, epoch..epoch + 1)).into_iter().unzip()
+    };
+    let epochs = [epoch(0, 0), epoch(0, 1), epoch(1, 0), epoch(1 << 32, 0)];
+    for (index, first) in epochs.iter().enumerate() {
+        assert!(epochs[..index].iter().all(|other| other.0 != first.0 && other.1 != first.1));
+    }
+}
+
+#[test]
+fn too_little_data_is_an_error() {
+    let error = Loader::new(Draws(7), LoaderOptions::training(8, 0)).err().unwrap();
+    assert_eq!(error.to_string(), "the data set has 7 samples, fewer than one batch of 8");
+    assert!(Loader::new(Draws(7), LoaderOptions::validation(0)).is_err());
+}
+
+#[test]
+fn errors_and_panics_on_a_worker_arrive_at_their_step() {
+    let dataset = Draws(4).map(|batch| match batch[0].0 {
+        1 => Err(Error::other("unreadable")),
+        2 => panic!("a bug"),
+        index => Ok(index),
+    });
+    let loader = Loader::new(dataset, LoaderOptions::validation(1).workers(2)).unwrap();
+    let steps = loader.epoch(Shards::new(1, 0, 1).unwrap(), 0);
+    let steps: Vec<_> = steps
+        .map(|step| step.map(|batch| batch[0].data).map_err(|error| error.to_string()))
+        .collect();
+    let panicked = "the data set panicked on samples [2]: a bug";
+    assert_eq!(steps, [Ok(0), Err("unreadable".into()), Err(panicked.into()), Ok(3)]);
+}
