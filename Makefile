@@ -32,11 +32,12 @@ demo: compile
 	@echo "==> Training LeNet on the bundled Fashion-MNIST sample, on 2 ranks (a few seconds)" >&2
 	target/release/isotrain train recipes/fashion-mnist.toml --nproc 2
 
-# Tests that need outside data are marked as ignored, and run by name if that data is present.
-WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION_MNIST)),with_full_fashion_mnist)
+# Tests that need outside data or a browser are marked as ignored, and run by name if that is here.
+WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION_MNIST)),with_full_fashion_mnist) \
+	$(if $(shell command -v chromium),with_chromium)
 
 test: build
-	@echo "==> Building and running the tests (about 6 minutes on 2 cores)" >&2
+	@echo "==> Building and running the tests (about 12 minutes on 2 cores)" >&2
 	cargo test $(CARGO_FLAGS)
 ifneq ($(strip $(WITH_DATA)),)
 	cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA)

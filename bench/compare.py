@@ -11,7 +11,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from processes import ROOT, Command, isotrain, json_lines, peak_memory, run, torchrun
+from processes import (
+    ROOT,
+    Command,
+    isotrain,
+    json_lines,
+    memory_over_time,
+    peak_memory,
+    run,
+    torchrun,
+)
 
 
 @dataclass
@@ -119,6 +128,42 @@ def compare_all_reduce(nproc: int, rounds: int) -> Iterator[Comparison]:
         yield Comparison(f"All-reduce of {label}", "µs", False, pairs)
 
 
+def compare_saving(nproc: int, rounds: int, scratch: Path) -> Comparison:
+    say(f"Saving ResNet-50 with AdamW: {rounds} rounds")
+    settings: dict[str, object] = {
+        "model.name": "resnet50",
+        "optimizer.name": "adamw",
+        "optimizer.lr": 1e-4,
+        "train.batch_size": 32,
+        "checkpoint.every_steps": 4,
+    }
+    work, out = Training("", "fashion-mnist.toml", settings, warm_up=1, steps=13), scratch / "run"
+
+    def stall() -> float:
+        run(work.command(nproc, out))
+        lines = json_lines((out / "log.jsonl").read_text())
+        stalls: list[float] = [line["seconds"]["save"][0] for line in lines if "seconds" in line]
+        return statistics.median(seconds for seconds in stalls if seconds > 0)
+
+    peer = [sys.executable, "-m", "peers.torch_save", str(scratch), "10"]
+    pairs = [(1e3 * stall(), 1e3 * run(peer)[0]["seconds"]) for _ in range(rounds)]
+    return Comparison("Training stalled by saving ResNet-50 with AdamW", "ms", False, pairs)
+
+
+def memory_drift(nproc: int, scratch: Path) -> str:
+    say("Memory over 10,000 steps")
+    settings: dict[str, object] = {
+        "optimizer.name": "adamw",
+        "optimizer.lr": 1e-3,
+        "train.ema_decay": 0.99,
+    }
+    work = Training("", "fashion-mnist.toml", settings, warm_up=50, steps=10_000)
+    readings = memory_over_time(work.command(nproc, scratch / "run"))
+    tenth = len(readings) // 10
+    early, late = (statistics.median(readings[at * tenth :][:tenth]) / 1e6 for at in (1, 9))
+    return f"Over 10,000 LeNet steps: {early:.1f} MB in the second tenth, {late:.1f} MB in the last"
+
+
 def trainings(only: list[str], photos: Path | None) -> Iterator[Training]:
     if "lenet" in only:
         data = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -140,7 +185,7 @@ def trainings(only: list[str], photos: Path | None) -> Iterator[Training]:
 
 
 def main() -> None:
-    parts = ["lenet", "resnet", "allreduce"]
+    parts = ["lenet", "resnet", "allreduce", "saving", "drift"]
     test_data = os.environ.get("ISOTRAIN_TEST_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -153,11 +198,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for work in trainings(args.only, args.photos):
             results += compare_training(work, args.nproc, args.rounds, Path(scratch))
+        if "saving" in args.only:
+            results.append(compare_saving(args.nproc, args.rounds, Path(scratch)))
+        drift = memory_drift(args.nproc, Path(scratch)) if "drift" in args.only else ""
     if "allreduce" in args.only:
         results += compare_all_reduce(args.nproc, args.rounds)
     print(f"| Work on {args.nproc} ranks | isotrain | PyTorch | Better by (median) | Range |")
     print("| --- | --- | --- | --- | --- |")
-    print("\n".join(result.row() for result in results))
+    print("\n".join(result.row() for result in results), drift, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = os.environ | {
@@ -34,11 +35,11 @@ def torchrun(nproc: int, module: str, *args: object) -> Command:
     return [*launcher, "-m", f"peers.{module}", *map(str, args)]
 
 
-def json_lines(text: str) -> list[dict[str, float]]:
+def json_lines(text: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
 
 
-def run(command: Command) -> list[dict[str, float]]:
+def run(command: Command) -> list[dict[str, Any]]:
     """Returns the JSON lines that the command printed."""
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -58,17 +59,21 @@ def pss_bytes(pid: int) -> int:
     return 1024 * sum(map(int, re.findall(r"^Pss:\s+(\d+) kB", rollup, re.MULTILINE)))
 
 
-def peak_memory(command: Command) -> int:
-    """The highest PSS of the command and its descendants together, read five times a second."""
-    peak = 0
+def memory_over_time(command: Command) -> list[int]:
+    """The PSS of the command and its descendants together, read five times a second."""
+    readings = []
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, env=ENVIRONMENT, stdout=output, stderr=output)
         while process.poll() is None:
             # A process may end while it is being read.
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                peak = max(peak, sum(map(pss_bytes, family(process.pid))))
+                readings.append(sum(map(pss_bytes, family(process.pid))))
             time.sleep(0.2)
         if process.returncode:
             output.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{output.read()}")
-    return peak
+    return readings
+
+
+def peak_memory(command: Command) -> int:
+    return max(memory_over_time(command))

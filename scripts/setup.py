@@ -21,7 +21,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 LINK = ROOT / ".libtorch"
 REQUIREMENTS = ROOT / "requirements.txt"
-# A copy of the requirements that were last installed in full.
+# What was last installed in full.
 INSTALLED = VENV / "isotrain-installed.txt"
 # Present only while pip runs, or after it was cut short.
 INSTALLING = VENV / "isotrain-installing"
@@ -74,10 +74,12 @@ def venv_packages() -> Path:
     return Path(subprocess.check_output([PYTHON, "-c", code], text=True).strip())
 
 
-def venv_is_ready() -> bool:
-    return (
-        PYTHON.exists() and INSTALLED.exists() and INSTALLED.read_text() == REQUIREMENTS.read_text()
-    )
+def wanted(own_torch: Path | None) -> str:
+    return f"# torch from: {own_torch or 'the wheel'}\n{REQUIREMENTS.read_text()}"
+
+
+def venv_is_ready(own_torch: Path | None) -> bool:
+    return PYTHON.exists() and INSTALLED.exists() and INSTALLED.read_text() == wanted(own_torch)
 
 
 def make_venv(own_torch: Path | None) -> None:
@@ -87,10 +89,12 @@ def make_venv(own_torch: Path | None) -> None:
     if not has_pip and not succeeds(sys.executable, "-m", "venv", VENV):
         raise SetupError("Python cannot make a virtual environment: install python3-venv")
 
+    pointer = venv_packages() / "own-torch.pth"
+    pointer.unlink(missing_ok=True)
     extension = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
     if own_torch and (own_torch / extension).exists():
         say(f"Installing test tools into .venv, using the torch in {own_torch} (about a minute)")
-        (venv_packages() / "own-torch.pth").write_text(f"{own_torch.parent}\n")
+        pointer.write_text(f"{own_torch.parent}\n")
     else:
         say("Installing torch into .venv (a 3 GB download, 6 GB on disk; 2 to 10 minutes)")
     # pip takes a half-unpacked package for a whole one.
@@ -99,7 +103,7 @@ def make_venv(own_torch: Path | None) -> None:
     INSTALLING.touch()
     if not succeeds(PYTHON, "-m", "pip", "install", *redo, "-r", REQUIREMENTS):
         raise SetupError("pip failed, for the reason above; run make again to retry")
-    shutil.copy(REQUIREMENTS, INSTALLED)
+    INSTALLED.write_text(wanted(own_torch))
     INSTALLING.unlink()
 
 
@@ -128,7 +132,7 @@ def set_up(libtorch: str, needs_venv: bool) -> None:
     own = chosen if chosen and not chosen.is_relative_to(VENV.resolve()) else None
     if own:
         check_libtorch(own)
-    if (needs_venv or not own) and not venv_is_ready():
+    if (needs_venv or not own) and not venv_is_ready(own):
         make_venv(own)
     folder = own or (venv_packages() / "torch").resolve()
     check_libtorch(folder)

@@ -37,6 +37,11 @@ if not paths:
         paths.append(out / name)
         picture(*size).convert(mode).save(paths[-1], **options)
 
+    # Some cameras leave stray bytes between the headers.
+    plain = (out / "plain.jpg").read_bytes()
+    paths.append(out / "padded.jpg")
+    paths[-1].write_bytes(plain.replace(b"\xff\xdb", b"\0\0\0\0\0\xff\xdb", 1))
+
 for number, path in enumerate(paths):
     image = Image.open(path).convert("RGB")
     window = (1, 2, image.height * 2 // 3, image.width // 2)

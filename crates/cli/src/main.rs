@@ -1,7 +1,10 @@
 //! The `isotrain` command. Results go to standard output, and messages to standard error.
 
 mod bench;
+mod eval;
 mod messages;
+mod predict;
+mod report;
 mod run_folder;
 mod train;
 
@@ -10,6 +13,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use isotrain::Failure;
+
+type Outcome = Result<(), Failure>;
 
 /// The exit status for a wrong command line or recipe, which clap uses too.
 const USAGE: u8 = 2;
@@ -24,8 +29,14 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train the model of a recipe
+    /// Train the model of a recipe, or resume that run
     Train(train::Args),
+    /// Score a run's weights on the validation data
+    Eval(eval::Args),
+    /// Classify images with a run's weights
+    Predict(predict::Args),
+    /// Write an HTML page about one or more runs
+    Report(report::Args),
     /// Measure a part of the engine
     #[command(subcommand)]
     Bench(bench::Benchmark),
@@ -36,14 +47,26 @@ fn main() -> ExitCode {
     messages::show_on_stderr();
     let outcome = match cli.command {
         Command::Train(args) => train::run(&args),
+        Command::Eval(args) => eval::run(&args),
+        Command::Predict(args) => predict::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Bench(benchmark) => bench::run(&benchmark),
     };
-    outcome.map_or_else(report, |()| ExitCode::SUCCESS)
+    outcome.map_or_else(show, |()| ExitCode::SUCCESS)
 }
 
-fn report(failure: Failure) -> ExitCode {
-    let _ = writeln!(std::io::stderr(), "error: {failure}");
+fn show(failure: Failure) -> ExitCode {
+    let label = if failure.exit_code() == isotrain::INTERRUPTED { "" } else { "error: " };
+    let _ = writeln!(std::io::stderr(), "{}{label}{failure}", messages::clear_line());
     failure.exit_code().into()
+}
+
+fn failure(error: isotrain::Error) -> Failure {
+    Failure::new(error.to_string()).with_exit_code(error.exit_code())
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn usage_error(problem: impl ToString) -> Failure {
@@ -51,7 +74,7 @@ fn usage_error(problem: impl ToString) -> Failure {
 }
 
 /// Prints a line of results. A reader that has left, such as `head`, is no failure.
-fn print_result(line: impl std::fmt::Display) -> Result<(), Failure> {
+fn print_result(line: impl std::fmt::Display) -> Outcome {
     match writeln!(std::io::stdout(), "{line}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(Failure::new(format!("cannot print the result: {error}")))

@@ -1,6 +1,7 @@
 //! How the library's `tracing` events look on standard error.
 
 use std::fmt;
+use std::io::IsTerminal;
 
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
@@ -13,6 +14,11 @@ pub fn show_on_stderr() {
         .with_writer(std::io::stderr)
         .event_format(Plain)
         .init();
+}
+
+/// What to print first, so that a message does not land behind a progress bar.
+pub fn clear_line() -> &'static str {
+    if std::io::stderr().is_terminal() { "\r\x1b[2K" } else { "" }
 }
 
 /// The message alone, after `warning:` where that applies.
@@ -29,6 +35,7 @@ where
         mut writer: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
+        write!(writer, "{}", clear_line())?;
         if *event.metadata().level() <= Level::WARN {
             write!(writer, "warning: ")?;
         }

@@ -1,64 +1,130 @@
-//! Chooses the folder that a run writes to.
+//! Chooses the folder that a run writes to, and keeps other jobs out of it across restarts.
 
-use std::io::ErrorKind;
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use isotrain::Failure;
-use isotrain_recipes::RUN_FILES;
+use isotrain::{CHECKPOINTS_FOLDER, Failure, RUN_FILE};
+use isotrain_recipes::{Recipe, Run};
 
 use crate::usage_error;
 
-/// A run's folder. If this process made it and the run leaves it empty, it is removed again.
+/// Holds the recipe that the launcher has settled, for as long as its ranks may need it.
+const LAUNCH_FILE: &str = ".launch.toml";
+
+/// A run's folder, locked. What this process made for it is removed again if it stays empty.
 pub struct RunFolder {
     pub path: PathBuf,
-    made: bool,
+    made: Vec<PathBuf>,
+    _lock: File,
 }
 
 impl RunFolder {
-    /// The folder that the user named, unless the run would overwrite something there.
-    pub fn named(path: &Path) -> Result<Self, Failure> {
-        if let Some(taken) = RUN_FILES.iter().find(|name| path.join(name).exists()) {
-            let path = path.display();
+    /// The folder that the user named.
+    pub fn named(path: &Path, recipe: &Recipe) -> Result<Self, Failure> {
+        let taken = Run::FILES.iter().find(|name| path.join(name).exists());
+        if let Some(taken) = taken
+            .filter(|_| ![RUN_FILE, CHECKPOINTS_FOLDER].iter().any(|name| path.join(name).exists()))
+        {
             return Err(usage_error(format!(
-                "{path} already holds a run ({taken})\nhint: choose another --out, or remove that folder"
+                "{} holds a {taken} that is not a run's\nhint: choose another --out",
+                path.display()
             )));
         }
-        let made = !path.exists();
-        std::fs::create_dir_all(path).map_err(|error| cannot_make(path, &error))?;
-        Ok(Self { path: path.into(), made })
+        Self::lock(path, recipe)?
+            .ok_or_else(|| Failure::new(format!("another job is writing to {}", path.display())))
     }
 
-    /// The first of `runs/NAME`, `runs/NAME-2`, … that this process manages to make.
-    pub fn fresh(recipe: &Path) -> Result<Self, Failure> {
-        let (runs, name) =
-            (Path::new("runs"), recipe.file_stem().unwrap_or_default().to_string_lossy());
-        std::fs::create_dir_all(runs).map_err(|error| cannot_make(runs, &error))?;
-        let mut path = runs.join(&*name);
-        for number in 2_u64.. {
-            match std::fs::create_dir(&path) {
-                Ok(()) => break,
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                    path = runs.join(format!("{name}-{number}"))
-                }
-                Err(error) => return Err(cannot_make(&path, &error)),
+    /// Of `runs/NAME`, `runs/NAME-2`, …, one that holds this recipe's run, or else a new one.
+    ///
+    /// A folder that another job is writing to is passed over.
+    pub fn by_default(recipe_path: &Path, recipe: &Recipe) -> Result<Self, Failure> {
+        let name = recipe_path.file_stem().unwrap_or_default().to_string_lossy();
+        let numbered = |number: usize| {
+            Path::new("runs").join(if number == 1 {
+                name.to_string()
+            } else {
+                format!("{name}-{number}")
+            })
+        };
+        // Removed runs leave gaps, so the earlier ones are listed and not counted.
+        let number_of = |entry: fs::DirEntry| {
+            entry.file_name().to_str()?.strip_prefix(&format!("{name}-"))?.parse().ok()
+        };
+        let mut earlier: Vec<usize> = fs::read_dir("runs")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(number_of)
+            .chain([1])
+            .collect();
+        earlier.sort_unstable();
+        let runs = earlier
+            .into_iter()
+            .map(numbered)
+            .filter_map(|path| Some((Run::recipe_in(&path)?, path)));
+        let mut resumable: Vec<_> = runs.filter(|(earlier, _)| recipe.continues(earlier)).collect();
+        // This very run, even if it is in use, rules out lengthening another.
+        if resumable.iter().any(|(earlier, _)| recipe.is_as_long_as(earlier)) {
+            resumable.retain(|(earlier, _)| recipe.is_as_long_as(earlier));
+        }
+        let unused = (1..).map(numbered).filter(|path| path.symlink_metadata().is_err());
+        for path in resumable.into_iter().map(|(_, path)| path).chain(unused) {
+            if let Some(folder) = Self::lock(&path, recipe)? {
+                return Ok(folder);
             }
         }
-        Ok(Self { path, made: true })
+        Err(Failure::new("there is no free folder under runs/"))
+    }
+
+    fn lock(path: &Path, recipe: &Recipe) -> Result<Option<Self>, Failure> {
+        let cannot_use = |error| {
+            Failure::new(format!(
+                "cannot use the folder {}: {error}\nhint: choose another with --out",
+                path.display()
+            ))
+        };
+        let absolute = std::path::absolute(path).map_err(cannot_use)?;
+        let made: Vec<_> = absolute
+            .ancestors()
+            .take_while(|folder| !folder.exists())
+            .map(Path::to_owned)
+            .collect();
+        let existing = absolute
+            .ancestors()
+            .nth(made.len())
+            .unwrap_or(&absolute)
+            .canonicalize()
+            .map_err(cannot_use)?;
+        if recipe.data_root().is_some_and(|root| existing.starts_with(root)) {
+            return Err(usage_error(format!(
+                "{} is inside `data.root`, where it would be taken for data\nhint: choose another folder with --out",
+                path.display()
+            )));
+        }
+        fs::create_dir_all(path).map_err(cannot_use)?;
+        let lock = File::open(path).map_err(cannot_use)?;
+        // Some network file systems lock only files. The runner's own lock still holds there.
+        let is_taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
+        Ok((!is_taken).then(|| Self { path: path.into(), made, _lock: lock }))
+    }
+
+    /// Leaves `recipe` where [`launch_file`] says.
+    pub fn hand_over(&self, recipe: &Recipe) -> Result<(), Failure> {
+        let text = recipe.to_toml().map_err(usage_error)?;
+        fs::write(launch_file(&self.path), text).map_err(|error| {
+            Failure::new(format!("cannot write to {}: {error}", self.path.display()))
+        })
     }
 }
 
-fn cannot_make(path: &Path, error: &std::io::Error) -> Failure {
-    Failure::new(format!(
-        "cannot make the folder {}: {error}\nhint: choose another with --out",
-        path.display()
-    ))
+pub fn launch_file(folder: &Path) -> PathBuf {
+    folder.join(LAUNCH_FILE)
 }
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        if self.made {
-            // Fails, as it should, unless the folder is empty.
-            let _ = std::fs::remove_dir(&self.path);
-        }
+        let _ = fs::remove_file(launch_file(&self.path));
+        // Fails, as it should, unless a folder is empty.
+        self.made.iter().for_each(|folder| drop(fs::remove_dir(folder)));
     }
 }

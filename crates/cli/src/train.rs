@@ -2,31 +2,42 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use clap::ValueEnum;
-use isotrain::{Failure, Launcher, ProcessGroup, WEIGHTS_FILE};
-use isotrain_recipes::Recipe;
+use isotrain::{BEST_WEIGHTS_FILE, Launcher, ProcessGroup, WEIGHTS_FILE};
+use isotrain_recipes::{Recipe, Run, TrainOptions, Trained};
 
-use crate::run_folder::RunFolder;
-use crate::{parse_nproc, print_result, usage_error};
+use crate::run_folder::{RunFolder, launch_file};
+use crate::{Outcome, cores, failure, parse_nproc, print_result, usage_error};
 
-/// How the launcher tells its ranks what it has settled, so that none reads the recipe file again.
-const RECIPE_VARIABLE: &str = "ISOTRAIN_RESOLVED_RECIPE";
+/// How the launcher tells its ranks which folder it has chosen.
 const OUT_VARIABLE: &str = "ISOTRAIN_RESOLVED_OUT";
+/// And when it began, so that a restart does not renew the time limit.
+const LAUNCHED_VARIABLE: &str = "ISOTRAIN_LAUNCHED_MILLIS";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A TOML file, such as recipes/fashion-mnist.toml
     recipe: PathBuf,
-    /// Processes to train on, which never changes the result [default: cores / train.threads, at most train.shards]
+    /// Processes to train on. With train.shards set, the result is the same on any number [default: cores / train.threads, at most train.shards]
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: Option<usize>,
-    /// The folder for the weights and the log [default: a new one under runs/]
+    /// The run's folder. If it holds this run, the run is resumed [default: one under runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Replace a value of the recipe, as in --set train.epochs=10
     #[arg(long = "set", value_name = "KEY=VALUE")]
     overrides: Vec<String>,
+    /// Start again from the last checkpoint, up to N times, after a process is killed or crashes
+    #[arg(long, value_name = "N", default_value = "0")]
+    max_restarts: usize,
+    /// Resume although train.shards has changed, which changes the result
+    #[arg(long)]
+    reshard: bool,
+    /// Resume although the data has changed, as after removing a broken image
+    #[arg(long)]
+    new_data: bool,
     /// Where the model computes
     #[arg(long, value_name = "D", default_value = "cpu")]
     device: Device,
@@ -45,36 +56,63 @@ enum Backend {
     Shm,
 }
 
-pub fn run(args: &Args) -> Result<(), Failure> {
+pub fn run(args: &Args) -> Outcome {
     let (Device::Cpu, Backend::Shm) = (args.device, args.backend);
     if Launcher::started_this_process() {
+        let out = PathBuf::from(env::var_os(OUT_VARIABLE).unwrap_or_default());
         return isotrain::launch(1, |group| {
-            let resolved = env::var(RECIPE_VARIABLE).unwrap_or_default();
-            let recipe = Recipe::from_toml(&resolved, &args.recipe, &[]).map_err(usage_error)?;
-            train(&recipe, &group, Path::new(&env::var_os(OUT_VARIABLE).unwrap_or_default()))
+            train(args, &Recipe::load(&launch_file(&out), &[]).map_err(usage_error)?, &group, &out)
         });
     }
     let mut recipe = Recipe::load(&args.recipe, &args.overrides).map_err(usage_error)?;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let nproc = recipe.settle_ranks(args.nproc, cores).map_err(usage_error)?;
-    let out =
-        args.out.as_deref().map_or_else(|| RunFolder::fresh(&args.recipe), RunFolder::named)?;
+    let out = match &args.out {
+        Some(path) => RunFolder::named(path, &recipe)?,
+        None => RunFolder::by_default(&args.recipe, &recipe)?,
+    };
+    if let Some(earlier) = Run::recipe_in(&out.path) {
+        recipe.adopt_shards(&earlier);
+    }
+    let shards_were_open = recipe.shards().is_none();
+    let nproc = recipe.settle_ranks(args.nproc, cores()).map_err(usage_error)?;
+    if shards_were_open {
+        tracing::warn!(
+            "`train.shards` is not set, so it is {nproc} for this run: set it to get these weights with another --nproc"
+        );
+    }
+    out.hand_over(&recipe)?;
     let launcher = Launcher::new(nproc)
-        .env(RECIPE_VARIABLE, recipe.to_toml().map_err(usage_error)?)
-        .env(OUT_VARIABLE, &out.path);
-    isotrain::launch_with(&launcher, |group| train(&recipe, &group, &out.path))
+        .max_restarts(args.max_restarts)
+        .env(OUT_VARIABLE, &out.path)
+        .env(LAUNCHED_VARIABLE, UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string());
+    isotrain::launch_with(&launcher, |group| train(args, &recipe, &group, &out.path))
 }
 
-fn train(recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Result<(), Failure> {
-    let validation = isotrain_recipes::train(recipe, group, out).map_err(|error| match error {
-        isotrain::Error::Setting(problem) => usage_error(problem),
-        other => Failure::new(other.to_string()),
-    })?;
-    if group.rank() != 0 {
+fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outcome {
+    let mut options = TrainOptions::default();
+    (options.reshard, options.new_data) = (args.reshard, args.new_data);
+    let launched = env::var(LAUNCHED_VARIABLE).ok().and_then(|seconds| seconds.parse().ok());
+    options.launched =
+        launched.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
+    let Trained { validation, best, .. } = isotrain_recipes::train(recipe, group, out, options)
+        .map_err(|error| match error {
+            isotrain::Error::Setting(problem) => {
+                usage_error(format!("{}: {problem}", args.recipe.display()))
+            }
+            other => failure(other),
+        })?;
+    if !group.is_master() {
         return Ok(());
     }
     if let Some(summary) = validation {
         print_result(format!("validation: {summary} on {} samples", summary.samples()))?;
+    }
+    if let Some((metric, best)) = best {
+        print_result(format!(
+            "best: {metric} {:.4} at step {}, in {}",
+            best.score,
+            best.step,
+            out.join(BEST_WEIGHTS_FILE).display()
+        ))?;
     }
     print_result(format!("weights: {}", out.join(WEIGHTS_FILE).display()))
 }

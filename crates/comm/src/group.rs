@@ -1,5 +1,7 @@
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::time::{Duration, Instant};
 
 use crate::call::{Call, Values};
 use crate::reduction::{Plan, Reduction};
@@ -30,6 +32,7 @@ struct Members {
     /// The tree with one leaf a rank.
     over_ranks: Plan,
     transport: Mutex<Box<dyn Transport>>,
+    nanoseconds: AtomicU64,
 }
 
 impl Group {
@@ -44,7 +47,13 @@ impl Group {
         transport: Box<dyn Transport>,
     ) -> Result<Self> {
         let over_ranks = Plan::new(&Shards::new(world_size, rank, world_size)?, world_size);
-        Ok(Self(Arc::new(Members { rank, world_size, over_ranks, transport: transport.into() })))
+        Ok(Self(Arc::new(Members {
+            rank,
+            world_size,
+            over_ranks,
+            transport: transport.into(),
+            nanoseconds: 0.into(),
+        })))
     }
 
     /// This process's number, from 0.
@@ -62,6 +71,11 @@ impl Group {
         self.0.rank
     }
 
+    /// How long this rank has spent in collectives so far, waiting included.
+    pub fn time_in_collectives(&self) -> Duration {
+        Duration::from_nanos(self.0.nanoseconds.load(Ordering::Relaxed))
+    }
+
     /// Deals `count` shards to the ranks.
     pub fn shards(&self, count: usize) -> Result<Shards> {
         Shards::new(count, self.rank(), self.world_size())
@@ -69,7 +83,7 @@ impl Group {
 
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.transport()?.barrier(Call::Barrier)
+        self.run(|transport| transport.barrier(Call::Barrier))
     }
 
     /// Replaces `values` with those of rank `root`.
@@ -98,17 +112,25 @@ impl Group {
         Ok(share)
     }
 
+    /// Replaces `bytes` with those of rank `root`, whatever their length.
+    pub fn broadcast_bytes(&self, bytes: &mut Vec<u8>, root: usize) -> Result<()> {
+        let mut length = [bytes.len() as i64];
+        self.broadcast(&mut length, root)?;
+        bytes.resize(length[0] as usize, 0);
+        self.broadcast(bytes, root)
+    }
+
     /// Gives rank `root` every rank's bytes, whose lengths may differ. Other ranks get `None`.
     pub fn gather_bytes(&self, bytes: &[u8], root: usize) -> Result<Option<Vec<Vec<u8>>>> {
         self.check_root(root)?;
         let (call, receives) = (Call::GatherBytes { root: Some(root) }, root == self.rank());
-        let gathered = self.transport()?.gather_bytes(call, bytes, receives)?;
+        let gathered = self.run(|transport| transport.gather_bytes(call, bytes, receives))?;
         Ok(receives.then_some(gathered))
     }
 
     /// Gives every rank every rank's bytes, whose lengths may differ.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.transport()?.gather_bytes(Call::GatherBytes { root: None }, bytes, true)
+        self.run(|transport| transport.gather_bytes(Call::GatherBytes { root: None }, bytes, true))
     }
 
     /// Finishes a floating-point sum over `shards` shards and divides it by `divisor`.
@@ -135,30 +157,28 @@ impl Group {
         let call = Call::SumShards { values: values(dtype, partials[0])?, shards };
         let plan = Plan::new(&dealt, self.world_size());
         let how = Reduction { plan: &plan, dtype, op: ReduceOp::Sum, divisor: Some(divisor) };
-        self.transport()?.all_reduce(call, how, partials)
+        self.run(|transport| transport.all_reduce(call, how, partials))
     }
 
     /// [`broadcast`](Self::broadcast) for a type known only at run time.
     pub fn broadcast_raw(&self, dtype: DType, data: &mut [u8], root: usize) -> Result<()> {
         self.check_root(root)?;
         let call = Call::Broadcast { values: values(dtype, data)?, root };
-        self.transport()?.broadcast(call, data, root)
+        self.run(|transport| transport.broadcast(call, data, root))
     }
 
     /// [`all_reduce`](Self::all_reduce) for a type known only at run time.
     pub fn all_reduce_raw(&self, dtype: DType, data: &mut [u8], op: ReduceOp) -> Result<()> {
         let call = Call::AllReduce { values: values(dtype, data)?, op };
-        self.transport()?.all_reduce(call, self.over_ranks(dtype, op)?, &mut [data])
+        self.run(|transport| transport.all_reduce(call, self.over_ranks(dtype, op)?, &mut [data]))
     }
 
     /// [`all_gather`](Self::all_gather) for a type known only at run time.
     pub fn all_gather_raw(&self, dtype: DType, input: &[u8], output: &mut [u8]) -> Result<()> {
         self.check_share(values(dtype, input)?, values(dtype, output)?)?;
-        self.transport()?.all_gather(
-            Call::AllGather { values: values(dtype, input)? },
-            input,
-            output,
-        )
+        self.run(|transport| {
+            transport.all_gather(Call::AllGather { values: values(dtype, input)? }, input, output)
+        })
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) for a type known only at run time.
@@ -171,7 +191,9 @@ impl Group {
     ) -> Result<()> {
         self.check_share(values(dtype, output)?, values(dtype, input)?)?;
         let call = Call::ReduceScatter { values: values(dtype, input)?, op };
-        self.transport()?.reduce_scatter(call, self.over_ranks(dtype, op)?, input, output)
+        self.run(|transport| {
+            transport.reduce_scatter(call, self.over_ranks(dtype, op)?, input, output)
+        })
     }
 
     fn over_ranks(&self, dtype: DType, op: ReduceOp) -> Result<Reduction<'_>> {
@@ -196,6 +218,13 @@ impl Group {
                 Err(Error::Argument(format!("{whole} is not {ranks} equal shares of {share}")))
             }
         }
+    }
+
+    fn run<R>(&self, collective: impl FnOnce(&mut dyn Transport) -> Result<R>) -> Result<R> {
+        let start = Instant::now();
+        let result = collective(&mut **self.transport()?);
+        self.0.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        result
     }
 
     fn transport(&self) -> Result<MutexGuard<'_, Box<dyn Transport>>> {

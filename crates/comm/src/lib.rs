@@ -22,6 +22,6 @@ mod tree;
 pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, Result};
 pub use group::Group;
-pub use launch::{Failure, Launcher, MAX_RANKS};
+pub use launch::{Failure, Launcher, MAX_RANKS, StopSignals, catch_panic};
 pub use shards::{Shards, even_cut};
 pub use tree::{TreeStack, tree_sum};

@@ -1,10 +1,13 @@
 //! Threads that load batches ahead of their use.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
+
+use std::time::{Duration, Instant};
+
+use isotrain_comm::catch_panic;
 
 use crate::{Dataset, Error, Result, SampleKey};
 
@@ -72,11 +75,9 @@ impl<B: Send + 'static> Shared<B> {
     }
 
     fn load(&self, samples: &[SampleKey]) -> Result<B> {
-        catch_unwind(AssertUnwindSafe(|| self.dataset.load(samples))).unwrap_or_else(|panic| {
-            let owned = panic.downcast_ref::<String>().map(String::as_str);
-            let message = owned.or(panic.downcast_ref::<&str>().copied()).unwrap_or("(no message)");
+        catch_panic(|| self.dataset.load(samples)).unwrap_or_else(|panic| {
             let indices: Vec<_> = samples.iter().map(|key| key.index).collect();
-            Err(Error::other(format!("the data set panicked on samples {indices:?}: {message}")))
+            Err(Error::other(format!("on samples {indices:?}, the data set {panic}")))
         })
     }
 }
@@ -85,9 +86,10 @@ impl<B> Drop for Workers<B> {
     fn drop(&mut self) {
         self.shared.cancelled.store(true, Ordering::Relaxed);
         self.jobs = None;
-        // A panic must reach the launcher at once, however slow the batch in hand.
-        if !thread::panicking() {
-            self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        // An error must reach the launcher at once, however slow the batch in hand.
+        let deadline = Instant::now() + Duration::from_millis(300);
+        while !self.threads.iter().all(JoinHandle::is_finished) && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(200));
         }
     }
 }

@@ -111,6 +111,24 @@ fn errors_and_panics_on_a_worker_arrive_at_their_step() {
     let steps: Vec<_> = steps
         .map(|step| step.map(|batch| batch[0].data).map_err(|error| error.to_string()))
         .collect();
-    let panicked = "the data set panicked on samples [2]: a bug";
-    assert_eq!(steps, [Ok(0), Err("unreadable".into()), Err(panicked.into()), Ok(3)]);
+    let panicked = steps[2].clone().unwrap_err();
+    assert!(
+        panicked.starts_with("on samples [2], the data set panicked at")
+            && panicked.contains(": a bug")
+    );
+    assert_eq!(steps, [Ok(0), Err("unreadable".into()), Err(panicked), Ok(3)]);
+}
+
+#[test]
+fn a_stuck_worker_does_not_hold_up_the_caller() {
+    let stuck = Draws(2).map(|batch| {
+        if batch[0].0 == 1 {
+            loop {
+                std::thread::park();
+            }
+        }
+        Ok(())
+    });
+    let loader = Loader::new(stuck, LoaderOptions::validation(1).workers(2)).unwrap();
+    assert!(loader.epoch(Shards::new(1, 0, 1).unwrap(), 0).next().unwrap().is_ok());
 }

@@ -128,3 +128,15 @@ fn a_cut_or_empty_image_is_named() {
     assert!(train.image(0).unwrap_err().to_string().contains("a/cut.png: this PNG is truncated"));
     assert!(train.image(1).unwrap_err().to_string().ends_with("a/empty.png: the file is empty"));
 }
+
+#[test]
+fn a_split_is_told_from_a_class_and_what_is_unused_is_named() {
+    let open = |files: &[&str]| Splits::open(photos(files).path()).unwrap();
+    assert_eq!(open(&["bus/a.png", "train/a.png"]).classes, ["bus", "train"]);
+    let splits = open(&["Training/cat/a.png", "Training/loose.png", "Testing/cat/a.png"]);
+    assert_eq!(splits.classes, ["cat"]);
+    assert!(
+        splits.notices[0].contains("Testing is not used")
+            && splits.notices[1].ends_with("loose.png")
+    );
+}

@@ -1,5 +1,8 @@
 use std::fmt::Display;
 
+/// The exit status of a run that saved and stopped, and wants to be run again (`EX_TEMPFAIL`).
+pub const INTERRUPTED: u8 = 75;
+
 /// The result of anything in isotrain.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -13,6 +16,12 @@ pub enum Error {
     /// A model, batch or saved state is not what isotrain needs, or the ranks differ in one.
     #[error("{0}")]
     Invalid(String),
+    /// A loss or a gradient is NaN or infinite. The parameters and buffers are still sound.
+    #[error("{0}\nhint: look at those samples, lower the learning rate, or clip the gradient")]
+    NonFinite(String),
+    /// A signal or the time limit ended the run, after it was saved. Running it again resumes it.
+    #[error("{0}")]
+    Interrupted(String),
     /// An operation on tensors failed.
     #[error(transparent)]
     Tensor(#[from] isotrain_torch::Error),
@@ -34,6 +43,15 @@ impl Error {
     /// Wraps an error, or a message, from a model or a hook.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other(error.into())
+    }
+
+    /// The exit status that suits the error: 2 for a setting, 75 for an interruption, or else 1.
+    pub fn exit_code(&self) -> u8 {
+        match self {
+            Self::Setting(_) => 2,
+            Self::Interrupted(_) => INTERRUPTED,
+            _ => 1,
+        }
     }
 
     pub(crate) fn invalid(problem: impl Display) -> Self {

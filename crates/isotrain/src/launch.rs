@@ -37,6 +37,9 @@ where
         isotrain_torch::prepare_process();
         tch::set_num_threads(1);
         tch::manual_seed(0);
-        work(group.into())
+        work(group.into()).map_err(|error| match error.into().downcast::<crate::Error>() {
+            Ok(own) => Failure::new(own.to_string()).with_exit_code(own.exit_code()).into(),
+            Err(other) => other,
+        })
     })
 }

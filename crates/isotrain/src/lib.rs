@@ -17,7 +17,7 @@
 //! let line = nn::linear(vs.root(), 3, 1, Default::default());
 //! let model = Supervised::new(line, |output, target| (output - target).square().mean(Kind::Float));
 //! let mut net = DataParallel::new(model, &vs, &group, ParallelOptions::new(4))?;
-//! let mut sgd = Sgd::new(0.1).momentum(0.5);
+//! let mut sgd = Sgd::new(0.1).with_momentum(0.5);
 //!
 //! let x = Tensor::randn([32, 3], (Kind::Float, Device::Cpu));
 //! let batch = (x.copy(), x.sum_dim_intlist(1, true, None));
@@ -29,13 +29,16 @@
 //! # Ok::<(), isotrain::Error>(())
 //! ```
 
+pub mod checkpoint;
 pub mod data;
 mod error;
 pub mod files;
-mod hooks;
+pub mod hooks;
 mod launch;
+pub mod metrics;
 mod model;
 pub mod nested;
+mod notice;
 mod optim;
 mod parallel;
 mod runner;
@@ -43,16 +46,19 @@ mod summary;
 mod supervised;
 mod variables;
 
-pub use error::{Error, Result};
+pub use error::{Error, INTERRUPTED, Result};
 pub use isotrain_comm::{self as comm, Failure, Launcher, ReduceOp, Shards};
-pub use isotrain_torch::ProcessGroup;
+pub use isotrain_torch::{Precision, ProcessGroup};
 pub use launch::{launch, launch_with};
-pub use model::{Model, StepInfo, StepOutput};
+pub use model::{Model, StepFn, StepInfo, StepOutput};
 pub use nested::{Nested, PerSample, Value};
-pub use optim::{Optimizer, Sgd};
-pub use parallel::{DataParallel, ParallelOptions, Phase};
-pub use runner::{Hook, LOG_FILE, Length, Mode, RunState, Runner, WEIGHTS_FILE};
-pub use summary::{Mean, Summary};
+pub use optim::{Adam, Curve, Optimizer, ParamGroups, Schedule, Sgd, Warmup, WarmupShape};
+pub use parallel::{DataParallel, NonFinite, Outputs, ParallelOptions, Phase};
+pub use runner::{
+    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, Finished, Hook, LOG_FILE, Length,
+    Mode, RUN_FILE, RunState, Runner, Stage, TimeSplit, Update, WEIGHTS_FILE,
+};
+pub use summary::{LogBuffer, Mean, Summary};
 pub use supervised::{Classifier, Supervised};
-pub use tch;
-pub use variables::{NamedTensors, Parameters};
+pub use variables::{NamedTensors, Parameters, freeze};
+pub use {ndarray, tch};

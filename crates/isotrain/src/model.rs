@@ -1,6 +1,6 @@
 use tch::Tensor;
 
-use crate::{Error, Nested, Result, Value};
+use crate::{Error, NamedTensors, Nested, Result, Value};
 
 /// What is computed on one shard's samples.
 ///
@@ -20,6 +20,28 @@ pub trait Model {
     fn val_step(&self, batch: &Self::Batch, info: &StepInfo) -> Result<StepOutput> {
         let _ = (batch, info);
         Err(Error::invalid("validation was asked for, but the model has no val_step"))
+    }
+}
+
+/// A model whose steps are one function, which finds `"val"` as the phase in validation.
+pub struct StepFn<B, F>(F, std::marker::PhantomData<fn(&B)>);
+
+impl<B, F: Fn(&B, &StepInfo) -> Result<StepOutput>> StepFn<B, F> {
+    /// Makes a model of `step`.
+    pub fn new(step: F) -> Self {
+        Self(step, std::marker::PhantomData)
+    }
+}
+
+impl<B: Nested, F: Fn(&B, &StepInfo) -> Result<StepOutput>> Model for StepFn<B, F> {
+    type Batch = B;
+
+    fn train_step(&self, batch: &B, info: &StepInfo) -> Result<StepOutput> {
+        self.0(batch, info)
+    }
+
+    fn val_step(&self, batch: &B, info: &StepInfo) -> Result<StepOutput> {
+        self.0(batch, info)
     }
 }
 
@@ -47,6 +69,7 @@ pub struct StepOutput {
     pub(crate) loss_scale: f64,
     pub(crate) denominator: f64,
     pub(crate) logs: Vec<Logged>,
+    pub(crate) outputs: NamedTensors,
 }
 
 #[derive(Debug)]
@@ -71,13 +94,25 @@ impl StepOutput {
 
     /// For a validation step that only logs values.
     pub fn without_loss(denominator: f64) -> Self {
-        Self { loss: None, loss_scale: 1.0, denominator, logs: Vec::new() }
+        Self {
+            loss: None,
+            loss_scale: 1.0,
+            denominator,
+            logs: Vec::new(),
+            outputs: NamedTensors::new(),
+        }
     }
 
     /// Logs a number or a one-element tensor that is a mean over this step's denominator.
     pub fn log(mut self, name: &str, mean: impl Into<Value>) -> Self {
         let count = self.denominator;
         self.logs.push(Logged { name: name.into(), value: mean.into(), scale: count, count });
+        self
+    }
+
+    /// Hands a tensor of a validation step to the run's [`Metric`](crate::metrics::Metric)s.
+    pub fn output(mut self, name: &str, tensor: Tensor) -> Self {
+        self.outputs.insert(name.into(), tensor);
         self
     }
 

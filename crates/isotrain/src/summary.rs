@@ -5,9 +5,19 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Mean {
     /// The values, added up.
+    #[serde(deserialize_with = "null_as_nan")]
     pub total: f64,
     /// Their number or weight.
+    #[serde(deserialize_with = "null_as_nan")]
     pub count: f64,
+}
+
+/// JSON holds what is not finite as `null`.
+fn null_as_nan<'de, D: serde::Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
+    match input.is_human_readable() {
+        true => Ok(Option::deserialize(input)?.unwrap_or(f64::NAN)),
+        false => f64::deserialize(input),
+    }
 }
 
 impl Mean {
@@ -27,8 +37,9 @@ pub(crate) fn divisor(denominator: f64) -> f64 {
 }
 
 /// The loss and the logged values of one or more steps, over all shards. All ranks get the same.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
+    pub(crate) skipped: u64,
     pub(crate) samples: usize,
     pub(crate) means: IndexMap<String, Mean>,
 }
@@ -37,6 +48,16 @@ impl Summary {
     /// How many samples went in.
     pub fn samples(&self) -> usize {
         self.samples
+    }
+
+    /// How many phases made no update, because their loss or gradient was not finite.
+    pub fn skipped(&self) -> u64 {
+        self.skipped
+    }
+
+    /// Adds or replaces a value that holds for the summary as a whole.
+    pub fn set(&mut self, name: &str, value: f64) {
+        self.means.insert(name.into(), Mean { total: value, count: 1.0 });
     }
 
     /// The loss, or NaN if no shard gave one.
@@ -57,6 +78,7 @@ impl Summary {
     /// Extends this summary to cover the steps of `later` too.
     pub fn absorb(&mut self, later: &Self) {
         self.samples += later.samples;
+        self.skipped += later.skipped;
         for (name, mean) in &later.means {
             self.means.entry(name.clone()).or_default().add(*mean);
         }
@@ -73,5 +95,29 @@ impl std::fmt::Display for Summary {
             value => format!("{name} {value:.3e}"),
         };
         f.write_str(&self.iter().map(describe).collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// The summaries of the latest steps.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct LogBuffer(std::collections::VecDeque<Summary>);
+
+impl LogBuffer {
+    /// How many steps are remembered.
+    pub const CAPACITY: usize = 256;
+
+    /// Remembers a step, and forgets the oldest if need be.
+    pub fn push(&mut self, summary: Summary) {
+        if self.0.len() >= Self::CAPACITY {
+            self.0.pop_front();
+        }
+        self.0.push_back(summary);
+    }
+
+    /// The count-weighted means over the last `steps` steps, or over all that are remembered.
+    pub fn mean(&self, steps: usize) -> Summary {
+        let mut mean = Summary::default();
+        self.0.iter().skip(self.0.len().saturating_sub(steps)).for_each(|step| mean.absorb(step));
+        mean
     }
 }

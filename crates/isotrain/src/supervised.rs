@@ -9,18 +9,43 @@ use crate::{Error, Model, Result, StepInfo, StepOutput};
 
 /// Trains a module from inputs to logits with cross-entropy, and logs `accuracy`.
 ///
-/// A batch is the inputs and one `i64` class number for each.
+/// A batch is the inputs and one `i64` class number for each. Validation outputs `logits` and
+/// `labels`.
 #[derive(Debug)]
-pub struct Classifier<M>(pub M);
+pub struct Classifier<M> {
+    module: M,
+    label_smoothing: f64,
+    class_weights: Option<Tensor>,
+}
 
 impl<M: ModuleT> Classifier<M> {
+    /// With plain cross-entropy.
+    pub fn new(module: M) -> Self {
+        Self { module, label_smoothing: 0.0, class_weights: None }
+    }
+
+    /// Spreads this share of each label over all classes.
+    pub fn with_label_smoothing(self, label_smoothing: f64) -> Self {
+        Self { label_smoothing, ..self }
+    }
+
+    /// Weights each sample's loss by its class. As in PyTorch, the mean is over the weights.
+    pub fn with_class_weights(self, weights: &[f64]) -> Self {
+        Self { class_weights: Some(Tensor::from_slice(weights)), ..self }
+    }
+
+    /// The module that is trained.
+    pub fn module(&self) -> &M {
+        &self.module
+    }
+
     fn step(
         &self,
         (inputs, labels): &(Tensor, Tensor),
         train: bool,
         _: &StepInfo,
     ) -> Result<StepOutput> {
-        let logits = self.0.forward_t(inputs, train);
+        let logits = self.module.forward_t(inputs, train);
         if logits.dim() != 2 || labels.size() != logits.size()[..1] {
             let (logits, labels) = (logits.size(), labels.size());
             return Err(Error::invalid(format!(
@@ -28,11 +53,37 @@ impl<M: ModuleT> Classifier<M> {
             )));
         }
         let samples = labels.numel() as f64;
+        let logits = if logits.f_kind()? == Kind::Double {
+            logits
+        } else {
+            logits.f_to_kind(Kind::Float)?
+        };
+        let weights = self
+            .class_weights
+            .as_ref()
+            .map(|weights| weights.f_to_device(logits.device())?.f_to_kind(logits.f_kind()?))
+            .transpose()?;
         // No label is ignored, so that every sample counts in the denominator.
-        let loss =
-            logits.f_cross_entropy_loss::<Tensor>(labels, None, Reduction::Sum, i64::MIN, 0.0)?;
+        let loss = logits.f_cross_entropy_loss(
+            labels,
+            weights.as_ref(),
+            Reduction::Sum,
+            i64::MIN,
+            self.label_smoothing,
+        )?;
+        let denominator = match weights {
+            Some(weights) => {
+                weights.f_index_select(0, labels)?.f_sum(Kind::Double)?.f_double_value(&[])?
+            }
+            None => samples,
+        };
         let correct = logits.f_argmax(1, false)?.f_eq_tensor(labels)?.f_sum(Kind::Int64)?;
-        Ok(StepOutput::sum(loss, samples).log_ratio("accuracy", correct, samples))
+        let output = StepOutput::sum(loss, denominator).log_ratio("accuracy", correct, samples);
+        Ok(if train {
+            output
+        } else {
+            output.output("logits", logits).output("labels", labels.shallow_clone())
+        })
     }
 }
 
@@ -68,7 +119,7 @@ impl<M: fmt::Debug> fmt::Debug for Supervised<M> {
 }
 
 macro_rules! module_models {
-    ($($model:ident.$module:tt),*) => {$(
+    ($($model:ident),*) => {$(
         impl<M: ModuleT> Model for $model<M> {
             type Batch = (Tensor, Tensor);
 
@@ -83,10 +134,10 @@ macro_rules! module_models {
 
         impl<M: ModuleT> ModuleT for $model<M> {
             fn forward_t(&self, inputs: &Tensor, train: bool) -> Tensor {
-                self.$module.forward_t(inputs, train)
+                self.module.forward_t(inputs, train)
             }
         }
     )*};
 }
 
-module_models!(Classifier.0, Supervised.module);
+module_models!(Classifier, Supervised);

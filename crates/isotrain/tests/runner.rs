@@ -22,7 +22,12 @@ fn network(vs: &VarStore) -> SequentialT {
 fn net(group: &ProcessGroup, shards: usize, seed: u64) -> Result<Net> {
     tch::manual_seed(0);
     let vs = VarStore::new(Device::Cpu);
-    DataParallel::new(Classifier(network(&vs)), &vs, group, ParallelOptions::new(shards).seed(seed))
+    DataParallel::new(
+        Classifier::new(network(&vs)),
+        &vs,
+        group,
+        ParallelOptions::new(shards).seed(seed),
+    )
 }
 
 fn points(count: i64) -> (Tensor, Tensor) {
@@ -40,7 +45,7 @@ fn loader(count: i64, options: LoaderOptions) -> Result<Loader<(Tensor, Tensor)>
 fn runner(net: Net, length: Length) -> Result<Runner<Classifier<SequentialT>>> {
     let (train, val) =
         (loader(64, LoaderOptions::training(30, 0))?, loader(21, LoaderOptions::validation(30))?);
-    Ok(Runner::new(net, Sgd::new(0.1).momentum(0.9), train, length)
+    Ok(Runner::new(net, Sgd::new(0.1).with_momentum(0.9), train, length)
         .validate_on(val)
         .progress(false))
 }
@@ -142,7 +147,8 @@ fn one_rank_can_stop_the_run_and_its_files_describe_it() {
     let work = |group: ProcessGroup| -> Result<()> {
         let out = PathBuf::from(variable("OUT"));
         let runner = runner(net(&group, 4, 0)?, Length::Epochs(100))?;
-        let (net, validation) = runner.hook(StopOnRank1).work_dir(&out).log_every(3).run()?;
+        let Finished { net, validation, .. } =
+            runner.hook(StopOnRank1).work_dir(&out).log_every(3).run()?;
         assert_eq!(net.step(), 5);
 
         let mut vs = VarStore::new(Device::Cpu);
@@ -172,10 +178,45 @@ fn one_rank_can_stop_the_run_and_its_files_describe_it() {
     );
     assert_eq!((lines[0]["lr"].as_f64(), lines[1]["count"].as_u64()), (Some(1e-6), Some(21)));
 
-    let weights = std::fs::read(out.join(WEIGHTS_FILE)).unwrap();
-    let again = launch_with(&launcher(2).env("OUT", &out), work).unwrap_err().to_string();
-    assert!(again.contains("already holds a run"), "{again}");
-    assert!(std::fs::read(out.join(WEIGHTS_FILE)).unwrap() == weights);
+    launch_with(&launcher(2).env("OUT", &out), work).unwrap();
+    assert_eq!(
+        std::fs::read_to_string(out.join(LOG_FILE)).unwrap(),
+        log,
+        "a stopped run stays stopped"
+    );
+}
+
+struct Recent(Vec<Summary>);
+
+impl Hook for Recent {
+    fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
+        self.0.push(run.step_summary().clone());
+        let last = &self.0[self.0.len().saturating_sub(2)..];
+        let weighted = last.iter().map(|step| step.loss() * step.samples() as f64).sum::<f64>();
+        let expected = weighted / last.iter().map(Summary::samples).sum::<usize>() as f64;
+        assert!((run.log_buffer().mean(2).loss() - expected).abs() < 1e-12);
+        let timestamps = run.group().host().all_gather(&[run.timestamp() as i64])?;
+        assert!(
+            timestamps[0] > 0
+                && timestamps[0] == timestamps[1]
+                && run.model_name().contains("Classifier")
+        );
+        Ok(())
+    }
+}
+
+#[test]
+fn the_log_buffer_weights_by_count_and_a_second_runner_trains_on() {
+    let work = |group: ProcessGroup| -> Result<()> {
+        let uneven = loader(37, LoaderOptions::validation(30))?;
+        let runner_one = Runner::new(net(&group, 2, 0)?, Sgd::new(0.1), uneven, Length::Epochs(3));
+        let net = runner_one.hook(Recent(Vec::new())).run()?.net;
+        let before = net.weights()["out.bias"].copy();
+        let second = runner(net, Length::Epochs(1))?.run()?;
+        assert!(second.validation.is_some() && second.net.weights()["out.bias"] != before);
+        Ok(())
+    };
+    launch_with(&launcher(2), work).unwrap();
 }
 
 #[test]
@@ -194,7 +235,8 @@ fn ranks_with_different_data_fail_at_the_start() {
 fn saved_optimizer_state_continues_to_the_same_bits() {
     let work = |group: ProcessGroup| -> Result<()> {
         let file = Path::new(&variable("OUT")).join(format!("{}.safetensors", group.rank()));
-        let new_sgd = || Sgd::new(0.1).momentum(0.9).nesterov(true).weight_decay(0.01);
+        let new_sgd =
+            || Sgd::new(0.1).with_momentum(0.9).with_nesterov(true).with_weight_decay(0.01);
         let train = |swap_at: Option<u64>| -> Result<Net> {
             let (mut net, mut sgd) = (net(&group, 3, 0)?, new_sgd());
             while net.step() < 6 {

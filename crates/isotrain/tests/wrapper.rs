@@ -9,19 +9,8 @@ use isotrain_testkit::launcher;
 
 const DOUBLE: (Kind, Device) = (Kind::Double, Device::Cpu);
 
-/// A model whose batch is one tensor.
-struct Step<F>(F);
-
-impl<F: Fn(&Tensor, &StepInfo) -> StepOutput> Model for Step<F> {
-    type Batch = Tensor;
-
-    fn train_step(&self, batch: &Tensor, info: &StepInfo) -> Result<StepOutput> {
-        Ok(self.0(batch, info))
-    }
-
-    fn val_step(&self, batch: &Tensor, info: &StepInfo) -> Result<StepOutput> {
-        self.train_step(batch, info)
-    }
+fn model(step: impl Fn(&Tensor, &StepInfo) -> StepOutput) -> impl Model<Batch = Tensor> {
+    StepFn::new(move |batch: &Tensor, info: &StepInfo| Ok(step(batch, info)))
 }
 
 fn wrap<F>(
@@ -29,11 +18,11 @@ fn wrap<F>(
     group: &ProcessGroup,
     shards: usize,
     step: F,
-) -> Result<DataParallel<Step<F>>>
+) -> Result<DataParallel<impl Model<Batch = Tensor> + use<F>>>
 where
     F: Fn(&Tensor, &StepInfo) -> StepOutput,
 {
-    DataParallel::new(Step(step), vs, group, ParallelOptions::new(shards))
+    DataParallel::new(model(step), vs, group, ParallelOptions::new(shards))
 }
 
 fn on_ranks(work: fn(ProcessGroup) -> Result<()>) {
@@ -133,7 +122,7 @@ fn unused_and_frozen_parameters_are_left_alone() {
             (0, 3) => StepOutput::sum(&always * &frozen + &rare * 8.0, 1.0).log("only here", 5.0),
             _ => StepOutput::sum(&always * &frozen, 1.0),
         })?;
-        let mut sgd = Sgd::new(0.25).momentum(0.5).weight_decay(1.0);
+        let mut sgd = Sgd::new(0.25).with_momentum(0.5).with_weight_decay(1.0);
         let values = || [&always, &rare, &never, &frozen].map(|tensor| tensor.double_value(&[]));
         let batch = Tensor::zeros([4], DOUBLE);
 
@@ -226,7 +215,7 @@ fn shards_start_from_the_same_buffers_and_end_with_those_of_shard_0() {
                 StepOutput::sum(before.into(), 1.0)
             };
             let mut net = DataParallel::new(
-                Step(step),
+                model(step),
                 &vs,
                 &group,
                 ParallelOptions::new(4).broadcast_buffers(broadcast),
@@ -296,9 +285,9 @@ fn forward_predicts_in_evaluation_mode() {
         let module = nn::seq_t()
             .add(nn::batch_norm1d(vs.root(), 2, Default::default()))
             .add_fn_t(|x, train| x.dropout(0.5, train));
-        let net = DataParallel::new(Classifier(module), &vs, &group, ParallelOptions::new(3))?;
+        let net = DataParallel::new(Classifier::new(module), &vs, &group, ParallelOptions::new(3))?;
         let x = Tensor::randn([5, 2], (Kind::Float, Device::Cpu));
-        assert_eq!(net.forward(&x)?, net.model().0.forward_t(&x, false));
+        assert_eq!(net.forward(&x)?, net.model().module().forward_t(&x, false));
         Ok(())
     });
 }
@@ -351,4 +340,50 @@ fn batch_norm_on_one_value_says_which_key_to_change() {
         "{message}"
     );
     assert!(message.contains("raise train.batch_size or lower train.shards"), "{message}");
+}
+
+#[test]
+fn a_variable_added_after_wrapping_is_an_error() {
+    let message = failure(|group| {
+        let vs = store();
+        let mut net = wrap(&vs, &group, 2, |x, _| StepOutput::sum(x.sum(None), 1.0))?;
+        let _ = vs.root().zeros("late", &[1]);
+        net.train_step(&Tensor::zeros([4], DOUBLE)).map(drop)
+    });
+    assert!(message.starts_with("variable `late` was added after"), "{message}");
+}
+
+#[test]
+fn ranks_that_have_drifted_apart_do_not_save() {
+    let message = failure(|group| {
+        let vs = store();
+        let w = vs.root().zeros("w", &[1]);
+        let net = DataParallel::new((), &vs, &group, ParallelOptions::new(2))?;
+        let _ = w.detach().fill_(group.rank() as i64);
+        net.save("/no/such/folder/weights.safetensors")
+    });
+    assert!(message.starts_with("the ranks' weights differ: `w`"), "{message}");
+}
+
+#[test]
+fn the_callers_seed_and_swapped_buffers_are_respected() {
+    on_ranks(|group| {
+        let vs = store();
+        let mut buffer = vs.root().add("buffer", Tensor::from(1.0), false);
+        let draws = [1, 2, 1].map(|seed| {
+            tch::manual_seed(seed);
+            wrap(&store(), &group, 3, |x, _| StepOutput::sum(x.sum(None), 1.0)).unwrap();
+            Tensor::randn([], DOUBLE)
+        });
+        assert!(draws[0] != draws[1] && draws[0] == draws[2]);
+
+        let seen = buffer.shallow_clone();
+        let mut net = wrap(&vs, &group, 3, |_, _| StepOutput::sum(seen.copy(), 1.0))?;
+        let original = buffer.detach();
+        buffer.set_data(&Tensor::from(7.0));
+        assert_eq!(net.val_step(&Tensor::zeros([3], DOUBLE))?.loss(), 7.0);
+        buffer.set_data(&original);
+        assert_eq!(net.val_step(&Tensor::zeros([3], DOUBLE))?.loss(), 1.0);
+        Ok(())
+    });
 }

@@ -1,11 +1,18 @@
 //! Training from a recipe file, on isotrain's public API alone.
 //!
 //! [`Recipe::load`] reads and checks a TOML file with its overrides. [`train`] then joins one of
-//! the built-in [`models`] to the images that the recipe names, on each rank of a job.
+//! the built-in [`models`] to the images that the recipe names, on each rank of a job. What it
+//! leaves is a [`Run`], which can be scored again, used to predict, and shown in a [`report`].
 
 mod classify;
 pub mod models;
 mod recipe;
+mod report;
+mod run;
 
-pub use classify::{RUN_FILES, train};
+pub use classify::{
+    ClassScore, Details, Evaluation, Guess, Predictor, TrainOptions, Trained, evaluate, train,
+};
 pub use recipe::{ModelName, Recipe, RecipeError};
+pub use report::report;
+pub use run::{Run, Weights};

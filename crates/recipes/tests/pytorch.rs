@@ -33,11 +33,11 @@ fn wrap(name: ModelName, images: &Tensor, group: &ProcessGroup) -> Result<Net> {
     if images.kind() == Kind::Double {
         vs.double();
     }
-    DataParallel::new(Classifier(model), &vs, group, ParallelOptions::new(2))
+    DataParallel::new(Classifier::new(model), &vs, group, ParallelOptions::new(2))
 }
 
 fn train(net: &mut Net, batches: &[(Tensor, Tensor)], nesterov: bool) -> Result<()> {
-    let mut sgd = Sgd::new(0.01).momentum(0.9).weight_decay(1e-4).nesterov(nesterov);
+    let mut sgd = Sgd::new(0.01).with_momentum(0.9).with_weight_decay(1e-4).with_nesterov(nesterov);
     batches
         .iter()
         .try_for_each(|batch| net.train_step(batch).and_then(|_| sgd.step(net.parameters())))

@@ -57,6 +57,18 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
         ("train=3", "`train`: found integer `3`, expected a [train] section"),
         ("optimizer.lr=nan", "`optimizer.lr` must be a finite number, 0 or more, not NaN"),
         ("optimizer.nesterov=true", "`optimizer.nesterov` needs an `optimizer.momentum` above 0"),
+        (
+            "train.time_limit=soon",
+            "`train.time_limit` must be a time with units, such as \"90s\" or \"3h 30m\"",
+        ),
+        (
+            "schedule.lr={type='step', every=0, gamma=0.1}",
+            "`schedule.lr`: `every` must be at least 1",
+        ),
+        (
+            "val.metric=top5",
+            "`val.metric` must name one of accuracy, loss, precision, recall, not `top5`",
+        ),
         ("data.std=[0]", "`data.std` must be above 0"),
         ("data.root=/no/such", "`data.root` is /no/such, which is not a folder"),
         (
@@ -128,6 +140,45 @@ fn shipped_recipes_resolve_to_text_that_reads_back_the_same() {
     for recipe in [fashion, photos] {
         assert_eq!(parse(&recipe.to_toml().unwrap(), &[]).unwrap(), recipe);
     }
+}
+
+#[test]
+fn a_recipe_extends_others_and_a_mistake_names_the_file_that_made_it() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir_all(folder.path().join("bases/data")).unwrap();
+    let load = |name: &str, text: &str| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        Recipe::load(&folder.path().join(name), &["schedule.lr.end=0.5".into()])
+            .map_err(|error| error.to_string())
+    };
+    let base = SOUND.replace('/', "data") + "batch_size = 7\n[schedule]\nlr = 'cosine'\n";
+    load("bases/base.toml", &base).unwrap();
+    load("bases/middle.toml", "extends = 'base.toml'\nseed = 1\n[train]\nsteps = 5").unwrap();
+    let table = resolved(&load("top.toml", "extends = 'bases/middle.toml'\nseed = 2").unwrap());
+    assert_eq!(
+        (&table["seed"], &table["train"]["batch_size"], &table["train"]["steps"]),
+        (&2.into(), &7.into(), &5.into())
+    );
+    assert!(
+        table["data"]["root"].as_str().unwrap().ends_with("bases/data")
+            && table["train"].get("epochs").is_none()
+    );
+    assert_eq!(table["schedule"]["lr"], toml::toml! { type = "cosine" end = 0.5 }.into());
+
+    assert!(load("bases/base.toml", &base.replace("= 7", "= 0")).is_err());
+    assert!(
+        load("top.toml", "extends = 'bases/middle.toml'")
+            .unwrap_err()
+            .contains("bases/base.toml:7: `train.batch_size`")
+    );
+    assert!(
+        load("bases/base.toml", "extends = '../top.toml'")
+            .unwrap_err()
+            .contains("`extends` leads back to")
+    );
+    assert!(
+        load("top.toml", "extends = 'nowhere.toml'").unwrap_err().contains("top.toml:1: `extends`")
+    );
 }
 
 #[test]

@@ -42,6 +42,26 @@ impl ProcessGroup {
         self.0.local_rank()
     }
 
+    /// Whether this is rank 0, which does the work that only one rank should.
+    pub fn is_master(&self) -> bool {
+        self.rank() == 0
+    }
+
+    /// Runs `work` on rank 0 alone. The other ranks go on at once.
+    pub fn master_only<R>(&self, work: impl FnOnce() -> R) -> Option<R> {
+        self.is_master().then(work)
+    }
+
+    /// Runs `work` on rank 0, and only then on the others: for a download that all will read.
+    pub fn master_first<R>(&self, work: impl FnOnce() -> R) -> Result<R> {
+        if self.is_master() {
+            let result = work();
+            self.barrier().map(|()| result)
+        } else {
+            self.barrier().map(|()| work())
+        }
+    }
+
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
         Ok(self.0.barrier()?)
@@ -130,6 +150,9 @@ fn edit(
         let range = start.addr()..start.addr() + length;
         if taken.iter().any(|other| other.start < range.end && range.start < other.end) {
             return Err(Error::Tensor("the tensors of one collective must not overlap".into()));
+        }
+        if length > 0 && start.is_null() {
+            return Err(Error::Tensor("collectives carry only tensors that have memory".into()));
         }
         taken.push(range);
         bytes.push(match length {

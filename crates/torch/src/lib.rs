@@ -6,11 +6,13 @@
 
 #![allow(unsafe_code)]
 
+mod autocast;
 mod error;
 mod group;
 mod process;
 mod tensor;
 
+pub use autocast::{Autocast, Precision};
 pub use error::{Error, Result};
 pub use group::ProcessGroup;
 pub use process::prepare_process;

@@ -1,6 +1,7 @@
 // No exception leaves this file. A function that can fail returns null, or else a message that
 // stays valid until the thread's next call.
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/add.h>
 #include <c10/util/Logging.h>
@@ -77,6 +78,17 @@ const char* isotrain_add_scaled(const at::Tensor* out, const at::Tensor* left, c
     at::Tensor target = *out;
     at::add_out(target, *left, *right, scale);
   });
+}
+
+// Turns autocast on for this thread, with `type`, or off if `type` is negative. Returns what it was.
+int isotrain_set_cpu_autocast(int type) noexcept {
+  using namespace at::autocast;
+  const int before = is_autocast_enabled(at::kCPU) ? static_cast<int>(get_autocast_dtype(at::kCPU)) : -1;
+  set_autocast_enabled(at::kCPU, type >= 0);
+  if (type >= 0) set_autocast_dtype(at::kCPU, static_cast<at::ScalarType>(type));
+  // Cached casts of the weights would outlive the next update, and join the shards' graphs.
+  clear_cache();
+  return before;
 }
 
 void isotrain_omit_cpp_traces() noexcept {

@@ -41,6 +41,9 @@ pub trait TensorExt {
     /// [`plus_scaled`](Self::plus_scaled), in place.
     fn add_scaled(&mut self, other: &Tensor, scale: f64) -> Result<()>;
 
+    /// A copy in memory of its own, outside autograd.
+    fn snapshot(&self) -> Result<Tensor>;
+
     /// A copy of the values, in row-major order.
     fn to_bytes(&self) -> Result<Vec<u8>>;
 }
@@ -80,6 +83,13 @@ impl TensorExt for Tensor {
     fn add_scaled(&mut self, other: &Tensor, scale: f64) -> Result<()> {
         // SAFETY: both are live tensors, and libtorch lets an output be one of the inputs.
         unsafe { checked(isotrain_add_scaled(self.as_ptr(), self.as_ptr(), other.as_ptr(), scale)) }
+    }
+
+    fn snapshot(&self) -> Result<Tensor> {
+        let live = self.f_detach()?;
+        let mut copy = live.f_empty_like()?;
+        copy.f_copy_(&live)?;
+        Ok(copy)
     }
 
     fn to_bytes(&self) -> Result<Vec<u8>> {

@@ -27,13 +27,13 @@ fn rings(count: i64) -> isotrain::Result<TensorDataset> {
 
 fn train(group: ProcessGroup, out: &Path) -> isotrain::Result<()> {
     let vs = nn::VarStore::new(Device::Cpu);
-    let model = Classifier(network(&vs.root()));
+    let model = Classifier::new(network(&vs.root()));
     let train = Loader::new(rings(4096)?, LoaderOptions::training(128, 0))?;
     let val = Loader::new(rings(1000)?, LoaderOptions::validation(128))?;
 
     // Four shards: 1, 2, 3 or 4 processes give the same weights.
     let net = DataParallel::new(model, &vs, &group, ParallelOptions::new(4))?;
-    let sgd = Sgd::new(0.1).momentum(0.9);
+    let sgd = Sgd::new(0.1).with_momentum(0.9);
     Runner::new(net, sgd, train, Length::Epochs(10)).validate_on(val).work_dir(out).run()?;
     Ok(())
 }

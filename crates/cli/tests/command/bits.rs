@@ -5,9 +5,7 @@ use crate::job::{Job, photos};
 /// The weights, and the log without its timings.
 fn result(job: Job) -> (Vec<u8>, Vec<serde_json::Value>) {
     let job = job.succeed();
-    let mut log = job.log();
-    log.iter_mut().for_each(|line| drop(line.as_object_mut().unwrap().remove("samples_per_s")));
-    (job.read("model.safetensors"), log)
+    (job.read("model.safetensors"), job.log_without_timings())
 }
 
 fn check(job: impl Fn(usize, &[&str]) -> Job) {

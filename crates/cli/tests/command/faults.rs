@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::job::{Job, only_error};
+use crate::job::{Job, only_error, ranks_of};
 
 /// The promise that is under test, not a measure of speed.
 const DEADLINE: Duration = Duration::from_secs(2);
@@ -27,9 +27,7 @@ fn outcome_of(fault: impl FnOnce(i32, &[i32])) -> Output {
     let mut stderr = BufReader::new(child.stderr.take().unwrap());
     assert!(stderr.by_ref().lines().any(|line| line.unwrap().starts_with("epoch 1/")));
     let launcher = child.id() as i32;
-    let children =
-        std::fs::read_to_string(format!("/proc/{launcher}/task/{launcher}/children")).unwrap();
-    let ranks: Vec<i32> = children.split_whitespace().map(|pid| pid.parse().unwrap()).collect();
+    let ranks: Vec<i32> = ranks_of(&child).iter().map(|pid| pid.as_raw_pid()).collect();
     assert_eq!(ranks.len(), 3);
 
     fault(launcher, &ranks);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
 use isotrain_testkit::repository;
+use rustix::process::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -47,10 +48,39 @@ impl Job {
         Self::new("image-folder", nproc, &[&[root.as_str(), "data.size=32"], overrides].concat())
     }
 
-    pub fn succeed(mut self) -> Self {
+    pub fn set_nproc(&mut self, nproc: usize) {
+        let mut command = isotrain();
+        let others = self
+            .command
+            .get_args()
+            .filter(|argument| !argument.to_string_lossy().starts_with("--nproc"));
+        command.current_dir(&self.folder).args(others).arg(format!("--nproc={nproc}"));
+        self.command = command;
+    }
+
+    /// Runs the job to a good end, and returns its standard error.
+    pub fn messages(&mut self) -> String {
         let output = self.command.output().unwrap();
         assert!(output.status.success(), "{}", stderr(&output));
+        stderr(&output)
+    }
+
+    pub fn succeed(mut self) -> Self {
+        self.messages();
         self
+    }
+
+    /// A path from the folder in which the job runs.
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.folder.path().join(path)
+    }
+
+    pub fn log_without_timings(&self) -> Vec<Value> {
+        let mut log = self.log();
+        let is_timing = |key: &str| ["samples_per_s", "seconds", "wall_time"].contains(&key);
+        log.iter_mut()
+            .for_each(|line| line.as_object_mut().unwrap().retain(|key, _| !is_timing(key)));
+        log
     }
 
     /// Returns what follows `error: `, after checking that there is one such message.
@@ -75,6 +105,12 @@ impl Job {
     pub fn log(&self) -> Vec<Value> {
         json_lines(&self.read("log.jsonl"))
     }
+}
+
+pub fn ranks_of(launcher: &std::process::Child) -> Vec<Pid> {
+    let children =
+        fs::read_to_string(format!("/proc/{0}/task/{0}/children", launcher.id())).unwrap();
+    children.split_whitespace().map(|pid| Pid::from_raw(pid.parse().unwrap()).unwrap()).collect()
 }
 
 pub fn json_lines(bytes: &[u8]) -> Vec<Value> {

@@ -4,4 +4,6 @@ mod bench;
 mod bits;
 mod faults;
 mod job;
+mod results;
+mod resume;
 mod runs;

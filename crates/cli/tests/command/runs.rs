@@ -77,12 +77,25 @@ fn two_jobs_run_side_by_side_with_default_options() {
 }
 
 #[test]
-fn a_folder_that_holds_a_run_is_left_alone() {
-    let mut job = Job::lenet(1, &["train.steps=1"]).succeed();
-    let (folder, log) = (job.runs().remove(0), job.read("log.jsonl"));
-    job.command.arg("--out").arg(folder);
-    assert!(job.fail(2).contains("already holds a run"));
-    assert_eq!(job.read("log.jsonl"), log);
+fn files_that_are_not_a_runs_are_left_alone() {
+    for name in ["model.safetensors", "log.jsonl", "recipe.toml"] {
+        let mut job = Job::lenet(2, &["train.steps=1"]);
+        fs::write(job.path(name), "mine").unwrap();
+        job.command.args(["--out", "."]);
+        assert!(job.fail(2).contains(name));
+        assert_eq!(job.path("").read_dir().unwrap().count(), 1);
+        assert_eq!(fs::read(job.path(name)).unwrap(), b"mine");
+    }
+}
+
+#[test]
+fn a_run_folder_inside_the_data_is_refused() {
+    let photos = photos();
+    let mut job = Job::resnet(&photos.path().join("train"), 1, &[]);
+    job.command.current_dir(photos.path().join("train"));
+    assert!(
+        job.fail(2).contains("is inside `data.root`") && !photos.path().join("train/runs").exists()
+    );
 }
 
 #[test]
@@ -111,12 +124,16 @@ fn mistakes_in_the_recipe_exit_with_2_and_leave_nothing() {
 
 #[test]
 fn a_shard_too_small_for_batch_norm_says_which_key_to_change() {
-    let message = Job::resnet(photos().path(), 2, &["train.batch_size=3"]).fail(2);
+    let photos = photos();
+    let mut job = Job::resnet(photos.path(), 2, &["train.batch_size=3", "train.steps=1"]);
+    job.command.args(["--out", "run"]);
+    let message = job.fail(2);
     assert!(
-        message.starts_with("rank 1: shard 1 has one sample")
-            && message.contains("train.batch_size"),
+        message.contains("shard 1 has one sample") && message.contains("train.batch_size"),
         "{message}"
     );
+    job.command.arg("--set=train.batch_size=4");
+    job.succeed();
 }
 
 #[test]
@@ -131,8 +148,24 @@ fn a_broken_image_ends_the_job_and_is_named() {
 }
 
 #[test]
+fn a_run_that_only_skips_is_ended() {
+    let message = Job::lenet(1, &["optimizer.lr=1e30", "train.on_non_finite=skip"]).fail(1);
+    assert!(message.contains("after 30 skips in a row"), "{message}");
+}
+
+#[test]
 fn a_diverged_run_stops_and_saves_no_weights() {
-    let mut job = Job::lenet(2, &["optimizer.lr=1e20"]);
-    assert!(job.fail(1).contains("the loss is NaN at step"));
-    assert!(!job.runs()[0].join("model.safetensors").exists());
+    for (steps, expected) in [
+        ("train.steps=9", "step 2: the loss is NaN in shard 0, on samples ["),
+        ("train.steps=1", "the validation loss after step 1 is NaN"),
+    ] {
+        let mut job = Job::lenet(2, &["optimizer.lr=1e30", steps]);
+        let message = job.fail(1);
+        assert!(message.contains(expected), "{message}");
+        assert!(
+            ["model.safetensors", "checkpoints"]
+                .iter()
+                .all(|name| !job.runs()[0].join(name).exists())
+        );
+    }
 }

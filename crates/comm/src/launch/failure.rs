@@ -15,6 +15,9 @@ impl Failure {
     }
 
     /// Sets the exit status. It reaches the launcher when a rank returns this failure.
+    ///
+    /// Any status but 1 marks a matter of the whole job, such as a wrong setting, and the message
+    /// then names no rank.
     pub fn with_exit_code(self, exit_code: u8) -> Self {
         Self { exit_code, ..self }
     }
@@ -39,7 +42,10 @@ impl Failure {
     }
 
     pub(super) fn on_rank(self, rank: usize) -> Self {
-        Self { message: format!("rank {rank}: {}", self.message), ..self }
+        match self.exit_code {
+            1 => Self { message: format!("rank {rank}: {}", self.message), ..self },
+            _ => self,
+        }
     }
 }
 

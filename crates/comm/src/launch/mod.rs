@@ -5,6 +5,7 @@
 
 mod failure;
 mod rank;
+mod signals;
 mod supervisor;
 mod ticket;
 
@@ -14,6 +15,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use failure::Failure;
+pub use rank::catch_panic;
+pub use signals::StopSignals;
+pub(crate) use signals::StopState;
 
 use crate::Group;
 use ticket::Ticket;
@@ -36,6 +40,7 @@ pub const MAX_RANKS: usize = 1024;
 pub struct Launcher {
     nproc: usize,
     timeout: Duration,
+    max_restarts: usize,
     args: Option<Vec<OsString>>,
     env: Vec<(OsString, OsString)>,
 }
@@ -43,7 +48,13 @@ pub struct Launcher {
 impl Launcher {
     /// A launcher of `nproc` ranks.
     pub fn new(nproc: usize) -> Self {
-        Self { nproc, timeout: Duration::from_secs(30 * 60), args: None, env: Vec::new() }
+        Self {
+            nproc,
+            timeout: Duration::from_secs(30 * 60),
+            max_restarts: 0,
+            args: None,
+            env: Vec::new(),
+        }
     }
 
     /// Whether a launcher started this process, so that [`run`](Self::run) will make it a rank.
@@ -54,6 +65,14 @@ impl Launcher {
     /// Sets how long a rank waits for a live rank before the job ends. The default is 30 minutes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// Starts all ranks again, up to this many times, after one is killed or crashes.
+    ///
+    /// An error or a panic would only come again, and is not retried.
+    pub fn max_restarts(mut self, max_restarts: usize) -> Self {
+        self.max_restarts = max_restarts;
         self
     }
 
@@ -75,10 +94,12 @@ impl Launcher {
     /// Runs `work` on every rank, and returns once all have ended.
     ///
     /// Each rank is a new run of this program, so code before this call runs in every process.
-    /// Code after it runs once, in the launcher. A single rank runs in this process.
+    /// Code after it runs once, in the launcher. A single rank runs in this process, unless it
+    /// may be restarted.
     ///
     /// If a rank fails, panics, dies or finishes while others wait for it, all are killed and the
-    /// first cause is returned. If the launcher dies, the ranks exit.
+    /// first cause is returned. If the launcher dies, the ranks exit. SIGINT, SIGTERM and SIGUSR1
+    /// end the launcher, unless a rank holds [`StopSignals`].
     pub fn run<E>(&self, work: impl FnOnce(Group) -> Result<(), E>) -> Result<(), Failure>
     where
         E: Into<Box<dyn Error>>,
@@ -90,12 +111,12 @@ impl Launcher {
         static LAUNCHED: AtomicBool = AtomicBool::new(false);
         let launched_before = self.args.is_none() && LAUNCHED.swap(true, Ordering::Relaxed);
         match self.nproc {
-            1 => rank::catch_panic(|| work(Group::single())),
-            2..=MAX_RANKS if launched_before => Err(Failure::new(
+            1 if self.max_restarts == 0 => rank::catch_panic(|| work(Group::single()))?,
+            1..=MAX_RANKS if launched_before => Err(Failure::new(
                 "this program has launched before, and new ranks would repeat that first launch\n\
                  hint: do all the work inside one launch, or set Launcher::args",
             )),
-            2..=MAX_RANKS => supervisor::supervise(self),
+            1..=MAX_RANKS => supervisor::supervise(self),
             nproc => Err(Failure::new(format!("nproc must be from 1 to {MAX_RANKS}, not {nproc}"))),
         }
     }

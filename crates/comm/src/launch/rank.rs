@@ -25,7 +25,7 @@ pub(super) fn serve(
         let _ = writeln!(io::stderr(), "error: rank {} cannot join its job: {error}", ticket.rank);
         std::process::exit(1)
     });
-    let outcome = catch_panic(|| work(group));
+    let outcome = catch_panic(|| work(group)).flatten();
     let _ = io::stdout().flush();
     match outcome {
         Ok(()) => {
@@ -42,6 +42,7 @@ pub(super) fn serve(
 fn join(ticket: Ticket, timeout: Duration) -> io::Result<(Arc<Segment>, Group)> {
     let [segment, lifeline] = ticket.redeem()?;
     let segment = Arc::new(Segment::open(segment, ticket.world_size)?);
+    super::signals::share_with(Some(&segment));
     let watched = Arc::clone(&segment);
     std::thread::Builder::new()
         .name("lifeline".into())
@@ -72,7 +73,7 @@ thread_local! {
 }
 
 /// Turns a panic of this thread into a failure, unprinted, so that a job gives one message.
-pub(super) fn catch_panic(work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+pub fn catch_panic<R>(work: impl FnOnce() -> R) -> Result<R, Failure> {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         let print = panic::take_hook();
@@ -84,7 +85,7 @@ pub(super) fn catch_panic(work: impl FnOnce() -> Result<(), Failure>) -> Result<
     let was_catching = CATCHING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     CATCHING.set(was_catching);
-    outcome.unwrap_or_else(|_| Err(Failure::new(LAST_PANIC.take().unwrap_or("panicked".into()))))
+    outcome.map_err(|_| Failure::new(LAST_PANIC.take().unwrap_or("panicked".into())))
 }
 
 fn describe(info: &panic::PanicHookInfo) -> String {

@@ -1,16 +1,17 @@
 //! The launcher's side: start the ranks, watch them, and kill all when one fails.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use rustix::process::Signal;
 
 use super::ticket::Ticket;
-use super::{Failure, Launcher};
+use super::{Failure, Launcher, signals};
 use crate::shm::Segment;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
@@ -26,11 +27,42 @@ impl Drop for Ranks {
     }
 }
 
+/// How one start of the ranks ended.
+enum Ending {
+    Finished,
+    /// A rank said why the job cannot go on.
+    Failed(Failure),
+    /// A rank's process ended without a word.
+    Died(Failure),
+}
+
 pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
-    let cannot_start =
-        |error| Failure::new(format!("cannot start {} ranks: {error}", launcher.nproc));
-    let segment = Segment::create(launcher.nproc).map_err(cannot_start)?;
-    let (lifeline, _open_while_we_live) = io::pipe().map_err(cannot_start)?;
+    let mut restarts = 1..=launcher.max_restarts;
+    loop {
+        let ending = start_and_watch(launcher);
+        signals::share_with(None);
+        let cannot_start =
+            |error| Failure::new(format!("cannot start {} ranks: {error}", launcher.nproc));
+        match ending.map_err(cannot_start)? {
+            Ending::Finished => return Ok(()),
+            Ending::Failed(failure) => return Err(failure),
+            Ending::Died(death) => {
+                let (restart, most) =
+                    (restarts.next().ok_or(death.clone())?, launcher.max_restarts);
+                let _ = writeln!(
+                    io::stderr(),
+                    "warning: {death}\nrestarting the ranks ({restart} of {most})"
+                );
+            }
+        }
+    }
+}
+
+fn start_and_watch(launcher: &Launcher) -> io::Result<Ending> {
+    let segment = Arc::new(Segment::create(launcher.nproc)?);
+    signals::share_with(Some(&segment));
+    signals::listen()?;
+    let (lifeline, _open_while_we_live) = io::pipe()?;
     let mut ranks = Ranks(Vec::new());
     for rank in 0..launcher.nproc {
         let ticket = Ticket {
@@ -40,9 +72,12 @@ pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
             segment: segment.file().as_raw_fd(),
             lifeline: lifeline.as_raw_fd(),
         };
-        ranks.0.push(start(launcher, ticket).map_err(cannot_start)?);
+        ranks.0.push(start(launcher, ticket)?);
     }
-    watch(&mut ranks, &segment)
+    Ok(match watch(&mut ranks, &segment) {
+        Ending::Died(death) if segment.stop_state().is_requested() => Ending::Failed(death),
+        ending => ending,
+    })
 }
 
 fn start(launcher: &Launcher, ticket: Ticket) -> io::Result<Child> {
@@ -59,7 +94,7 @@ fn start(launcher: &Launcher, ticket: Ticket) -> io::Result<Child> {
     command.spawn()
 }
 
-fn watch(ranks: &mut Ranks, segment: &Segment) -> Result<(), Failure> {
+fn watch(ranks: &mut Ranks, segment: &Segment) -> Ending {
     loop {
         let mut running = false;
         let mut death = None;
@@ -75,18 +110,18 @@ fn watch(ranks: &mut Ranks, segment: &Segment) -> Result<(), Failure> {
         }
         // Read after the statuses, since a rank writes its cause before it exits.
         if let Some(cause) = segment.first_cause().get() {
-            return Err(cause);
+            return Ending::Failed(cause);
         }
         if let Some(death) = death.map(Failure::new) {
             if segment.first_cause().offer(&death) {
-                return Err(death);
+                return Ending::Died(death);
             }
             // A rank is writing an earlier cause, unless it died doing so.
             std::thread::sleep(5 * LOOK_EVERY);
-            return Err(segment.first_cause().get().unwrap_or(death));
+            return segment.first_cause().get().map_or(Ending::Died(death), Ending::Failed);
         }
         if !running {
-            return Ok(());
+            return Ending::Finished;
         }
         std::thread::sleep(LOOK_EVERY);
     }

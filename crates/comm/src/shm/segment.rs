@@ -12,6 +12,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, fchmod, fstat, ftruncate, memfd_create};
 
 use crate::Failure;
+use crate::launch::StopState;
 
 /// Bytes in a window: room for a block of `f64` from each of a rank's partial sums (fewer than
 /// 32) and for a block of results. Most rounds use less, and untouched pages cost nothing.
@@ -87,7 +88,13 @@ pub(crate) struct Seat {
     pub call: Text<256>,
 }
 
-/// A [`FirstCause`], then a [`Seat`] and two windows for each rank.
+#[repr(C)]
+struct Control {
+    stop: StopState,
+    first_cause: FirstCause,
+}
+
+/// A [`Control`], then a [`Seat`] and two windows for each rank.
 pub(crate) struct Segment {
     file: OwnedFd,
     map: MmapRaw,
@@ -104,7 +111,7 @@ struct Layout {
 
 impl Layout {
     fn new(ranks: usize) -> Self {
-        let seats_at = size_of::<FirstCause>().next_multiple_of(PAGE);
+        let seats_at = size_of::<Control>().next_multiple_of(PAGE);
         let windows_at = (seats_at + ranks * size_of::<Seat>()).next_multiple_of(PAGE);
         Self { ranks, seats_at, windows_at, total: windows_at + 2 * ranks * WINDOW }
     }
@@ -132,6 +139,14 @@ impl Segment {
     }
 
     pub fn first_cause(&self) -> &FirstCause {
+        &self.control().first_cause
+    }
+
+    pub fn stop_state(&self) -> &StopState {
+        &self.control().stop
+    }
+
+    fn control(&self) -> &Control {
         // SAFETY: the page-aligned mapping starts with room for it. It consists of atomics that
         // are valid when zero, and every process writes them only as such.
         unsafe { &*self.map.as_ptr().cast() }
@@ -139,7 +154,7 @@ impl Segment {
 
     pub fn seats(&self) -> &[Seat] {
         let Layout { seats_at, ranks, .. } = self.layout;
-        // SAFETY: as for `first_cause`; the layout reserves `ranks` seats on a page boundary.
+        // SAFETY: as for `control`; the layout reserves `ranks` seats on a page boundary.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(seats_at).cast(), ranks) }
     }
 

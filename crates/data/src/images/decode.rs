@@ -10,6 +10,16 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 use super::image::{Image, check_size};
 use crate::{Error, Result};
 
+/// Reads and [`decode`]s a file. Errors name it.
+pub fn read_image(path: &std::path::Path) -> Result<Image> {
+    // Reading a named pipe would wait for ever.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err(Error::file(path, "this is not a regular file"));
+    }
+    let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+    decode(&bytes).map_err(|error| Error::file(path, error))
+}
+
 /// Decodes a JPEG or PNG file, known by its content, to RGB. Transparency is dropped.
 pub fn decode(bytes: &[u8]) -> Result<Image> {
     match bytes {
@@ -23,7 +33,7 @@ pub fn decode(bytes: &[u8]) -> Result<Image> {
 fn decode_jpeg(bytes: &[u8]) -> Result<Image> {
     let damaged = |error| Error::other(format!("this JPEG is truncated or damaged ({error})"));
     let options = DecoderOptions::default()
-        .set_strict_mode(true)
+        .set_strict_mode(false)
         .set_max_width(u16::MAX.into())
         .set_max_height(u16::MAX.into())
         .jpeg_set_out_colorspace(ColorSpace::RGB);
@@ -31,6 +41,8 @@ fn decode_jpeg(bytes: &[u8]) -> Result<Image> {
     decoder.decode_headers().map_err(damaged)?;
     let (width, height) = decoder.dimensions().unwrap_or_default();
     check_size(width, height)?;
+    // Stray bytes between headers do no harm, but a lenient decoder would fill in a cut image.
+    decoder.set_options(options.set_strict_mode(true));
     Image::new(width, height, 3, decoder.decode().map_err(damaged)?)
 }
 

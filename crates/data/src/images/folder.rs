@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Image, Source, Splits, decode};
+use super::{Image, Source, Splits, read_image};
 use crate::{Error, Result};
 
 const ENDINGS: [&str; 3] = ["jpg", "jpeg", "png"];
@@ -15,6 +15,7 @@ struct FolderImages {
     root: PathBuf,
     files: Vec<Box<Path>>,
     labels: Vec<u32>,
+    fingerprint: u64,
 }
 
 /// A folder's entries without hidden ones, sorted so that the listing order never matters.
@@ -27,6 +28,19 @@ pub(super) fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(entries)
 }
 
+fn has_image_ending(file: &Path) -> bool {
+    file.extension()
+        .is_some_and(|ending| ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known)))
+}
+
+/// The images at any depth below a folder, sorted.
+pub fn find_images(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    walk(folder, &mut Vec::new(), &mut files)?;
+    files.retain(|file| has_image_ending(file));
+    Ok(files)
+}
+
 fn name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -37,12 +51,22 @@ pub(super) fn open(root: &Path, entries: &[PathBuf]) -> Result<Splits> {
             |entry: &&PathBuf, wanted| name(entry).eq_ignore_ascii_case(wanted) && entry.is_dir();
         names.iter().find_map(|wanted| entries.iter().find(|entry| is_named(entry, wanted)))
     };
-    let train_root = split(&["train"]).map_or(root, |train| train);
     let val_root = split(&["val", "valid", "validation"]);
+    // Without folders inside, `train` is a class like `bus` and `car`.
+    let train_root = split(&["train", "training"])
+        .filter(|train| val_root.is_some() || class_folders(train).is_ok());
+    let train_root = train_root.map_or(root, |train| train);
     if let Some(val_root) = val_root.filter(|_| train_root == root) {
         return Err(Error::file(val_root, "there is no train/ folder beside it"));
     }
     let classes: Vec<_> = class_folders(train_root)?.iter().map(|folder| name(folder)).collect();
+    let is_unused = |entry: &&PathBuf| {
+        train_root != root && entry.is_dir() && *entry != train_root && Some(*entry) != val_root
+    };
+    let unused = entries
+        .iter()
+        .filter(is_unused)
+        .map(|folder| format!("{} is not used: it is neither train/ nor val/", folder.display()));
 
     let mut passed_over = Vec::new();
     let train = FolderImages::list(train_root, &classes, &mut passed_over)?;
@@ -58,10 +82,10 @@ pub(super) fn open(root: &Path, entries: &[PathBuf]) -> Result<Splits> {
         val_root.map(|root| FolderImages::list(root, &classes, &mut passed_over)).transpose()?;
     let notices = passed_over.first().map(|first: &PathBuf| {
         let (count, first) = (passed_over.len(), first.display());
-        format!("passed over {count} file(s) not named .jpg, .jpeg or .png, such as {first}")
+        format!("passed over {count} file(s) outside a class or not named .jpg, .jpeg or .png, such as {first}")
     });
     let val = val.map(|val| Box::new(val) as Box<dyn Source>);
-    Ok(Splits { classes, train: Box::new(train), val, notices: Vec::from_iter(notices) })
+    Ok(Splits { classes, train: Box::new(train), val, notices: unused.chain(notices).collect() })
 }
 
 fn class_folders(root: &Path) -> Result<Vec<PathBuf>> {
@@ -92,7 +116,14 @@ fn walk(folder: &Path, inside: &mut Vec<PathBuf>, files: &mut Vec<PathBuf>) -> R
 
 impl FolderImages {
     fn list(root: &Path, classes: &[String], passed_over: &mut Vec<PathBuf>) -> Result<Self> {
-        let mut images = Self { root: root.to_owned(), files: Vec::new(), labels: Vec::new() };
+        let mut images =
+            Self { root: root.to_owned(), files: Vec::new(), labels: Vec::new(), fingerprint: 0 };
+        passed_over.extend(
+            visible_entries(root)?
+                .into_iter()
+                .filter(|entry| has_image_ending(entry) && !entry.is_dir()),
+        );
+        let mut hash = Xxh3::new();
         for folder in class_folders(root)? {
             let class = name(&folder);
             let Some(label) = classes.iter().position(|known| *known == class) else {
@@ -101,9 +132,12 @@ impl FolderImages {
             let mut files = Vec::new();
             walk(&folder, &mut Vec::new(), &mut files)?;
             for file in files {
-                let ending = file.extension().unwrap_or_default();
-                if ENDINGS.iter().any(|known| ending.eq_ignore_ascii_case(known)) {
-                    images.files.push(file.strip_prefix(root).unwrap_or(&file).into());
+                if has_image_ending(&file) {
+                    let relative = file.strip_prefix(root).unwrap_or(&file);
+                    hash.update(relative.as_os_str().as_encoded_bytes());
+                    // The size tells most replaced images, without reading any.
+                    hash.update(&file.metadata().map_or(0, |found| found.len()).to_le_bytes());
+                    images.files.push(relative.into());
                     images.labels.push(label as u32);
                 } else {
                     passed_over.push(file);
@@ -112,7 +146,7 @@ impl FolderImages {
         }
         match images.files.is_empty() {
             true => Err(Error::file(root, "its class folders have no JPEG or PNG file")),
-            false => Ok(images),
+            false => Ok(Self { fingerprint: hash.digest(), ..images }),
         }
     }
 }
@@ -131,12 +165,7 @@ impl Source for FolderImages {
         let path = self.root.join(
             file.ok_or_else(|| Error::file(&self.root, format!("there is no image {index}")))?,
         );
-        // Reading a named pipe would wait for ever.
-        if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(Error::file(&path, "this is not a regular file"));
-        }
-        let bytes = std::fs::read(&path).map_err(|error| Error::file(&path, error))?;
-        decode(&bytes).map_err(|error| Error::file(&path, error))
+        read_image(&path)
     }
 
     fn describe(&self, index: usize) -> String {
@@ -147,11 +176,6 @@ impl Source for FolderImages {
     }
 
     fn fingerprint(&self) -> u64 {
-        let mut hash = Xxh3::new();
-        for file in &self.files {
-            hash.update(file.as_os_str().as_encoded_bytes());
-            hash.update(&[0]);
-        }
-        hash.digest()
+        self.fingerprint
     }
 }

@@ -91,6 +91,18 @@ impl Image {
         Ok(Self { width, height, channels: self.channels, pixels: target.into_vec() })
     }
 
+    /// The image in grey, with Pillow's weights for red, green and blue.
+    pub fn into_grey(self) -> Self {
+        if self.channels == 1 {
+            return self;
+        }
+        let grey = |rgb: &[u8; 3]| {
+            let [red, green, blue] = rgb.map(u32::from);
+            ((19_595 * red + 38_470 * green + 7471 * blue + 0x8000) >> 16) as u8
+        };
+        Self { channels: 1, pixels: self.pixels.as_chunks().0.iter().map(grey).collect(), ..self }
+    }
+
     /// Swaps left and right.
     pub fn mirror(&mut self) {
         for row in self.pixels.chunks_mut(self.width * self.channels) {

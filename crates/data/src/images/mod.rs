@@ -10,7 +10,8 @@ mod source;
 mod transforms;
 
 pub use batch::{ImageBatch, ImageDataset, Normalize};
-pub use decode::decode;
+pub use decode::{decode, read_image};
+pub use folder::find_images;
 pub use image::{Image, MAX_PIXELS};
 pub use source::{Source, Splits};
 pub use transforms::{CenterCrop, Flip, RandomResizedCrop, Resize, Transform};

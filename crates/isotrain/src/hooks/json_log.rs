@@ -1,46 +1,88 @@
-//! `log.jsonl`: one JSON object a line.
+//! `log.jsonl`, one JSON object a line, and its copy for TensorBoard.
 
-use std::io::Write;
-use std::path::Path;
-use std::time::Instant;
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
-use crate::{Hook, Result, RunState, Summary};
+use super::tensorboard::Events;
+use crate::checkpoint::Checkpoint;
+use crate::{Hook, LOG_FILE, Result, RunState, Summary, TimeSplit};
+
+const KEY: &str = "log";
 
 pub(crate) struct JsonLog {
-    file: fs_err::File,
+    work_dir: PathBuf,
     every: u64,
-    /// The training steps that no line covers yet, when they began, and the last one's rate.
+    files: Option<(fs_err::File, Events)>,
+    state: State,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct State {
+    /// The length of the file. A resumed run drops what follows, and writes it again.
+    bytes: u64,
+    /// The training steps that no line covers yet, and the last one's rates.
     window: Summary,
-    window_start: Instant,
-    lr: f64,
+    time: TimeSplit,
+    rates: Map<String, Value>,
+}
+
+fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3
 }
 
 impl JsonLog {
-    /// Fails if the file exists, which also keeps two jobs out of one folder.
-    pub fn create(path: &Path, every: u64) -> Result<Self> {
-        let file = fs_err::OpenOptions::new().write(true).create_new(true).open(path)?;
-        Ok(Self { file, every, window: Summary::default(), window_start: Instant::now(), lr: 0.0 })
+    pub fn new(work_dir: &Path, every: u64) -> Self {
+        Self { work_dir: work_dir.into(), every, files: None, state: State::default() }
     }
 
-    fn write(&mut self, mut line: Value, summary: &Summary) -> Result<()> {
+    fn write(
+        &mut self,
+        run: &RunState,
+        mode: &str,
+        summary: &Summary,
+        own: Map<String, Value>,
+    ) -> Result<()> {
+        let mut line = json!({"mode": mode, "step": run.step(), "epoch": run.epoch()});
         for (name, mean) in summary.iter() {
             // A model's own `step` or `count` must not displace the runner's.
-            let key = if line.get(name).is_some() { format!("model.{name}") } else { name.into() };
-            line[key] = mean.value().into();
+            let taken = line.get(name).is_some() || own.contains_key(name) || name == "wall_time";
+            line[if taken { format!("model.{name}") } else { name.into() }] = mean.value().into();
         }
+        own.into_iter().for_each(|(name, value)| line[name] = value);
+        line["wall_time"] = now().into();
+        let Some((file, events)) = &mut self.files else { return Ok(()) };
         // One write a line, so that a killed run leaves whole lines.
-        Ok(self.file.write_all(format!("{line}\n").as_bytes())?)
+        let text = format!("{line}\n");
+        file.write_all(text.as_bytes())?;
+        self.state.bytes += text.len() as u64;
+        events.add(&line)
     }
 
     fn write_window(&mut self, run: &RunState) -> Result<()> {
-        let window = std::mem::take(&mut self.window);
-        let seconds =
-            std::mem::replace(&mut self.window_start, Instant::now()).elapsed().as_secs_f64();
-        let samples_per_s = window.samples() as f64 / seconds;
-        let line = json!({"mode": "train", "step": run.step(), "epoch": run.epoch(), "lr": self.lr, "samples_per_s": samples_per_s});
-        self.write(line, &window)
+        let (window, time) =
+            (std::mem::take(&mut self.state.window), std::mem::take(&mut self.state.time));
+        if window.samples() == 0 {
+            return Ok(());
+        }
+        let mut own = self.state.rates.clone();
+        own.extend((window.skipped() > 0).then(|| ("skipped".into(), window.skipped().into())));
+        own.insert("samples_per_s".into(), (window.samples() as f64 / time.seconds()).into());
+        let mut seconds = json!(time);
+        for part in seconds
+            .as_object_mut()
+            .into_iter()
+            .flat_map(Map::values_mut)
+            .filter_map(Value::as_array_mut)
+            .flatten()
+        {
+            *part = ((part.as_f64().unwrap_or(0.0) * 1e5).round() / 1e5).into();
+        }
+        own.insert("seconds".into(), seconds);
+        self.write(run, "train", &window, own)
     }
 }
 
@@ -49,27 +91,67 @@ impl Hook for JsonLog {
         super::PRIORITY
     }
 
-    fn before_train_epoch(&mut self, _: &mut RunState) -> Result<()> {
-        self.window_start = Instant::now();
+    fn before_run(&mut self, _: &mut RunState) -> Result<()> {
+        let mut file = fs_err::OpenOptions::new()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(self.work_dir.join(LOG_FILE))?;
+        let mut kept = Vec::new();
+        (&mut file).take(self.state.bytes).read_to_end(&mut kept)?;
+        kept.truncate(kept.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+        self.state.bytes = kept.len() as u64;
+        file.set_len(self.state.bytes)?;
+        let mut events = Events::create(&self.work_dir, now())?;
+        for line in
+            kept.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
+        {
+            events.add(&line)?;
+        }
+        self.files = Some((file, events));
         Ok(())
     }
 
     fn before_train_step(&mut self, run: &mut RunState) -> Result<()> {
-        self.lr = run.optimizer().lr();
+        for (index, (phase, optimizer)) in run.optimizers().enumerate() {
+            self.state.rates.insert(
+                if index == 0 { "lr".into() } else { format!("{phase}.lr") },
+                optimizer.lr().into(),
+            );
+        }
         Ok(())
     }
 
     fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
-        self.window.absorb(run.step_summary());
+        self.state.window.absorb(run.step_summary());
+        self.state.time.absorb(run.step_time());
         if run.step().is_multiple_of(self.every) { self.write_window(run) } else { Ok(()) }
     }
 
     fn after_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
-        if self.window.samples() > 0 { self.write_window(run) } else { Ok(()) }
+        self.write_window(run)
+    }
+
+    fn before_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        self.write_window(run)
     }
 
     fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
         let summary = run.epoch_summary();
-        self.write(json!({"mode": "val", "step": run.step(), "epoch": run.epoch(), "count": summary.samples()}), summary)
+        self.write(
+            run,
+            "val",
+            summary,
+            Map::from_iter([("count".into(), summary.samples().into())]),
+        )
+    }
+
+    fn on_save(&mut self, _: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
+        checkpoint.put(KEY, &self.state)
+    }
+
+    fn on_load(&mut self, _: &mut RunState, checkpoint: &Checkpoint) -> Result<()> {
+        self.state = checkpoint.get(KEY)?.unwrap_or_default();
+        Ok(())
     }
 }

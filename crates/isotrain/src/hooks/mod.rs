@@ -1,10 +1,17 @@
-//! The hooks that a runner adds by itself, on rank 0.
+//! Built-in hooks. A runner adds its log and its progress display by itself.
 
+mod early_stopping;
+mod ema;
 mod json_log;
 mod progress;
+mod scheduler;
+mod tensorboard;
 
+pub use early_stopping::EarlyStopping;
+pub use ema::Ema;
 pub(crate) use json_log::JsonLog;
 pub(crate) use progress::Progress;
+pub use scheduler::Scheduler;
 
-/// Late, so that they show what other hooks have done.
+/// Of the log and the progress display: late, so that they show what other hooks have done.
 const PRIORITY: u8 = 90;

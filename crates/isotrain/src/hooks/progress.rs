@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{Hook, Result, RunState, Summary};
+use crate::{Hook, Result, RunState, Summary, TimeSplit};
 
 const BAR_EVERY: Duration = Duration::from_millis(250);
+/// Training time after which it is fair to say what holds a run back.
+const JUDGE_AFTER_SECONDS: f64 = 10.0;
 const LINE_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) struct Progress {
@@ -17,7 +19,10 @@ pub(crate) struct Progress {
     /// The training steps since the last display, and when that was.
     recent: Summary,
     shown: Instant,
-    epoch_start: Instant,
+    /// The samples and seconds of this epoch's training, and the run's time, since the program began.
+    epoch: (usize, f64),
+    time: TimeSplit,
+    has_warned: bool,
 }
 
 impl Progress {
@@ -27,7 +32,15 @@ impl Progress {
         let bar = ProgressBar::no_length()
             .with_style(style.expect("a valid template").progress_chars("━╸─"));
         let now = Instant::now();
-        Self { bar, start: (now, 0), recent: Summary::default(), shown: now, epoch_start: now }
+        Self {
+            bar,
+            start: (now, 0),
+            recent: Summary::default(),
+            shown: now,
+            epoch: (0, 0.0),
+            time: TimeSplit::default(),
+            has_warned: false,
+        }
     }
 
     fn print(&self, line: &str) {
@@ -56,6 +69,7 @@ impl Progress {
                 run.max_steps()
             ));
         }
+        self.bar.set_prefix(epoch(run));
         self.bar.set_message(status);
     }
 }
@@ -64,8 +78,8 @@ fn epoch(run: &RunState) -> String {
     format!("epoch {}/{}", run.epoch(), run.max_epochs())
 }
 
-fn speed(summary: &Summary, since: Instant) -> String {
-    match summary.samples() as f64 / since.elapsed().as_secs_f64() {
+fn speed((samples, seconds): (usize, f64)) -> String {
+    match samples as f64 / seconds {
         slow if slow < 100.0 => format!("{slow:.1} samples/s"),
         fast => format!("{fast:.0} samples/s"),
     }
@@ -87,24 +101,40 @@ impl Hook for Progress {
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {
         self.start = (Instant::now(), run.step());
         self.bar.set_length(run.max_steps());
+        self.bar.set_position(run.step());
         Ok(())
     }
 
-    fn before_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
-        (self.epoch_start, self.shown, self.recent) =
-            (Instant::now(), Instant::now(), Summary::default());
-        self.bar.set_prefix(epoch(run));
+    fn after_run(&mut self, run: &mut RunState) -> Result<()> {
+        if run.step() > self.start.1 {
+            self.print(&format!("time in training: {}", self.time));
+        }
+        Ok(())
+    }
+
+    fn before_train_epoch(&mut self, _: &mut RunState) -> Result<()> {
+        (self.epoch, self.shown, self.recent) = ((0, 0.0), Instant::now(), Summary::default());
         Ok(())
     }
 
     fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
         self.recent.absorb(run.step_summary());
+        self.epoch =
+            (self.epoch.0 + run.step_summary().samples(), self.epoch.1 + run.step_time().seconds());
+        self.time.absorb(run.step_time());
+        if !self.has_warned
+            && self.time.seconds() > JUDGE_AFTER_SECONDS
+            && let Some(verdict) = self.time.bottleneck(&run.shards())
+        {
+            self.has_warned = true;
+            self.print(&format!("warning: {verdict}"));
+        }
         self.bar.set_position(run.step());
-        if self.is_due() || (run.step_in_epoch() == 1 && !self.bar.is_hidden()) {
+        if self.is_due() || (run.step() == self.start.1 + 1 && !self.bar.is_hidden()) {
             let recent = std::mem::take(&mut self.recent);
             self.show(
                 run,
-                format!("{} left  {}  {recent}", self.time_left(run), speed(&recent, self.shown)),
+                format!("{} left  {}  {recent}", self.time_left(run), speed(self.epoch)),
             );
         }
         Ok(())
@@ -115,7 +145,7 @@ impl Hook for Progress {
         self.print(&format!(
             "{}  train  {summary}  {}  {left} left",
             epoch(run),
-            speed(summary, self.epoch_start)
+            speed(self.epoch)
         ));
         Ok(())
     }

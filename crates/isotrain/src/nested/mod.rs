@@ -1,9 +1,11 @@
-//! Batches of any structure: how they are cut into shards and moved to a device.
+//! Batches of any structure: how they are cut into shards, moved, converted and reduced.
 //!
 //! Tuples, `Vec`s, maps and `Option`s of tensors are [`Nested`], and so is the dynamic [`Value`].
 //! Implement the trait to use a struct of your own as a batch.
 
 mod containers;
+mod convert;
+mod reduce;
 mod value;
 
 use std::ops::Range;
@@ -14,6 +16,7 @@ use tch::{Device, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use containers::PerSample;
+pub use convert::{HostArray, to_cpu};
 pub use value::Value;
 pub(crate) use value::scalar;
 

@@ -14,6 +14,7 @@ pub enum Value {
     Int(i64),
     Float(f64),
     Text(String),
+    Array(super::HostArray),
     List(Vec<Value>),
     Tuple(Vec<Value>),
     Map(IndexMap<String, Value>),
@@ -48,6 +49,7 @@ impl Nested for Value {
     fn rebuild(&self, visitor: &mut dyn Visitor) -> Result<Self> {
         Ok(match self {
             Self::None => Self::None,
+            Self::Array(array) => Self::Array(array.clone()),
             Self::Tensor(tensor) => Self::Tensor(tensor.rebuild(visitor)?),
             Self::Int(number) => Self::Int(*number),
             Self::Float(number) => Self::Float(*number),

@@ -1,24 +1,34 @@
-//! Optimizers over the flat buckets of [`Parameters`].
+//! Optimizers over the flat buckets of [`Parameters`], and schedules for their settings.
 
+mod adam;
+mod groups;
+mod schedule;
 mod sgd;
 mod state;
 
+pub use adam::Adam;
+pub use groups::ParamGroups;
+pub use schedule::{Curve, Schedule, Warmup, WarmupShape};
 pub use sgd::Sgd;
-use tch::Device;
 
-use crate::variables::Run;
-use crate::{NamedTensors, Parameters, Result};
+use crate::{Error, NamedTensors, Parameters, Result};
 
 /// Updates parameters from their gradient. Every rank makes the same update.
 pub trait Optimizer {
     /// Updates the parameters that the last phase used, and leaves the others and their state alone.
     fn step(&mut self, parameters: &Parameters) -> Result<()>;
 
-    /// The learning rate.
+    /// The learning rate, before any group's multiplier.
     fn lr(&self) -> f64;
 
     /// Sets the learning rate for the steps to come.
     fn set_lr(&mut self, lr: f64);
+
+    /// The momentum, which for Adam is the first beta.
+    fn momentum(&self) -> f64;
+
+    /// Sets the momentum for the steps to come.
+    fn set_momentum(&mut self, momentum: f64);
 
     /// A copy of what the optimizer has accumulated, for [`save_tensors`](crate::files::save_tensors).
     ///
@@ -27,23 +37,46 @@ pub trait Optimizer {
 
     /// Continues from `state`. If that does not fit `parameters`, nothing is changed.
     fn load_state(&mut self, parameters: &Parameters, state: &NamedTensors) -> Result<()>;
+
+    /// The settings in words. A run refuses to resume if they have changed.
+    fn describe(&self) -> String;
 }
 
-/// On the CPU, the several operations of an update run on pieces that stay in the core's cache.
-const PIECE: i64 = 1 << 15;
-
-/// The parts of the buckets that the last phase left a gradient for.
-fn pieces_to_update(parameters: &Parameters) -> Vec<Run> {
-    let Some(gradient) = parameters.gradient() else { return Vec::new() };
-    let runs = parameters.layout().runs(|slot| gradient.used[slot]);
-    if parameters.layout().device != Device::Cpu {
-        return runs;
+fn check_not_negative(optimizer: &str, settings: &[(&str, f64)]) -> Result<()> {
+    match settings.iter().find(|(_, value)| !(*value >= 0.0 && value.is_finite())) {
+        Some((name, value)) => {
+            Err(Error::Setting(format!("{optimizer}'s {name} must be 0 or more, not {value}")))
+        }
+        None => Ok(()),
     }
-    let cut = |Run { bucket, elements }: Run| {
-        let end = elements.end;
-        elements
-            .step_by(PIECE as usize)
-            .map(move |start| Run { bucket, elements: start..end.min(start + PIECE) })
-    };
-    runs.into_iter().flat_map(cut).collect()
 }
+
+/// The methods that only pass through to the fields `lr`, `state` and the named momentum.
+macro_rules! common_methods {
+    ($momentum:ident) => {
+        fn lr(&self) -> f64 {
+            self.lr
+        }
+
+        fn set_lr(&mut self, lr: f64) {
+            self.lr = lr;
+        }
+
+        fn momentum(&self) -> f64 {
+            self.$momentum
+        }
+
+        fn set_momentum(&mut self, momentum: f64) {
+            self.$momentum = momentum;
+        }
+
+        fn state(&self) -> Result<NamedTensors> {
+            self.state.save()
+        }
+
+        fn load_state(&mut self, parameters: &Parameters, state: &NamedTensors) -> Result<()> {
+            self.state.load(parameters, state)
+        }
+    };
+}
+use common_methods;

@@ -7,7 +7,7 @@ use crate::variables::Description;
 use crate::{Error, ProcessGroup, Result};
 
 /// Every rank's `value`, in rank order.
-pub(super) fn exchange<T: Serialize + DeserializeOwned>(
+pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
     group: &ProcessGroup,
     value: &T,
 ) -> Result<Vec<T>> {
@@ -29,10 +29,7 @@ pub(super) fn exchange<T: Serialize + DeserializeOwned>(
 pub(crate) fn agree(group: &ProcessGroup, subject: &str, ours: &Description) -> Result<()> {
     let all = exchange(group, ours)?;
     for (rank, theirs) in all.iter().enumerate() {
-        let differs = |name: &&String| all[0].get(*name) != theirs.get(*name);
-        if let Some(name) = all[0].keys().chain(theirs.keys()).filter(differs).min() {
-            let [first, other] =
-                [&all[0], theirs].map(|entries| entries.get(name).map_or("missing", |entry| entry));
+        if let Some((name, first, other)) = differences(&all[0], theirs).into_iter().next() {
             return Err(Error::invalid(format!(
                 "the ranks' {subject} differ: `{name}` is {first} on rank 0, but {other} on rank {rank}"
             )));
@@ -55,4 +52,19 @@ pub(super) fn same_batch(group: &ProcessGroup, samples: usize, checksum: u64) ->
         "the batch of rank {rank} has {difference}\n\
          hint: give every rank the same global batch; each takes its own shards from it"
     )))
+}
+
+/// Stands for the entry that one side lacks.
+pub(crate) const MISSING: &str = "missing";
+
+/// Each name whose entries differ, in order, with both entries.
+pub(crate) fn differences<'a>(
+    left: &'a Description,
+    right: &'a Description,
+) -> Vec<(&'a str, &'a str, &'a str)> {
+    let entry = |side: &'a Description, name: &str| side.get(name).map_or(MISSING, String::as_str);
+    let names: std::collections::BTreeSet<_> = left.keys().chain(right.keys()).collect();
+    let entries =
+        names.into_iter().map(|name| (name.as_str(), entry(left, name), entry(right, name)));
+    entries.filter(|(_, left, right)| left != right).collect()
 }

@@ -20,15 +20,22 @@ impl Buffers {
         Self { start: Flat::new(layout), kept: Flat::new(layout), live, has_kept: false }
     }
 
+    /// For training only: validation leaves alone buffers that the caller has swapped for a while.
+    pub fn bring_home(&mut self) -> Result<()> {
+        self.live.bring_home()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.start.layout().slots.iter().flat_map(|slot| slot.names.clone()).collect()
+    }
+
     pub fn begin_phase(&mut self) -> Result<()> {
         self.has_kept = false;
-        self.live.bring_home()?;
         self.start.copy_from(&self.live.values)
     }
 
     /// Undoes a shard's changes, after noting them if they are to `keep`.
     pub fn end_shard(&mut self, keep: bool) -> Result<()> {
-        self.live.bring_home()?;
         if keep {
             self.kept.copy_from(&self.live.values)?;
             self.has_kept = true;
@@ -42,7 +49,6 @@ impl Buffers {
 
     /// Gives every rank the buffers of rank 0, which runs shard 0.
     pub fn broadcast(&mut self, group: &ProcessGroup) -> Result<()> {
-        self.live.bring_home()?;
         self.live.values.broadcast(group)
     }
 

@@ -1,32 +1,37 @@
 //! The data-parallel wrapper.
 //!
-//! A `replica` runs a phase on this rank's shards. It adds their `gradients` along the fixed tree
+//! A `replica` runs a `phase` on this rank's shards. It adds their `gradients` along the fixed tree
 //! and keeps their `buffers` apart, and the ranks then exchange `reports` of what each shard found.
 
 mod agreement;
 mod buffers;
 mod gradients;
 mod options;
+mod outputs;
+mod phase;
 mod replica;
 mod reports;
+mod scaler;
 
 use std::path::Path;
 
 use tch::Tensor;
 use tch::nn::{ModuleT, VarStore};
 
-pub(crate) use agreement::agree;
-pub use options::{ParallelOptions, Phase};
+pub(crate) use agreement::{MISSING, agree, differences, exchange};
+pub use options::{NonFinite, ParallelOptions, Phase};
+pub use outputs::Outputs;
 pub(crate) use replica::Replica;
+pub(crate) use scaler::Scaler;
 
-use crate::data::ShardBatch;
+use crate::data::{Loader, ShardBatch};
 use crate::{Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, Summary, nested};
 
 /// A model that is trained by all ranks together, to bits that do not depend on their number.
 ///
 /// Wrapping checks that all ranks have the same variables, gives them rank 0's values, and moves
-/// them into flat memory. The `VarStore` and the model stay usable, and see every update. Add all
-/// variables first: later ones are not trained.
+/// them into flat memory. The `VarStore` and the model stay usable, and see every update. It must hold
+/// every variable that the model trains or changes, from the start.
 ///
 /// Every rank must make the same calls. Steps reseed libtorch's generator, and leave it the same
 /// on all ranks.
@@ -93,6 +98,7 @@ impl<M: ModuleT> DataParallel<M> {
     pub fn forward(&self, inputs: &Tensor) -> Result<Tensor> {
         let inputs = nested::to_device(inputs, self.replica.device)?;
         let _no_grad = tch::no_grad_guard();
+        let _autocast = isotrain_torch::Autocast::enter(self.replica.options.precision);
         Ok(self.model.forward_t(&inputs, false))
     }
 }
@@ -130,7 +136,19 @@ impl<M: Model> DataParallel<M> {
 
     /// Like [`val_step`](Self::val_step), for a batch that a loader has already cut.
     pub fn val_shards(&mut self, shards: &[ShardBatch<M::Batch>]) -> Result<Summary> {
-        self.replica.validate(&self.model, shards)
+        self.replica.validate(&self.model, shards, None)
+    }
+
+    /// Validates on all of a loader's samples. Only rank 0 gets the outputs.
+    pub fn evaluate(&mut self, loader: &Loader<M::Batch>) -> Result<(Summary, Outputs)>
+    where
+        M::Batch: Send + 'static,
+    {
+        let (mut summary, mut outputs) = (Summary::default(), Outputs::default());
+        for batch in loader.epoch(self.shards(), 0) {
+            summary.absorb(&self.replica.validate(&self.model, &batch?, Some(&mut outputs))?);
+        }
+        Ok((summary, outputs))
     }
 
     /// This rank's shards of a global batch, without empty ones.

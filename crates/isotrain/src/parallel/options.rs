@@ -1,12 +1,28 @@
+use isotrain_torch::Precision;
+use serde::{Deserialize, Serialize};
+
+/// What all ranks do when a loss or a gradient is NaN or infinite. Either way the shard is named.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NonFinite {
+    /// Fail with [`Error::NonFinite`](crate::Error::NonFinite).
+    #[default]
+    Stop,
+    /// Leave the parameters and buffers as they were, and go on, up to 30 times in a row.
+    Skip,
+}
+
 /// The settings of a [`DataParallel`](crate::DataParallel) model. All ranks must give the same.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ParallelOptions {
     pub(crate) shards: usize,
-    pub(crate) seed: u64,
+    pub(crate) seed: Option<u64>,
     pub(crate) threads: usize,
     pub(crate) broadcast_buffers: bool,
     pub(crate) bucket_cap_mb: f64,
     pub(crate) dim: usize,
+    pub(crate) precision: Precision,
+    pub(crate) non_finite: NonFinite,
 }
 
 impl ParallelOptions {
@@ -14,12 +30,23 @@ impl ParallelOptions {
     ///
     /// A shard is what one GPU would be in PyTorch DDP. Their number is part of the result.
     pub fn new(shards: usize) -> Self {
-        Self { shards, seed: 0, threads: 1, broadcast_buffers: true, bucket_cap_mb: 25.0, dim: 0 }
+        Self {
+            shards,
+            seed: None,
+            threads: 1,
+            broadcast_buffers: true,
+            bucket_cap_mb: 25.0,
+            dim: 0,
+            precision: Precision::Full,
+            non_finite: NonFinite::Stop,
+        }
     }
 
-    /// Seeds dropout and the other draws in a step. The default is 0.
+    /// Seeds dropout and the other draws in a step.
+    ///
+    /// By default the seed is drawn from rank 0's generator, and so follows `tch::manual_seed`.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed: Some(seed), ..self }
     }
 
     /// Sets libtorch's threads on each rank, which change its rounding. The default is 1.
@@ -33,6 +60,17 @@ impl ParallelOptions {
     /// depend on the number of ranks.
     pub fn broadcast_buffers(self, broadcast_buffers: bool) -> Self {
         Self { broadcast_buffers, ..self }
+    }
+
+    /// Sets mixed precision for the forward pass. With fp16 the loss is scaled as in PyTorch, and
+    /// a phase whose gradient overflows is skipped.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Sets what happens on a loss or gradient that is not finite. The default is to stop.
+    pub fn on_non_finite(self, non_finite: NonFinite) -> Self {
+        Self { non_finite, ..self }
     }
 
     /// Sets the most MiB in a flat bucket of variables. The default is 25.

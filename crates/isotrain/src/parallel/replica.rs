@@ -1,21 +1,23 @@
-//! One rank's copy of the variables, and how a phase runs on them.
+//! One rank's copy of the variables, its position in the run, and validation.
 
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
-use tch::nn::VarStore;
-use tch::{Device, Tensor};
+use isotrain_torch::{Autocast, Precision};
+use tch::nn::{VarStore, Variables};
+use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::buffers::Buffers;
-use super::gradients::GradientTree;
+
 use super::reports::{RankReport, ShardReport};
-use super::{ParallelOptions, Phase, agree};
+use super::{Outputs, ParallelOptions, Scaler, agree, exchange};
 use crate::data::ShardBatch;
-use crate::summary::divisor;
-use crate::variables::{Flat, Housed, Inventory};
+
+use crate::variables::{Description, Flat, Housed, Inventory};
 use crate::{
-    Error, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, StepInfo, StepOutput,
-    Summary, files, nested,
+    Error, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, StepInfo, Summary, files,
+    nested,
 };
 
 #[derive(Debug)]
@@ -26,20 +28,24 @@ pub(crate) struct Replica {
     pub device: Device,
     pub parameters: Parameters,
     pub weights: NamedTensors,
-    buffers: Buffers,
-    spare_gradients: Vec<Flat>,
+    store: Arc<Mutex<Variables>>,
+    seed: u64,
+    pub(super) skips_in_a_row: u32,
+    pub scaler: Option<Scaler>,
+    pub(super) buffers: Buffers,
+    pub(super) spare_gradients: Vec<Flat>,
     step: u64,
     /// How many phases, and how many validation batches, have run since the last finished step.
-    phases: u64,
+    pub(super) phases: u64,
     val_batches: u64,
 }
 
 /// A shard's number, and its batch if it has samples.
-type Turn<'b, B> = (usize, Option<&'b ShardBatch<B>>);
+pub(super) type Turn<'b, B> = (usize, Option<&'b ShardBatch<B>>);
 
 /// Keeps the seeds of different uses of libtorch's generator apart.
 #[derive(Clone, Copy)]
-enum Draws {
+pub(super) enum Draws {
     Phase(u64, usize),
     Validation(u64, usize),
     /// Whatever the caller draws between these numbers of phases and validation batches.
@@ -78,11 +84,14 @@ impl Replica {
                 .collect(),
         )?;
         if !options.broadcast_buffers && group.rank() == 0 {
-            tracing::warn!(
-                "broadcast_buffers is off, so the result may depend on the number of ranks"
+            crate::notice::warn(
+                "broadcast_buffers is off, so the result may depend on the number of ranks",
             );
         }
 
+        let drawn =
+            Tensor::f_randint(i64::MAX, [], (Kind::Int64, Device::Cpu))?.f_int64_value(&[])?;
+        let seed = options.seed.unwrap_or(exchange(group, &drawn)?[0] as u64);
         let device = inventory.device().unwrap_or(vs.device());
         let cap = (options.bucket_cap_mb * f64::from(1 << 20)) as usize;
         let mut parameters = Parameters::new(Housed::new(inventory.parameters, cap, device)?);
@@ -92,12 +101,16 @@ impl Replica {
         let replica = Self {
             group: group.clone(),
             shards,
+            scaler: (options.precision == Precision::Fp16).then(Scaler::default),
             options,
             device,
             parameters,
             weights: inventory.all,
+            store: Arc::clone(&vs.variables_),
+            seed,
             buffers,
             spare_gradients: Vec::new(),
+            skips_in_a_row: 0,
             step: 0,
             phases: 0,
             val_batches: 0,
@@ -115,84 +128,83 @@ impl Replica {
         self.seed_between();
     }
 
+    /// Gives every rank rank 0's buffers, if training does not.
+    pub fn share_buffers(&mut self) -> Result<()> {
+        if self.options.broadcast_buffers { Ok(()) } else { self.buffers.broadcast(&self.group) }
+    }
+
+    /// The settings that decide the result, apart from the number of shards.
+    pub fn describe(&self) -> Description {
+        let ParallelOptions { threads, broadcast_buffers, bucket_cap_mb, precision, .. } =
+            &self.options;
+        let frozen = self.parameters.iter().filter(|(_, tensor)| !tensor.requires_grad()).count();
+        let entries = [
+            ("seed", self.seed.to_string()),
+            ("threads", threads.to_string()),
+            ("broadcast_buffers", broadcast_buffers.to_string()),
+            ("bucket_cap_mb", bucket_cap_mb.to_string()),
+            ("precision", serde_json::json!(precision).as_str().unwrap_or_default().into()),
+            ("frozen parameters", frozen.to_string()),
+        ];
+        entries.into_iter().map(|(name, value)| (name.into(), value)).collect()
+    }
+
+    pub fn buffer_names(&self) -> Vec<String> {
+        self.buffers.names()
+    }
+
+    /// A variable that came later would get a gradient from this rank's shards alone.
+    pub(super) fn check_inventory(&self) -> Result<()> {
+        let store =
+            self.store.lock().map_err(|_| Error::invalid("the VarStore's lock is poisoned"))?;
+        let grown = store.named_variables.len() > self.weights.len();
+        match store
+            .named_variables
+            .keys()
+            .filter(|name| grown && !self.weights.contains_key(*name))
+            .min()
+        {
+            Some(name) => Err(Error::invalid(format!(
+                "variable `{name}` was added after the model was wrapped: add all variables first"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    fn check_ranks_are_equal(&self) -> Result<()> {
+        let hash = |(name, tensor): (&str, &Tensor)| {
+            Ok((name.into(), format!("{:016x}", nested::checksum(tensor)?)))
+        };
+        let hashes = self
+            .parameters
+            .iter()
+            .filter(|_| self.group.world_size() > 1)
+            .map(hash)
+            .collect::<Result<_>>()?;
+        agree(&self.group, "weights", &hashes).map_err(|error| match error {
+            Error::Invalid(difference) => Error::invalid(format!("{difference} (as checksums)\nhint: every rank must make the same updates, and all variables must be in the wrapped VarStore")),
+            other => other,
+        })
+    }
+
     pub fn save(&self, path: &Path) -> Result<()> {
+        self.check_inventory()?;
+        self.check_ranks_are_equal()?;
         if self.group.rank() == 0 {
             files::save_tensors(path, &self.weights)?;
         }
         Ok(self.group.barrier()?)
     }
 
-    pub fn train<M: Model>(
-        &mut self,
-        model: &M,
-        phase: &Phase,
-        batches: &[ShardBatch<M::Batch>],
-    ) -> Result<Summary> {
-        self.parameters.housed.bring_home()?;
-        let mut spare = std::mem::take(&mut self.spare_gradients);
-        spare.extend(self.parameters.clear_gradient()?);
-        let mut tree = GradientTree::new(self.shards, self.parameters.layout(), spare);
-        let mut reports = Vec::new();
-        let resting = Resting::outside(phase, &self.parameters)?;
-        self.buffers.begin_phase()?;
-        for (shard, batch) in self.line_up(batches)? {
-            let report = batch.map(|batch| self.train_shard(model, phase, batch)).transpose()?;
-            reports.push(report.unwrap_or_default());
-            tree.add(shard, self.parameters.take_grads()?)?;
-        }
-        self.buffers.end_phase()?;
-        drop(resting);
-
-        let position = format!("phase `{}` of step {}", phase.name, self.step + 1);
-        let totals =
-            RankReport { position, used: tree.used(), shards: reports }.total(&self.group)?;
-        let (gradient, spare) =
-            tree.finish(&self.group, totals.used, divisor(totals.denominator))?;
-        self.parameters.set_gradient(gradient)?;
-        self.spare_gradients = spare;
-        if self.options.broadcast_buffers {
-            self.buffers.broadcast(&self.group)?;
-        }
-        self.phases += 1;
-        self.seed_between();
-        Ok(totals.summary)
-    }
-
-    fn train_shard<M: Model>(
-        &mut self,
-        model: &M,
-        phase: &Phase,
-        batch: &ShardBatch<M::Batch>,
-    ) -> Result<ShardReport> {
-        let (shard, samples) = (batch.shard, batch.indices.len());
-        let info = StepInfo { step: self.step, phase: &phase.name, shard, samples };
-        let data = nested::to_device(&batch.data, self.device)?;
-        self.seed(Draws::Phase(self.phases, shard));
-        let report = tch::with_grad(|| {
-            let output = model.train_step(&data, &info)?;
-            let report = ShardReport::new(&output, samples)?;
-            backward(output).map(|()| report)
-        })?;
-        if samples == 1
-            && let Some(variance) = self.buffers.spoiled_variance()?
-        {
-            return Err(Error::Setting(format!(
-                "shard {shard} has one sample, and batch norm needs more than one value a channel for `{variance}`\n\
-                 hint: raise train.batch_size or lower train.shards, so that every shard has two samples"
-            )));
-        }
-        self.buffers.end_shard(shard == self.shards.local().start)?;
-        Ok(report)
-    }
-
+    /// Gathers the steps' outputs into `outputs` on rank 0, if all ranks pass it.
     pub fn validate<M: Model>(
         &mut self,
         model: &M,
         batches: &[ShardBatch<M::Batch>],
+        outputs: Option<&mut Outputs>,
     ) -> Result<Summary> {
-        if !self.options.broadcast_buffers {
-            self.buffers.broadcast(&self.group)?;
-        }
+        self.share_buffers()?;
+        let mut local_outputs = Vec::new();
         let _no_grad = tch::no_grad_guard();
         let mut reports = Vec::new();
         self.buffers.begin_phase()?;
@@ -205,16 +217,20 @@ impl Replica {
                 StepInfo { step: self.step, phase: "val", shard, samples: batch.indices.len() };
             let data = nested::to_device(&batch.data, self.device)?;
             self.seed(Draws::Validation(self.val_batches, shard));
-            reports.push(ShardReport::new(&model.val_step(&data, &info)?, info.samples)?);
+            let _autocast = Autocast::enter(self.options.precision);
+            let output = model.val_step(&data, &info)?;
+            reports.push(ShardReport::new(&output, info.samples)?);
+            local_outputs.push(output.outputs);
             self.buffers.end_shard(false)?;
         }
+        outputs.map(|outputs| outputs.gather(&self.group, &local_outputs)).transpose()?;
         self.val_batches += 1;
         self.seed_between();
         let position = format!("validation batch {} after step {}", self.val_batches, self.step);
         Ok(RankReport { position, used: Vec::new(), shards: reports }.total(&self.group)?.summary)
     }
 
-    fn line_up<'b, B>(&self, batches: &'b [ShardBatch<B>]) -> Result<Vec<Turn<'b, B>>> {
+    pub(super) fn line_up<'b, B>(&self, batches: &'b [ShardBatch<B>]) -> Result<Vec<Turn<'b, B>>> {
         let mut rest = batches.iter().filter(|batch| !batch.indices.is_empty()).peekable();
         let lined_up = self
             .shards
@@ -233,63 +249,18 @@ impl Replica {
     }
 
     /// Without this the generator would be left as the rank's last shard had it.
-    fn seed_between(&self) {
+    pub(super) fn seed_between(&self) {
         self.seed(Draws::Between(self.phases, self.val_batches));
     }
 
-    fn seed(&self, draws: Draws) {
+    pub(super) fn seed(&self, draws: Draws) {
         let [kind, first, second] = match draws {
             Draws::Phase(phase, shard) => [0, phase, shard as u64],
             Draws::Validation(batch, shard) => [1, batch, shard as u64],
             Draws::Between(phases, val_batches) => [2, phases, val_batches],
         };
         // A hash, since the CPU generator ignores a seed's high 32 bits.
-        let key = [self.options.seed, self.step, kind, first, second].map(u64::to_le_bytes);
+        let key = [self.seed, self.step, kind, first, second].map(u64::to_le_bytes);
         tch::manual_seed(xxh3_64(key.as_flattened()) as i64);
-    }
-}
-
-fn backward(output: StepOutput) -> Result<()> {
-    let loss = output.loss.ok_or_else(|| Error::invalid("a training step must return a loss"))?;
-    match output.loss_scale {
-        // A constant, or a mean of nothing: this shard adds zero.
-        scale if scale == 0.0 || !loss.requires_grad() => Ok(()),
-        1.0 => Ok(loss.f_backward()?),
-        scale => Ok(loss.f_mul_scalar(scale)?.f_backward()?),
-    }
-}
-
-/// Parameters that need no gradient while this value lives.
-struct Resting(Vec<Tensor>);
-
-impl Resting {
-    fn outside(phase: &Phase, parameters: &Parameters) -> Result<Self> {
-        let mut resting = Self(Vec::new());
-        let Some(prefixes) = &phase.prefixes else { return Ok(resting) };
-        let slots = &parameters.layout().slots;
-        let matches =
-            |names: &[String], prefix: &String| names.iter().any(|name| name.starts_with(prefix));
-        if let Some(prefix) =
-            prefixes.iter().find(|prefix| !slots.iter().any(|slot| matches(&slot.names, prefix)))
-        {
-            return Err(Error::Setting(format!(
-                "phase `{}` trains `{prefix}`, but no parameter's name starts so",
-                phase.name
-            )));
-        }
-        for (slot, tensor) in slots.iter().zip(&parameters.housed.tensors) {
-            if tensor.requires_grad() && !prefixes.iter().any(|prefix| matches(&slot.names, prefix))
-            {
-                resting.0.push(tensor.f_set_requires_grad(false)?);
-            }
-        }
-        Ok(resting)
-    }
-}
-
-impl Drop for Resting {
-    fn drop(&mut self) {
-        // Cannot fail for a tensor that needed a gradient before.
-        self.0.iter().for_each(|tensor| drop(tensor.f_set_requires_grad(true)));
     }
 }

@@ -16,6 +16,10 @@ pub(super) struct ShardReport {
 }
 
 impl ShardReport {
+    pub fn loss(&self) -> f64 {
+        self.means.get("loss").map_or(0.0, Mean::value)
+    }
+
     pub fn new(output: &StepOutput, samples: usize) -> Result<Self> {
         let denominator = output.denominator;
         if !(denominator >= 0.0 && denominator.is_finite()) {
@@ -83,7 +87,7 @@ impl RankReport {
         let samples = shards.iter().map(|shard| shard.samples).sum();
         let anywhere = |slot| ranks.iter().any(|rank| rank.used.get(slot) == Some(&true));
         Ok(Totals {
-            summary: Summary { samples, means: names.into_iter().map(total).collect() },
+            summary: Summary { samples, skipped: 0, means: names.into_iter().map(total).collect() },
             denominator: sum(&|shard| shard.denominator),
             used: (0..self.used.len()).map(anywhere).collect(),
         })

@@ -1,3 +1,4 @@
+use crate::checkpoint::Checkpoint;
 use crate::{Result, RunState};
 
 /// Code that a [`Runner`](crate::Runner) calls at fixed points, on every rank that added it.
@@ -5,6 +6,10 @@ use crate::{Result, RunState};
 /// Implement the points that you need. A run calls `before_run`; then for each epoch
 /// `before_train_epoch`, the two step points around each step, and `after_train_epoch`; then the
 /// same four for validation, if there is any; and last `after_run`, once the weights are saved.
+///
+/// A resumed run calls `on_load`, then `before_run`, and goes on from where the checkpoint was
+/// taken: in the middle of an epoch, `before_train_epoch` is not called again. An interrupted run
+/// does not reach `after_run`. Keep whatever decides the result in the checkpoint.
 ///
 /// An error ends the job at once, and no further point is called.
 ///
@@ -25,9 +30,24 @@ use crate::{Result, RunState};
 pub trait Hook {
     /// Lower numbers run first, and equal ones in the order in which they were added.
     ///
-    /// The default is 50. The built-in log and progress display have 90.
+    /// The default is 50. Schedulers have 10, and the log and the progress display 90.
     fn priority(&self) -> u8 {
         50
+    }
+
+    /// The settings in words, if they decide the result. Ranks and resumes must then agree on them.
+    fn describe(&self) -> Option<String> {
+        None
+    }
+
+    /// Adds the hook's state to a checkpoint. What rank 0 adds is written.
+    fn on_save(&mut self, run: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes the hook's state back. The weights and the optimizers are restored by then.
+    fn on_load(&mut self, run: &mut RunState, checkpoint: &Checkpoint) -> Result<()> {
+        Ok(())
     }
 
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {

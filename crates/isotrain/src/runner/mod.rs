@@ -1,17 +1,35 @@
-//! The training loop.
+//! The runner: how one is set up (here), its loop (`session`), and its way into and out of
+//! checkpoints (`resume`).
 
 mod hook;
+mod identity;
+mod resume;
+mod session;
 mod state;
+mod timing;
+mod update;
+mod work_dir;
+mod workflow;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use hook::Hook;
+pub(crate) use identity::Identity;
+pub(crate) use resume::copy_of;
 pub use state::{Mode, RunState};
+pub use timing::TimeSplit;
+pub use update::Update;
+pub use work_dir::{
+    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, WEIGHTS_FILE,
+};
+pub use workflow::Stage;
 
-use crate::data::{Batches, Loader, ShardBatch};
-use crate::hooks::{JsonLog, Progress};
-use crate::parallel::agree;
-use crate::{DataParallel, Error, Model, Optimizer, Phase, Result, Summary};
+use crate::checkpoint::Best;
+use crate::data::Loader;
+use crate::metrics::{Goal, Metric};
+use crate::variables::Description;
+use crate::{DataParallel, Model, Result, Summary};
 
 /// How long a run is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,7 +40,7 @@ pub enum Length {
     Steps(u64),
 }
 
-/// Trains a wrapped model on a loader's batches, validates after each epoch, and calls [`Hook`]s.
+/// Trains a wrapped model on a loader's batches, validates, saves, and calls [`Hook`]s.
 ///
 /// Every rank builds the same runner. Rank 0 shows the progress and writes the files.
 pub struct Runner<M: Model> {
@@ -31,15 +49,41 @@ pub struct Runner<M: Model> {
     train: Loader<M::Batch>,
     val: Option<Loader<M::Batch>>,
     hooks: Vec<Box<dyn Hook>>,
+    metrics: Vec<Box<dyn Metric>>,
+    options: Options,
+}
+
+struct Options {
+    workflow: Vec<Stage>,
     log_every: u64,
     progress: bool,
+    checkpoint_every: Option<u64>,
+    keep_last: usize,
+    goal: Option<Goal>,
+    time_limit: Option<Duration>,
+    allowed: identity::Allowed,
+    settings: Description,
+}
+
+/// A run that reached its end, or that a hook stopped.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Finished<M> {
+    /// The trained model.
+    pub net: DataParallel<M>,
+    /// The last validation.
+    pub validation: Option<Summary>,
+    /// The best one, with [`Runner::keep_best`].
+    pub best: Option<Best>,
 }
 
 impl<M: Model<Batch: Send + 'static>> Runner<M> {
-    /// A runner whose steps have one phase.
+    /// A runner whose steps begin with `update`, which may be just an optimizer.
+    ///
+    /// It counts its steps from 0, also for a model that has been trained before.
     pub fn new(
         net: DataParallel<M>,
-        optimizer: impl Optimizer + 'static,
+        update: impl Into<Update>,
         train: Loader<M::Batch>,
         length: Length,
     ) -> Self {
@@ -48,41 +92,56 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
             Length::Epochs(epochs) => epochs.saturating_mul(steps_per_epoch),
             Length::Steps(steps) => steps,
         };
-        let state = RunState::new(net.replica, Box::new(optimizer), steps_per_epoch, max_steps);
+        let options = Options {
+            workflow: vec![Stage::TrainEpochs(1), Stage::Validate],
+            log_every: 50,
+            progress: true,
+            checkpoint_every: None,
+            keep_last: 2,
+            goal: None,
+            time_limit: None,
+            allowed: identity::Allowed::default(),
+            settings: Description::new(),
+        };
+        let state = RunState::new(
+            net.replica,
+            std::any::type_name::<M>(),
+            update.into(),
+            steps_per_epoch,
+            max_steps,
+        );
         Self {
             model: net.model,
             state,
             train,
             val: None,
             hooks: Vec::new(),
-            log_every: 50,
-            progress: true,
+            metrics: Vec::new(),
+            options,
         }
     }
 
-    /// Validates on `val` after each epoch, and after the last step.
+    /// Adds a later phase to each step, on the same batch: a GAN's second.
+    pub fn then_update(mut self, update: Update) -> Self {
+        self.state.updates.push(update);
+        self
+    }
+
+    /// Validates on `val` as the workflow says, and after the last step.
     pub fn validate_on(mut self, val: Loader<M::Batch>) -> Self {
         self.val = Some(val);
         self
     }
 
-    /// Writes `log.jsonl` and `model.safetensors` to a folder, which is made if it is missing.
-    ///
-    /// The run fails at its start if either file exists.
-    pub fn work_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.state.work_dir = Some(folder.into());
+    /// Sets the stages that repeat. The default is one epoch, then validation.
+    pub fn workflow(mut self, stages: &[Stage]) -> Self {
+        self.options.workflow = stages.into();
         self
     }
 
-    /// Sets how many steps a line of `log.jsonl` covers. The default is 50.
-    pub fn log_every(mut self, steps: u64) -> Self {
-        self.log_every = steps;
-        self
-    }
-
-    /// Sets whether progress is shown on standard error, as it is by default.
-    pub fn progress(mut self, show: bool) -> Self {
-        self.progress = show;
+    /// Adds a metric over each validation's outputs. All ranks must add the same ones.
+    pub fn metric(mut self, metric: impl Metric + 'static) -> Self {
+        self.metrics.push(Box::new(metric));
         self
     }
 
@@ -92,123 +151,85 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
         self
     }
 
-    /// Trains to the end, and returns the model with the last validation's summary.
-    pub fn run(mut self) -> Result<(DataParallel<M>, Option<Summary>)> {
-        self.prepare()?;
-        self.call(Hook::before_run)?;
-        let steps = self.state.step()..self.state.max_steps();
-        let mut batches = self.train.steps(self.state.replica.shards, steps);
-        while self.state.goes_on()? {
-            self.train_epoch(&mut batches)?;
-            self.validate()?;
-        }
-        if let Some(folder) = self.state.work_dir() {
-            self.state.replica.save(&folder.join(WEIGHTS_FILE))?;
-        }
-        self.call(Hook::after_run)?;
-        Ok((DataParallel { model: self.model, replica: self.state.replica }, self.state.validation))
+    /// Keeps the logs, the checkpoints and the weights in a folder, which is made if it is missing.
+    ///
+    /// If the folder holds this same run, it is resumed. If it holds another, the run is refused.
+    /// SIGINT, SIGTERM and SIGUSR1 then make the run save and return
+    /// [`Error::Interrupted`](crate::Error::Interrupted).
+    pub fn work_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.state.work_dir = Some(folder.into());
+        self
     }
 
-    fn prepare(&mut self) -> Result<()> {
-        let describe = |loader: &Loader<M::Batch>| {
-            let (samples, contents, options) =
-                (loader.samples(), loader.fingerprint(), loader.options());
-            let order = if options.shuffle {
-                format!("shuffled by seed {}", options.seed)
-            } else {
-                "in order".into()
-            };
-            let batches = format!("{} batches of {}", loader.steps_per_epoch(), options.batch_size);
-            format!("{samples} samples (fingerprint {contents:x}) in {batches}, {order}")
-        };
-        let mut job = vec![
-            ("length", format!("{} steps", self.state.max_steps())),
-            ("training data", describe(&self.train)),
-        ];
-        job.extend(self.val.as_ref().map(|val| ("validation data", describe(val))));
-        agree(
-            self.state.group(),
-            "runs",
-            &job.into_iter().map(|(name, value)| (name.into(), value)).collect(),
-        )?;
-
-        if self.log_every == 0 {
-            return Err(Error::Setting("log_every must be at least 1".into()));
-        }
-        if self.state.group().rank() == 0 {
-            if let Some(folder) = self.state.work_dir() {
-                if let Some(taken) =
-                    [WEIGHTS_FILE, LOG_FILE].iter().find(|name| folder.join(name).exists())
-                {
-                    let folder = folder.display();
-                    return Err(Error::Setting(format!(
-                        "{folder} already holds a run ({taken})\nhint: choose another folder, or remove this one"
-                    )));
-                }
-                fs_err::create_dir_all(folder)?;
-                self.hooks.push(Box::new(JsonLog::create(&folder.join(LOG_FILE), self.log_every)?));
-            }
-            if self.progress {
-                self.hooks.push(Box::new(Progress::new()));
-            }
-        }
-        self.hooks.sort_by_key(|hook| hook.priority());
-        Ok(())
+    /// Saves once in this many steps. With `None`, the default, it saves after each epoch.
+    pub fn checkpoint_every(mut self, steps: impl Into<Option<u64>>) -> Self {
+        self.options.checkpoint_every = steps.into();
+        self
     }
 
-    fn train_epoch(&mut self, batches: &mut Batches<M::Batch>) -> Result<()> {
-        self.state.begin_train_epoch();
-        self.call(Hook::before_train_epoch)?;
-        for batch in batches {
-            self.train_step(&batch?)?;
-            if self.state.step_in_epoch() == self.state.steps_per_epoch()
-                || !self.state.goes_on()?
-            {
-                break;
-            }
-        }
-        self.call(Hook::after_train_epoch)
+    /// Sets how many of the newest checkpoints stay. The default is 2, in case one gets damaged.
+    pub fn keep_last(mut self, checkpoints: usize) -> Self {
+        self.options.keep_last = checkpoints;
+        self
     }
 
-    fn train_step(&mut self, batch: &[ShardBatch<M::Batch>]) -> Result<()> {
-        self.call(Hook::before_train_step)?;
-        let state = &mut self.state;
-        let summary = state.replica.train(&self.model, &Phase::default(), batch)?;
-        if !summary.loss().is_finite() {
-            let (loss, step) = (summary.loss(), state.step() + 1);
-            return Err(Error::invalid(format!(
-                "the loss is {loss} at step {step}\nhint: a lower learning rate may help"
-            )));
-        }
-        state.optimizer.step(&state.replica.parameters)?;
-        state.finish_step(summary);
-        self.call(Hook::after_train_step)
+    /// Also saves and keeps the checkpoint of the best validation, and its weights as a file.
+    pub fn keep_best(mut self, goal: Goal) -> Self {
+        self.options.goal = Some(goal);
+        self
     }
 
-    fn validate(&mut self) -> Result<()> {
-        let Some(val) = &self.val else { return Ok(()) };
-        let batches = val.epoch(self.state.replica.shards, 0);
-        self.state.begin_val_epoch(val.steps_per_epoch());
-        self.call(Hook::before_val_epoch)?;
-        for batch in batches {
-            self.call(Hook::before_val_step)?;
-            let summary = self.state.replica.validate(&self.model, &batch?)?;
-            self.state.finish_step(summary);
-            self.call(Hook::after_val_step)?;
-        }
-        self.state.validation = Some(self.state.epoch_summary().clone());
-        self.call(Hook::after_val_epoch)
+    /// Stops as on a signal, after the first step that ends this long after `run` was called.
+    pub fn time_limit(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        self.options.time_limit = limit.into();
+        self
+    }
+
+    /// Lets a run resume with another number of shards, which changes its bits.
+    pub fn allow_reshard(mut self, allow: bool) -> Self {
+        self.options.allowed.reshard = allow;
+        self
+    }
+
+    /// Lets a run resume on data that has changed, such as after a broken file was removed.
+    pub fn allow_new_data(mut self, allow: bool) -> Self {
+        self.options.allowed.new_data = allow;
+        self
+    }
+
+    /// Records a setting of your own that decides the result. A run resumes only if it is unchanged.
+    pub fn setting(mut self, name: &str, value: impl ToString) -> Self {
+        self.options.settings.insert(name.into(), value.to_string());
+        self
+    }
+
+    /// Sets data of your own that goes into every checkpoint.
+    pub fn metadata(mut self, metadata: serde_json::Value) -> Self {
+        self.state.metadata = metadata;
+        self
+    }
+
+    /// Sets how many steps a line of the log covers. The default is 50.
+    pub fn log_every(mut self, steps: u64) -> Self {
+        self.options.log_every = steps;
+        self
+    }
+
+    /// Sets whether progress is shown on standard error, as it is by default.
+    pub fn progress(mut self, show: bool) -> Self {
+        self.options.progress = show;
+        self
+    }
+
+    /// Trains to the end.
+    pub fn run(self) -> Result<Finished<M>> {
+        session::Session::begin(self)?.run()
     }
 
     fn call(
         &mut self,
-        point: fn(&mut (dyn Hook + 'static), &mut RunState) -> Result<()>,
+        mut point: impl FnMut(&mut (dyn Hook + 'static), &mut RunState) -> Result<()>,
     ) -> Result<()> {
         self.hooks.iter_mut().try_for_each(|hook| point(hook.as_mut(), &mut self.state))
     }
 }
-
-/// The file in a work folder that holds the last weights.
-pub const WEIGHTS_FILE: &str = "model.safetensors";
-/// The file in a work folder that holds the log.
-pub const LOG_FILE: &str = "log.jsonl";

@@ -1,7 +1,11 @@
 use std::path::{Path, PathBuf};
 
+use super::{TimeSplit, Update};
+use crate::checkpoint::Best;
 use crate::parallel::Replica;
-use crate::{NamedTensors, Optimizer, Parameters, ProcessGroup, ReduceOp, Result, Summary};
+use crate::{
+    LogBuffer, NamedTensors, Optimizer, Outputs, Parameters, ProcessGroup, Shards, Summary,
+};
 
 /// What a runner is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -12,44 +16,71 @@ pub enum Mode {
     Val,
 }
 
+/// A pass over the training or the validation data.
+#[derive(Default)]
+pub(super) struct Pass {
+    pub step: u64,
+    steps: u64,
+    pub summary: Summary,
+}
+
 /// What a [`Hook`](crate::Hook) can see and change of a run.
 pub struct RunState {
     pub(super) replica: Replica,
-    pub(super) optimizer: Box<dyn Optimizer>,
+    pub(super) updates: Vec<Update>,
     pub(super) work_dir: Option<PathBuf>,
-    pub(super) validation: Option<Summary>,
-    mode: Mode,
-    epoch: u64,
-    step_in_epoch: u64,
-    train_steps_per_epoch: u64,
-    val_steps_per_epoch: u64,
+    pub(super) metadata: serde_json::Value,
+    pub(super) started: u64,
+    model_name: &'static str,
     max_steps: u64,
-    step_summary: Summary,
-    epoch_summary: Summary,
-    stop: bool,
+
+    mode: Mode,
+    pub(super) epoch: u64,
+    pub(super) train: Pass,
+    pub(super) val: Pass,
+    pub(super) stop: bool,
+    is_extra_validation: bool,
+
+    pub(super) step_summary: Summary,
+    pub(super) step_time: TimeSplit,
+    pub(super) log_buffer: LogBuffer,
+    pub(super) validation: Option<Summary>,
+    /// Whether `validation` is of the weights as they are now.
+    pub(super) validated: bool,
+    pub(super) outputs: Outputs,
+    pub(super) best: Option<Best>,
 }
 
 impl RunState {
     pub(super) fn new(
-        replica: Replica,
-        optimizer: Box<dyn Optimizer>,
+        mut replica: Replica,
+        model_name: &'static str,
+        update: Update,
         steps_per_epoch: u64,
         max_steps: u64,
     ) -> Self {
+        replica.set_step(0);
         Self {
             replica,
-            optimizer,
+            updates: vec![update],
             work_dir: None,
-            validation: None,
+            metadata: serde_json::Value::Null,
+            started: 0,
+            model_name,
+            max_steps,
             mode: Mode::Train,
             epoch: 0,
-            step_in_epoch: 0,
-            train_steps_per_epoch: steps_per_epoch,
-            val_steps_per_epoch: 0,
-            max_steps,
-            step_summary: Summary::default(),
-            epoch_summary: Summary::default(),
+            train: Pass { steps: steps_per_epoch, ..Pass::default() },
+            val: Pass::default(),
             stop: false,
+            is_extra_validation: false,
+            step_summary: Summary::default(),
+            step_time: TimeSplit::default(),
+            log_buffer: LogBuffer::default(),
+            validation: None,
+            validated: false,
+            outputs: Outputs::default(),
+            best: None,
         }
     }
 
@@ -58,9 +89,41 @@ impl RunState {
         &self.replica.group
     }
 
+    /// The job's shards, and this rank's.
+    pub fn shards(&self) -> Shards {
+        self.replica.shards
+    }
+
+    /// The name of the model's type.
+    pub fn model_name(&self) -> &str {
+        self.model_name
+    }
+
+    /// When the run first started, in seconds since 1970. It is the same on all ranks and resumes.
+    pub fn timestamp(&self) -> u64 {
+        self.started
+    }
+
+    /// What was given to [`Runner::metadata`](crate::Runner::metadata).
+    pub fn metadata(&self) -> &serde_json::Value {
+        &self.metadata
+    }
+
+    /// The folder for the run's files, if it has one.
+    pub fn work_dir(&self) -> Option<&Path> {
+        self.work_dir.as_deref()
+    }
+
     /// Whether this is training or validation.
     pub fn mode(&self) -> Mode {
         self.mode
+    }
+
+    /// Whether this validation is outside the workflow, and runs only because training has ended.
+    ///
+    /// A longer run would not have it, so it should not steer training.
+    pub fn is_extra_validation(&self) -> bool {
+        self.is_extra_validation
     }
 
     /// The epoch that is being trained, or was last, from 1. It is 0 before the first.
@@ -70,7 +133,7 @@ impl RunState {
 
     /// The number of epochs in the run, a partial last one included.
     pub fn max_epochs(&self) -> u64 {
-        self.max_steps.div_ceil(self.train_steps_per_epoch)
+        self.max_steps.div_ceil(self.train.steps)
     }
 
     /// The number of finished training steps.
@@ -85,15 +148,12 @@ impl RunState {
 
     /// The number of finished steps in this training or validation epoch.
     pub fn step_in_epoch(&self) -> u64 {
-        self.step_in_epoch
+        self.pass().step
     }
 
     /// The number of steps in a whole epoch of the current mode.
     pub fn steps_per_epoch(&self) -> u64 {
-        match self.mode {
-            Mode::Train => self.train_steps_per_epoch,
-            Mode::Val => self.val_steps_per_epoch,
-        }
+        self.pass().steps
     }
 
     /// The values of the last finished step.
@@ -101,22 +161,47 @@ impl RunState {
         &self.step_summary
     }
 
-    /// The values of this training or validation epoch so far.
+    /// What the last training step took on each rank.
+    pub fn step_time(&self) -> &TimeSplit {
+        &self.step_time
+    }
+
+    /// The values of this training or validation epoch so far. Metrics join them at its end.
     pub fn epoch_summary(&self) -> &Summary {
-        &self.epoch_summary
+        &self.pass().summary
     }
 
-    /// The optimizer.
+    /// The values of the latest training steps.
+    pub fn log_buffer(&self) -> &LogBuffer {
+        &self.log_buffer
+    }
+
+    /// What the metrics were given: in `after_val_epoch`, on rank 0, if the runner has a metric.
+    pub fn val_outputs(&self) -> &Outputs {
+        &self.outputs
+    }
+
+    /// The best validation so far, with [`Runner::keep_best`](crate::Runner::keep_best).
+    pub fn best(&self) -> Option<Best> {
+        self.best
+    }
+
+    /// The optimizer of the first phase.
     pub fn optimizer(&self) -> &dyn Optimizer {
-        &*self.optimizer
+        &*self.updates[0].optimizer
     }
 
-    /// The optimizer. Every rank must change it in the same way.
+    /// The optimizer of the first phase. Every rank must change it in the same way.
     pub fn optimizer_mut(&mut self) -> &mut dyn Optimizer {
-        &mut *self.optimizer
+        &mut *self.updates[0].optimizer
     }
 
-    /// The parameters, with the last step's gradient.
+    /// Each phase's name and optimizer.
+    pub fn optimizers(&mut self) -> impl Iterator<Item = (&str, &mut (dyn Optimizer + 'static))> {
+        self.updates.iter_mut().map(|update| (update.phase.name(), &mut *update.optimizer))
+    }
+
+    /// The parameters, with the last phase's gradient.
     pub fn parameters(&self) -> &Parameters {
         &self.replica.parameters
     }
@@ -126,45 +211,52 @@ impl RunState {
         &self.replica.weights
     }
 
-    /// The folder for the run's files, if it has one.
-    pub fn work_dir(&self) -> Option<&Path> {
-        self.work_dir.as_deref()
-    }
-
-    /// Ends training on all ranks after the current step. Validation and saving still follow.
+    /// Ends training for good, on all ranks, after the current step. Validation and saving follow.
     ///
     /// It is enough that one rank asks.
     pub fn stop(&mut self) {
         self.stop = true;
     }
 
-    /// Whether another training step follows. All ranks get the same answer.
-    pub(super) fn goes_on(&mut self) -> Result<bool> {
-        self.replica
-            .group
-            .host()
-            .all_reduce(std::slice::from_mut(&mut self.stop), ReduceOp::Max)?;
-        Ok(!self.stop && self.step() < self.max_steps)
+    fn pass(&self) -> &Pass {
+        if self.mode == Mode::Train { &self.train } else { &self.val }
     }
 
-    pub(super) fn begin_train_epoch(&mut self) {
-        self.epoch = self.step() / self.train_steps_per_epoch + 1;
-        self.step_in_epoch = self.step() % self.train_steps_per_epoch;
-        (self.mode, self.epoch_summary) = (Mode::Train, Summary::default());
+    pub(super) fn is_over(&self) -> bool {
+        self.stop || self.step() >= self.max_steps
     }
 
-    pub(super) fn begin_val_epoch(&mut self, steps: u64) {
-        (self.val_steps_per_epoch, self.step_in_epoch) = (steps, 0);
-        (self.mode, self.epoch_summary) = (Mode::Val, Summary::default());
+    pub(super) fn begin_epoch_if_due(&mut self) -> bool {
+        let due = self.step().is_multiple_of(self.train.steps);
+        if due {
+            self.epoch = self.step() / self.train.steps + 1;
+            self.train = Pass { steps: self.train.steps, ..Pass::default() };
+        }
+        due
+    }
+
+    pub(super) fn begin_validation(&mut self, steps: u64, in_workflow: bool) {
+        self.is_extra_validation = !in_workflow;
+        (self.mode, self.val) = (Mode::Val, Pass { steps, ..Pass::default() });
+    }
+
+    /// Leaves the state as a run that resumes here finds it.
+    pub(super) fn end_validation(&mut self) {
+        (self.mode, self.outputs, self.step_summary) =
+            (Mode::Train, Outputs::default(), self.log_buffer.mean(1));
+        self.replica.set_step(self.step());
     }
 
     /// Counts a step of the current mode.
     pub(super) fn finish_step(&mut self, summary: Summary) {
+        let pass = if self.mode == Mode::Train { &mut self.train } else { &mut self.val };
+        pass.step += 1;
+        pass.summary.absorb(&summary);
         if self.mode == Mode::Train {
             self.replica.set_step(self.step() + 1);
+            self.log_buffer.push(summary.clone());
+            self.validated = false;
         }
-        self.step_in_epoch += 1;
-        self.epoch_summary.absorb(&summary);
         self.step_summary = summary;
     }
 }

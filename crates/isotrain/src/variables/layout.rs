@@ -40,6 +40,10 @@ pub(crate) struct Run {
 }
 
 impl Slot {
+    pub fn starts_with(&self, prefix: &str) -> bool {
+        self.names.iter().any(|name| name.starts_with(prefix))
+    }
+
     pub fn name(&self) -> &str {
         &self.names[0]
     }
@@ -77,16 +81,23 @@ impl Layout {
 
     /// The fewest runs that cover the selected slots and no others.
     pub fn runs(&self, selected: impl Fn(usize) -> bool) -> Vec<Run> {
-        let mut runs: Vec<Run> = Vec::new();
+        self.runs_by(|slot| selected(slot).then_some(())).into_iter().map(|(run, ())| run).collect()
+    }
+
+    /// The fewest runs that cover the slots that have a key, with one key in each run.
+    pub fn runs_by<K: PartialEq>(&self, key: impl Fn(usize) -> Option<K>) -> Vec<(Run, K)> {
+        let mut runs: Vec<(Run, K)> = Vec::new();
         let in_memory_order = self.buckets.iter().flat_map(|bucket| &bucket.slots);
-        for slot in in_memory_order.filter(|&&slot| selected(slot)).map(|&slot| &self.slots[slot]) {
+        for (slot, key) in in_memory_order.filter_map(|&slot| Some((&self.slots[slot], key(slot)?)))
+        {
             match runs.last_mut() {
-                Some(run)
-                    if run.bucket == slot.bucket && run.elements.end == slot.elements.start =>
+                Some((run, last))
+                    if (run.bucket, run.elements.end, &*last)
+                        == (slot.bucket, slot.elements.start, &key) =>
                 {
                     run.elements.end = slot.elements.end;
                 }
-                _ => runs.push(Run { bucket: slot.bucket, elements: slot.elements.clone() }),
+                _ => runs.push((Run { bucket: slot.bucket, elements: slot.elements.clone() }, key)),
             }
         }
         runs

@@ -13,9 +13,23 @@ use std::collections::BTreeMap;
 
 pub(crate) use flat::{Flat, Housed};
 pub(crate) use inventory::{Description, Inventory};
-pub(crate) use layout::{Layout, Run};
+pub(crate) use layout::{Layout, Run, Slot};
 pub(crate) use parameters::Gradient;
 pub use parameters::Parameters;
 
 /// Tensors by name, as they are saved.
 pub type NamedTensors = BTreeMap<String, tch::Tensor>;
+
+/// Stops the training of the parameters whose names start with `prefix`. There must be some.
+///
+/// Batch norm among them still updates its running statistics.
+pub fn freeze(vs: &tch::nn::VarStore, prefix: &str) -> crate::Result<()> {
+    let mut matching = vs.variables();
+    matching.retain(|name, _| name.starts_with(prefix));
+    if matching.is_empty() {
+        return Err(crate::Error::Setting(format!(
+            "`{prefix}` is to be frozen, but no variable's name starts so"
+        )));
+    }
+    matching.values().try_for_each(|variable| Ok(variable.f_set_requires_grad(false).map(drop)?))
+}

@@ -1,10 +1,13 @@
 use std::sync::Arc;
 
 use isotrain_torch::TensorExt;
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
-use super::{Flat, Housed, Layout};
-use crate::Result;
+use super::{Flat, Housed, Layout, Run};
+use crate::{Error, Result};
+
+/// On the CPU, the several operations of an update run on pieces that stay in the core's cache.
+const PIECE: usize = 1 << 15;
 
 /// A sum of gradients over some shards.
 #[derive(Debug)]
@@ -38,8 +41,66 @@ impl Parameters {
         self.housed.values.layout()
     }
 
-    pub(crate) fn gradient(&self) -> Option<&Gradient> {
-        self.gradient.as_ref()
+    /// The L2 norm of the whole gradient.
+    pub fn gradient_norm(&self) -> Result<f64> {
+        let mut squares = 0.0;
+        self.for_each_piece(
+            |_| (),
+            |_, (), piece| {
+                let piece = if piece.f_kind()? == Kind::Double {
+                    piece
+                } else {
+                    piece.f_to_kind(Kind::Float)?
+                };
+                squares += piece.f_dot(&piece)?.f_double_value(&[])?;
+                Ok(())
+            },
+        )?;
+        Ok(squares.sqrt())
+    }
+
+    /// Scales the gradient down to a norm of at most `max_norm`, and returns the norm that it had.
+    pub fn clip_gradient_norm(&self, max_norm: f64) -> Result<f64> {
+        check_limit(max_norm)?;
+        let norm = self.gradient_norm()?;
+        // PyTorch's formula.
+        let scale = max_norm / (norm + 1e-6);
+        if scale < 1.0 {
+            self.for_each_piece(
+                |_| (),
+                |_, (), mut piece| Ok(piece.f_mul_scalar_(scale).map(drop)?),
+            )?;
+        }
+        Ok(norm)
+    }
+
+    /// Limits each element of the gradient to the range from `-limit` to `limit`.
+    pub fn clip_gradient_value(&self, limit: f64) -> Result<()> {
+        check_limit(limit)?;
+        self.for_each_piece(|_| (), |_, (), mut piece| Ok(piece.f_clamp_(-limit, limit).map(drop)?))
+    }
+
+    pub(crate) fn has_gradient(&self, slot: usize) -> bool {
+        self.gradient.as_ref().is_some_and(|gradient| gradient.used[slot])
+    }
+
+    /// Visits the gradient in a fixed order, in pieces whose parameters have equal `settings`.
+    pub(crate) fn for_each_piece<K: PartialEq + Copy>(
+        &self,
+        settings: impl Fn(usize) -> K,
+        mut visit: impl FnMut(&Run, K, Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let Some(gradient) = &self.gradient else { return Ok(()) };
+        let size = if self.layout().device == Device::Cpu { PIECE } else { 1 << 40 };
+        for (Run { bucket, elements }, settings) in
+            self.layout().runs_by(|slot| gradient.used[slot].then(|| settings(slot)))
+        {
+            for start in elements.clone().step_by(size) {
+                let piece = Run { bucket, elements: start..elements.end.min(start + size as i64) };
+                visit(&piece, settings, gradient.values.run(&piece)?)?;
+            }
+        }
+        Ok(())
     }
 
     /// Empties every `grad()`, and gives back the memory of the last gradient.
@@ -66,5 +127,13 @@ impl Parameters {
         }
         self.gradient = Some(gradient);
         Ok(())
+    }
+}
+
+fn check_limit(limit: f64) -> Result<()> {
+    if limit > 0.0 {
+        Ok(())
+    } else {
+        Err(Error::Setting(format!("a clipping limit must be above 0, not {limit}")))
     }
 }

@@ -3,8 +3,10 @@
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
-use super::Recipe;
+use isotrain::{Curve, Schedule};
+
 use super::error::KeyProblem;
+use super::{OptimizerName, Recipe};
 
 type Checked = Result<(), KeyProblem>;
 
@@ -38,19 +40,44 @@ impl Recipe {
         set("model.name", self.model.name.is_some(), "resnet18")?;
         self.check_data()?;
         self.check_training()?;
-        require(self.log.every_steps > 0, "log.every_steps", "must be at least 1")
+        self.check_optimizer()?;
+        self.check_counts()
+    }
+
+    pub(super) fn check_data_root(&self) -> Checked {
+        let Some(root) = &self.data.root else { return set("data.root", false, "FOLDER") };
+        require(root.is_dir(), "data.root", format!("is {}, which is not a folder", root.display()))
+    }
+
+    fn check_counts(&self) -> Checked {
+        let Self { train, val, checkpoint, .. } = self;
+        let both = |first: &str| format!("and `{first}` are both set: keep one");
+        set("train.epochs", train.epochs.or(train.steps).is_some(), "10")?;
+        require(train.epochs.and(train.steps).is_none(), "train.steps", both("train.epochs"))?;
+        require(
+            val.every_epochs.and(val.every_steps).is_none(),
+            "val.every_steps",
+            both("val.every_epochs"),
+        )?;
+        let counts = [
+            ("train.epochs", train.epochs),
+            ("train.steps", train.steps),
+            ("train.batch_size", Some(train.batch_size as u64)),
+            ("val.every_epochs", val.every_epochs),
+            ("val.every_steps", val.every_steps),
+            ("val.patience", val.patience),
+            ("val.top_k", val.top_k.iter().min().map(|&k| k as u64)),
+            ("checkpoint.every_steps", checkpoint.every_steps),
+            ("checkpoint.keep_last", Some(checkpoint.keep_last as u64)),
+            ("log.every_steps", Some(self.log.every_steps)),
+        ];
+        counts
+            .into_iter()
+            .try_for_each(|(key, count)| require(count != Some(0), key, "must be at least 1"))
     }
 
     fn check_data(&self) -> Checked {
         let data = &self.data;
-        set("data.root", data.root.is_some(), "FOLDER")?;
-        if let Some(root) = &data.root {
-            require(
-                root.is_dir(),
-                "data.root",
-                format!("is {}, which is not a folder", root.display()),
-            )?;
-        }
         within("data.size", data.size, 1..=8192)?;
         within("data.workers", data.workers, 0..=256)?;
         for (key, values) in [("data.mean", &data.mean), ("data.std", &data.std)] {
@@ -76,32 +103,101 @@ impl Recipe {
     }
 
     fn check_training(&self) -> Checked {
-        let (train, optimizer) = (&self.train, &self.optimizer);
-        set("train.epochs", train.epochs.or(train.steps).is_some(), "10")?;
-        require(
-            train.epochs.and(train.steps).is_none(),
-            "train.steps",
-            "and `train.epochs` are both set: keep one",
-        )?;
-        require(train.epochs != Some(0), "train.epochs", "must be at least 1")?;
-        require(train.steps != Some(0), "train.steps", "must be at least 1")?;
-        require(train.batch_size > 0, "train.batch_size", "must be at least 1")?;
+        let Self { train, loss, val, .. } = self;
         within("train.shards", train.shards, 1..=isotrain::Shards::MAX)?;
         within("train.threads", train.threads, 1..=1024)?;
-        for (key, value) in
-            [("optimizer.lr", optimizer.lr), ("optimizer.weight_decay", optimizer.weight_decay)]
-        {
-            require(
-                value >= 0.0 && (value as f32).is_finite(),
-                key,
-                format!("must be a finite number, 0 or more, not {value:?}"),
-            )?;
-        }
+        within("train.ema_decay", train.ema_decay, 0.0..=1.0)?;
+        let is_time =
+            train.time_limit.as_deref().is_none_or(|text| humantime::parse_duration(text).is_ok());
+        require(
+            is_time,
+            "train.time_limit",
+            "must be a time with units, such as \"90s\" or \"3h 30m\"",
+        )?;
+        within("loss.label_smoothing", loss.label_smoothing, 0.0..=1.0)?;
+        loss.class_weights
+            .iter()
+            .flatten()
+            .try_for_each(|&weight| not_negative("loss.class_weights", weight))?;
+        not_negative("val.min_delta", val.min_delta)?;
+        self.check_metric("val.metric", &val.metric)
+    }
+
+    fn check_metric(&self, key: &str, metric: &str) -> Checked {
+        let mut known = ["accuracy", "loss", "precision", "recall"].map(String::from).to_vec();
+        known.extend(self.val.top_k.iter().map(|k| format!("top{k}")));
+        require(
+            known.iter().any(|name| name == metric),
+            key,
+            format!("must name one of {}, not `{metric}`", known.join(", ")),
+        )
+    }
+
+    fn check_optimizer(&self) -> Checked {
+        let Self { optimizer, schedule, .. } = self;
+        not_negative("optimizer.lr", optimizer.lr)?;
+        not_negative("optimizer.weight_decay", optimizer.weight_decay)?;
         within("optimizer.momentum", optimizer.momentum, 0.0..=1.0)?;
         require(
             !optimizer.nesterov || optimizer.momentum > 0.0,
             "optimizer.nesterov",
             "needs an `optimizer.momentum` above 0",
-        )
+        )?;
+        require(
+            optimizer.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
+            "optimizer.betas",
+            "must be from 0 to below 1",
+        )?;
+        for (key, value) in [
+            ("optimizer.eps", Some(optimizer.eps)),
+            ("optimizer.clip_norm", optimizer.clip_norm),
+            ("optimizer.clip_value", optimizer.clip_value),
+        ] {
+            require(
+                value.is_none_or(|value| (value as f32).is_normal() && value > 0.0),
+                key,
+                "must be a finite number above 0",
+            )?;
+        }
+        let mut multipliers =
+            optimizer.groups.iter().flat_map(|group| [group.lr_mult, group.decay_mult]);
+        multipliers.try_for_each(|multiplier| not_negative("optimizer.groups", multiplier))?;
+
+        let sound = |key: &str, schedule: Schedule| {
+            schedule.check().map_err(|problem| KeyProblem::new(key, format!("`{key}`: {problem}")))
+        };
+        sound("schedule.warmup", Schedule::by_step(Curve::Constant).with_warmup(schedule.warmup))?;
+        for (key, curve) in
+            [("schedule.lr", &schedule.lr), ("schedule.momentum", &schedule.momentum)]
+        {
+            sound(key, Schedule::by_step(curve.clone().unwrap_or_default()))?;
+            if let Some(Curve::Plateau { metric, .. }) = curve {
+                self.check_metric(key, metric)?;
+            }
+        }
+        if let Some(curve) = &schedule.momentum {
+            let initial = if optimizer.name == OptimizerName::Sgd {
+                optimizer.momentum
+            } else {
+                optimizer.betas[0]
+            };
+            let multiples =
+                (0..1000).map(|step| Schedule::by_step(curve.clone()).multiple(step, 1, 1000));
+            let highest = initial * multiples.fold(0.0, f64::max);
+            require(
+                highest < 1.0,
+                "schedule.momentum",
+                format!("takes the momentum to {highest:.4}, which must stay below 1"),
+            )?;
+        }
+        Ok(())
     }
+}
+
+fn not_negative(key: &str, value: f64) -> Checked {
+    require(
+        value >= 0.0 && (value as f32).is_finite(),
+        key,
+        format!("must be a finite number, 0 or more, not {value:?}"),
+    )
 }

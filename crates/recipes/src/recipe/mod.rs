@@ -1,15 +1,26 @@
-//! Recipes: their keys (here), how they are read (`load`), and which values are allowed (`check`).
+//! Recipes: their `keys`, how they are read (`load`), and which values are allowed (`check`).
 
 mod check;
 mod error;
+mod keys;
+mod layers;
 mod load;
 mod suggest;
 mod transforms;
 
-use std::path::PathBuf;
+use std::path::Path;
 
 pub use error::RecipeError;
+use indexmap::IndexMap;
+pub use keys::ModelName;
+use keys::{
+    CheckpointKeys, DataKeys, LogKeys, LossKeys, ModelKeys, OptimizerKeys, ScheduleKeys, TrainKeys,
+    ValKeys,
+};
+pub(crate) use keys::{OptimizerName, TimeUnit};
+pub(crate) use layers::decode_text;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 pub(crate) use transforms::TransformSpec;
 
 /// Everything that decides a run's result. `docs/recipes.md` describes the keys.
@@ -20,119 +31,29 @@ pub struct Recipe {
     pub(crate) model: ModelKeys,
     pub(crate) data: DataKeys,
     pub(crate) train: TrainKeys,
+    pub(crate) loss: LossKeys,
     pub(crate) optimizer: OptimizerKeys,
+    pub(crate) schedule: ScheduleKeys,
+    pub(crate) val: ValKeys,
+    pub(crate) checkpoint: CheckpointKeys,
     pub(crate) log: LogKeys,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [model] section")]
-pub(crate) struct ModelKeys {
-    pub name: Option<ModelName>,
-}
-
-/// The built-in models.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum ModelName {
-    LeNet,
-    ResNet18,
-    ResNet34,
-    ResNet50,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [data] section")]
-pub(crate) struct DataKeys {
-    pub root: Option<PathBuf>,
-    pub classes: Option<Vec<String>>,
-    pub size: Option<usize>,
-    pub mean: Vec<f64>,
-    pub std: Vec<f64>,
-    pub workers: usize,
-    pub train_transforms: Vec<TransformSpec>,
-    pub val_transforms: Vec<TransformSpec>,
-}
-
-impl Default for DataKeys {
-    fn default() -> Self {
-        Self {
-            root: None,
-            classes: None,
-            size: None,
-            mean: vec![0.0],
-            std: vec![1.0],
-            workers: 1,
-            train_transforms: Vec::new(),
-            val_transforms: Vec::new(),
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [train] section")]
-pub(crate) struct TrainKeys {
-    pub epochs: Option<u64>,
-    pub steps: Option<u64>,
-    pub batch_size: usize,
-    pub shards: Option<usize>,
-    pub threads: usize,
-    pub broadcast_buffers: bool,
-}
-
-impl Default for TrainKeys {
-    fn default() -> Self {
-        Self {
-            epochs: None,
-            steps: None,
-            batch_size: 32,
-            shards: None,
-            threads: 1,
-            broadcast_buffers: true,
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "an [optimizer] section")]
-pub(crate) struct OptimizerKeys {
-    pub name: OptimizerName,
-    pub lr: f64,
-    pub momentum: f64,
-    pub nesterov: bool,
-    pub weight_decay: f64,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum OptimizerName {
-    Sgd,
-}
-
-impl Default for OptimizerKeys {
-    fn default() -> Self {
-        Self {
-            name: OptimizerName::Sgd,
-            lr: 0.01,
-            momentum: 0.0,
-            nesterov: false,
-            weight_decay: 0.0,
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [log] section")]
-pub(crate) struct LogKeys {
-    pub every_steps: u64,
-}
-
-impl Default for LogKeys {
-    fn default() -> Self {
-        Self { every_steps: 50 }
-    }
-}
+/// Keys that may change when a run resumes. The runner has its own rules for the data, the length
+/// and the shards.
+const FREE_KEYS: [&str; 11] = [
+    "data.root",
+    "data.workers",
+    "train.epochs",
+    "train.steps",
+    "train.shards",
+    "train.time_limit",
+    "train.on_non_finite",
+    "val.top_k",
+    "checkpoint.every_steps",
+    "checkpoint.keep_last",
+    "log.every_steps",
+];
 
 impl Recipe {
     /// Settles the number of ranks, and with it `train.shards` if the recipe leaves that open.
@@ -149,8 +70,61 @@ impl Recipe {
         isotrain::Shards::new(*shards.get_or_insert(ranks), 0, ranks).map(|_| ranks)
     }
 
+    /// `train.shards`, unless it is still open.
+    pub fn shards(&self) -> Option<usize> {
+        self.train.shards
+    }
+
+    /// Takes `train.shards` from the run that is being resumed, if this recipe leaves it open.
+    pub fn adopt_shards(&mut self, earlier: &Self) {
+        self.train.shards = self.train.shards.or(earlier.train.shards);
+    }
+
+    /// `data.root`.
+    pub fn data_root(&self) -> Option<&Path> {
+        self.data.root.as_deref()
+    }
+
+    /// Whether this recipe asks for the `earlier` one's run, at the same length or a greater one.
+    pub fn continues(&self, earlier: &Self) -> bool {
+        let (now, before) = (&self.train, &earlier.train);
+        let is_no_shorter = now.epochs >= before.epochs && now.steps >= before.steps;
+        let same_shards = now.shards.is_none() || now.shards == before.shards;
+        is_no_shorter
+            && same_shards
+            && self.data.root == earlier.data.root
+            && self.settings() == earlier.settings()
+    }
+
+    /// Whether both recipes ask for as many epochs or steps.
+    pub fn is_as_long_as(&self, other: &Self) -> bool {
+        (self.train.epochs, self.train.steps) == (other.train.epochs, other.train.steps)
+    }
+
     /// The recipe with every default filled in, as TOML that [`from_toml`](Self::from_toml) reads.
     pub fn to_toml(&self) -> Result<String, RecipeError> {
         toml::to_string(self).map_err(|error| RecipeError::new("the recipe", error))
+    }
+
+    /// Every key with its section, unset ones too.
+    pub(crate) fn values(&self) -> IndexMap<String, Value> {
+        // Unlike TOML, JSON keeps the keys that are unset.
+        let Ok(Value::Object(sections)) = serde_json::to_value(self) else {
+            return IndexMap::new();
+        };
+        let values_of = |(name, section): (String, Value)| match section {
+            Value::Object(keys) => {
+                keys.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
+            }
+            value => vec![(name, value)],
+        };
+        sections.into_iter().flat_map(values_of).collect()
+    }
+
+    /// The values that a resumed run must keep. Defaults are left out, so that a release can add keys.
+    pub(crate) fn settings(&self) -> IndexMap<String, Value> {
+        let (mut values, defaults) = (self.values(), Self::default().values());
+        values.retain(|key, value| !FREE_KEYS.contains(&key.as_str()) && defaults[key] != *value);
+        values
     }
 }

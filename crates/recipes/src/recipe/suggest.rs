@@ -1,22 +1,7 @@
 //! Turns serde's complaints into ones that name the key and the nearest valid word.
 
-use serde_json::Value;
-
 use super::Recipe;
 use super::error::KeyProblem;
-
-/// Every key that holds a value, with its section.
-pub(super) fn valid_keys() -> Vec<String> {
-    // Unlike TOML, JSON keeps the keys that are unset.
-    let Ok(Value::Object(sections)) = serde_json::to_value(Recipe::default()) else {
-        return Vec::new();
-    };
-    let keys_of = |(name, section): (String, Value)| match section {
-        Value::Object(keys) => keys.keys().map(|key| format!("{name}.{key}")).collect(),
-        _ => vec![name],
-    };
-    sections.into_iter().flat_map(keys_of).collect()
-}
 
 /// The last part counts most, so that a key in the wrong section finds its own.
 fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
@@ -35,7 +20,8 @@ fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option
 
 /// Finds the first key of `table`, or of one of its sections, that no recipe has.
 pub(super) fn check_keys(table: &toml::Table) -> Result<(), KeyProblem> {
-    let valid = valid_keys();
+    let valid: Vec<_> =
+        Recipe::default().values().into_keys().chain([super::layers::EXTENDS.into()]).collect();
     let is_section = |name: &str| {
         valid.iter().any(|key| key.split_once('.').is_some_and(|(section, _)| section == name))
     };

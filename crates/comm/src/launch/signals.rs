@@ -1,0 +1,101 @@
+//! Turns SIGINT, SIGTERM and SIGUSR1 into a request to stop, while some code is ready for one.
+//!
+//! At any other time, and on a second Ctrl-C, they end the process as they always do.
+
+use std::io::{self, Read};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+
+use crate::shm::Segment;
+
+/// Tools that signal both a process and its group send two at once, which is not a second Ctrl-C.
+const ECHO: Duration = Duration::from_millis(100);
+
+/// Whether the job can stop in good order, and whether it has been asked to.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct StopState {
+    listeners: AtomicUsize,
+    requested: AtomicBool,
+}
+
+impl StopState {
+    pub fn is_requested(&self) -> bool {
+        self.requested.load(Relaxed)
+    }
+}
+
+/// The job that this process launches or belongs to. Its processes share one state.
+static JOB: Mutex<Option<Arc<Segment>>> = Mutex::new(None);
+static ALONE: StopState =
+    StopState { listeners: AtomicUsize::new(0), requested: AtomicBool::new(false) };
+
+fn with_state<R>(read: impl FnOnce(&StopState) -> R) -> R {
+    let job = JOB.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    read(job.as_ref().map_or(&ALONE, |segment| segment.stop_state()))
+}
+
+pub(super) fn share_with(job: Option<&Arc<Segment>>) {
+    *JOB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) = job.cloned();
+}
+
+pub(super) fn listen() -> io::Result<()> {
+    static STARTED: OnceLock<Result<(), io::ErrorKind>> = OnceLock::new();
+    let start = || {
+        let ((alarm, bell), latest) = (io::pipe()?, Arc::new(AtomicUsize::new(0)));
+        for signal in [SIGINT, SIGTERM, SIGUSR1] {
+            signal_hook::flag::register_usize(signal, Arc::clone(&latest), signal as usize)?;
+            signal_hook::low_level::pipe::register(signal, bell.try_clone()?)?;
+        }
+        std::thread::Builder::new()
+            .name("signals".into())
+            .spawn(move || handle(alarm, &latest))
+            .map(drop)
+    };
+    Ok((*STARTED.get_or_init(|| start().map_err(|error| error.kind())))?)
+}
+
+fn handle(mut alarm: io::PipeReader, latest: &AtomicUsize) {
+    let mut first_interrupt = None;
+    while alarm.read_exact(&mut [0]).is_ok() {
+        let signal = latest.load(Relaxed) as i32;
+        let insists =
+            signal == SIGINT && first_interrupt.get_or_insert_with(Instant::now).elapsed() > ECHO;
+        if insists || with_state(|state| state.listeners.load(Relaxed) == 0) {
+            let _ = signal_hook::low_level::emulate_default_handler(signal);
+        }
+        with_state(|state| state.requested.store(true, Relaxed));
+    }
+}
+
+/// While this lives, SIGINT, SIGTERM or SIGUSR1 to any process of the job only asks it to stop.
+///
+/// A second Ctrl-C still ends it at once.
+#[derive(Debug)]
+pub struct StopSignals(());
+
+impl StopSignals {
+    /// Starts to catch the signals.
+    pub fn catch() -> io::Result<Self> {
+        listen()?;
+        with_state(|state| state.listeners.fetch_add(1, Relaxed));
+        Ok(Self(()))
+    }
+
+    /// Whether one has come. Ranks may see it at different steps, and must agree before they act.
+    pub fn received(&self) -> bool {
+        with_state(StopState::is_requested)
+    }
+}
+
+impl Drop for StopSignals {
+    fn drop(&mut self) {
+        let _ = with_state(|state| {
+            state.listeners.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
+        });
+    }
+}

@@ -1,0 +1,75 @@
+use crate::checkpoint::Checkpoint;
+use crate::runner::copy_of;
+use crate::{EMA_WEIGHTS_FILE, Error, Hook, NamedTensors, Result, RunState, files};
+
+/// Keeps an exponential moving average of the parameters and buffers, on rank 0.
+///
+/// It is in every checkpoint, and at the end of the run in `model-ema.safetensors`.
+#[derive(Debug)]
+pub struct Ema {
+    decay: f64,
+    average: NamedTensors,
+}
+
+impl Ema {
+    /// The name of the average among a [`Checkpoint`]'s tensors.
+    pub const TENSORS: &str = "ema";
+
+    /// The average starts as the initial weights, and keeps the share `decay` at each step.
+    pub fn new(decay: f64) -> Self {
+        Self { decay, average: NamedTensors::new() }
+    }
+}
+
+impl Hook for Ema {
+    fn describe(&self) -> Option<String> {
+        Some(format!("moving average with decay {}", self.decay))
+    }
+
+    fn before_run(&mut self, run: &mut RunState) -> Result<()> {
+        if !(0.0..=1.0).contains(&self.decay) {
+            return Err(Error::Setting(format!(
+                "the moving average's decay must be from 0 to 1, not {}",
+                self.decay
+            )));
+        }
+        if run.group().is_master() && self.average.is_empty() {
+            self.average = copy_of(run.weights())?;
+        }
+        Ok(())
+    }
+
+    fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
+        for (name, average) in &mut self.average {
+            let weight = run.weights()[name].f_detach()?;
+            match weight.f_is_floating_point()? {
+                true => drop(average.f_lerp_(&weight, 1.0 - self.decay)?),
+                false => average.f_copy_(&weight)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn on_save(&mut self, _: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
+        checkpoint.put_tensors(Self::TENSORS, copy_of(&self.average)?)
+    }
+
+    fn on_load(&mut self, run: &mut RunState, checkpoint: &Checkpoint) -> Result<()> {
+        if !run.group().is_master() {
+            return Ok(());
+        }
+        let saved = checkpoint
+            .tensors(Self::TENSORS)
+            .ok_or_else(|| Error::invalid("the checkpoint lacks the moving average"))?;
+        // In the model's own memory order, which may decide how a kernel rounds.
+        self.average = copy_of(run.weights())?;
+        files::copy_tensors(&self.average, saved)
+    }
+
+    fn after_run(&mut self, run: &mut RunState) -> Result<()> {
+        match run.work_dir().filter(|_| run.group().is_master()) {
+            Some(folder) => files::save_tensors(&folder.join(EMA_WEIGHTS_FILE), &self.average),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,83 @@
+use crate::data::ShardBatch;
+use crate::parallel::Replica;
+use crate::{Model, Optimizer, Phase, Result, Summary};
+
+/// One phase of a runner's step: a loss, the clipping of its gradient, and an optimizer.
+///
+/// Any [`Optimizer`] converts into the update of a step that has one phase.
+pub struct Update {
+    pub(super) phase: Phase,
+    pub(super) optimizer: Box<dyn Optimizer>,
+    clip_norm: Option<f64>,
+    clip_value: Option<f64>,
+}
+
+impl Update {
+    /// Steps `optimizer` after `phase`.
+    pub fn new(phase: Phase, optimizer: impl Optimizer + 'static) -> Self {
+        Self { phase, optimizer: Box::new(optimizer), clip_norm: None, clip_value: None }
+    }
+
+    /// Limits the gradient's global norm, and logs what it was as `grad_norm`.
+    pub fn clip_norm(self, max_norm: impl Into<Option<f64>>) -> Self {
+        Self { clip_norm: max_norm.into(), ..self }
+    }
+
+    /// Limits each element of the gradient, before any limit on the norm.
+    pub fn clip_value(self, limit: impl Into<Option<f64>>) -> Self {
+        Self { clip_value: limit.into(), ..self }
+    }
+
+    pub(super) fn run<M: Model>(
+        &mut self,
+        replica: &mut Replica,
+        model: &M,
+        batch: &[ShardBatch<M::Batch>],
+    ) -> Result<Summary> {
+        let mut summary = replica.train(model, &self.phase, batch)?;
+        if summary.skipped() == 0 {
+            let parameters = &replica.parameters;
+            self.clip_value.map(|limit| parameters.clip_gradient_value(limit)).transpose()?;
+            if let Some(max_norm) = self.clip_norm {
+                summary.set("grad_norm", parameters.clip_gradient_norm(max_norm)?);
+            }
+            self.optimizer.step(parameters)?;
+        }
+        Ok(summary)
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let mut text = self.optimizer.describe();
+        text.extend(
+            self.phase.prefixes.as_ref().map(|prefixes| format!(", on {}", prefixes.join(" and "))),
+        );
+        text.extend(self.clip_value.map(|limit| format!(", values clipped to {limit}")));
+        text.extend(self.clip_norm.map(|limit| format!(", norm clipped to {limit}")));
+        text
+    }
+}
+
+impl<O: Optimizer + 'static> From<O> for Update {
+    fn from(optimizer: O) -> Self {
+        Self::new(Phase::default(), optimizer)
+    }
+}
+
+/// With several phases, each value is named `PHASE.NAME`, and `loss` is the sum of the losses.
+pub(super) fn join_phases(updates: &[Update], mut summaries: Vec<Summary>) -> Summary {
+    if summaries.len() == 1 {
+        return summaries.remove(0);
+    }
+    let mut joined = Summary::default();
+    joined.set("loss", summaries.iter().filter_map(|summary| summary.get("loss")).sum());
+    for (update, summary) in updates.iter().zip(summaries) {
+        (joined.samples, joined.skipped) = (summary.samples, joined.skipped + summary.skipped);
+        joined.means.extend(
+            summary
+                .means
+                .into_iter()
+                .map(|(name, mean)| (format!("{}.{name}", update.phase.name), mean)),
+        );
+    }
+    joined
+}

@@ -1,0 +1,131 @@
+//! The sections of a recipe. `docs/recipes.md` describes the keys.
+
+use std::path::PathBuf;
+
+use isotrain::{Curve, NonFinite, Precision, Warmup};
+use serde::{Deserialize, Serialize};
+
+use super::TransformSpec;
+
+/// Declares a section, with each key's default beside it.
+macro_rules! section {
+    ($name:ident, $expecting:literal, { $($key:ident: $ty:ty = $default:expr,)* }) => {
+        #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+        #[serde(default, deny_unknown_fields, expecting = $expecting)]
+        pub(crate) struct $name {
+            $(pub $key: $ty,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($key: $default,)* }
+            }
+        }
+    };
+}
+
+section!(ModelKeys, "a [model] section", {
+    name: Option<ModelName> = None,
+    freeze: Vec<String> = Vec::new(),
+});
+
+section!(DataKeys, "a [data] section", {
+    root: Option<PathBuf> = None,
+    classes: Option<Vec<String>> = None,
+    size: Option<usize> = None,
+    mean: Vec<f64> = vec![0.0],
+    std: Vec<f64> = vec![1.0],
+    workers: usize = 1,
+    train_transforms: Vec<TransformSpec> = Vec::new(),
+    val_transforms: Vec<TransformSpec> = Vec::new(),
+});
+
+section!(TrainKeys, "a [train] section", {
+    epochs: Option<u64> = None,
+    steps: Option<u64> = None,
+    batch_size: usize = 32,
+    shards: Option<usize> = None,
+    threads: usize = 1,
+    broadcast_buffers: bool = true,
+    precision: Precision = Precision::Full,
+    on_non_finite: NonFinite = NonFinite::Stop,
+    ema_decay: Option<f64> = None,
+    time_limit: Option<String> = None,
+});
+
+section!(LossKeys, "a [loss] section", {
+    label_smoothing: f64 = 0.0,
+    class_weights: Option<Vec<f64>> = None,
+});
+
+section!(OptimizerKeys, "an [optimizer] section", {
+    name: OptimizerName = OptimizerName::Sgd,
+    lr: f64 = 0.01,
+    momentum: f64 = 0.0,
+    nesterov: bool = false,
+    betas: [f64; 2] = [0.9, 0.999],
+    eps: f64 = 1e-8,
+    weight_decay: f64 = 0.0,
+    decay_biases_and_norms: bool = true,
+    clip_norm: Option<f64> = None,
+    clip_value: Option<f64> = None,
+    groups: Vec<GroupSpec> = Vec::new(),
+});
+
+section!(GroupSpec, "a table such as { prefix = \"fc.\", lr_mult = 10 }", {
+    prefix: String = String::new(),
+    lr_mult: f64 = 1.0,
+    decay_mult: f64 = 1.0,
+});
+
+section!(ScheduleKeys, "a [schedule] section", {
+    by: TimeUnit = TimeUnit::Step,
+    lr: Option<Curve> = None,
+    momentum: Option<Curve> = None,
+    warmup: Option<Warmup> = None,
+});
+
+section!(ValKeys, "a [val] section", {
+    every_epochs: Option<u64> = None,
+    every_steps: Option<u64> = None,
+    top_k: Vec<usize> = Vec::new(),
+    metric: String = "accuracy".into(),
+    patience: Option<u64> = None,
+    min_delta: f64 = 0.0,
+});
+
+section!(CheckpointKeys, "a [checkpoint] section", {
+    every_steps: Option<u64> = None,
+    keep_last: usize = 2,
+});
+
+section!(LogKeys, "a [log] section", {
+    every_steps: u64 = 50,
+});
+
+/// The built-in models.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum ModelName {
+    LeNet,
+    ResNet18,
+    ResNet34,
+    ResNet50,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum OptimizerName {
+    Sgd,
+    Adam,
+    AdamW,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum TimeUnit {
+    Step,
+    Epoch,
+}

@@ -1,0 +1,145 @@
+//! A recipe file and those that it `extends`, as text and as one table.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use toml::de::DeTable;
+use toml::{Table, Value};
+
+use super::RecipeError;
+
+pub(super) const EXTENDS: &str = "extends";
+/// Far above any recipe, and low enough to refuse a checkpoint that was named by mistake.
+const MAX_BYTES: u64 = 1 << 20;
+/// Pairs of keys of which a later one replaces an earlier other.
+const ALTERNATIVES: [[&str; 2]; 2] = [["epochs", "steps"], ["every_epochs", "every_steps"]];
+
+pub(super) struct Layer {
+    path: PathBuf,
+    text: String,
+}
+
+/// Returns the merged table, and the files from the given one to its most distant base.
+pub(super) fn read(text: &str, path: &Path) -> Result<(Table, Vec<Layer>), RecipeError> {
+    let mut layers = vec![Layer { path: path.into(), text: text.into() }];
+    let mut tables = Vec::new();
+    while let Some(layer) = layers.get(tables.len()) {
+        let mut table = layer.parse()?;
+        if let Some(base) = table.remove(EXTENDS) {
+            let wrong = |problem: String| {
+                RecipeError::new(layer.place_of(EXTENDS).unwrap_or_default(), problem)
+            };
+            let base = base
+                .as_str()
+                .ok_or_else(|| wrong(format!("`{EXTENDS}` must be a recipe's path in quotes")))?;
+            let path = PathBuf::from(anchor(base, layer.folder()));
+            if layers.iter().any(|seen| seen.path.canonicalize().is_ok_and(|seen| seen == path)) {
+                return Err(wrong(format!("`{EXTENDS}` leads back to {}", path.display())));
+            }
+            let text = read_text(&path)
+                .map_err(|error| wrong(format!("`{EXTENDS}`: {}: {error}", path.display())))?;
+            layers.push(Layer { path, text });
+        }
+        tables.push(table);
+    }
+    Ok((tables.into_iter().rev().fold(Table::new(), merge), layers))
+}
+
+/// Sections are merged key by key. A key's value is replaced whole.
+fn merge(mut base: Table, later: Table) -> Table {
+    for (name, value) in later {
+        match (base.get_mut(&name), value) {
+            (Some(Value::Table(section)), Value::Table(keys)) => {
+                keys.keys().for_each(|key| remove_alternative(section, key));
+                section.extend(keys);
+            }
+            (_, value) => drop(base.insert(name, value)),
+        }
+    }
+    base
+}
+
+pub(super) fn remove_alternative(section: &mut Table, key: &str) {
+    for other in ALTERNATIVES.iter().filter(|pair| pair.contains(&key)).flatten() {
+        section.remove(*other);
+    }
+}
+
+impl Layer {
+    fn folder(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    fn parse(&self) -> Result<Table, RecipeError> {
+        let mut table: Table = self.text.parse().map_err(|error: toml::de::Error| {
+            let number = self.line_of(error.span().unwrap_or_default().start);
+            let line: String = self
+                .text
+                .lines()
+                .nth(number - 1)
+                .unwrap_or_default()
+                .trim()
+                .chars()
+                .take(100)
+                .collect();
+            RecipeError::new(
+                format!("{}:{number}", self.path.display()),
+                format!("this is not valid TOML: {}\n    {line}", error.message()),
+            )
+        })?;
+        if let Some(Value::String(root)) =
+            table.get_mut("data").and_then(|data| data.get_mut("root"))
+        {
+            *root = anchor(root, self.folder());
+        }
+        Ok(table)
+    }
+
+    fn line_of(&self, byte: usize) -> usize {
+        1 + self.text.bytes().take(byte).filter(|&byte| byte == b'\n').count()
+    }
+
+    /// The file and the line, if this file sets the key.
+    pub fn place_of(&self, key: &str) -> Option<String> {
+        let document = DeTable::parse(&self.text).ok()?;
+        let (table, name) = match key.split_once('.') {
+            Some((section, name)) => (document.get_ref().get(section)?.get_ref().as_table()?, name),
+            None => (document.get_ref(), key),
+        };
+        Some(format!("{}:{}", self.path.display(), self.line_of(table.get(name)?.span().start)))
+    }
+}
+
+pub(super) fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(io::Error::other("a recipe is a TOML file of at most 1 MiB"));
+    }
+    decode_text(&bytes).ok_or_else(|| io::Error::other("a recipe is a TOML file, saved as UTF-8"))
+}
+
+/// Takes UTF-8, and the UTF-16 that some Windows editors write.
+pub(crate) fn decode_text(bytes: &[u8]) -> Option<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+/// Makes a path absolute, so that the resolved recipe works from any folder.
+pub(super) fn anchor(path: &str, base: &Path) -> String {
+    if path.is_empty() {
+        return String::new();
+    }
+    // The shell leaves `--set data.root=~/photos` as it is.
+    let path = match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => base.join(path),
+    };
+    path.canonicalize().unwrap_or(path).to_string_lossy().into_owned()
+}

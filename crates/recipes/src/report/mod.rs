@@ -1,0 +1,94 @@
+//! One self-contained HTML page about some runs. The page's script draws it from embedded JSON.
+
+mod logs;
+
+use std::path::{Path, PathBuf};
+
+use base64::Engine;
+use image::codecs::png::PngEncoder;
+use image::{ExtendedColorType, ImageEncoder};
+use isotrain::data::images::{Image, Splits};
+use isotrain::files::read_json;
+use isotrain::{Error, LOG_FILE, Result};
+use logs::Log;
+use serde_json::{Value, json};
+
+use crate::classify::{DETAILS_FILE, Mistake};
+use crate::recipe::decode_text;
+use crate::{Details, Run};
+
+const THUMBNAIL: usize = 160;
+
+/// The page for runs' folders and JSON logs, of isotrain, mmcv or mmengine.
+pub fn report(sources: &[PathBuf]) -> Result<String> {
+    let runs = sources.iter().map(|source| describe(source)).collect::<Result<Vec<_>>>()?;
+    // Without `<`, no name can close the script that holds it.
+    let data = Value::from(runs).to_string().replace('<', "\\u003c");
+    let page = include_str!("page.html")
+        .replace("/* style */", include_str!("page.css"))
+        .replace("/* script */", include_str!("page.js"));
+    Ok(page.replace("/* data */", &data))
+}
+
+fn describe(source: &Path) -> Result<Value> {
+    let path = if source.is_dir() { source.join(LOG_FILE) } else { source.into() };
+    let wrong = |problem: String| Error::Setting(format!("{}: {problem}", path.display()));
+    let bytes = std::fs::read(&path).map_err(|error| wrong(error.to_string()))?;
+    let log =
+        Log::read(&decode_text(&bytes).unwrap_or_else(|| String::from_utf8_lossy(&bytes).into()));
+    if log.curves.is_empty() {
+        return Err(wrong("this has no lines of a JSON log of isotrain, mmcv or mmengine".into()));
+    }
+    if let Some(first) = log.unreadable.first() {
+        tracing::warn!(
+            "{}: passed over {} line(s) that are not JSON, such as line {first}",
+            path.display(),
+            log.unreadable.len()
+        );
+    }
+    let mut described = json!({"name": source.to_string_lossy().trim_end_matches('/'), "log": log});
+    if source.join(DETAILS_FILE).is_file() {
+        let details: Details = read_json(&source.join(DETAILS_FILE))?;
+        let run = Run::open(source, &[])?;
+        described["settings"] = json!(run.recipe.values());
+        described["images"] = thumbnails(&run, &details.mistakes)
+            .inspect_err(|error| {
+                tracing::warn!(
+                    "{}: the mistakes are shown without pictures: {error}",
+                    source.display()
+                )
+            })
+            .unwrap_or_default()
+            .into();
+        described["details"] = json!(details);
+    }
+    Ok(described)
+}
+
+fn thumbnails(run: &Run, mistakes: &[Mistake]) -> Result<Vec<Value>> {
+    let val = Splits::open(run.recipe.data_root().unwrap_or(Path::new("")))?.val;
+    let changed = || Error::other("the validation data has changed");
+    let val = val.ok_or_else(changed)?;
+    let thumbnail = |mistake: &Mistake| match val.labels().get(mistake.index)
+        == Some(&(mistake.label as u32))
+    {
+        true => Ok(
+            json!({"source": data_url(&val.image(mistake.index)?)?, "place": val.describe(mistake.index)}),
+        ),
+        false => Err(changed()),
+    };
+    mistakes.iter().map(thumbnail).collect()
+}
+
+fn data_url(image: &Image) -> Result<String> {
+    let longer = image.width().max(image.height());
+    let [width, height] =
+        [image.width(), image.height()].map(|side| (side * longer.min(THUMBNAIL) / longer).max(1));
+    let colour =
+        if image.channels() == 1 { ExtendedColorType::L8 } else { ExtendedColorType::Rgb8 };
+    let mut png = Vec::new();
+    PngEncoder::new(&mut png)
+        .write_image(image.resize(width, height)?.pixels(), width as u32, height as u32, colour)
+        .map_err(Error::other)?;
+    Ok(format!("data:image/png;base64,{}", base64::engine::general_purpose::STANDARD.encode(png)))
+}

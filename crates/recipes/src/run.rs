@@ -1,0 +1,138 @@
+//! A run's folder, as `train` leaves it.
+
+use std::path::{Path, PathBuf};
+
+use isotrain::checkpoint::Checkpoint;
+use isotrain::files::{load_tensors, read_json, write_atomically};
+use isotrain::hooks::Ema;
+use isotrain::{BEST_WEIGHTS_FILE, EMA_WEIGHTS_FILE, Error, NamedTensors, Result, WEIGHTS_FILE};
+
+use crate::Recipe;
+
+const RECIPE_FILE: &str = "recipe.toml";
+const CLASSES_FILE: &str = "classes.json";
+const INPUT_FILE: &str = "input.json";
+
+/// What is needed, beside weights, to use a trained model.
+#[derive(Debug, Clone)]
+pub struct Run {
+    pub(crate) folder: PathBuf,
+    /// The resolved recipe.
+    pub recipe: Recipe,
+    /// The class names, in the order of their numbers.
+    pub classes: Vec<String>,
+    /// The channels, height and width of the model's input.
+    pub(crate) input: [i64; 3],
+    /// What the data calls the classes, before `data.classes` renames them.
+    pub(crate) data_classes: Vec<String>,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct InputFile {
+    shape: [i64; 3],
+    data_classes: Vec<String>,
+}
+
+/// Which of a run's weights to use.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Weights {
+    /// Those of the newest checkpoint.
+    Last,
+    /// Those of the best validation.
+    Best,
+    /// The moving average in the newest checkpoint.
+    Ema,
+    /// A safetensors file, or a checkpoint's folder.
+    Path(PathBuf),
+}
+
+impl From<&str> for Weights {
+    fn from(text: &str) -> Self {
+        match text {
+            "last" => Self::Last,
+            "best" => Self::Best,
+            "ema" => Self::Ema,
+            path => Self::Path(path.into()),
+        }
+    }
+}
+
+impl Run {
+    /// The files that describe a run, which `train` replaces when it resumes one.
+    pub const FILES: [&str; 4] =
+        [RECIPE_FILE, CLASSES_FILE, INPUT_FILE, crate::classify::DETAILS_FILE];
+
+    /// The recipe of the run in `folder`, if there is one.
+    pub fn recipe_in(folder: &Path) -> Option<Recipe> {
+        Recipe::load_without_data(&folder.join(RECIPE_FILE), &[]).ok()
+    }
+
+    /// Opens a run's folder, with `--set` overrides of its recipe.
+    pub fn open(folder: &Path, overrides: &[String]) -> Result<Self> {
+        if !folder.join(RECIPE_FILE).is_file() {
+            return Err(Error::Setting(format!(
+                "{} is not a run's folder: it has no {RECIPE_FILE}",
+                folder.display()
+            )));
+        }
+        let recipe = Recipe::load_without_data(&folder.join(RECIPE_FILE), overrides)
+            .map_err(|error| Error::Setting(error.to_string()))?;
+        let classes: Vec<String> = read_json(&folder.join(CLASSES_FILE))?;
+        let InputFile { shape: input, data_classes } = read_json(&folder.join(INPUT_FILE))?;
+        if classes.is_empty()
+            || ![1, 3].contains(&input[0])
+            || !input.iter().all(|side| (1..=65_536).contains(side))
+        {
+            return Err(Error::other(format!(
+                "{}: {CLASSES_FILE} and {INPUT_FILE} do not describe a model",
+                folder.display()
+            )));
+        }
+        Ok(Self { folder: folder.into(), recipe, classes, input, data_classes })
+    }
+
+    pub(crate) fn write(&self) -> Result<()> {
+        let classes = serde_json::to_string_pretty(&self.classes).map_err(Error::other)? + "\n";
+        write_atomically(&self.folder.join(CLASSES_FILE), classes.as_bytes())?;
+        let input = InputFile { shape: self.input, data_classes: self.data_classes.clone() };
+        write_atomically(
+            &self.folder.join(INPUT_FILE),
+            &serde_json::to_vec(&input).map_err(Error::other)?,
+        )?;
+        write_atomically(
+            &self.folder.join(RECIPE_FILE),
+            self.recipe.to_toml().map_err(Error::other)?.as_bytes(),
+        )
+    }
+
+    /// A checkpoint comes first, since a killed run's other files are older.
+    pub(crate) fn weights(&self, which: &Weights) -> Result<NamedTensors> {
+        let shared = |tensors: &NamedTensors| {
+            tensors.iter().map(|(name, tensor)| (name.clone(), tensor.shallow_clone())).collect()
+        };
+        let file = |name: &str, why: &str| match self.folder.join(name) {
+            path if path.exists() => load_tensors(&path),
+            _ => Err(Error::Setting(format!("{} has no {name}: {why}", self.folder.display()))),
+        };
+        match which {
+            Weights::Last => match Checkpoint::newest(&self.folder)? {
+                Some(checkpoint) => Ok(shared(checkpoint.weights())),
+                None => file(WEIGHTS_FILE, "the run has not saved yet"),
+            },
+            Weights::Ema => match Checkpoint::newest(&self.folder)?
+                .as_ref()
+                .and_then(|checkpoint| checkpoint.tensors(Ema::TENSORS))
+            {
+                Some(average) => Ok(shared(average)),
+                None => file(EMA_WEIGHTS_FILE, "the run needs `train.ema_decay`"),
+            },
+            Weights::Best => file(BEST_WEIGHTS_FILE, "the run has not been validated"),
+            Weights::Path(path) if path.is_dir() => Ok(shared(Checkpoint::open(path)?.weights())),
+            Weights::Path(path) if path.exists() => load_tensors(path),
+            Weights::Path(path) => Err(Error::Setting(format!(
+                "the weights must be last, best, ema or a path, and there is no {}",
+                path.display()
+            ))),
+        }
+    }
+}
