@@ -49,12 +49,11 @@ class Training:
 
     def command(self, nproc: int, out: Path) -> Command:
         shutil.rmtree(out, ignore_errors=True)
-        lengths = {
-            "train.steps": self.steps,
-            "log.every_steps": self.warm_up,
-            "train.shards": nproc,
-        }
-        overrides = [f"--set={key}={value}" for key, value in (self.settings | lengths).items()]
+        # The peer neither validates nor saves, so here both wait for the end.
+        lengths = ["train.steps", "val.every_steps", "checkpoint.every_steps"]
+        settings: dict[str, object] = dict.fromkeys(lengths, self.steps)
+        settings |= {"log.every_steps": self.warm_up, "train.shards": nproc} | self.settings
+        overrides = [f"--set={key}={value}" for key, value in settings.items()]
         return isotrain(
             "train", ROOT / "recipes" / self.recipe, "--nproc", nproc, "--out", out, *overrides
         )
@@ -68,7 +67,8 @@ class Training:
             if line["step"] > self.warm_up
         ]
         weights = [line["step"] - before["step"] for before, line in timed]
-        return statistics.harmonic_mean([line["samples_per_s"] for _, line in timed], weights)
+        rates: list[float] = [line["samples_per_s"] for _, line in timed]
+        return statistics.harmonic_mean(rates, weights)
 
 
 def say(message: str) -> None:
@@ -156,6 +156,8 @@ def memory_drift(nproc: int, scratch: Path) -> str:
         "optimizer.name": "adamw",
         "optimizer.lr": 1e-3,
         "train.ema_decay": 0.99,
+        "val.every_steps": 100,
+        "checkpoint.every_steps": 100,
     }
     work = Training("", "fashion-mnist.toml", settings, warm_up=50, steps=10_000)
     readings = memory_over_time(work.command(nproc, scratch / "run"))

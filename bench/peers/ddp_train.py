@@ -66,7 +66,8 @@ def main() -> None:
     model = build(recipe["model"]["name"], len(dataset.classes))
     model = model.to(memory_format=layout)
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    settings = {key: value for key, value in recipe["optimizer"].items() if key != "name"}
+    keys = ["lr", "momentum", "nesterov", "weight_decay"]
+    settings = {key: recipe["optimizer"][key] for key in keys}
     optimizer = torch.optim.SGD(model.parameters(), fused=True, **settings)
 
     batches = endless_batches(dataset, batch_size // dist.get_world_size(), args.workers)
