@@ -48,6 +48,10 @@ fn an_error_arrives_with_its_exit_code() {
     let failure =
         failure_after(launcher(3), |_| Err(Failure::new("no data").with_exit_code(2).into()));
     assert_eq!((failure.to_string().as_str(), failure.exit_code()), ("no data", 2));
+}
+
+#[test]
+fn a_plain_error_names_its_rank() {
     assert_eq!(message_after(|_| Err("no data".into())), "rank 1: no data");
 }
 
