@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from loading import compare_loading, index_costs
 from processes import (
     ROOT,
     Command,
@@ -21,22 +22,7 @@ from processes import (
     run,
     torchrun,
 )
-
-
-@dataclass
-class Comparison:
-    work: str
-    unit: str
-    more_is_better: bool
-    # isotrain's figure and the peer's, from each round.
-    rounds: list[tuple[float, float]]
-
-    def row(self) -> str:
-        ratios = [ours / peer if self.more_is_better else peer / ours for ours, peer in self.rounds]
-        medians = [statistics.median(side) for side in zip(*self.rounds, strict=True)]
-        ours, peer = (f"{median:,.{0 if median >= 100 else 1}f} {self.unit}" for median in medians)
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        return f"| {self.work} | {ours} | {peer} | {statistics.median(ratios):.2f}× | {spread} |"
+from results import Comparison, say
 
 
 @dataclass
@@ -69,10 +55,6 @@ class Training:
         weights = [line["step"] - before["step"] for before, line in timed]
         rates: list[float] = [line["samples_per_s"] for _, line in timed]
         return statistics.harmonic_mean(rates, weights)
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 def fastest_peer(recipe: Path, nproc: int) -> Command:
@@ -178,7 +160,7 @@ def trainings(only: list[str], photos: Path | None) -> Iterator[Training]:
             )
         yield Training(name, "fashion-mnist.toml", {"data.root": data}, warm_up=50, steps=900)
     if "resnet" in only and photos:
-        settings: dict[str, object] = {"data.root": photos, "data.size": 64}
+        settings: dict[str, object] = {"data.root": photos, "data.size": 64, "data.val_share": 0}
         yield Training(
             "ResNet-18, 64 px photos, batch 32", "image-folder.toml", settings, warm_up=5, steps=35
         )
@@ -187,7 +169,7 @@ def trainings(only: list[str], photos: Path | None) -> Iterator[Training]:
 
 
 def main() -> None:
-    parts = ["lenet", "resnet", "allreduce", "saving", "drift"]
+    parts = ["lenet", "resnet", "allreduce", "saving", "drift", "loader", "index"]
     test_data = os.environ.get("ISOTRAIN_TEST_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -197,17 +179,25 @@ def main() -> None:
     args = parser.parse_args()
 
     results: list[Comparison] = []
+    remarks: list[str] = []
     with tempfile.TemporaryDirectory() as scratch:
         for work in trainings(args.only, args.photos):
             results += compare_training(work, args.nproc, args.rounds, Path(scratch))
         if "saving" in args.only:
             results.append(compare_saving(args.nproc, args.rounds, Path(scratch)))
-        drift = memory_drift(args.nproc, Path(scratch)) if "drift" in args.only else ""
+        if "drift" in args.only:
+            remarks.append(memory_drift(args.nproc, Path(scratch)))
+        if "index" in args.only:
+            remarks.append(index_costs(Path(scratch)))
+    if "loader" in args.only and args.photos:
+        results += compare_loading(args.photos, args.rounds)
+    elif "loader" in args.only:
+        say("Leaving out the loader: it needs --photos, a folder of class folders")
     if "allreduce" in args.only:
         results += compare_all_reduce(args.nproc, args.rounds)
     print(f"| Work on {args.nproc} ranks | isotrain | PyTorch | Better by (median) | Range |")
     print("| --- | --- | --- | --- | --- |")
-    print("\n".join(result.row() for result in results), drift, sep="\n\n")
+    print("\n".join(result.row() for result in results), *remarks, sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,69 +1,93 @@
-"""Writes what Pillow and torchvision make of images, for `crates/data/tests/oracle.rs`.
+"""Writes what Pillow makes of image files, for `crates/data/tests/data/decoding.rs`.
 
 pillow_images.py OUT [IMAGE...]. With no image, it first writes some of its own to OUT.
 """
 
-import struct
 import sys
 from pathlib import Path
 
 import numpy as np
-import torch
-from PIL import Image
-from torchvision import transforms
-from torchvision.transforms import functional
+from pictures import picture, write_lines, write_raw
+from PIL import Image, ImageOps
 
 out = Path(sys.argv[1])
 paths = [Path(path) for path in sys.argv[2:]]
 
 
-def picture(width, height):
-    y, x = np.mgrid[:height, :width]
-    waves = [np.sin(x / 7 + y / 11), np.cos(x / 13 - y / 5), np.sin(x * y / 900)]
-    return Image.fromarray((127.5 + 127 * np.stack(waves, axis=-1)).astype(np.uint8))
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return {"exif": exif}
+
+
+def save(name, image, **options):
+    paths.append(out / name)
+    image.save(paths[-1], **options)
+
+
+def in_rgb(image):
+    # Pillow clips 16-bit grey to white.
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
+    return image.convert("RGB")
 
 
 if not paths:
-    for name, size, mode, options in [
-        ("wide.png", (97, 60), "RGB", {}),
-        ("tall.png", (41, 90), "RGBA", {}),
-        ("small.png", (21, 35), "P", {}),
-        ("grey.png", (50, 50), "L", {}),
-        ("plain.jpg", (97, 60), "RGB", {"quality": 90}),
-        ("progressive.jpg", (64, 83), "RGB", {"progressive": True, "subsampling": 0}),
-        ("grey.jpg", (50, 33), "L", {}),
-        ("cmyk.jpg", (40, 40), "CMYK", {}),
+    more_frames = {"save_all": True, "append_images": [picture(97, 60).rotate(90)]}
+    for name, mode, options in [
+        ("plain.png", "RGB", {}),
+        ("png.JPEG", "RGB", {"format": "PNG"}),
+        ("alpha.png", "RGBA", {}),
+        ("palette.png", "P", {"transparency": 3}),
+        ("grey.png", "L", {}),
+        ("grey-alpha.png", "LA", {}),
+        ("bits.png", "1", {}),
+        ("turned.png", "RGB", turned(6)),
+        ("plain.jpg", "RGB", {"quality": 90}),
+        ("progressive.jpg", "RGB", {"progressive": True, "subsampling": 0}),
+        ("grey.jpg", "L", {}),
+        ("cmyk.jpg", "CMYK", {}),
+        ("rgb.jpg", "RGB", {"keep_rgb": True}),
+        ("restarts.jpg", "RGB", {"restart_marker_rows": 1}),
+        ("stereo.jpg", "RGB", {"format": "MPO", **more_frames}),
+        *[(f"turned-{turn}.jpg", "RGB", turned(turn)) for turn in range(2, 9)],
+        ("plain.gif", "P", {}),
+        ("clear.gif", "P", {"transparency": 40}),
+        ("moving.gif", "RGB", more_frames),
+        ("plain.tif", "RGB", {}),
+        ("lzw.tif", "RGBA", {"compression": "tiff_lzw"}),
+        ("deflate.tif", "L", {"compression": "tiff_adobe_deflate"}),
+        ("fax.tif", "1", {"compression": "group4"}),
+        ("palette.tif", "P", {}),
+        ("grey-alpha.tif", "LA", {}),
+        ("cmyk.tif", "CMYK", {}),
+        ("jpeg.tif", "RGB", {"compression": "jpeg"}),
+        ("ycbcr.tif", "YCbCr", {"compression": "jpeg"}),
+        ("lossy.webp", "RGB", {}),
+        ("exact.webp", "RGB", {"lossless": True, **turned(8)}),
+        ("plain.bmp", "RGB", {}),
+        ("palette.bmp", "P", {}),
     ]:
-        paths.append(out / name)
-        picture(*size).convert(mode).save(paths[-1], **options)
+        save(name, picture(97, 60).convert(mode), **options)
+    for name in ["40000.png", "40000.tif"]:
+        save(name, Image.fromarray(np.full((3, 5), 40000, np.uint16)))
 
-    # Some cameras leave stray bytes between the headers.
+    # Some cameras leave stray bytes between the headers, and others after the end.
     plain = (out / "plain.jpg").read_bytes()
     paths.append(out / "padded.jpg")
-    paths[-1].write_bytes(plain.replace(b"\xff\xdb", b"\0\0\0\0\0\xff\xdb", 1))
+    paths[-1].write_bytes(plain.replace(b"\xff\xdb", b"\0\0\0\0\0\xff\xdb", 1) + b"trailer")
 
-for number, path in enumerate(paths):
-    image = Image.open(path).convert("RGB")
-    window = (1, 2, image.height * 2 // 3, image.width // 2)
-    for step, result in {
-        "decode": image,
-        "resize": functional.resize(image, 48),
-        "center_crop": functional.center_crop(image, 38),
-        "flip": functional.hflip(image),
-        "resized_crop": functional.resized_crop(image, *window, [32, 32]),
-    }.items():
-        (out / f"{number}.{step}").write_bytes(struct.pack("<II", *result.size) + result.tobytes())
-    normalized = functional.normalize(functional.to_tensor(image), [0.4, 0.5, 0.6], [0.2, 0.3, 0.1])
-    (out / f"{number}.normalize").write_bytes(normalized.numpy().tobytes())
-(out / "images.txt").write_text("\n".join(map(str, paths)))
-
-# The mean left, top, width and height of many random windows, for three shapes of image.
-torch.manual_seed(0)
-lines = []
-for width, height in [(320, 240), (100, 400), (1000, 20)]:
-    blank = torch.empty(1, height, width)
-    draw = transforms.RandomResizedCrop.get_params
-    windows = [draw(blank, [0.08, 1.0], [3 / 4, 4 / 3]) for _ in range(5000)]
-    top, left, h, w = np.mean(windows, axis=0)
-    lines.append(" ".join(map(str, [width, height, left, top, w, h])))
-(out / "windows.txt").write_text("\n".join(lines))
+cases = []
+for path in paths:
+    try:
+        image = Image.open(path)
+    except OSError as error:
+        print(f"Pillow cannot read {path}: {error}")
+        continue
+    lossy = image.format in ("JPEG", "MPO") or image.info.get("compression") == "jpeg"
+    if image.format == "WEBP" and image.is_animated:
+        write_raw(out / f"{len(cases)}.opacity", image.getchannel("A").convert("RGB"))
+    write_raw(out / f"{len(cases)}.stored", in_rgb(image))
+    write_raw(out / f"{len(cases)}.upright", in_rgb(ImageOps.exif_transpose(image)))
+    cases.append({"path": str(path), "lossy": lossy or b"VP8 " in path.read_bytes()})
+write_lines(out / "images.jsonl", cases)

@@ -1,13 +1,16 @@
 //! `isotrain bench`.
 
 use std::error::Error;
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use isotrain::tch::{Device, Kind, Tensor};
 use isotrain::{Failure, ProcessGroup, ReduceOp};
+use isotrain_recipes::{Data, LoaderSpeed};
 use serde_json::json;
 
-use crate::{parse_nproc, print_result};
+use crate::data::RecipeArgs;
+use crate::{cores, failure, parse_nproc, print_result};
 
 const SIZES: [usize; 6] = [1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 25 << 20];
 /// Each size is timed in this many batches of calls, and the median batch counts.
@@ -25,9 +28,55 @@ pub enum Benchmark {
         #[arg(long)]
         json: bool,
     },
+    /// Time a recipe's training loader, from files to tensors, without a model
+    Loader {
+        #[command(flatten)]
+        recipe: RecipeArgs,
+        /// Loading threads [default: the cores]
+        #[arg(long, value_name = "N", value_parser = parse_nproc)]
+        workers: Option<usize>,
+        /// How long to measure, after warming up
+        #[arg(long, value_name = "S", default_value = "5")]
+        seconds: NonZeroU32,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
 }
 
-pub fn run(&Benchmark::Allreduce { nproc, json }: &Benchmark) -> Result<(), Failure> {
+pub fn run(benchmark: &Benchmark) -> Result<(), Failure> {
+    match *benchmark {
+        Benchmark::Allreduce { nproc, json } => all_reduce(nproc, json),
+        Benchmark::Loader { ref recipe, workers, seconds, json } => loader(
+            recipe,
+            workers.unwrap_or(cores()),
+            Duration::from_secs(seconds.get().into()),
+            json,
+        ),
+    }
+}
+
+fn loader(recipe: &RecipeArgs, workers: usize, time: Duration, json: bool) -> Result<(), Failure> {
+    let recipe = recipe.load()?;
+    isotrain::launch(1, |group| {
+        let began = Instant::now();
+        let mut data = Data::open(&recipe).map_err(failure)?;
+        let index_seconds = began.elapsed().as_secs_f64();
+        data.announce();
+        data.share_cache(&group).map_err(failure)?;
+        let LoaderSpeed { samples_per_s, cached, .. } =
+            data.time_loader(workers, time).map_err(failure)?;
+        let images = data.splits.train.len();
+        print_result(match json {
+            true => json!({"samples_per_s": samples_per_s, "workers": workers, "images": images, "cached": cached, "index_seconds": index_seconds}).to_string(),
+            false => format!(
+                "{samples_per_s:.0} samples/s on {workers} thread(s); {images} images indexed in {index_seconds:.2} s, {cached} cached"
+            ),
+        })
+    })
+}
+
+fn all_reduce(nproc: usize, json: bool) -> Result<(), Failure> {
     isotrain::launch(nproc, |group| -> Result<(), Box<dyn Error>> {
         for bytes in SIZES {
             let microseconds = time_all_reduce(&group, bytes)? * 1e6;

@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 fn print_json(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
-    let mut object = json!({"count": summary.samples()});
+    let mut object = json!({"count": summary.samples(), "unreadable": summary.unreadable()});
     summary.iter().for_each(|(name, mean)| object[name] = mean.value().into());
     (object["classes"], object["confusion"]) = (json!(details.classes), json!(details.confusion));
     print_result(object)
@@ -48,8 +48,8 @@ fn print_json(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
 
 fn print_table(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
     print_result(format!(
-        "{summary} on {} samples\n\n  count  precision  recall  class",
-        summary.samples()
+        "{summary} on {}\n\n  count  precision  recall  class",
+        summary.describe_samples()
     ))?;
     details.classes.iter().try_for_each(|class| {
         let [precision, recall] = [class.precision, class.recall]

@@ -1,6 +1,7 @@
 //! The `isotrain` command. Results go to standard output, and messages to standard error.
 
 mod bench;
+mod data;
 mod eval;
 mod messages;
 mod predict;
@@ -37,6 +38,9 @@ enum Command {
     Predict(predict::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
+    /// Check or look at a recipe's data
+    #[command(subcommand)]
+    Data(data::Task),
     /// Measure a part of the engine
     #[command(subcommand)]
     Bench(bench::Benchmark),
@@ -50,6 +54,7 @@ fn main() -> ExitCode {
         Command::Eval(args) => eval::run(&args),
         Command::Predict(args) => predict::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Data(task) => data::run(&task),
         Command::Bench(benchmark) => bench::run(&benchmark),
     };
     outcome.map_or_else(show, |()| ExitCode::SUCCESS)

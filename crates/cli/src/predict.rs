@@ -70,7 +70,7 @@ fn list_files(paths: &[PathBuf]) -> Result<Vec<PathBuf>, Failure> {
             vec![path.clone()]
         };
         if found.is_empty() {
-            return Err(usage_error(format!("{} holds no JPEG or PNG file", path.display())));
+            return Err(usage_error(format!("{} holds no image", path.display())));
         }
         files.extend(found);
     }

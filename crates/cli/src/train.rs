@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use clap::ValueEnum;
-use isotrain::{BEST_WEIGHTS_FILE, Launcher, ProcessGroup, WEIGHTS_FILE};
+use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, WEIGHTS_FILE};
 use isotrain_recipes::{Recipe, Run, TrainOptions, Trained};
 
 use crate::run_folder::{RunFolder, launch_file};
@@ -98,13 +98,16 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
             isotrain::Error::Setting(problem) => {
                 usage_error(format!("{}: {problem}", args.recipe.display()))
             }
+            isotrain::Error::Data(error @ isotrain::data::Error::Unreadable { .. }) => Failure::new(format!(
+                "{error}\nhint: `isotrain data check` lists all such files, and --set data.on_error=skip goes on without them"
+            )),
             other => failure(other),
         })?;
     if !group.is_master() {
         return Ok(());
     }
     if let Some(summary) = validation {
-        print_result(format!("validation: {summary} on {} samples", summary.samples()))?;
+        print_result(format!("validation: {summary} on {}", summary.describe_samples()))?;
     }
     if let Some((metric, best)) = best {
         print_result(format!(

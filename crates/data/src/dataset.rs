@@ -2,7 +2,7 @@ use crate::rng::Purpose;
 use crate::{Result, Rng};
 
 /// One use of one sample.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SampleKey {
     /// The sample's number in the data set.
@@ -13,28 +13,62 @@ pub struct SampleKey {
     pub position: usize,
     /// The loader's seed.
     pub seed: u64,
+    /// The shard that gets the sample.
+    pub shard: usize,
+    /// False in validation.
+    pub training: bool,
 }
 
 impl SampleKey {
+    /// The key for reading a sample outside a loader, as validation would.
+    pub fn new(index: usize) -> Self {
+        Self { index, position: index, ..Self::default() }
+    }
+
     /// The source of all randomness for this use of the sample.
     pub fn rng(&self) -> Rng {
         Rng::keyed(Purpose::Sample, self.seed, self.epoch, self.position as u64)
     }
+
+    /// The source of all randomness for the shard's batch that begins with this sample.
+    pub fn batch_rng(&self) -> Rng {
+        Rng::keyed(Purpose::Batch, self.seed, self.epoch, self.position as u64)
+    }
+
+    /// The entry for this sample's shard, counting round the list. Validation takes the first.
+    pub fn scale<'a, T>(&self, scales: &'a [T]) -> Option<&'a T> {
+        scales.get(if self.training { self.shard.checked_rem(scales.len())? } else { 0 })
+    }
 }
 
-/// Numbered samples that can be loaded in any order, from several threads.
+/// Numbered samples that can be read in any order, from several threads.
+///
+/// Results must depend on the arguments alone. Draw random numbers from [`SampleKey::rng`], not
+/// from libtorch, whose generator belongs to the model.
 pub trait Dataset: Send + Sync + 'static {
+    /// One sample, ready to be joined with others.
+    type Sample;
     /// What the model gets.
     type Batch: Send + 'static;
 
     /// The number of samples.
     fn len(&self) -> usize;
 
-    /// Loads the samples of one shard, at least one, as a batch.
-    ///
-    /// The result must depend on `samples` alone. Draw random numbers from [`SampleKey::rng`],
-    /// not from libtorch, whose generator belongs to the model.
-    fn load(&self, samples: &[SampleKey]) -> Result<Self::Batch>;
+    /// Reads one sample. A loader may skip it after an [`Error::Unreadable`](crate::Error).
+    fn sample(&self, key: &SampleKey) -> Result<Self::Sample>;
+
+    /// Joins the samples of one shard, at least one.
+    fn collate(&self, samples: Vec<Self::Sample>) -> Result<Self::Batch>;
+
+    /// Each sample's group. With groups, a shuffling loader never mixes two in a shard's batch.
+    fn groups(&self) -> Option<Vec<u32>> {
+        None
+    }
+
+    /// Each sample's class, which [`LoaderOptions::balanced`](crate::LoaderOptions) needs.
+    fn classes(&self) -> Option<Vec<u32>> {
+        None
+    }
 
     /// A cheap summary of the contents, by which ranks check that they see the same data.
     fn fingerprint(&self) -> u64 {
@@ -69,14 +103,27 @@ where
     F: Fn(D::Batch) -> Result<B> + Send + Sync + 'static,
     B: Send + 'static,
 {
+    type Sample = D::Sample;
     type Batch = B;
 
     fn len(&self) -> usize {
         self.inner.len()
     }
 
-    fn load(&self, samples: &[SampleKey]) -> Result<B> {
-        (self.convert)(self.inner.load(samples)?)
+    fn sample(&self, key: &SampleKey) -> Result<D::Sample> {
+        self.inner.sample(key)
+    }
+
+    fn collate(&self, samples: Vec<D::Sample>) -> Result<B> {
+        (self.convert)(self.inner.collate(samples)?)
+    }
+
+    fn groups(&self) -> Option<Vec<u32>> {
+        self.inner.groups()
+    }
+
+    fn classes(&self) -> Option<Vec<u32>> {
+        self.inner.classes()
     }
 
     fn fingerprint(&self) -> u64 {

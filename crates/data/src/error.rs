@@ -16,6 +16,24 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// A line of a text file is wrong or ambiguous.
+    #[error("{}:{line}: {problem}", path.display())]
+    Line {
+        /// The file.
+        path: PathBuf,
+        /// The line's number, from 1.
+        line: usize,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// One sample is missing or damaged, and would be on every try. A loader may skip it.
+    #[error("{path}: {reason}")]
+    Unreadable {
+        /// Its file, or its place in one.
+        path: String,
+        /// What is wrong with it.
+        reason: String,
+    },
     /// Not even one batch can be filled.
     #[error("the data set has {samples} samples, fewer than one batch of {batch_size}")]
     TooFewSamples {
@@ -33,6 +51,16 @@ impl Error {
     /// A problem with a file or folder.
     pub fn file(path: &Path, problem: impl Display) -> Self {
         Self::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    /// A problem with a line of a text file.
+    pub fn line(path: &Path, line: usize, problem: impl Display) -> Self {
+        Self::Line { path: path.to_owned(), line, problem: problem.to_string() }
+    }
+
+    /// A sample that is missing or damaged.
+    pub fn unreadable(path: impl Display, reason: impl Display) -> Self {
+        Self::Unreadable { path: path.to_string(), reason: reason.to_string() }
     }
 
     /// Any other problem.

@@ -1,19 +1,28 @@
 //! From files to batches. This crate does not use libtorch.
 //!
-//! A [`Dataset`] turns sample numbers into a batch of any type. A [`Loader`] decides which samples
-//! each shard gets at each step, and loads them ahead on threads. Both the order and each sample's
-//! [`Rng`] follow from the seed and the position alone, never from the rank or the thread.
+//! A [`Dataset`] reads numbered samples and joins them into a batch of any type. A [`Loader`]
+//! decides which samples each shard gets at each step, and loads them ahead on threads. Both the
+//! order and each sample's [`Rng`] follow from the seed and the position alone, never from the rank
+//! or the thread.
 //!
-//! [`images`] has the built-in data set: IDX files and class folders, with transforms.
+//! [`images`] has the built-in data set, with its file formats and transforms.
 
 mod dataset;
 mod error;
+mod fetch;
 pub mod images;
 mod loader;
+mod options;
+mod parallel;
 mod prefetch;
 mod rng;
+mod sampler;
+mod text;
 
 pub use dataset::{Dataset, Mapped, SampleKey};
 pub use error::{Error, Result};
-pub use loader::{Batches, Loader, LoaderOptions, ShardBatch};
+pub use fetch::Unreadable;
+pub use loader::{Batches, Loader, ShardBatch};
+pub use options::{LoaderOptions, OnError};
 pub use rng::Rng;
+pub use text::decode_text;

@@ -4,44 +4,10 @@ use std::sync::Arc;
 
 use isotrain_comm::Shards;
 
+use crate::fetch::{Fetch, Fetcher};
 use crate::prefetch::{Pending, Workers};
-use crate::rng::Purpose;
-use crate::{Dataset, Error, Result, Rng, SampleKey};
-
-/// How a [`Loader`] batches a data set. `workers` and `prefetch` never change what it yields.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LoaderOptions {
-    /// Samples in a step, on all shards together.
-    pub batch_size: usize,
-    /// Whether each epoch has an order of its own.
-    pub shuffle: bool,
-    /// Whether an epoch's short last batch is left out.
-    pub drop_last: bool,
-    /// Decides the order and the augmentation.
-    pub seed: u64,
-    /// Loading threads on each rank. With 0, the caller's thread loads.
-    pub workers: usize,
-    /// How many steps are loaded ahead.
-    pub prefetch: usize,
-}
-
-impl LoaderOptions {
-    /// Shuffled, without the short last batch.
-    pub fn training(batch_size: usize, seed: u64) -> Self {
-        Self { batch_size, shuffle: true, drop_last: true, seed, workers: 1, prefetch: 2 }
-    }
-
-    /// Every sample exactly once, in order.
-    pub fn validation(batch_size: usize) -> Self {
-        Self { shuffle: false, drop_last: false, ..Self::training(batch_size, 0) }
-    }
-
-    /// Sets the number of loading threads.
-    pub fn workers(self, workers: usize) -> Self {
-        Self { workers, ..self }
-    }
-}
+use crate::sampler::Sampler;
+use crate::{Dataset, LoaderOptions, Result, SampleKey, Unreadable};
 
 /// One shard's part of a step.
 #[derive(Debug)]
@@ -56,47 +22,39 @@ pub struct ShardBatch<B> {
 
 /// Gives each shard its samples for any step, without loading the steps before.
 pub struct Loader<B> {
-    dataset: Arc<dyn Dataset<Batch = B>>,
-    options: LoaderOptions,
+    fetcher: Arc<dyn Fetch<B>>,
+    sampler: Arc<Sampler>,
 }
 
 impl<B: Send + 'static> Loader<B> {
-    /// Fails if an epoch would have no step.
+    /// Picks the sampler that `options` describe. Fails if an epoch would have no step.
     pub fn new(dataset: impl Dataset<Batch = B>, options: LoaderOptions) -> Result<Self> {
-        if options.batch_size == 0 {
-            return Err(Error::other("the batch size must be at least 1"));
-        }
-        let loader = Self { dataset: Arc::new(dataset), options };
-        match loader.steps_per_epoch() {
-            0 => Err(Error::TooFewSamples {
-                samples: loader.samples(),
-                batch_size: options.batch_size,
-            }),
-            _ => Ok(loader),
-        }
+        let sampler = Arc::new(Sampler::choose(&dataset, options)?);
+        Ok(Self { fetcher: Arc::new(Fetcher { dataset, sampler: Arc::clone(&sampler) }), sampler })
     }
 
     /// The size of the data set.
     pub fn samples(&self) -> usize {
-        self.dataset.len()
-    }
-
-    /// See [`Dataset::fingerprint`].
-    pub fn fingerprint(&self) -> u64 {
-        self.dataset.fingerprint()
+        self.sampler.samples
     }
 
     /// The options that the loader was made with.
     pub fn options(&self) -> LoaderOptions {
-        self.options
+        self.sampler.options
     }
 
     /// Steps in one pass over the data.
     pub fn steps_per_epoch(&self) -> u64 {
-        match self.options.drop_last {
-            true => (self.samples() / self.options.batch_size) as u64,
-            false => self.samples().div_ceil(self.options.batch_size) as u64,
-        }
+        self.sampler.steps_per_epoch()
+    }
+
+    /// The data and its order in words, by which ranks and resumed runs compare their loaders.
+    pub fn describe(&self) -> String {
+        let (samples, contents) = (self.samples(), self.fetcher.fingerprint());
+        let batches =
+            format!("{} batches of {}", self.steps_per_epoch(), self.options().batch_size);
+        let order = self.sampler.describe();
+        format!("{samples} samples (fingerprint {contents:x}) in {batches}, {order}")
     }
 
     /// The batches of this rank's shards for one epoch, counted from 0.
@@ -107,63 +65,73 @@ impl<B: Send + 'static> Loader<B> {
 
     /// The batches of this rank's shards for steps counted from the first epoch's start.
     pub fn steps(&self, shards: Shards, steps: Range<u64>) -> Batches<B> {
+        let LoaderOptions { workers, prefetch, .. } = self.options();
         Batches {
-            workers: Workers::start(Arc::clone(&self.dataset), self.options.workers),
-            order: Order { samples: self.samples(), options: self.options, shuffled: None },
-            steps_per_epoch: self.steps_per_epoch(),
+            requested: VecDeque::new(),
+            workers: Workers::start(Arc::clone(&self.fetcher), workers),
+            ahead: prefetch.max(workers.div_ceil(shards.local().len())),
+            sampler: Arc::clone(&self.sampler),
+            order: None,
             shards,
             steps,
-            requested: VecDeque::new(),
+            unreadable: Vec::new(),
         }
-    }
-}
-
-/// The order of the samples in the epoch that was last asked for.
-struct Order {
-    samples: usize,
-    options: LoaderOptions,
-    shuffled: Option<(u64, Vec<usize>)>,
-}
-
-impl Order {
-    fn keys(&mut self, epoch: u64, positions: Range<usize>) -> Vec<SampleKey> {
-        let LoaderOptions { seed, shuffle, .. } = self.options;
-        if shuffle && self.shuffled.as_ref().is_none_or(|(made_for, _)| *made_for != epoch) {
-            let mut indices: Vec<_> = (0..self.samples).collect();
-            Rng::keyed(Purpose::Order, seed, epoch, 0).shuffle(&mut indices);
-            self.shuffled = Some((epoch, indices));
-        }
-        let index =
-            |position: usize| self.shuffled.as_ref().map_or(position, |(_, at)| at[position]);
-        positions
-            .map(|position| SampleKey { index: index(position), epoch, position, seed })
-            .collect()
     }
 }
 
 /// Yields, for each step, a batch for each of this rank's shards that has samples.
 pub struct Batches<B> {
-    requested: VecDeque<Vec<ShardBatch<Pending<B>>>>,
+    requested: VecDeque<Vec<Pending<B>>>,
     workers: Workers<B>,
-    order: Order,
-    steps_per_epoch: u64,
+    ahead: usize,
+    sampler: Arc<Sampler>,
+    /// The epoch that was last asked for, and its order.
+    order: Option<(u64, Option<Vec<usize>>)>,
     shards: Shards,
     steps: Range<u64>,
+    unreadable: Vec<Unreadable>,
 }
 
 impl<B: Send + 'static> Batches<B> {
+    /// Those of the loader.
+    pub fn options(&self) -> LoaderOptions {
+        self.sampler.options
+    }
+
+    /// What this rank replaced or left out in the step that was last yielded.
+    pub fn unreadable(&self) -> &[Unreadable] {
+        &self.unreadable
+    }
+
     fn request(&mut self, step: u64) {
-        let batch_size = self.order.options.batch_size;
-        let first = (step % self.steps_per_epoch) as usize * batch_size;
-        let size = batch_size.min(self.order.samples - first);
+        let LoaderOptions { batch_size, seed, training, .. } = self.sampler.options;
+        let per_epoch = self.sampler.steps_per_epoch();
+        let (epoch, first) = (step / per_epoch, (step % per_epoch) as usize * batch_size);
+        self.order.take_if(|(made_for, _)| *made_for != epoch);
+        let make = || (epoch, self.sampler.order(epoch, self.shards.count()));
+        let (_, order) = &*self.order.get_or_insert_with(make);
+        let size = batch_size.min(self.sampler.positions() - first);
         let request_shard = |shard: usize| {
-            let Range { start, end } = self.shards.samples(size, shard);
-            let keys = self.order.keys(step / self.steps_per_epoch, first + start..first + end);
-            let indices = keys.iter().map(|key| key.index).collect();
-            (start < end).then(|| ShardBatch { shard, indices, data: self.workers.request(keys) })
+            let key = |offset: usize| {
+                let position = first + offset;
+                let index = order.as_ref().map_or(position, |order| order[position]);
+                SampleKey { index, epoch, position, seed, shard, training }
+            };
+            let keys: Vec<_> = self.shards.samples(size, shard).map(key).collect();
+            (!keys.is_empty()).then(|| self.workers.request(keys))
         };
-        let batches = self.shards.local().filter_map(request_shard).collect();
-        self.requested.push_back(batches);
+        self.requested.push_back(self.shards.local().filter_map(request_shard).collect());
+    }
+
+    fn receive(&mut self, step: Vec<Pending<B>>) -> Result<Vec<ShardBatch<B>>> {
+        self.unreadable.clear();
+        let mut batches = Vec::new();
+        for pending in step {
+            let fetched = self.workers.wait(pending)?;
+            batches.extend(fetched.batch);
+            self.unreadable.extend(fetched.unreadable);
+        }
+        Ok(batches)
     }
 }
 
@@ -171,14 +139,15 @@ impl<B: Send + 'static> Iterator for Batches<B> {
     type Item = Result<Vec<ShardBatch<B>>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.requested.len() <= self.order.options.prefetch
+        if let Err(error) = self.sampler.check_cut(self.shards.count()) {
+            return self.steps.next().map(|_| Err(error));
+        }
+        while self.requested.len() <= self.ahead
             && let Some(step) = self.steps.next()
         {
             self.request(step);
         }
-        let wait = |ShardBatch { shard, indices, data }| {
-            Ok(ShardBatch { shard, indices, data: self.workers.wait(data)? })
-        };
-        Some(self.requested.pop_front()?.into_iter().map(wait).collect())
+        let step = self.requested.pop_front()?;
+        Some(self.receive(step))
     }
 }

@@ -4,18 +4,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-
 use std::time::{Duration, Instant};
 
-use isotrain_comm::catch_panic;
+use crate::fetch::{Fetch, Fetched};
+use crate::{Error, Result, SampleKey};
 
-use crate::{Dataset, Error, Result, SampleKey};
-
-type Job<B> = (Vec<SampleKey>, SyncSender<Result<B>>);
+type Job<B> = (Vec<SampleKey>, SyncSender<Result<Fetched<B>>>);
 
 /// A batch that has been asked for.
 pub(crate) enum Pending<B> {
-    Queued(Receiver<Result<B>>),
+    Queued(Receiver<Result<Fetched<B>>>),
     /// There are no threads, so whoever waits for it loads it.
     Deferred(Vec<SampleKey>),
 }
@@ -27,16 +25,16 @@ pub(crate) struct Workers<B> {
 }
 
 struct Shared<B> {
-    dataset: Arc<dyn Dataset<Batch = B>>,
+    fetcher: Arc<dyn Fetch<B>>,
     jobs: Mutex<Receiver<Job<B>>>,
     cancelled: AtomicBool,
 }
 
 impl<B: Send + 'static> Workers<B> {
     /// Starts as many of `count` threads as the system allows. Their number changes no result.
-    pub fn start(dataset: Arc<dyn Dataset<Batch = B>>, count: usize) -> Self {
+    pub fn start(fetcher: Arc<dyn Fetch<B>>, count: usize) -> Self {
         let (sender, jobs) = channel();
-        let shared = Arc::new(Shared { dataset, jobs: jobs.into(), cancelled: false.into() });
+        let shared = Arc::new(Shared { fetcher, jobs: jobs.into(), cancelled: false.into() });
         let spawn = |_| {
             let shared = Arc::clone(&shared);
             thread::Builder::new().name("loader".into()).spawn(move || shared.work()).ok()
@@ -53,12 +51,12 @@ impl<B: Send + 'static> Workers<B> {
         Pending::Queued(result)
     }
 
-    pub fn wait(&self, pending: Pending<B>) -> Result<B> {
+    pub fn wait(&self, pending: Pending<B>) -> Result<Fetched<B>> {
         match pending {
             Pending::Queued(result) => {
                 result.recv().map_err(|_| Error::other("a loader thread ended"))?
             }
-            Pending::Deferred(samples) => self.shared.load(&samples),
+            Pending::Deferred(samples) => self.shared.fetcher.fetch(&samples),
         }
     }
 }
@@ -70,15 +68,8 @@ impl<B: Send + 'static> Shared<B> {
                 return;
             }
             // Fails only if nobody wants the batch any more.
-            let _ = reply.send(self.load(&samples));
+            let _ = reply.send(self.fetcher.fetch(&samples));
         }
-    }
-
-    fn load(&self, samples: &[SampleKey]) -> Result<B> {
-        catch_panic(|| self.dataset.load(samples)).unwrap_or_else(|panic| {
-            let indices: Vec<_> = samples.iter().map(|key| key.index).collect();
-            Err(Error::other(format!("on samples {indices:?}, the data set {panic}")))
-        })
     }
 }
 

@@ -14,6 +14,8 @@ pub struct Rng(ChaCha8Rng);
 pub(crate) enum Purpose {
     Order = 1,
     Sample = 2,
+    Batch = 3,
+    Substitute = 4,
 }
 
 impl Rng {
@@ -39,6 +41,42 @@ impl Rng {
     /// True with the given probability.
     pub fn chance(&mut self, probability: f64) -> bool {
         self.uniform(0.0..1.0) < probability
+    }
+
+    /// A draw from the standard normal distribution.
+    pub fn normal(&mut self) -> f64 {
+        let radius = (-2.0 * self.log_of_unit()).sqrt();
+        radius * self.uniform(0.0..std::f64::consts::TAU).cos()
+    }
+
+    /// A draw from the beta distribution with both parameters `alpha`, or NaN unless that is above 0.
+    pub fn beta(&mut self, alpha: f64) -> f64 {
+        if !(alpha > 0.0 && alpha.is_finite()) {
+            return f64::NAN;
+        }
+        let (first, second) = (self.log_of_gamma(alpha), self.log_of_gamma(alpha));
+        1.0 / (1.0 + (second - first).exp())
+    }
+
+    /// Marsaglia and Tsang's method, in logarithms since a small shape would underflow.
+    fn log_of_gamma(&mut self, shape: f64) -> f64 {
+        let d = shape + 1.0 - 1.0 / 3.0;
+        loop {
+            let x = self.normal();
+            let v = (1.0 + x / (9.0 * d).sqrt()).powi(3);
+            if v > 0.0 && self.log_of_unit() < x * x / 2.0 + d * (1.0 - v + v.ln()) {
+                return (d * v).ln() + self.log_of_unit() / shape;
+            }
+        }
+    }
+
+    fn log_of_unit(&mut self) -> f64 {
+        (1.0 - self.uniform(0.0..1.0)).ln()
+    }
+
+    /// Replaces `bytes` with random ones.
+    pub fn fill(&mut self, bytes: &mut [u8]) {
+        self.0.fill_bytes(bytes);
     }
 
     /// Puts `items` in a random order.

@@ -41,6 +41,8 @@ pub(crate) fn divisor(denominator: f64) -> f64 {
 pub struct Summary {
     pub(crate) skipped: u64,
     pub(crate) samples: usize,
+    #[serde(default)]
+    pub(crate) unreadable: usize,
     pub(crate) means: IndexMap<String, Mean>,
 }
 
@@ -53,6 +55,19 @@ impl Summary {
     /// How many phases made no update, because their loss or gradient was not finite.
     pub fn skipped(&self) -> u64 {
         self.skipped
+    }
+
+    /// How many unreadable samples the loaders replaced, or in validation left out.
+    pub fn unreadable(&self) -> usize {
+        self.unreadable
+    }
+
+    /// The count of samples in words, with those that validation left out.
+    pub fn describe_samples(&self) -> String {
+        match self.unreadable {
+            0 => format!("{} samples", self.samples),
+            count => format!("{} samples ({count} unreadable left out)", self.samples),
+        }
     }
 
     /// Adds or replaces a value that holds for the summary as a whole.
@@ -79,6 +94,7 @@ impl Summary {
     pub fn absorb(&mut self, later: &Self) {
         self.samples += later.samples;
         self.skipped += later.skipped;
+        self.unreadable += later.unreadable;
         for (name, mean) in &later.means {
             self.means.entry(name.clone()).or_default().add(*mean);
         }

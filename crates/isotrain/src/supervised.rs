@@ -9,8 +9,8 @@ use crate::{Error, Model, Result, StepInfo, StepOutput};
 
 /// Trains a module from inputs to logits with cross-entropy, and logs `accuracy`.
 ///
-/// A batch is the inputs and one `i64` class number for each. Validation outputs `logits` and
-/// `labels`.
+/// A batch is the inputs, and for each an `i64` class number or a row of the classes' shares, as
+/// after mixup. Validation outputs `logits` and `labels`.
 #[derive(Debug)]
 pub struct Classifier<M> {
     module: M,
@@ -46,13 +46,14 @@ impl<M: ModuleT> Classifier<M> {
         _: &StepInfo,
     ) -> Result<StepOutput> {
         let logits = self.module.forward_t(inputs, train);
-        if logits.dim() != 2 || labels.size() != logits.size()[..1] {
+        let are_shares = labels.f_is_floating_point()? && labels.size() == logits.size();
+        if logits.dim() != 2 || !(are_shares || labels.size() == logits.size()[..1]) {
             let (logits, labels) = (logits.size(), labels.size());
             return Err(Error::invalid(format!(
                 "a classifier needs logits of [samples, classes] and labels of [samples], not {logits:?} and {labels:?}"
             )));
         }
-        let samples = labels.numel() as f64;
+        let samples = logits.size()[0] as f64;
         let logits = if logits.f_kind()? == Kind::Double {
             logits
         } else {
@@ -71,7 +72,9 @@ impl<M: ModuleT> Classifier<M> {
             i64::MIN,
             self.label_smoothing,
         )?;
-        let denominator = match weights {
+        let labels = &if are_shares { labels.f_argmax(1, false)? } else { labels.shallow_clone() };
+        // With shares, PyTorch's mean is over the samples and not over their weights.
+        let denominator = match weights.filter(|_| !are_shares) {
             Some(weights) => {
                 weights.f_index_select(0, labels)?.f_sum(Kind::Double)?.f_double_value(&[])?
             }

@@ -3,8 +3,10 @@
 //! [`Recipe::load`] reads and checks a TOML file with its overrides. [`train`] then joins one of
 //! the built-in [`models`] to the images that the recipe names, on each rank of a job. What it
 //! leaves is a [`Run`], which can be scored again, used to predict, and shown in a [`report`].
+//! [`Data`] is a recipe's images alone, to check, to look at or to time.
 
 mod classify;
+mod data;
 pub mod models;
 mod recipe;
 mod report;
@@ -13,6 +15,7 @@ mod run;
 pub use classify::{
     ClassScore, Details, Evaluation, Guess, Predictor, TrainOptions, Trained, evaluate, train,
 };
+pub use data::{Data, LoaderSpeed, Preview};
 pub use recipe::{ModelName, Recipe, RecipeError};
 pub use report::report;
 pub use run::{Run, Weights};

@@ -25,12 +25,15 @@ pub struct Run {
     pub(crate) input: [i64; 3],
     /// What the data calls the classes, before `data.classes` renames them.
     pub(crate) data_classes: Vec<String>,
+    /// The fingerprint of the validation images, if they were taken from the training images.
+    pub(crate) held_out: Option<u64>,
 }
 
 #[derive(serde::Serialize, serde::Deserialize)]
 struct InputFile {
     shape: [i64; 3],
     data_classes: Vec<String>,
+    held_out: Option<u64>,
 }
 
 /// Which of a run's weights to use.
@@ -78,7 +81,8 @@ impl Run {
         let recipe = Recipe::load_without_data(&folder.join(RECIPE_FILE), overrides)
             .map_err(|error| Error::Setting(error.to_string()))?;
         let classes: Vec<String> = read_json(&folder.join(CLASSES_FILE))?;
-        let InputFile { shape: input, data_classes } = read_json(&folder.join(INPUT_FILE))?;
+        let InputFile { shape: input, data_classes, held_out } =
+            read_json(&folder.join(INPUT_FILE))?;
         if classes.is_empty()
             || ![1, 3].contains(&input[0])
             || !input.iter().all(|side| (1..=65_536).contains(side))
@@ -88,13 +92,17 @@ impl Run {
                 folder.display()
             )));
         }
-        Ok(Self { folder: folder.into(), recipe, classes, input, data_classes })
+        Ok(Self { folder: folder.into(), recipe, classes, input, data_classes, held_out })
     }
 
     pub(crate) fn write(&self) -> Result<()> {
         let classes = serde_json::to_string_pretty(&self.classes).map_err(Error::other)? + "\n";
         write_atomically(&self.folder.join(CLASSES_FILE), classes.as_bytes())?;
-        let input = InputFile { shape: self.input, data_classes: self.data_classes.clone() };
+        let input = InputFile {
+            shape: self.input,
+            data_classes: self.data_classes.clone(),
+            held_out: self.held_out,
+        };
         write_atomically(
             &self.folder.join(INPUT_FILE),
             &serde_json::to_vec(&input).map_err(Error::other)?,

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use isotrain::data::images::{ImageDataset, Normalize, Splits};
-use isotrain::data::{Dataset, Loader, LoaderOptions, image_tensors};
+use isotrain::data::images::{ImageDataset, Normalize, SourceOptions, Splits};
+use isotrain::data::{Dataset, Loader, LoaderOptions, class_tensors};
 use isotrain::files::save_tensors;
 use isotrain::tch::{Device, Kind, Tensor, nn};
 use isotrain::*;
@@ -15,10 +15,11 @@ type Net = DataParallel<Classifier<BuiltIn>>;
 
 /// Fashion-MNIST batches, with three channels for a ResNet.
 fn batches(name: ModelName, kind: Kind, steps: u64, size: usize) -> Result<Vec<(Tensor, Tensor)>> {
-    let source = Splits::open(&repository("data/fashion-mnist-sample"))?.train;
+    let source =
+        Splits::open(&repository("data/fashion-mnist-sample"), &SourceOptions::default())?.train;
     let channels = if name == ModelName::LeNet { 1 } else { 3 };
     let normalize = Normalize::new(&[0.3, 0.2, 0.4][..channels], &[0.35], channels)?;
-    let dataset = ImageDataset::new(source, Vec::new(), normalize).map(image_tensors);
+    let dataset = ImageDataset::new(source, normalize).map(class_tensors(10));
     let steps = Loader::new(dataset, LoaderOptions::training(size, 0))?
         .steps(Shards::new(1, 0, 1)?, 0..steps);
     steps

@@ -70,7 +70,7 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
             "`val.metric` must name one of accuracy, loss, precision, recall, not `top5`",
         ),
         ("data.std=[0]", "`data.std` must be above 0"),
-        ("data.root=/no/such", "`data.root` is /no/such, which is not a folder"),
+        ("data.root=/no/such", "`data.root` is /no/such, which does not exist"),
         (
             "data.size=64",
             "`data.size` has no effect, since `data.train_transforms` has no resize or crop",
@@ -85,7 +85,7 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
         ),
         (
             "data.val_transforms=[{type='flip', prob=1}]",
-            "`data.val_transforms[0]`: unknown key `prob`\nhint: the nearest valid key is `probability` (of probability)",
+            "`data.val_transforms[0]`: unknown key `prob`\nhint: the nearest valid key is `probability` (of probability, vertical)",
         ),
     ] {
         assert_eq!(

@@ -16,4 +16,4 @@ pub use autocast::{Autocast, Precision};
 pub use error::{Error, Result};
 pub use group::ProcessGroup;
 pub use process::prepare_process;
-pub use tensor::TensorExt;
+pub use tensor::{TensorExt, float_tensor};

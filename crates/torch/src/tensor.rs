@@ -1,6 +1,6 @@
 use std::ffi::{CStr, c_char, c_void};
 
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 use torch_sys::C_tensor;
 
 use crate::error::without_cpp_trace;
@@ -97,6 +97,23 @@ impl TensorExt for Tensor {
         self.f_copy_data_u8(&mut bytes, self.numel())?;
         Ok(bytes)
     }
+}
+
+/// A new CPU tensor of zeros that `fill` has changed in place, and what `fill` returned.
+pub fn float_tensor<R>(shape: &[i64], fill: impl FnOnce(&mut [f32]) -> R) -> Result<(Tensor, R)> {
+    let tensor = Tensor::f_empty(shape, (Kind::Float, Device::Cpu))?;
+    let (start, length) = (tensor.data_ptr().cast::<f32>(), tensor.numel());
+    let values = match length {
+        0 => &mut [][..],
+        // SAFETY: the tensor is new, contiguous, aligned and not yet shared, and outlives the
+        // slice. Its memory is initialised before the slice is made.
+        _ => unsafe {
+            start.write_bytes(0, length);
+            std::slice::from_raw_parts_mut(start, length)
+        },
+    };
+    let outcome = fill(values);
+    Ok((tensor, outcome))
 }
 
 /// # Safety

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bits;
+mod data;
 mod faults;
 mod job;
 mod results;

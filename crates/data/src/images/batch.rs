@@ -1,123 +1,100 @@
-use super::{Image, Source, Transform};
-use crate::{Dataset, Error, Result, SampleKey};
+use super::mix::{Mixing, partner};
+use super::{Mix, Normalize, Sample};
+use crate::{Error, Result};
 
-/// Maps each channel's bytes to `(byte / 255 - mean) / std`.
-#[derive(Debug, Clone)]
-pub struct Normalize {
-    tables: Vec<[f32; 256]>,
-}
-
-impl Normalize {
-    /// `mean` and `std` each hold one value a channel, or one for all.
-    pub fn new(mean: &[f64], std: &[f64], channels: usize) -> Result<Self> {
-        for (name, values) in [("mean", mean), ("std", std)] {
-            if ![1, channels].contains(&values.len()) {
-                let count = values.len();
-                return Err(Error::other(format!(
-                    "{name} has {count} values, but the images have {channels} channel(s)"
-                )));
-            }
-        }
-        let table = |channel: usize| {
-            let [mean, std] = [mean, std].map(|values| values[channel % values.len()] as f32);
-            std::array::from_fn(|byte| (byte as f32 / 255.0 - mean) / std)
-        };
-        Ok(Self { tables: (0..channels).map(table).collect() })
-    }
-
-    /// Appends the image one channel after another.
-    fn append(&self, image: &Image, out: &mut Vec<f32>) {
-        for (channel, table) in self.tables.iter().enumerate() {
-            let value = |byte: u8| table[usize::from(byte)];
-            match image.channels() {
-                1 => out.extend(image.pixels().iter().map(|&byte| value(byte))),
-                _ => out.extend(
-                    image.pixels().as_chunks::<3>().0.iter().map(|pixel| value(pixel[channel])),
-                ),
-            }
-        }
-    }
-}
-
-/// Normalised images of one size, and their classes.
+/// One shard's samples, with all that is needed to write them as one array.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ImageBatch {
-    /// Samples, channels, height and width.
-    pub shape: [usize; 4],
-    /// The values, in the order of `shape`.
-    pub pixels: Vec<f32>,
-    /// Each sample's class.
-    pub labels: Vec<i64>,
-}
-
-/// A source whose images are transformed, normalised and stacked.
-pub struct ImageDataset {
-    source: Box<dyn Source>,
-    transforms: Vec<Box<dyn Transform>>,
+    samples: Vec<Sample>,
+    size: [usize; 2],
     normalize: Normalize,
+    may_mix: bool,
+    mixing: Option<Mixing>,
 }
 
-impl ImageDataset {
-    /// The transforms run in order, and must leave all images the same size.
-    pub fn new(
-        source: Box<dyn Source>,
-        transforms: Vec<Box<dyn Transform>>,
+impl ImageBatch {
+    pub(super) fn new(
+        mut samples: Vec<Sample>,
         normalize: Normalize,
-    ) -> Self {
-        Self { source, transforms, normalize }
-    }
-
-    /// The channels, height and width of the first image after the transforms.
-    pub fn image_shape(&self) -> Result<[usize; 3]> {
-        let first = self.transformed(&SampleKey { index: 0, epoch: 0, position: 0, seed: 0 })?;
-        Ok([self.normalize.tables.len(), first.height(), first.width()])
-    }
-
-    fn transformed(&self, key: &SampleKey) -> Result<Image> {
-        let mut rng = key.rng();
-        let image = self.source.image(key.index)?;
-        self.transforms
-            .iter()
-            .try_fold(image, |image, transform| transform.apply(image, &mut rng))
-            .map_err(|error| Error::other(format!("{}: {error}", self.source.describe(key.index))))
-    }
-}
-
-impl Dataset for ImageDataset {
-    type Batch = ImageBatch;
-
-    fn len(&self) -> usize {
-        self.source.labels().len()
-    }
-
-    fn load(&self, samples: &[SampleKey]) -> Result<ImageBatch> {
-        let mut batch = ImageBatch { shape: [0; 4], pixels: Vec::new(), labels: Vec::new() };
-        for key in samples {
-            let image = self.transformed(key)?;
-            let shape = [samples.len(), self.normalize.tables.len(), image.height(), image.width()];
-            if batch.labels.is_empty() {
-                batch.shape = shape;
-                let too_large =
-                    |_| Error::other(format!("there is no memory for a batch of shape {shape:?}"));
-                batch.pixels.try_reserve_exact(shape.iter().product()).map_err(too_large)?;
-            } else if shape != batch.shape {
-                let (first, this) =
-                    (self.source.describe(samples[0].index), self.source.describe(key.index));
-                let size = |shape: [usize; 4]| format!("{} × {}", shape[3], shape[2]);
-                return Err(Error::other(format!(
-                    "{this} is {} after the transforms, but {first} in the same batch is {}\n\
-                     hint: end the transforms with a crop",
-                    size(shape),
-                    size(batch.shape),
-                )));
-            }
-            self.normalize.append(&image, &mut batch.pixels);
-            batch.labels.push(self.source.labels()[key.index].into());
+        mixes: &[Mix],
+    ) -> Result<Self> {
+        let first = samples.first().ok_or_else(|| Error::other("a batch needs a sample"))?.key;
+        if samples.iter().any(|sample| sample.image.channels() != normalize.channels()) {
+            let channels = normalize.channels();
+            return Err(Error::other(format!("this batch needs images of {channels} channel(s)")));
         }
-        Ok(batch)
+        let largest =
+            |axis| samples.iter().map(|sample| sample.image.size()[axis]).fold(1, usize::max);
+        let size = [0, 1].map(largest);
+        let mixing = Mixing::draw(mixes, size, &mut first.batch_rng())?;
+        let mixing = mixing.filter(|_| samples.len() > 1);
+        mixing.iter().for_each(|mixing| mixing.mix_boxes(&mut samples));
+        Ok(Self { samples, size, normalize, may_mix: !mixes.is_empty(), mixing })
     }
 
-    fn fingerprint(&self) -> u64 {
-        self.source.fingerprint()
+    /// The samples. Their boxes are those of the mixed images, but their pixels are not yet mixed.
+    pub fn samples(&self) -> &[Sample] {
+        &self.samples
+    }
+
+    /// Samples, channels, height and width. The last two are the largest of any sample.
+    pub fn shape(&self) -> [usize; 4] {
+        [self.samples.len(), self.normalize.channels(), self.size[1], self.size[0]]
+    }
+
+    /// What turns the bytes into the values.
+    pub fn normalize(&self) -> Normalize {
+        self.normalize
+    }
+
+    /// Writes the normalised and mixed values in the order of [`shape`](Self::shape).
+    ///
+    /// Smaller images are padded with zeros at the right and the bottom.
+    pub fn write_pixels(&self, out: &mut [f32]) -> Result<()> {
+        let shape = self.shape();
+        let image_length: usize = shape[1..].iter().product();
+        if image_length.checked_mul(shape[0]) != Some(out.len()) {
+            return Err(Error::other(format!("{} values are not a {shape:?} batch", out.len())));
+        }
+        for (sample, out) in self.samples.iter().zip(out.chunks_mut(image_length)) {
+            self.normalize.write(&sample.image, self.size[0], out);
+        }
+        self.mixing.iter().for_each(|mixing| mixing.mix_pixels(out, image_length, self.size));
+        Ok(())
+    }
+
+    /// [`write_pixels`](Self::write_pixels), into new memory.
+    pub fn pixels(&self) -> Result<Vec<f32>> {
+        let shape = self.shape();
+        let (mut pixels, length) = (Vec::new(), shape.into_iter().fold(1, usize::saturating_mul));
+        let too_large = |_| Error::other(format!("there is no memory for a {shape:?} batch"));
+        pixels.try_reserve_exact(length).map_err(too_large)?;
+        pixels.resize(length, 0.0);
+        self.write_pixels(&mut pixels).map(|()| pixels)
+    }
+
+    /// Whether the data set mixes, so that [`class_shares`](Self::class_shares) are the labels.
+    pub fn may_mix(&self) -> bool {
+        self.may_mix
+    }
+
+    /// Each sample's class. Fails on other targets.
+    pub fn classes(&self) -> Result<Vec<u32>> {
+        let classes: Option<_> = self.samples.iter().map(|sample| sample.target.class()).collect();
+        classes.ok_or_else(|| Error::other("these images are not labelled with one class each"))
+    }
+
+    /// A row for each sample, with the share of each of `classes` classes in it.
+    pub fn class_shares(&self, classes: usize) -> Result<Vec<f32>> {
+        let (labels, weight) = (self.classes()?, self.mixing.map_or(1.0, |mixing| mixing.weight));
+        if let Some(label) = labels.iter().find(|&&label| label as usize >= classes) {
+            return Err(Error::other(format!("there is no class {label} among {classes}")));
+        }
+        let mut shares = vec![0.0; labels.len() * classes];
+        for (sample, row) in shares.chunks_mut(classes).enumerate() {
+            row[labels[sample] as usize] += weight as f32;
+            row[labels[partner(sample, labels.len())] as usize] += (1.0 - weight) as f32;
+        }
+        Ok(shares)
     }
 }

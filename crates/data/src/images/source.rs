@@ -1,50 +1,110 @@
-use std::path::Path;
-
-use super::{Image, folder, idx};
+use super::decode::decode;
+use super::{DecodeOptions, Image, Target};
 use crate::{Error, Result};
 
-/// Numbered images, each with a class number.
+/// An image as a [`Source`] holds it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Stored {
+    /// The bytes of an image file.
+    Encoded(Vec<u8>),
+    /// Pixels, which need no decoding and no cache.
+    Pixels(Image),
+}
+
+/// Numbered images, each with what a model should make of it.
+///
+/// ```
+/// use isotrain_data::images::{Image, Source, Stored, Target};
+///
+/// struct Shades;
+///
+/// impl Source for Shades {
+///     fn len(&self) -> usize {
+///         256
+///     }
+///
+///     fn read(&self, index: usize) -> isotrain_data::Result<Stored> {
+///         Image::filled(8, 8, 3, [index as u8; 3]).map(Stored::Pixels)
+///     }
+///
+///     fn target(&self, index: usize) -> Target {
+///         Target::Class((index >= 128).into())
+///     }
+/// }
+/// ```
 pub trait Source: Send + Sync + 'static {
-    /// The class of every image.
-    fn labels(&self) -> &[u32];
+    /// The number of images.
+    fn len(&self) -> usize;
 
-    /// The channels of every image: 1 or 3.
-    fn channels(&self) -> usize;
+    /// Reads one image. Give an [`Error::Unreadable`] for one that a loader may skip.
+    fn read(&self, index: usize) -> Result<Stored>;
 
-    /// Reads one image.
-    fn image(&self, index: usize) -> Result<Image>;
+    /// An image's label, which should be at hand without reading it.
+    fn target(&self, index: usize) -> Target;
+
+    /// The width and height that an annotation states. An image of another size is unreadable.
+    fn size(&self, _index: usize) -> Option<[usize; 2]> {
+        None
+    }
+
+    /// The channels that suit the images: 1 or 3.
+    fn channels(&self) -> usize {
+        3
+    }
 
     /// Says where an image is, for messages.
-    fn describe(&self, index: usize) -> String;
+    fn describe(&self, index: usize) -> String {
+        format!("image {index}")
+    }
 
     /// See [`Dataset::fingerprint`](crate::Dataset::fingerprint).
-    fn fingerprint(&self) -> u64;
+    fn fingerprint(&self) -> u64 {
+        0
+    }
+
+    /// Whether there are no images.
+    fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
 }
 
-/// What a data folder holds.
-#[non_exhaustive]
-pub struct Splits {
-    /// The class names, in the order of their numbers.
-    pub classes: Vec<String>,
-    /// The training images.
-    pub train: Box<dyn Source>,
-    /// The validation images, if there are any.
-    pub val: Option<Box<dyn Source>>,
-    /// What the user should know about the folder, such as files that were passed over.
-    pub notices: Vec<String>,
-}
+impl dyn Source {
+    /// Reads and decodes an image, and holds it to its annotated size.
+    pub fn image(&self, index: usize, options: DecodeOptions) -> Result<Image> {
+        self.unpack(index, self.read(index)?, options)
+    }
 
-impl Splits {
-    /// Opens a folder of IDX files, of `train/` and `val/` with class folders, or of class folders.
-    pub fn open(root: &Path) -> Result<Self> {
-        let entries = folder::visible_entries(root)?;
-        match idx::open(root, &entries)? {
-            Some(splits) => Ok(splits),
-            None if entries.iter().any(|entry| entry.is_dir()) => folder::open(root, &entries),
-            None => Err(Error::file(
-                root,
-                "this folder has no class folders and no IDX files (such as train-images-idx3-ubyte.gz)",
-            )),
-        }
+    pub(super) fn unpack(
+        &self,
+        index: usize,
+        stored: Stored,
+        options: DecodeOptions,
+    ) -> Result<Image> {
+        let image = match stored {
+            Stored::Pixels(image) => image,
+            Stored::Encoded(bytes) => decode(&bytes, options)
+                .map_err(|error| Error::unreadable(self.describe(index), error))?,
+        };
+        let [width, height] = image.size();
+        let Some([stated_width, stated_height]) = self.size(index).filter(|&s| s != image.size())
+        else {
+            return Ok(image);
+        };
+        let cause = match ([height, width] == [stated_width, stated_height], options.exif_rotation)
+        {
+            (true, true) => {
+                ": if it was labelled without EXIF rotation, turn `data.exif_rotation` off"
+            }
+            (true, false) => {
+                ": if it was labelled after EXIF rotation, turn `data.exif_rotation` on"
+            }
+            (false, _) => "",
+        };
+        Err(Error::unreadable(
+            self.describe(index),
+            format!(
+                "the image is {width} × {height}, but its annotation says {stated_width} × {stated_height}{cause}"
+            ),
+        ))
     }
 }

@@ -44,8 +44,11 @@ impl JsonLog {
         run: &RunState,
         mode: &str,
         summary: &Summary,
-        own: Map<String, Value>,
+        mut own: Map<String, Value>,
     ) -> Result<()> {
+        own.extend(
+            (summary.unreadable() > 0).then(|| ("unreadable".into(), summary.unreadable().into())),
+        );
         let mut line = json!({"mode": mode, "step": run.step(), "epoch": run.epoch()});
         for (name, mean) in summary.iter() {
             // A model's own `step` or `count` must not displace the runner's.

@@ -142,8 +142,12 @@ impl Hook for Progress {
 
     fn after_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
         let (summary, left) = (run.epoch_summary(), self.time_left(run));
+        let replaced = match summary.unreadable() {
+            0 => String::new(),
+            count => format!("  {count} unreadable replaced"),
+        };
         self.print(&format!(
-            "{}  train  {summary}  {}  {left} left",
+            "{}  train  {summary}{replaced}  {}  {left} left",
             epoch(run),
             speed(self.epoch)
         ));
@@ -159,7 +163,7 @@ impl Hook for Progress {
 
     fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
         let summary = run.epoch_summary();
-        self.print(&format!("{}  val    {summary}  {} samples", epoch(run), summary.samples()));
+        self.print(&format!("{}  val    {summary}  {}", epoch(run), summary.describe_samples()));
         Ok(())
     }
 }

@@ -22,6 +22,18 @@ impl<T: Nested> Nested for PerSample<T> {
     }
 }
 
+/// A [`PerSample`] list whose tensors are never moved or converted, such as each image's metadata.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct OnHost<T>(pub Vec<T>);
+
+impl<T: Nested> Nested for OnHost<T> {
+    fn rebuild(&self, visitor: &mut dyn Visitor) -> Result<Self> {
+        let kept = &self.0[visitor.keep(self.0.len())?];
+        let mut as_it_is = Each(|tensor: &Tensor| Ok(tensor.shallow_clone()));
+        kept.iter().map(|item| item.rebuild(&mut as_it_is)).collect::<Result<_>>().map(Self)
+    }
+}
+
 impl Nested for Tensor {
     fn rebuild(&self, visitor: &mut dyn Visitor) -> Result<Self> {
         visitor.batch_tensor(self)

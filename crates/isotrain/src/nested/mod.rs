@@ -15,7 +15,7 @@ use isotrain_torch::TensorExt;
 use tch::{Device, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
-pub use containers::PerSample;
+pub use containers::{OnHost, PerSample};
 pub use convert::{HostArray, to_cpu};
 pub use value::Value;
 pub(crate) use value::scalar;

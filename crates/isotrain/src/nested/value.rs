@@ -1,7 +1,7 @@
 use indexmap::IndexMap;
 use tch::Tensor;
 
-use super::{Nested, PerSample, Visitor};
+use super::{Nested, OnHost, PerSample, Visitor};
 use crate::{Error, Result};
 
 /// A nested value whose structure is known only at run time.
@@ -19,6 +19,7 @@ pub enum Value {
     Tuple(Vec<Value>),
     Map(IndexMap<String, Value>),
     PerSample(PerSample<Value>),
+    OnHost(OnHost<Value>),
 }
 
 impl Value {
@@ -58,6 +59,7 @@ impl Nested for Value {
             Self::Tuple(items) => Self::Tuple(items.rebuild(visitor)?),
             Self::Map(items) => Self::Map(items.rebuild(visitor)?),
             Self::PerSample(items) => Self::PerSample(items.rebuild(visitor)?),
+            Self::OnHost(items) => Self::OnHost(items.rebuild(visitor)?),
         })
     }
 }

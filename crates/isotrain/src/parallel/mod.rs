@@ -21,11 +21,14 @@ use tch::nn::{ModuleT, VarStore};
 pub(crate) use agreement::{MISSING, agree, differences, exchange};
 pub use options::{NonFinite, ParallelOptions, Phase};
 pub use outputs::Outputs;
+pub(crate) use outputs::check_anything_was_read;
 pub(crate) use replica::Replica;
 pub(crate) use scaler::Scaler;
 
-use crate::data::{Loader, ShardBatch};
-use crate::{Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, Summary, nested};
+use crate::data::{Loader, ShardBatch, gather_unreadable};
+use crate::{
+    Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, Summary, nested, notice,
+};
 
 /// A model that is trained by all ranks together, to bits that do not depend on their number.
 ///
@@ -145,9 +148,19 @@ impl<M: Model> DataParallel<M> {
         M::Batch: Send + 'static,
     {
         let (mut summary, mut outputs) = (Summary::default(), Outputs::default());
-        for batch in loader.epoch(self.shards(), 0) {
-            summary.absorb(&self.replica.validate(&self.model, &batch?, Some(&mut outputs))?);
+        let group = self.replica.group.clone();
+        agree(&group, "loaders", &[("validation data".into(), loader.describe())].into())?;
+        let mut batches = loader.epoch(self.shards(), 0);
+        while let Some(batch) = batches.next().transpose()? {
+            for sample in gather_unreadable(&group, &batches)? {
+                summary.unreadable += 1;
+                group.master_only(|| {
+                    notice::warn(format!("left out {}: {}", sample.path, sample.reason))
+                });
+            }
+            summary.absorb(&self.replica.validate(&self.model, &batch, Some(&mut outputs))?);
         }
+        check_anything_was_read(&summary)?;
         Ok((summary, outputs))
     }
 

@@ -220,7 +220,7 @@ impl Replica {
             let _autocast = Autocast::enter(self.options.precision);
             let output = model.val_step(&data, &info)?;
             reports.push(ShardReport::new(&output, info.samples)?);
-            local_outputs.push(output.outputs);
+            local_outputs.push((&batch.indices[..], output.outputs));
             self.buffers.end_shard(false)?;
         }
         outputs.map(|outputs| outputs.gather(&self.group, &local_outputs)).transpose()?;

@@ -87,7 +87,11 @@ impl RankReport {
         let samples = shards.iter().map(|shard| shard.samples).sum();
         let anywhere = |slot| ranks.iter().any(|rank| rank.used.get(slot) == Some(&true));
         Ok(Totals {
-            summary: Summary { samples, skipped: 0, means: names.into_iter().map(total).collect() },
+            summary: Summary {
+                samples,
+                means: names.into_iter().map(total).collect(),
+                ..Summary::default()
+            },
             denominator: sum(&|shard| shard.denominator),
             used: (0..self.used.len()).map(anywhere).collect(),
         })

@@ -21,7 +21,8 @@ pub use state::{Mode, RunState};
 pub use timing::TimeSplit;
 pub use update::Update;
 pub use work_dir::{
-    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, WEIGHTS_FILE,
+    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, UNREADABLE_FILE,
+    WEIGHTS_FILE,
 };
 pub use workflow::Stage;
 

@@ -4,7 +4,6 @@ use isotrain_torch::TensorExt;
 
 use super::{Identity, Runner};
 use crate::checkpoint::{Checkpoint, Manifest, OptimizerSettings};
-use crate::data::Loader;
 use crate::variables::Description;
 use crate::{Error, Hook, Model, NamedTensors, Result, Update, files};
 
@@ -15,21 +14,10 @@ fn optimizer_file(index: usize) -> String {
 impl<M: Model<Batch: Send + 'static>> Runner<M> {
     /// Stored runs are compared with this word for word, so the wording is part of the format.
     pub(super) fn identity(&self) -> Identity {
-        let describe = |loader: &Loader<M::Batch>| {
-            let (samples, contents, options) =
-                (loader.samples(), loader.fingerprint(), loader.options());
-            let order = if options.shuffle {
-                format!("shuffled by seed {}", options.seed)
-            } else {
-                "in order".into()
-            };
-            let batches = format!("{} batches of {}", loader.steps_per_epoch(), options.batch_size);
-            format!("{samples} samples (fingerprint {contents:x}) in {batches}, {order}")
-        };
         let replica = &self.state.replica;
         let mut engine: Description = replica.describe();
-        let mut data = Description::from([("training data".into(), describe(&self.train))]);
-        data.extend(self.val.as_ref().map(|val| ("validation data".into(), describe(val))));
+        let mut data = Description::from([("training data".into(), self.train.describe())]);
+        data.extend(self.val.as_ref().map(|val| ("validation data".into(), val.describe())));
         engine.extend(self.options.goal.as_ref().map(|goal| ("best by".into(), goal.to_string())));
         engine.extend(
             self.state

@@ -10,9 +10,9 @@ use super::work_dir::{self, Claim};
 use super::workflow::Workflow;
 use super::{Finished, Identity, Runner, WEIGHTS_FILE};
 use crate::checkpoint::{Best, Files, Store, Writer};
-use crate::data::Batches;
-use crate::hooks::{JsonLog, Progress};
-use crate::parallel::{agree, exchange};
+use crate::data::{Batches, gather_unreadable};
+use crate::hooks::{JsonLog, Progress, UnreadableLog};
+use crate::parallel::{agree, check_anything_was_read, exchange};
 use crate::{DataParallel, Error, Hook, Model, NonFinite, Outputs, ReduceOp, Result, notice};
 
 pub(super) struct Session<M: Model> {
@@ -58,6 +58,9 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
             started = claim.started;
             folder = Some((Writer::new(Store::new(path), options.keep_last), claim));
             runner.hooks.push(Box::new(JsonLog::new(path, options.log_every)));
+        }
+        if group.is_master() {
+            runner.hooks.push(Box::new(UnreadableLog::default()));
         }
         if group.is_master() && options.progress {
             runner.hooks.push(Box::new(Progress::new()));
@@ -173,6 +176,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let asked = Instant::now();
         let batch = batches.next().ok_or_else(|| Error::invalid("the loader ended early"))??;
         self.stopwatch.data += asked.elapsed();
+        self.runner.state.unreadable = gather_unreadable(self.runner.state.group(), batches)?;
 
         self.runner.call(Hook::before_train_step)?;
         let Runner { state, model, .. } = &mut self.runner;
@@ -214,11 +218,13 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     fn validate(&mut self) -> Result<()> {
         let Runner { val: Some(val), state, metrics, .. } = &mut self.runner else { return Ok(()) };
         let began = Stopwatch::start(state.group());
-        let batches = val.epoch(state.replica.shards, 0);
+        let mut batches = val.epoch(state.replica.shards, 0);
         let mut outputs = (!metrics.is_empty()).then(Outputs::default);
         state.begin_validation(val.steps_per_epoch(), self.workflow.validates_after(state.step()));
         self.runner.call(Hook::before_val_epoch)?;
-        for batch in batches {
+        while let Some(batch) = batches.next() {
+            let batch = batch?;
+            self.runner.state.unreadable = gather_unreadable(self.runner.state.group(), &batches)?;
             self.agree_on_stopping(false)?;
             if self.interruption.is_some() {
                 self.runner.state.end_validation();
@@ -226,7 +232,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
             }
             self.runner.call(Hook::before_val_step)?;
             let Runner { state, model, .. } = &mut self.runner;
-            let summary = state.replica.validate(model, &batch?, outputs.as_mut())?;
+            let summary = state.replica.validate(model, &batch, outputs.as_mut())?;
             state.finish_step(summary);
             self.runner.call(Hook::after_val_step)?;
         }
@@ -240,6 +246,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
 
     fn score(&mut self, outputs: Outputs) -> Result<()> {
         let Runner { state, metrics, options, .. } = &mut self.runner;
+        check_anything_was_read(&state.val.summary)?;
         let mut values = Vec::new();
         for metric in metrics.iter_mut().filter(|_| state.group().is_master()) {
             values.extend(metric.compute(&outputs)?);

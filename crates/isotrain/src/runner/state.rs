@@ -2,6 +2,7 @@ use std::path::{Path, PathBuf};
 
 use super::{TimeSplit, Update};
 use crate::checkpoint::Best;
+use crate::data::Unreadable;
 use crate::parallel::Replica;
 use crate::{
     LogBuffer, NamedTensors, Optimizer, Outputs, Parameters, ProcessGroup, Shards, Summary,
@@ -43,6 +44,7 @@ pub struct RunState {
 
     pub(super) step_summary: Summary,
     pub(super) step_time: TimeSplit,
+    pub(super) unreadable: Vec<Unreadable>,
     pub(super) log_buffer: LogBuffer,
     pub(super) validation: Option<Summary>,
     /// Whether `validation` is of the weights as they are now.
@@ -76,6 +78,7 @@ impl RunState {
             is_extra_validation: false,
             step_summary: Summary::default(),
             step_time: TimeSplit::default(),
+            unreadable: Vec::new(),
             log_buffer: LogBuffer::default(),
             validation: None,
             validated: false,
@@ -159,6 +162,11 @@ impl RunState {
     /// The values of the last finished step.
     pub fn step_summary(&self) -> &Summary {
         &self.step_summary
+    }
+
+    /// The samples that the loaders of all ranks replaced or left out in this step.
+    pub fn unreadable(&self) -> &[Unreadable] {
+        &self.unreadable
     }
 
     /// What the last training step took on each rank.
@@ -248,7 +256,8 @@ impl RunState {
     }
 
     /// Counts a step of the current mode.
-    pub(super) fn finish_step(&mut self, summary: Summary) {
+    pub(super) fn finish_step(&mut self, mut summary: Summary) {
+        summary.unreadable = self.unreadable.len();
         let pass = if self.mode == Mode::Train { &mut self.train } else { &mut self.val };
         pass.step += 1;
         pass.summary.absorb(&summary);

@@ -18,6 +18,8 @@ pub const BEST_WEIGHTS_FILE: &str = "model-best.safetensors";
 pub const EMA_WEIGHTS_FILE: &str = "model-ema.safetensors";
 /// The file in a work folder that holds the log.
 pub const LOG_FILE: &str = "log.jsonl";
+/// The file in a work folder that lists the samples that were skipped as unreadable.
+pub const UNREADABLE_FILE: &str = "unreadable.jsonl";
 /// The folder in a work folder that holds the checkpoints.
 pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
 /// The file that marks a work folder as a run's.

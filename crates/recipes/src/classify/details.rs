@@ -63,7 +63,7 @@ impl Details {
             .filter(|&index| labels[index] != guesses[index] && scores[index].is_finite());
         let mut mistakes: Vec<_> = wrong
             .map(|index| Mistake {
-                index,
+                index: outputs.indices()[index],
                 label: labels[index] as usize,
                 guess: guesses[index] as usize,
                 score: scores[index],

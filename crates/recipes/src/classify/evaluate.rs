@@ -1,11 +1,10 @@
-use isotrain::data::images::Splits;
 use isotrain::files::copy_tensors;
 use isotrain::metrics::Metric;
 use isotrain::{Error, ProcessGroup, Result, Summary};
 
 use super::Details;
-use super::parts::{data_root, metrics, val_loader};
-use crate::{Run, Weights};
+use super::parts::{class_names, metrics, val_loader};
+use crate::{Data, Run, Weights};
 
 /// The scores of some weights.
 #[derive(Debug, Clone)]
@@ -19,24 +18,27 @@ pub struct Evaluation {
 
 /// Scores a run's weights as its own validation would. Rank 0 gets the result.
 ///
-/// Data that is only class folders, with no `val/`, is scored whole.
+/// Other data than the run's is scored whole, unless it has validation images of its own.
 pub fn evaluate(run: &Run, weights: &Weights, group: &ProcessGroup) -> Result<Option<Evaluation>> {
-    let root = data_root(&run.recipe)?;
-    let Splits { classes, train, val, notices, .. } = Splits::open(root)?;
-    if classes != run.data_classes {
-        let (found, known) = (classes.join(", "), run.data_classes.join(", "));
-        return Err(Error::Setting(format!(
-            "{} has the classes {found}, but the model has {known}",
-            root.display()
-        )));
+    let mut data = Data::of_run(run)?;
+    class_names(&run.recipe, &data)?;
+    let is_own = Run::recipe_in(&run.folder)
+        .is_some_and(|own| own.data_root() == run.recipe.data_root())
+        || data.held_out() == run.held_out;
+    if data.splits.held_out && !is_own {
+        let mut whole = run.clone();
+        whole.recipe.data.val_share = 0.0;
+        data = Data::of_run(&whole)?;
     }
-    let whole = val.is_none().then(|| {
-        format!("{} has no validation images, so all its images are scored", root.display())
-    });
-    let loader = val_loader(run, val.unwrap_or(train))?;
+    if data.splits.val.is_none() {
+        data.splits.notices.push("the data has no validation images, so all are scored".into());
+    }
+    data.splits.val.get_or_insert_with(|| data.splits.train.clone());
+    let dataset = data.val_dataset()?.ok_or_else(|| Error::other("there is nothing to score"))?;
+    let loader = val_loader(run, dataset)?;
     let mut net = run.wrap_model(group)?;
     if group.is_master() {
-        notices.into_iter().chain(whole).for_each(|notice| tracing::warn!("{notice}"));
+        data.announce();
         copy_tensors(net.weights(), &run.weights(weights)?)?;
     }
     // One reader, since a run that is still going may replace its files at any moment.

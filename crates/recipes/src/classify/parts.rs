@@ -1,81 +1,61 @@
 //! The loader, the model and the metrics that a recipe describes.
 
-use std::path::Path;
-
-use isotrain::data::images::{ImageDataset, Normalize, Source, Transform};
-use isotrain::data::{self, Dataset, Loader, LoaderOptions, image_tensors};
+use isotrain::data::images::{ImageDataset, LabelKind};
+use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError, SampleKey, class_tensors};
 use isotrain::metrics::{Metric, PrecisionRecall, TopK};
 use isotrain::tch::{self, Device, Tensor, nn};
 use isotrain::{Classifier, DataParallel, Error, Outputs, ParallelOptions, ProcessGroup, Result};
 
+use crate::data::{loader, unset};
 use crate::models::BuiltIn;
-use crate::recipe::TransformSpec;
-use crate::{Recipe, Run};
+use crate::{Data, Recipe, Run};
 
 pub(super) type Images = Loader<(Tensor, Tensor)>;
 pub(super) type Net = DataParallel<Classifier<BuiltIn>>;
 
-pub(super) fn unset(key: &str) -> Error {
-    Error::Setting(format!("`{key}` is not set"))
-}
-
-pub(super) fn data_root(recipe: &Recipe) -> Result<&Path> {
-    recipe.data_root().ok_or_else(|| unset("data.root"))
-}
-
-pub(super) fn class_names(recipe: &Recipe, found: &[String]) -> Result<Vec<String>> {
-    let named = recipe.data.classes.clone().unwrap_or(found.to_vec());
-    let weights = recipe.loss.class_weights.as_ref().map_or(found.len(), Vec::len);
-    for (key, count, what) in
-        [("data.classes", named.len(), "names"), ("loss.class_weights", weights, "values")]
-    {
-        if count != found.len() {
-            return Err(Error::Setting(format!(
-                "`{key}` has {count} {what}, but the data has {} classes",
-                found.len()
-            )));
-        }
+/// The names of the classes, if the data and the loss suit a classifier.
+pub(super) fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>> {
+    if data.splits.labels != LabelKind::Classes {
+        return Err(Error::Setting(format!(
+            "a classifier needs a class for each image, and the data's labels are {}",
+            data.splits.labels
+        )));
     }
-    Ok(named)
-}
-
-fn transforms(recipe: &Recipe, specs: &[TransformSpec]) -> Result<Vec<Box<dyn Transform>>> {
-    specs.iter().map(|spec| spec.build(recipe.data.size).map_err(Error::Setting)).collect()
-}
-
-pub(super) fn dataset(
-    recipe: &Recipe,
-    source: Box<dyn Source>,
-    specs: &[TransformSpec],
-) -> Result<ImageDataset> {
-    let normalize = Normalize::new(&recipe.data.mean, &recipe.data.std, source.channels())
-        .map_err(|error| {
-            Error::Setting(format!("`data.mean` and `data.std` do not suit the data: {error}"))
-        })?;
-    Ok(ImageDataset::new(source, transforms(recipe, specs)?, normalize))
-}
-
-pub(super) fn loader(
-    recipe: &Recipe,
-    dataset: ImageDataset,
-    options: LoaderOptions,
-) -> Result<Images> {
-    match Loader::new(dataset.map(image_tensors), options.workers(recipe.data.workers)) {
-        Err(error @ data::Error::TooFewSamples { .. }) => {
-            Err(Error::Setting(format!("{error}\nhint: lower train.batch_size")))
-        }
-        loader => Ok(loader?),
+    let names = data.class_names()?;
+    match &recipe.loss.class_weights {
+        Some(weights) if weights.len() != names.len() => Err(Error::Setting(format!(
+            "`loss.class_weights` has {} values, but the data has {} classes",
+            weights.len(),
+            names.len()
+        ))),
+        _ => Ok(names),
     }
+}
+
+/// The channels, height and width of the first image that is not skipped.
+pub(super) fn input_shape(dataset: &ImageDataset, on_error: OnError) -> Result<[i64; 3]> {
+    let read = |index| dataset.sample(&SampleKey::new(index));
+    let is_skipped = |sample: &data::Result<_>| {
+        on_error == OnError::Skip && matches!(sample, Err(data::Error::Unreadable { .. }))
+    };
+    let image = match (0..dataset.len()).map(read).find(|sample| !is_skipped(sample)) {
+        Some(sample) => sample?.image,
+        None => read(0)?.image,
+    };
+    Ok([image.channels(), image.height(), image.width()].map(|size| size as i64))
+}
+
+pub(super) fn images(run: &Run, dataset: ImageDataset, options: LoaderOptions) -> Result<Images> {
+    loader(dataset.map(class_tensors(run.classes.len())), options)
 }
 
 /// Loads the first batch, so that a mistake shows before training and not after an epoch of it.
-pub(super) fn val_loader(run: &Run, source: Box<dyn Source>) -> Result<Images> {
+pub(super) fn val_loader(run: &Run, dataset: ImageDataset) -> Result<Images> {
     let recipe = &run.recipe;
-    let dataset = dataset(recipe, source, &recipe.data.val_transforms)?;
-    run.check_input(dataset.image_shape()?.map(|size| size as i64))?;
-    let loader = loader(recipe, dataset, LoaderOptions::validation(recipe.train.batch_size))?;
-    let first_shard =
-        isotrain::Shards::new(recipe.shards().unwrap_or(1), 0, recipe.shards().unwrap_or(1))?;
+    run.check_input(input_shape(&dataset, recipe.data.on_error)?)?;
+    let loader = images(run, dataset, recipe.val_loading())?;
+    let shards = recipe.shards().unwrap_or(1);
+    let first_shard = isotrain::Shards::new(shards, 0, shards)?;
     loader.steps(first_shard, 0..1).try_for_each(|batch| batch.map(drop))?;
     Ok(loader)
 }

@@ -1,13 +1,14 @@
 use std::path::Path;
+use std::sync::Arc;
 
-use isotrain::data::images::{Image, Source, read_image};
-use isotrain::data::{self, LoaderOptions};
+use isotrain::data::images::{Filter, Image, Source, Stored, Target, read_image};
+use isotrain::data::{self, Dataset, ImageTensors, SampleKey};
 use isotrain::files::copy_tensors;
 use isotrain::tch::Kind;
-use isotrain::{Error, ProcessGroup, Result, Shards};
+use isotrain::{ProcessGroup, Result};
 use serde::Serialize;
 
-use super::parts::{Net, dataset, loader};
+use super::parts::Net;
 use crate::{Run, Weights};
 
 /// A trained model that classifies image files.
@@ -26,8 +27,7 @@ pub struct Guess {
 
 impl Predictor {
     /// Loads a run's weights into its model.
-    pub fn new(mut run: Run, weights: &Weights) -> Result<Self> {
-        run.recipe.data.workers = 0;
+    pub fn new(run: Run, weights: &Weights) -> Result<Self> {
         let net = run.wrap_model(&ProcessGroup::single())?;
         copy_tensors(net.weights(), &run.weights(weights)?)?;
         Ok(Self { run, net })
@@ -38,21 +38,14 @@ impl Predictor {
     /// If the recipe has no validation transforms, it is resized to the model's input.
     pub fn predict(&self, path: &Path, count: usize) -> Result<Vec<Guess>> {
         let Run { recipe, classes, input: [channels, height, width], .. } = &self.run;
-        let image = read_image(path)?;
-        let mut image = if *channels == 1 { image.into_grey() } else { image };
+        let mut image = read_image(path, recipe.decoding())?;
         if recipe.data.val_transforms.is_empty() {
-            image = image.resize(*width as usize, *height as usize)?;
+            image = if *channels == 1 { image.into_grey() } else { image };
+            image = image.resize(*width as usize, *height as usize, Filter::Antialiased)?;
         }
-        let one = dataset(
-            recipe,
-            Box::new(One(image, path.display().to_string())),
-            &recipe.data.val_transforms,
-        )?;
-        let batch = loader(recipe, one, LoaderOptions::validation(1))?
-            .epoch(Shards::new(1, 0, 1)?, 0)
-            .next();
-        let (pixels, _) =
-            batch.ok_or_else(|| Error::other("the loader gave no batch"))??.remove(0).data;
+        let one = Arc::new(One(image, path.display().to_string()));
+        let one = recipe.dataset(one, *channels as usize, &recipe.data.val_transforms)?;
+        let pixels = ImageTensors::new(one.collate(vec![one.sample(&SampleKey::new(0))?])?)?.images;
         let (_, channels, height, width) = pixels.size4()?;
         self.run.check_input([channels, height, width])?;
 
@@ -74,23 +67,19 @@ impl Predictor {
 struct One(Image, String);
 
 impl Source for One {
-    fn labels(&self) -> &[u32] {
-        &[0]
+    fn len(&self) -> usize {
+        1
     }
 
-    fn channels(&self) -> usize {
-        self.0.channels()
+    fn read(&self, _: usize) -> data::Result<Stored> {
+        Ok(Stored::Pixels(self.0.clone()))
     }
 
-    fn image(&self, _: usize) -> data::Result<Image> {
-        Ok(self.0.clone())
+    fn target(&self, _: usize) -> Target {
+        Target::None
     }
 
     fn describe(&self, _: usize) -> String {
         self.1.clone()
-    }
-
-    fn fingerprint(&self) -> u64 {
-        0
     }
 }

@@ -2,8 +2,6 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use isotrain::checkpoint::Best;
-use isotrain::data::LoaderOptions;
-use isotrain::data::images::Splits;
 use isotrain::hooks::{EarlyStopping, Ema, Scheduler};
 use isotrain::metrics::Goal;
 use isotrain::{
@@ -12,9 +10,10 @@ use isotrain::{
 };
 
 use super::Details;
-use super::parts::{class_names, data_root, dataset, loader, metrics, unset, val_loader};
+use super::parts::{class_names, images, input_shape, metrics, val_loader};
+use crate::data::unset;
 use crate::recipe::{OptimizerName, TimeUnit};
-use crate::{Recipe, Run};
+use crate::{Data, Recipe, Run};
 
 /// How a run is started, apart from its recipe.
 #[derive(Debug, Clone, Copy, Default)]
@@ -46,18 +45,21 @@ pub fn train(
     options: TrainOptions,
 ) -> Result<Trained> {
     let Recipe { train: keys, val: val_keys, checkpoint, .. } = recipe;
-    let Splits { classes, train, val, notices, .. } = Splits::open(data_root(recipe)?)?;
-    let train = dataset(recipe, train, &recipe.data.train_transforms)?;
-    let input = train.image_shape()?.map(|size| size as i64);
+    let mut data = Data::open(recipe)?;
+    let classes = class_names(recipe, &data)?;
+    data.share_cache(group)?;
+    let train = data.train_dataset()?;
+    let input = input_shape(&train, recipe.data.on_error)?;
     let run = Run {
         folder: out.into(),
         recipe: recipe.clone(),
-        classes: class_names(recipe, &classes)?,
-        data_classes: classes,
+        classes,
+        data_classes: data.splits.classes.clone(),
+        held_out: data.held_out(),
         input,
     };
-    let train = loader(recipe, train, LoaderOptions::training(keys.batch_size, recipe.seed))?;
-    let val = val.map(|val| val_loader(&run, val)).transpose()?;
+    let train = images(&run, train, recipe.train_loading())?;
+    let val = data.val_dataset()?.map(|val| val_loader(&run, val)).transpose()?;
     if val.is_none()
         && (val_keys.patience.is_some()
             || matches!(recipe.schedule.lr, Some(Curve::Plateau { .. })))
@@ -68,7 +70,7 @@ pub fn train(
         ));
     }
     let net = run.wrap_model(group)?;
-    group.master_only(|| announce(&run, group, train.samples(), val.is_some(), &notices));
+    group.master_only(|| announce(&run, group, &data));
 
     let length = keys
         .steps
@@ -121,15 +123,10 @@ pub fn train(
     })
 }
 
-fn announce(
-    Run { recipe, classes, .. }: &Run,
-    group: &ProcessGroup,
-    samples: usize,
-    validates: bool,
-    notices: &[String],
-) {
-    notices.iter().for_each(|notice| tracing::warn!("{notice}"));
-    if !validates {
+fn announce(Run { recipe, classes, .. }: &Run, group: &ProcessGroup, data: &Data) {
+    data.announce();
+    let samples = data.splits.train.len();
+    if data.splits.val.is_none() {
         tracing::warn!("the data has no validation images, so nothing is validated");
     }
     if recipe.optimizer.name != OptimizerName::Sgd && recipe.optimizer.momentum != 0.0 {

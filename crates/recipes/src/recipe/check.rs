@@ -3,10 +3,11 @@
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
+use isotrain::data::images::Split;
 use isotrain::{Curve, Schedule};
 
 use super::error::KeyProblem;
-use super::{OptimizerName, Recipe};
+use super::{OptimizerName, Recipe, SamplerName, Step, TransformSpec};
 
 type Checked = Result<(), KeyProblem>;
 
@@ -44,9 +45,18 @@ impl Recipe {
         self.check_counts()
     }
 
-    pub(super) fn check_data_root(&self) -> Checked {
-        let Some(root) = &self.data.root else { return set("data.root", false, "FOLDER") };
-        require(root.is_dir(), "data.root", format!("is {}, which is not a folder", root.display()))
+    pub(super) fn check_data_paths(&self) -> Checked {
+        set("data.root", self.data.root.is_some(), "FOLDER")?;
+        for (key, path) in self.data_paths() {
+            if let Some(path) = path {
+                require(
+                    path.exists(),
+                    key,
+                    format!("is {}, which does not exist", path.display()),
+                )?;
+            }
+        }
+        Ok(())
     }
 
     fn check_counts(&self) -> Checked {
@@ -62,7 +72,6 @@ impl Recipe {
         let counts = [
             ("train.epochs", train.epochs),
             ("train.steps", train.steps),
-            ("train.batch_size", Some(train.batch_size as u64)),
             ("val.every_epochs", val.every_epochs),
             ("val.every_steps", val.every_steps),
             ("val.patience", val.patience),
@@ -76,7 +85,7 @@ impl Recipe {
             .try_for_each(|(key, count)| require(count != Some(0), key, "must be at least 1"))
     }
 
-    fn check_data(&self) -> Checked {
+    pub(super) fn check_data(&self) -> Checked {
         let data = &self.data;
         within("data.size", data.size, 1..=8192)?;
         within("data.workers", data.workers, 0..=256)?;
@@ -86,25 +95,56 @@ impl Recipe {
             require(sound, key, format!("must be a list of 1 or 3 numbers, not {values:?}"))?;
         }
         require(data.std.iter().all(|&std| std > 0.0), "data.std", "must be above 0")?;
+        within("train.shards", self.train.shards, 1..=isotrain::Shards::MAX)?;
+        require(self.train.batch_size > 0, "train.batch_size", "must be at least 1")?;
+        require(
+            (0.0..1.0).contains(&data.val_share),
+            "data.val_share",
+            "must be from 0 to below 1",
+        )?;
+        require(data.val_split != Split::Train, "data.val_split", "must be val or test")?;
+        let rule = "must be true, false or a size with its unit, such as \"4 GB\"";
+        require(data.cache.bytes().is_some(), "data.cache", rule)?;
+        let (batch, shards) = (self.train.batch_size, self.train.shards.unwrap_or(1));
+        require(
+            data.sampler != SamplerName::Group || batch.is_multiple_of(shards),
+            "train.batch_size",
+            format!(
+                "must be a multiple of `train.shards` for the group sampler: {batch} is not of {shards}"
+            ),
+        )?;
+        self.check_transforms()
+    }
+
+    fn check_transforms(&self) -> Checked {
+        let data = &self.data;
         for (key, transforms) in [
             ("data.train_transforms", &data.train_transforms),
             ("data.val_transforms", &data.val_transforms),
         ] {
+            let mut after_mix = false;
             for (index, transform) in transforms.iter().enumerate() {
-                transform.build(data.size).map_err(|problem| {
-                    KeyProblem::new(key, format!("`{key}[{index}]`: {problem}"))
-                })?;
+                let wrong =
+                    |problem: &str| KeyProblem::new(key, format!("`{key}[{index}]`: {problem}"));
+                match transform.build(data).map_err(|problem| wrong(&problem))? {
+                    Step::Mix(_) if key == "data.val_transforms" => {
+                        return Err(wrong("mixup and cutmix are for training"));
+                    }
+                    Step::Mix(_) => after_mix = true,
+                    Step::Sample(_) if after_mix => {
+                        return Err(wrong("mixup and cutmix must come last"));
+                    }
+                    Step::Sample(_) => {}
+                }
             }
         }
-        let uses_size =
-            data.train_transforms.iter().any(|transform| transform.build(None).is_err());
+        let resizes = data.train_transforms.iter().any(TransformSpec::sets_size);
         let rule = "has no effect, since `data.train_transforms` has no resize or crop";
-        require(data.size.is_none() || uses_size, "data.size", rule)
+        require(data.size.is_none() || resizes, "data.size", rule)
     }
 
     fn check_training(&self) -> Checked {
         let Self { train, loss, val, .. } = self;
-        within("train.shards", train.shards, 1..=isotrain::Shards::MAX)?;
         within("train.threads", train.threads, 1..=1024)?;
         within("train.ema_decay", train.ema_decay, 0.0..=1.0)?;
         let is_time =

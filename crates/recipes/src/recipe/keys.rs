@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use isotrain::data::OnError;
+use isotrain::data::images::{Cache, Format, LabelKind, SourceOptions, Split};
 use isotrain::{Curve, NonFinite, Precision, Warmup};
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +33,19 @@ section!(ModelKeys, "a [model] section", {
 
 section!(DataKeys, "a [data] section", {
     root: Option<PathBuf> = None,
+    format: Option<Format> = None,
+    images: Option<PathBuf> = None,
+    labels: Option<LabelKind> = None,
+    label_column: Option<Column> = None,
+    val_root: Option<PathBuf> = None,
+    val_split: Split = Split::Val,
+    val_share: f64 = SourceOptions::default().val_share,
+    split_seed: u64 = 0,
+    exif_rotation: bool = true,
+    on_error: OnError = OnError::Stop,
+    sampler: SamplerName = SamplerName::Shuffle,
+    drop_last: bool = true,
+    cache: CacheSize = CacheSize::Switch(false),
     classes: Option<Vec<String>> = None,
     size: Option<usize> = None,
     mean: Vec<f64> = vec![0.0],
@@ -102,6 +117,45 @@ section!(CheckpointKeys, "a [checkpoint] section", {
 section!(LogKeys, "a [log] section", {
     every_steps: u64 = 50,
 });
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a column's name or number")]
+pub(crate) enum Column {
+    Number(u64),
+    Name(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected true, false or a size such as \"4 GB\"")]
+pub(crate) enum CacheSize {
+    Switch(bool),
+    Bytes(u64),
+    Text(String),
+}
+
+impl CacheSize {
+    /// `None` if this is not a size. A small bare number was surely meant in another unit.
+    pub fn bytes(&self) -> Option<u64> {
+        match self {
+            Self::Switch(true) => Some(Cache::default_bytes()),
+            Self::Switch(false) => Some(0),
+            Self::Bytes(bytes) => Some(*bytes).filter(|bytes| !(1..1_000_000).contains(bytes)),
+            Self::Text(text) => match text.trim().parse() {
+                Ok(bytes) => Self::Bytes(bytes).bytes(),
+                Err(_) => text.trim().parse().ok().map(|size: bytesize::ByteSize| size.as_u64()),
+            },
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum SamplerName {
+    Shuffle,
+    InOrder,
+    Group,
+    Balanced,
+}
 
 /// The built-in models.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,12 +3,15 @@
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use isotrain::data::decode_text;
 use toml::de::DeTable;
 use toml::{Table, Value};
 
 use super::RecipeError;
 
 pub(super) const EXTENDS: &str = "extends";
+/// Keys whose values are paths. On the command line they are text, even if they look like numbers.
+pub(super) const PATH_KEYS: [&str; 3] = ["data.root", "data.images", "data.val_root"];
 /// Far above any recipe, and low enough to refuse a checkpoint that was named by mistake.
 const MAX_BYTES: u64 = 1 << 20;
 /// Pairs of keys of which a later one replaces an earlier other.
@@ -87,10 +90,12 @@ impl Layer {
                 format!("this is not valid TOML: {}\n    {line}", error.message()),
             )
         })?;
-        if let Some(Value::String(root)) =
-            table.get_mut("data").and_then(|data| data.get_mut("root"))
-        {
-            *root = anchor(root, self.folder());
+        for (section, key) in PATH_KEYS.iter().filter_map(|key| key.split_once('.')) {
+            if let Some(Value::String(path)) =
+                table.get_mut(section).and_then(|keys| keys.get_mut(key))
+            {
+                *path = anchor(path, self.folder());
+            }
         }
         Ok(table)
     }
@@ -117,18 +122,6 @@ pub(super) fn read_text(path: &Path) -> io::Result<String> {
         return Err(io::Error::other("a recipe is a TOML file of at most 1 MiB"));
     }
     decode_text(&bytes).ok_or_else(|| io::Error::other("a recipe is a TOML file, saved as UTF-8"))
-}
-
-/// Takes UTF-8, and the UTF-16 that some Windows editors write.
-pub(crate) fn decode_text(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    }
 }
 
 /// Makes a path absolute, so that the resolved recipe works from any folder.

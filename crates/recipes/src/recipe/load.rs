@@ -5,18 +5,16 @@ use std::path::Path;
 use toml::{Table, Value};
 
 use super::error::KeyProblem;
-use super::layers::{self, anchor};
+use super::layers::{self, PATH_KEYS, anchor};
 use super::{Recipe, RecipeError, suggest};
 
-/// The key whose value on the command line is text, even where it looks like a number.
-const PATH_KEY: &str = "data.root";
 /// Keys of `[schedule]` for which `"cosine"` is short for `{ type = "cosine" }`.
 const CURVE_KEYS: [&str; 2] = ["lr", "momentum"];
 
 impl Recipe {
     /// Reads and checks a recipe, after applying each `KEY=VALUE` of `overrides`.
     ///
-    /// A relative `data.root` starts from the folder of the file that gives it, or from the current
+    /// A relative path starts from the folder of the file that gives it, or from the current
     /// folder if an override does.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self, RecipeError> {
         Self::from_toml(&read(path)?, path, overrides)
@@ -24,7 +22,16 @@ impl Recipe {
 
     /// [`load`](Self::load) for the text of the file at `path`.
     pub fn from_toml(text: &str, path: &Path, overrides: &[String]) -> Result<Self, RecipeError> {
-        Self::build(text, path, overrides, Self::check_data_root)
+        Self::build(text, path, overrides, |recipe| {
+            recipe.check().and_then(|()| recipe.check_data_paths())
+        })
+    }
+
+    /// [`load`](Self::load) for looking at the data alone, which needs no model and no length.
+    pub fn load_for_data(path: &Path, overrides: &[String]) -> Result<Self, RecipeError> {
+        Self::build(&read(path)?, path, overrides, |recipe| {
+            recipe.check_data().and_then(|()| recipe.check_data_paths())
+        })
     }
 
     /// For a run whose data may be gone.
@@ -32,14 +39,14 @@ impl Recipe {
         path: &Path,
         overrides: &[String],
     ) -> Result<Self, RecipeError> {
-        Self::build(&read(path)?, path, overrides, |_| Ok(()))
+        Self::build(&read(path)?, path, overrides, Self::check)
     }
 
     fn build(
         text: &str,
         path: &Path,
         overrides: &[String],
-        check_more: fn(&Self) -> Result<(), KeyProblem>,
+        check: fn(&Self) -> Result<(), KeyProblem>,
     ) -> Result<Self, RecipeError> {
         let (mut table, layers) = layers::read(text, path)?;
         let in_argument = |argument: &String| format!("{}, --set {argument}", path.display());
@@ -53,7 +60,7 @@ impl Recipe {
             suggest::check_keys(&table)?;
             let mut recipe: Self = serde_path_to_error::deserialize(table.clone())
                 .map_err(|error| suggest::explain(&error))?;
-            recipe.check().and_then(|()| check_more(&recipe))?;
+            check(&recipe)?;
             // The default, which is no change when it is spelled out.
             recipe.val.every_epochs.take_if(|epochs| *epochs == 1);
             Ok(recipe)
@@ -102,8 +109,8 @@ fn apply(table: &mut Table, argument: &str) -> Result<(), String> {
         return Err(format!("`{key}` belongs in a recipe file"));
     }
     let value = match text.parse() {
-        Ok(Value::String(path)) if key == PATH_KEY => anchor(&path, Path::new("")).into(),
-        _ if key == PATH_KEY => anchor(text, Path::new("")).into(),
+        Ok(Value::String(path)) if PATH_KEYS.contains(&key) => anchor(&path, Path::new("")).into(),
+        _ if PATH_KEYS.contains(&key) => anchor(text, Path::new("")).into(),
         Ok(value) => value,
         // TOML wants a digit before the point.
         Err(_) => text.parse().map_or_else(|_| text.into(), Value::Float),

@@ -14,14 +14,12 @@ pub use error::RecipeError;
 use indexmap::IndexMap;
 pub use keys::ModelName;
 use keys::{
-    CheckpointKeys, DataKeys, LogKeys, LossKeys, ModelKeys, OptimizerKeys, ScheduleKeys, TrainKeys,
-    ValKeys,
+    CheckpointKeys, LogKeys, LossKeys, ModelKeys, OptimizerKeys, ScheduleKeys, TrainKeys, ValKeys,
 };
-pub(crate) use keys::{OptimizerName, TimeUnit};
-pub(crate) use layers::decode_text;
+pub(crate) use keys::{Column, DataKeys, OptimizerName, SamplerName, TimeUnit};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-pub(crate) use transforms::TransformSpec;
+pub(crate) use transforms::{Step, TransformSpec};
 
 /// Everything that decides a run's result. `docs/recipes.md` describes the keys.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,8 +39,13 @@ pub struct Recipe {
 
 /// Keys that may change when a run resumes. The runner has its own rules for the data, the length
 /// and the shards.
-const FREE_KEYS: [&str; 11] = [
+const FREE_KEYS: [&str; 16] = [
     "data.root",
+    "data.format",
+    "data.images",
+    "data.val_root",
+    "data.on_error",
+    "data.cache",
     "data.workers",
     "train.epochs",
     "train.steps",
@@ -85,6 +88,12 @@ impl Recipe {
         self.data.root.as_deref()
     }
 
+    pub(crate) fn data_paths(&self) -> [(&'static str, Option<&Path>); 3] {
+        let DataKeys { root, images, val_root, .. } = &self.data;
+        [("data.root", root), ("data.images", images), ("data.val_root", val_root)]
+            .map(|(key, path)| (key, path.as_deref()))
+    }
+
     /// Whether this recipe asks for the `earlier` one's run, at the same length or a greater one.
     pub fn continues(&self, earlier: &Self) -> bool {
         let (now, before) = (&self.train, &earlier.train);
@@ -92,7 +101,7 @@ impl Recipe {
         let same_shards = now.shards.is_none() || now.shards == before.shards;
         is_no_shorter
             && same_shards
-            && self.data.root == earlier.data.root
+            && self.data_paths() == earlier.data_paths()
             && self.settings() == earlier.settings()
     }
 

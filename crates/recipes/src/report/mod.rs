@@ -5,17 +5,16 @@ mod logs;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
-use image::codecs::png::PngEncoder;
-use image::{ExtendedColorType, ImageEncoder};
-use isotrain::data::images::{Image, Splits};
+use isotrain::data::decode_text;
+use isotrain::data::images::{Filter, Image};
 use isotrain::files::read_json;
 use isotrain::{Error, LOG_FILE, Result};
 use logs::Log;
 use serde_json::{Value, json};
 
 use crate::classify::{DETAILS_FILE, Mistake};
-use crate::recipe::decode_text;
-use crate::{Details, Run};
+use crate::data::encode_png;
+use crate::{Data, Details, Run};
 
 const THUMBNAIL: usize = 160;
 
@@ -66,16 +65,14 @@ fn describe(source: &Path) -> Result<Value> {
 }
 
 fn thumbnails(run: &Run, mistakes: &[Mistake]) -> Result<Vec<Value>> {
-    let val = Splits::open(run.recipe.data_root().unwrap_or(Path::new("")))?.val;
     let changed = || Error::other("the validation data has changed");
-    let val = val.ok_or_else(changed)?;
-    let thumbnail = |mistake: &Mistake| match val.labels().get(mistake.index)
-        == Some(&(mistake.label as u32))
-    {
-        true => Ok(
-            json!({"source": data_url(&val.image(mistake.index)?)?, "place": val.describe(mistake.index)}),
-        ),
-        false => Err(changed()),
+    let val = Data::of_run(run)?.splits.val.ok_or_else(changed)?;
+    let thumbnail = |&Mistake { index, label, .. }: &Mistake| {
+        if val.target(index).class() != Some(label as u32) {
+            return Err(changed());
+        }
+        let image = val.image(index, run.recipe.decoding())?;
+        Ok(json!({"source": data_url(&image)?, "place": val.describe(index)}))
     };
     mistakes.iter().map(thumbnail).collect()
 }
@@ -84,11 +81,6 @@ fn data_url(image: &Image) -> Result<String> {
     let longer = image.width().max(image.height());
     let [width, height] =
         [image.width(), image.height()].map(|side| (side * longer.min(THUMBNAIL) / longer).max(1));
-    let colour =
-        if image.channels() == 1 { ExtendedColorType::L8 } else { ExtendedColorType::Rgb8 };
-    let mut png = Vec::new();
-    PngEncoder::new(&mut png)
-        .write_image(image.resize(width, height)?.pixels(), width as u32, height as u32, colour)
-        .map_err(Error::other)?;
+    let png = encode_png(&image.resize(width, height, Filter::Antialiased)?)?;
     Ok(format!("data:image/png;base64,{}", base64::engine::general_purpose::STANDARD.encode(png)))
 }

@@ -1,10 +1,8 @@
-//! Data sets and the loader, and their way into tensors.
-
 use std::sync::Mutex;
 
-pub use isotrain_data::*;
-use tch::{TchError, Tensor};
+use tch::Tensor;
 
+use super::{Dataset, Error, Result, SampleKey, from_torch};
 use crate::nested;
 
 /// Inputs and targets that are already tensors, with one sample a row.
@@ -30,14 +28,18 @@ impl TensorDataset {
 }
 
 impl Dataset for TensorDataset {
+    type Sample = i64;
     type Batch = (Tensor, Tensor);
 
     fn len(&self) -> usize {
         self.rows
     }
 
-    fn load(&self, samples: &[SampleKey]) -> Result<Self::Batch> {
-        let rows: Vec<_> = samples.iter().map(|key| key.index as i64).collect();
+    fn sample(&self, key: &SampleKey) -> Result<i64> {
+        Ok(key.index as i64)
+    }
+
+    fn collate(&self, rows: Vec<i64>) -> Result<Self::Batch> {
         let tensors = self.tensors.lock().map_err(Error::other)?;
         let pick = |all: &Tensor| {
             all.f_index_select(0, &Tensor::f_from_slice(&rows)?.f_to_device(all.device())?)
@@ -48,16 +50,4 @@ impl Dataset for TensorDataset {
     fn fingerprint(&self) -> u64 {
         self.fingerprint
     }
-}
-
-/// Turns images and labels into tensors, for use with [`Dataset::map`].
-pub fn image_tensors(batch: images::ImageBatch) -> Result<(Tensor, Tensor)> {
-    let shape = batch.shape.map(|size| size as i64);
-    // A copy, since libtorch's kernels may round differently on memory that it did not align.
-    let images = Tensor::f_from_slice(&batch.pixels).and_then(|values| values.f_view(shape));
-    Ok((images.map_err(from_torch)?, Tensor::f_from_slice(&batch.labels).map_err(from_torch)?))
-}
-
-fn from_torch(error: TchError) -> Error {
-    Error::other(isotrain_torch::Error::from(error))
 }

@@ -3,7 +3,8 @@
 use isotrain_comm::Shards;
 use isotrain_data::{Dataset, Error, Loader, LoaderOptions, Result, SampleKey};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+
+use crate::common::{seeded, stream};
 
 /// A sample is its number, and a draw from its generator.
 struct Draws(usize);
@@ -11,32 +12,20 @@ struct Draws(usize);
 type Sample = (usize, usize);
 
 impl Dataset for Draws {
+    type Sample = Sample;
     type Batch = Vec<Sample>;
 
     fn len(&self) -> usize {
         self.0
     }
 
-    fn load(&self, samples: &[SampleKey]) -> Result<Vec<Sample>> {
-        Ok(samples.iter().map(|key| (key.index, key.rng().below(1 << 30))).collect())
+    fn sample(&self, key: &SampleKey) -> Result<Sample> {
+        Ok((key.index, key.rng().below(1 << 30)))
     }
-}
 
-/// For each step, each shard's number and samples, put together from all ranks.
-fn stream(
-    loader: &Loader<Vec<Sample>>,
-    shards: usize,
-    ranks: usize,
-    steps: std::ops::Range<u64>,
-) -> Vec<Vec<(usize, Vec<Sample>)>> {
-    let mut all = vec![Vec::new(); steps.clone().count()];
-    for rank in 0..ranks {
-        let batches = loader.steps(Shards::new(shards, rank, ranks).unwrap(), steps.clone());
-        for (step, batch) in batches.enumerate() {
-            all[step].extend(batch.unwrap().into_iter().map(|batch| (batch.shard, batch.data)));
-        }
+    fn collate(&self, samples: Vec<Sample>) -> Result<Vec<Sample>> {
+        Ok(samples)
     }
-    all
 }
 
 fn samples(steps: &[Vec<(usize, Vec<Sample>)>]) -> Vec<Sample> {
@@ -44,7 +33,7 @@ fn samples(steps: &[Vec<(usize, Vec<Sample>)>]) -> Vec<Sample> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(seeded(64))]
 
     #[test]
     fn ranks_workers_and_the_starting_step_change_nothing(

@@ -1,14 +1,17 @@
 //! The IDX files of MNIST and its relatives, plain or gzipped.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::image::check_size;
-use super::{Image, Source, Splits};
+use super::catalog::{Catalog, Store};
+use super::labels::Labels;
+use super::{LabelKind, walk};
+use crate::images::image::check_size;
+use crate::images::{Image, Stored};
+use crate::text::open_regular;
 use crate::{Error, Result};
 
 struct IdxImages {
@@ -16,45 +19,40 @@ struct IdxImages {
     width: usize,
     height: usize,
     pixels: Vec<u8>,
-    labels: Vec<u32>,
-    fingerprint: u64,
 }
 
-/// Returns `None` if `entries` has no IDX file of training images.
-pub(super) fn open(root: &Path, entries: &[PathBuf]) -> Result<Option<Splits>> {
-    let Some(train) = open_split(root, entries, &["train"])? else { return Ok(None) };
-    let val = open_split(root, entries, &["t10k", "test"])?;
-    let labels = [Some(&train), val.as_ref()].into_iter().flatten().flat_map(|split| &split.labels);
-    let classes = (0..=labels.copied().max().unwrap_or(0)).map(|label| label.to_string()).collect();
-    let val = val.map(|val| Box::new(val) as Box<dyn Source>);
-    Ok(Some(Splits { classes, train: Box::new(train), val, notices: Vec::new() }))
+/// Each split's file of images and file of labels. These sets are validated on their test images.
+pub(super) fn splits(root: &Path) -> Result<[Vec<PathBuf>; 3]> {
+    let is_idx = |name: &Path| name.to_string_lossy().to_lowercase().contains("ubyte");
+    let entries = walk::entries(root, |name, is_folder| !is_folder && is_idx(name))?;
+    let pair = |names: &[&str]| match (
+        find(root, &entries, names, "images")?,
+        find(root, &entries, names, "labels")?,
+    ) {
+        (Some(images), Some(labels)) => Ok(vec![images, labels]),
+        (Some(only), None) => Err(Error::file(&only, "there is no IDX file of labels beside it")),
+        (None, Some(only)) => Err(Error::file(&only, "there is no IDX file of images beside it")),
+        (None, None) => Ok(Vec::new()),
+    };
+    let test = pair(&["t10k", "test"])?;
+    Ok([pair(&["train"])?, test.clone(), test])
 }
 
-fn open_split(root: &Path, entries: &[PathBuf], names: &[&str]) -> Result<Option<IdxImages>> {
-    let (path, labels_path) =
-        match (find(root, entries, names, "images")?, find(root, entries, names, "labels")?) {
-            (Some(images), Some(labels)) => (images, labels),
-            (Some(images), None) => {
-                return Err(Error::file(&images, "there is no IDX file of labels beside it"));
-            }
-            (None, Some(labels)) => {
-                return Err(Error::file(&labels, "there is no IDX file of images beside it"));
-            }
-            (None, None) => return Ok(None),
-        };
-    let ([count, height, width], pixels) = read_file(&path)?;
-    check_size(width, height).map_err(|error| Error::file(&path, error))?;
-    let ([label_count], labels) = read_file(&labels_path)?;
-    if label_count != count || count == 0 {
-        let problem = format!(
-            "it has {count} images, and {} has {label_count} labels",
-            labels_path.display()
-        );
-        return Err(Error::file(&path, problem));
+pub(super) fn read(path: &Path, labels_path: &Path) -> Result<Catalog> {
+    let ([count, height, width], pixels) = read_file(path)?;
+    check_size(width, height).map_err(|error| Error::file(path, error))?;
+    let ([label_count], classes) = read_file(labels_path)?;
+    if label_count != count {
+        let labels_path = labels_path.display();
+        let problem = format!("it has {count} images, and {labels_path} has {label_count} labels");
+        return Err(Error::file(path, problem));
     }
-    let fingerprint = xxh3_64_with_seed(&pixels, xxh3_64(&labels));
-    let labels = labels.into_iter().map(u32::from).collect();
-    Ok(Some(IdxImages { path, width, height, pixels, labels, fingerprint }))
+    let mut labels = Labels::new(LabelKind::Classes);
+    for class in 0..=classes.iter().copied().max().unwrap_or(0) {
+        labels.declare(&class.to_string());
+    }
+    classes.into_iter().for_each(|class| labels.push_class(class.into()));
+    Ok(Catalog::new(IdxImages { path: path.into(), width, height, pixels }, labels))
 }
 
 /// Finds `train-images-idx3-ubyte`, also with a dot for a dash, with a prefix, or with `.gz`.
@@ -66,8 +64,8 @@ fn find(
 ) -> Result<Option<PathBuf>> {
     let dimensions = if content == "images" { 3 } else { 1 };
     let mut found: Vec<(String, &PathBuf)> = Vec::new();
-    for entry in entries.iter().filter(|entry| !entry.is_dir()) {
-        let name = entry.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    for entry in entries {
+        let name = walk::name(entry).to_lowercase();
         let name = name.trim_end_matches(".gz").replace('.', "-");
         let wanted = |split| name.ends_with(&format!("{split}-{content}-idx{dimensions}-ubyte"));
         // A file beside its own gzipped copy is one file.
@@ -86,7 +84,7 @@ fn find(
 
 fn read_file<const N: usize>(path: &Path) -> Result<([usize; N], Vec<u8>)> {
     let read = || {
-        let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+        let mut file = BufReader::with_capacity(1 << 16, open_regular(path)?.0);
         match file.fill_buf()? {
             [0x1F, 0x8B, ..] => parse(MultiGzDecoder::new(file)),
             _ => parse(file),
@@ -126,20 +124,11 @@ fn parse<const N: usize>(mut input: impl Read) -> io::Result<([usize; N], Vec<u8
     }
 }
 
-impl Source for IdxImages {
-    fn labels(&self) -> &[u32] {
-        &self.labels
-    }
-
-    fn channels(&self) -> usize {
-        1
-    }
-
-    fn image(&self, index: usize) -> Result<Image> {
-        let pixels = self.pixels.chunks(self.width * self.height).nth(index);
-        let pixels =
-            pixels.ok_or_else(|| Error::file(&self.path, format!("there is no image {index}")))?;
-        Image::new(self.width, self.height, 1, pixels.to_vec())
+impl Store for IdxImages {
+    fn read(&self, index: usize) -> Result<Stored> {
+        let length = self.width * self.height;
+        let pixels = self.pixels[index * length..][..length].to_vec();
+        Image::new(self.width, self.height, 1, pixels).map(Stored::Pixels)
     }
 
     fn describe(&self, index: usize) -> String {
@@ -147,7 +136,11 @@ impl Source for IdxImages {
     }
 
     fn fingerprint(&self) -> u64 {
-        self.fingerprint
+        xxh3_64(&self.pixels)
+    }
+
+    fn channels(&self) -> usize {
+        1
     }
 }
 

@@ -1,0 +1,25 @@
+"""What a benchmark reports."""
+
+import statistics
+import sys
+from dataclasses import dataclass
+
+
+@dataclass
+class Comparison:
+    work: str
+    unit: str
+    more_is_better: bool
+    # isotrain's figure and the peer's, from each round.
+    rounds: list[tuple[float, float]]
+
+    def row(self) -> str:
+        ratios = [ours / peer if self.more_is_better else peer / ours for ours, peer in self.rounds]
+        medians = [statistics.median(side) for side in zip(*self.rounds, strict=True)]
+        ours, peer = (f"{median:,.{0 if median >= 100 else 1}f} {self.unit}" for median in medians)
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        return f"| {self.work} | {ours} | {peer} | {statistics.median(ratios):.2f}× | {spread} |"
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

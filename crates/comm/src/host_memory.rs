@@ -1,0 +1,67 @@
+//! Memory that the ranks of a host share for their own ends.
+
+#![allow(unsafe_code)]
+
+use std::fs::{File, OpenOptions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicU64;
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
+
+use crate::Group;
+
+/// Atomic words that start as zero, and bytes that take memory only once they are written.
+///
+/// It has no name in any file system, and goes when the last rank drops it or dies.
+#[derive(Debug)]
+pub struct HostMemory {
+    file: File,
+    words: MmapRaw,
+}
+
+impl HostMemory {
+    /// Every rank of `group` must call this, with the same number of `words`.
+    pub fn new(group: &Group, words: usize) -> io::Result<Self> {
+        let length = words.max(1).saturating_mul(size_of::<AtomicU64>());
+        let create = || -> io::Result<File> {
+            let file = File::from(memfd_create("isotrain-host", MemfdFlags::CLOEXEC)?);
+            fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+            file.set_len(length as u64).map(|()| file)
+        };
+        let own = (group.local_rank() == 0).then(create).transpose()?;
+        let descriptor = own.as_ref().map_or(-1, AsRawFd::as_raw_fd);
+        let offer = [std::process::id().into(), descriptor.into(), length as i64];
+        let offers = group.all_gather::<i64>(&offer).map_err(io::Error::other)?;
+        let offers = offers.as_chunks::<3>().0;
+        if let Some(rank) = offers.iter().position(|offer| offer[2] != offers[0][2]) {
+            return Err(io::Error::other(format!("ranks 0 and {rank} see different data")));
+        }
+        let [process, descriptor, _] = offers[group.rank() - group.local_rank()];
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        let file = own.map_or_else(|| OpenOptions::new().read(true).write(true).open(path), Ok)?;
+        // The maker must keep its descriptor until all have opened it.
+        group.barrier().map_err(io::Error::other)?;
+        Ok(Self { words: MmapOptions::new().len(length).map_raw(&file)?, file })
+    }
+
+    /// The words, by which ranks tell each other which bytes are ready.
+    pub fn words(&self) -> &[AtomicU64] {
+        let count = self.words.len() / size_of::<AtomicU64>();
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and is backed by a file
+        // that never shrinks. All ranks touch it only as atomics, since the bytes lie behind it.
+        unsafe { std::slice::from_raw_parts(self.words.as_ptr().cast(), count) }
+    }
+
+    /// Fills `bytes` with what was written at `place`.
+    pub fn read_at(&self, place: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact_at(bytes, place.saturating_add(self.words.len() as u64))
+    }
+
+    /// Writes `bytes` at `place`.
+    pub fn write_at(&self, place: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, place.saturating_add(self.words.len() as u64))
+    }
+}

@@ -1,0 +1,200 @@
+//! COCO's detection JSON.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexSet;
+use serde::Deserialize;
+use serde::de::{self, IgnoredAny, MapAccess, Visitor};
+use serde_json::Value;
+
+use super::Reading;
+use super::catalog::Catalog;
+use super::json::{self, Each, scalar_text};
+use super::labels::{Labels, composed};
+use super::locate::Listed;
+use crate::images::{BoundingBox, Window};
+use crate::{Error, Result};
+
+#[derive(Deserialize)]
+struct ImageEntry {
+    id: Value,
+    file_name: String,
+    width: Option<Value>,
+    height: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Annotation {
+    image_id: Value,
+    category_id: Value,
+    bbox: Vec<Value>,
+    iscrowd: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Category {
+    id: Value,
+    name: Value,
+}
+
+/// Tools write ids as numbers or as strings. The two spellings of a number are one id.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Id {
+    Number(i64),
+    Text(Box<str>),
+}
+
+/// Numbers ids as they come, since annotations may come before what they refer to.
+#[derive(Default)]
+struct Ids(IndexSet<Id>);
+
+type Checked<T> = std::result::Result<T, String>;
+
+impl Ids {
+    fn number(&mut self, value: &Value) -> Checked<u32> {
+        let text = scalar_text(value).ok_or_else(|| format!("{value} is not an id"))?;
+        let id = text.parse().map_or_else(|_| Id::Text(text.into()), Id::Number);
+        Ok(self.0.insert_full(id).0 as u32)
+    }
+
+    fn show(&self, number: u32) -> String {
+        match &self.0[number as usize] {
+            Id::Number(number) => number.to_string(),
+            Id::Text(text) => format!("{text:?}"),
+        }
+    }
+}
+
+fn number(value: &Value) -> Checked<f32> {
+    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+    let number = number.map(|number| number as f32).filter(|number| number.is_finite());
+    number.ok_or_else(|| format!("{value} is not a number"))
+}
+
+/// A file's contents, with ids as their numbers in `image_ids` and `category_ids`.
+struct Contents<'a> {
+    listed: Listed<'a>,
+    sizes: Vec<[u32; 2]>,
+    image_ids: Ids,
+    category_ids: Ids,
+    /// For each id, the image's place in the file.
+    places: Vec<Option<u32>>,
+    categories: HashMap<u32, String>,
+    boxes: Vec<(u32, BoundingBox)>,
+}
+
+impl Contents<'_> {
+    fn add_image(&mut self, image: ImageEntry) -> Checked<()> {
+        let id = self.image_ids.number(&image.id)? as usize;
+        self.places.resize(self.image_ids.0.len(), None);
+        if self.places[id].replace(self.sizes.len() as u32).is_some() {
+            return Err(format!("two images have the id {}", image.id));
+        }
+        let side = |side: Option<Value>| side.map_or(Ok(0), |side| number(&side).map(|n| n as u32));
+        self.sizes.push([side(image.width)?, side(image.height)?]);
+        self.listed.push(image.file_name.trim(), None)
+    }
+
+    fn add_annotation(&mut self, annotation: Annotation) -> Checked<()> {
+        let bbox = annotation.bbox.iter().map(number).collect::<Checked<Vec<_>>>()?;
+        let [left, top, width, height] = match bbox[..] {
+            // What some tools write for a mask of no area.
+            [] => [0.0; 4],
+            [left, top, width, height] => [left, top, width, height],
+            _ => return Err(format!("`bbox` must have 4 numbers, not {}", bbox.len())),
+        };
+        let class = self.category_ids.number(&annotation.category_id)?;
+        let flag = annotation.iscrowd.as_ref().and_then(scalar_text);
+        let crowd = matches!(flag.as_deref(), Some("1" | "true"));
+        let found = BoundingBox { edges: [left, top, left + width, top + height], class, crowd };
+        self.boxes.push((self.image_ids.number(&annotation.image_id)?, found));
+        Ok(())
+    }
+
+    fn add_category(&mut self, category: Category) -> Checked<()> {
+        let name = scalar_text(&category.name).ok_or("a category's name must be a string")?;
+        let name = composed(name.trim());
+        match self.categories.insert(self.category_ids.number(&category.id)?, name.clone()) {
+            Some(other) if other != name => {
+                Err(format!("`{other}` and `{name}` both have the id {}", category.id))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Numbers the classes in the order of their ids. Returns how many boxes had no area too.
+    fn labels(&mut self) -> Checked<(Labels, usize)> {
+        let mut categories: Vec<_> = self.categories.iter().collect();
+        categories.sort_by_key(|(id, _)| &self.category_ids.0[**id as usize]);
+        let (mut names, mut classes) = (IndexSet::new(), HashMap::new());
+        for (id, name) in categories {
+            classes.insert(*id, names.insert_full(name.clone()).0 as u32);
+        }
+        let mut boxes = std::mem::take(&mut self.boxes);
+        for (image, found) in &mut boxes {
+            let unknown = |what: &str, id: String| {
+                format!("an annotation is of the {what} with id {id}, and there is none")
+            };
+            *image = (self.places.get(*image as usize).copied().flatten())
+                .ok_or_else(|| unknown("image", self.image_ids.show(*image)))?;
+            found.class = *(classes.get(&found.class))
+                .ok_or_else(|| unknown("category", self.category_ids.show(found.class)))?;
+            let known_or_any = |side: u32| if side == 0 { u32::MAX } else { side } as usize;
+            *found = found.within(Window::of(self.sizes[*image as usize].map(known_or_any)));
+        }
+        let all = boxes.len();
+        boxes.retain(|(_, found)| found.area() > 0.0);
+        let empty = all - boxes.len();
+        boxes.sort_by_key(|(image, _)| *image);
+        let end = |image: usize| boxes.partition_point(|(of, _)| *of as usize <= image);
+        let ends = (0..self.sizes.len()).map(end).collect();
+        let boxes = boxes.into_iter().map(|(_, found)| found).collect();
+        Ok((Labels::of_boxes(names, boxes, ends), empty))
+    }
+}
+
+impl<'de> Visitor<'de> for &mut Contents<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object with `images`, `annotations` and `categories`")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<(), A::Error> {
+        let mut missing = vec!["images", "annotations", "categories"];
+        while let Some(key) = map.next_key::<String>()? {
+            missing.retain(|wanted| *wanted != key);
+            match &*key {
+                "images" => map.next_value_seed(Each(&mut |item| self.add_image(item))),
+                "annotations" => map.next_value_seed(Each(&mut |item| self.add_annotation(item))),
+                "categories" => map.next_value_seed(Each(&mut |item| self.add_category(item))),
+                _ => map.next_value::<IgnoredAny>().map(drop),
+            }?;
+        }
+        missing.first().map_or(Ok(()), |key| Err(de::Error::missing_field(key)))
+    }
+}
+
+pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> {
+    Catalog::agreed(files, |file| read_one(file, reading))
+}
+
+fn read_one(file: &Path, reading: &mut Reading) -> Result<Catalog> {
+    let mut contents = Contents {
+        listed: Listed::new(file, None),
+        sizes: Vec::new(),
+        image_ids: Ids::default(),
+        category_ids: Ids::default(),
+        places: Vec::new(),
+        categories: HashMap::new(),
+        boxes: Vec::new(),
+    };
+    json::visit(file, true, &mut contents)?;
+    let (labels, empty) = contents.labels().map_err(|problem| Error::file(file, problem))?;
+    reading.notices.extend((empty > 0).then(|| {
+        format!("{}: left out {empty} box(es) with no area inside their image", file.display())
+    }));
+    Ok(Catalog { sizes: contents.sizes, ..Catalog::new(contents.listed.locate(reading)?, labels) })
+}

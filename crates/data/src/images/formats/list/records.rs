@@ -1,0 +1,94 @@
+//! Lists in JSON: one object a line, a list of objects, or OpenMMLab's `data_list`.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use super::super::json::{self, Each, scalar_text};
+use super::super::walk::{has_ending, has_image_ending};
+use super::super::{SourceOptions, columns};
+use super::{Row, Sink};
+use crate::text::Lines;
+use crate::{Error, Result};
+
+const LIST_KEY: &str = "data_list";
+
+type Record = Map<String, Value>;
+
+pub(super) fn read(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
+    let first_line = || Lines::open(file).ok()?.flatten().find(|(_, line)| !line.trim().is_empty());
+    let starts_with_record =
+        || first_line().is_some_and(|(_, line)| serde_json::from_str::<Record>(&line).is_ok());
+    if json::has_key(file, &[LIST_KEY]) || (has_ending(file, &["json"]) && !starts_with_record()) {
+        return json::visit(
+            file,
+            true,
+            Document(Each(&mut |record| give(record, None, options, sink))),
+        );
+    }
+    for line in Lines::open(file)? {
+        let (number, line) = line?;
+        if !line.trim().is_empty() {
+            serde_json::from_str(line.trim())
+                .map_err(|error| json::explain(&error))
+                .and_then(|record| give(record, Some(number), options, sink))
+                .map_err(|problem| Error::line(file, number, problem))?;
+        }
+    }
+    Ok(())
+}
+
+fn give(
+    mut record: Record,
+    line: Option<usize>,
+    options: &SourceOptions,
+    sink: Sink,
+) -> std::result::Result<(), String> {
+    // MMOCR keeps the text one level down.
+    match record.shift_remove("instances").as_ref().and_then(Value::as_array).map(Vec::as_slice) {
+        Some([Value::Object(only)]) if only.contains_key("text") && !only.contains_key("bbox") => {
+            record.extend(only.clone());
+        }
+        Some(_) => return Err("`instances` must hold one text, as for recognition".into()),
+        None => {}
+    }
+    let (names, values): (Vec<_>, Vec<_>) = record.iter().unzip();
+    let names_image = |value: &&Value| value.as_str().is_some_and(has_image_ending);
+    let path = columns::path(&names).filter(|&at| names_image(&values[at]));
+    let path = path.or(values.iter().position(names_image)).or(columns::path(&names));
+    let path = path.ok_or("this has no key for the image, such as `path` or `filename`")?;
+    let (label, kind) = columns::label(&names, Some(path), options)?;
+    let text = |at: usize| {
+        let wrong = || format!("`{}` is {}, not a string or a number", names[at], values[at]);
+        scalar_text(values[at]).ok_or_else(wrong)
+    };
+    let split = columns::split(&names).and_then(|at| values[at].as_str());
+    sink(Row { line, path: text(path)?.trim(), label: &text(label)?, kind, split })
+}
+
+struct Document<'a>(Each<'a, Record>);
+
+impl<'de> Visitor<'de> for Document<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "a list of objects, or an object with `{LIST_KEY}`")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, records: A) -> std::result::Result<(), A::Error> {
+        self.0.visit_seq(records)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<(), A::Error> {
+        let mut each = Some(self.0);
+        while let Some(key) = map.next_key::<String>()? {
+            match each.take_if(|_| key == LIST_KEY) {
+                Some(each) => map.next_value_seed(each)?,
+                None => drop(map.next_value::<IgnoredAny>()?),
+            }
+        }
+        each.map_or(Ok(()), |_| Err(serde::de::Error::missing_field(LIST_KEY)))
+    }
+}

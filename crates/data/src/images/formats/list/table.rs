@@ -1,0 +1,194 @@
+//! Text, CSV and TSV lists. The first lines show the separator, the header and the columns.
+
+use std::path::Path;
+
+use super::super::walk::has_image_ending;
+use super::super::{LabelKind, SourceOptions, columns};
+use super::cells::{Separator, trim};
+use super::{Row, Sink};
+use crate::text::Lines;
+use crate::{Error, Result};
+
+const MARKS: [char; 4] = ['\t', ';', ',', '|'];
+const LINES_TO_JUDGE_BY: usize = 50;
+const MOST_TITLE_ROWS: usize = 4;
+const MOST_LINES_IN_A_CELL: usize = 20;
+
+type Line = (usize, String);
+
+struct Shape {
+    separator: Separator,
+    /// The number of the first line after any title and header.
+    first: usize,
+    header: Option<Vec<String>>,
+    width: usize,
+    path: usize,
+    label: usize,
+    split: Option<usize>,
+    kind: LabelKind,
+}
+
+fn is_content((_, line): &Line) -> bool {
+    let is_empty =
+        trim(line).chars().all(|mark| MARKS.contains(&mark) || mark == ' ' || mark == '"');
+    let is_excels_hint = line.len() == 5 && line.starts_with("sep=");
+    !(is_empty || is_excels_hint || line.starts_with("# "))
+}
+
+/// The one that best cuts out the images' names, or else that gives most lines the same cells.
+fn separator(lines: &[Line]) -> Separator {
+    let score = |separator: Separator| {
+        let rows: Vec<_> = lines.iter().filter_map(|(_, line)| separator.cells(line)).collect();
+        let split = || rows.iter().filter(|cells| cells.len() > 1);
+        let is_image = |cell: &String| has_image_ending(cell);
+        (split().filter(|cells| cells.iter().any(is_image)).count(), split().count())
+    };
+    let marks = MARKS.map(|mark| (score(Separator::Mark(mark)), Separator::Mark(mark)));
+    // Reversed, so that the first of equals wins.
+    let ((named, split), mark) = marks
+        .into_iter()
+        .rev()
+        .fold(marks[0], |best, next| if next.0 >= best.0 { next } else { best });
+    let (named_by_spaces, _) = score(Separator::Spaces);
+    let spaces_win = match named.max(named_by_spaces) {
+        0 => 2 * split < lines.len(),
+        _ => named_by_spaces > named,
+    };
+    if spaces_win { Separator::Spaces } else { mark }
+}
+
+/// Whether a cell is more like a file's name than a column's, as one with a mistyped ending is.
+fn is_like_a_file(cell: &str) -> bool {
+    let is_ending = |ending: &str| {
+        (2..=4).contains(&ending.len()) && ending.chars().all(|letter| letter.is_ascii_alphabetic())
+    };
+    cell.rsplit_once('.').is_some_and(|(_, ending)| is_ending(ending))
+        && columns::path(&[cell]).is_none()
+}
+
+/// The first row after any titles and header, and the column of the paths.
+fn find_start(rows: &[Vec<String>]) -> (usize, usize) {
+    let image =
+        |(at, cells): (usize, &Vec<String>)| Some((at, cells.iter().position(has_image_ending)?));
+    let first_image = rows.iter().enumerate().find_map(image);
+    let header = |(at, cells): (usize, &Vec<String>)| {
+        Some((at + 1, columns::path(cells).filter(|_| cells.len() > 1)?))
+    };
+    let reach = first_image.map_or(MOST_TITLE_ROWS + 1, |(at, _)| at);
+    match (first_image, rows.iter().enumerate().take(reach).find_map(header)) {
+        (Some((_, path)), Some((start, _))) => (start, path),
+        (None, header) => header.unwrap_or((0, 0)),
+        (Some((at, path)), None) => {
+            let before = || rows[..at].iter().rev();
+            let is_data = |cells: &&Vec<String>| {
+                cells.len() > 1 && cells.get(path).is_some_and(|cell| is_like_a_file(cell))
+            };
+            // So many rows are no titles. Taken for data, they are found or reported.
+            (
+                if at > MOST_TITLE_ROWS + 1 {
+                    0
+                } else {
+                    at - before().take_while(is_data).count()
+                },
+                path,
+            )
+        }
+    }
+}
+
+impl Shape {
+    fn of(file: &Path, lines: &[Line], options: &SourceOptions) -> Result<Self> {
+        let separator = separator(lines);
+        let mut rest = lines.iter().cloned().map(Ok);
+        // A fault is reported when its row is read.
+        let (numbers, rows): (Vec<_>, Vec<_>) =
+            std::iter::from_fn(|| next_row(file, separator, &mut rest).transpose())
+                .flatten()
+                .unzip();
+        let (start, path) = find_start(&rows);
+        let Some((first, row)) = numbers.get(start).zip(rows.get(start)) else {
+            let mut again = lines.iter().cloned().map(Ok);
+            while next_row(file, separator, &mut again)?.is_some() {}
+            return Err(Error::file(file, "this lists no image"));
+        };
+        let filled = |cells: &Vec<String>| cells.iter().filter(|cell| !cell.is_empty()).count();
+        let header = rows[..start].last().filter(|names| filled(names) > 1 && names.len() > path);
+        let numbered = || {
+            let is_used = |at: usize| row.get(at).is_some_and(|cell| !cell.is_empty());
+            let width = row.len().max(2);
+            let name = |at: usize| (is_used(at) || at + 1 == width).then(|| (at + 1).to_string());
+            (0..width).map(|at| name(at).unwrap_or_default()).collect()
+        };
+        // A title is narrower than the rows, or cut in two at its first space.
+        let header =
+            header.filter(|names| names.len() >= row.len() || columns::path(names).is_some());
+        let names: Vec<String> = header.cloned().unwrap_or_else(numbered);
+        let (label, kind) = columns::label(&names, Some(path), options).map_err(|problem| {
+            Error::line(file, numbers[start - usize::from(header.is_some())], problem)
+        })?;
+        let (first, width, split) = (*first, names.len(), columns::split(&names));
+        Ok(Self { separator, first, header: header.cloned(), width, path, label, split, kind })
+    }
+
+    /// Lists that are typed have tabs for alignment, and sometimes spaces in their place.
+    fn tidy(&self, mut cells: Vec<String>) -> Vec<String> {
+        let is_tabbed_pair = self.separator == Separator::Mark('\t') && self.width == 2;
+        match cells.len() {
+            1 if is_tabbed_pair && self.path == 0 => {
+                Separator::Spaces.cells(&cells[0]).unwrap_or(cells)
+            }
+            3.. if is_tabbed_pair => {
+                cells.retain(|cell| !cell.is_empty());
+                cells
+            }
+            _ => cells,
+        }
+    }
+}
+
+/// The next row's line number and cells. A cell in quotes may span lines.
+fn next_row(
+    file: &Path,
+    separator: Separator,
+    lines: &mut impl Iterator<Item = Result<Line>>,
+) -> Result<Option<(usize, Vec<String>)>> {
+    let Some((number, mut line)) = lines.next().transpose()? else { return Ok(None) };
+    loop {
+        if let Some(cells) = separator.cells(&line) {
+            return Ok(Some((number, cells)));
+        }
+        let next = lines.next().transpose()?.filter(|(next_number, next)| {
+            // A line that names an image is a row, which an open quote must not swallow.
+            let mut inside = next.split('"').take(1).flat_map(|inside| inside.split(MARKS));
+            next_number - number < MOST_LINES_IN_A_CELL && !inside.any(has_image_ending)
+        });
+        let (_, next) = next.ok_or_else(|| Error::line(file, number, "a quote is never closed"))?;
+        line = format!("{line}\n{next}");
+    }
+}
+
+pub(super) fn read(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
+    let mut lines = Lines::open(file)?.filter(|line| line.as_ref().map_or(true, is_content));
+    let start: Vec<_> = lines.by_ref().take(LINES_TO_JUDGE_BY).collect::<Result<_>>()?;
+    let shape = Shape::of(file, &start, options)?;
+    let mut lines = start.into_iter().map(Ok).chain(lines);
+    while let Some((number, cells)) = next_row(file, shape.separator, &mut lines)? {
+        let wrong = |problem: String| Error::line(file, number, problem);
+        let cells = shape.tidy(cells);
+        // Files that were joined repeat their header.
+        if number < shape.first || Some(&cells) == shape.header.as_ref() {
+            continue;
+        }
+        if cells.len() > shape.width {
+            return Err(wrong(format!(
+                "this row has {} cells, and the list has {} columns\nhint: put quotes round a cell that holds the separator",
+                cells.len(),
+                shape.width
+            )));
+        }
+        let cell = |column: usize| cells.get(column).map_or("", String::as_str);
+        let (path, label, split) = (cell(shape.path), cell(shape.label), shape.split.map(cell));
+        sink(Row { line: Some(number), path, label, kind: shape.kind, split }).map_err(wrong)?;
+    }
+    Ok(())
+}

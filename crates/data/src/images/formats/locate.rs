@@ -1,0 +1,202 @@
+//! Finds the files that a list or a COCO file names.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
+
+use super::catalog::Files;
+use super::detect::is_layout_folder;
+use super::labels::composed;
+use super::strings::Strings;
+use super::walk::{self, has_image_ending};
+use super::{Reading, Split};
+use crate::{Error, Result};
+
+/// How many names are tried in each folder that might hold the images.
+const PROBES: usize = 16;
+/// Tried on names without one, as in Kaggle's lists.
+const LEFT_OUT_ENDINGS: [&str; 6] = [".jpg", ".png", ".jpeg", ".tif", ".JPG", ".JPEG"];
+
+/// The paths in one file, as it gives them.
+pub(super) struct Listed<'a> {
+    list: &'a Path,
+    split: Option<Split>,
+    pub names: Strings,
+    /// Empty if the entries have no lines of their own.
+    lines: Vec<u32>,
+}
+
+impl<'a> Listed<'a> {
+    /// `split` is that of these paths, if the file's name does not tell.
+    pub fn new(list: &'a Path, split: Option<Split>) -> Self {
+        let split = split.or_else(|| list.ancestors().take(2).find_map(Split::of_name));
+        Self { list, split, names: Strings::default(), lines: Vec::new() }
+    }
+
+    pub fn push(&mut self, name: &str, line: Option<usize>) -> std::result::Result<(), String> {
+        let name = name.replace('\\', "/");
+        let name = name.trim_start_matches("./");
+        if name.is_empty() || name.contains('\0') {
+            return Err("the image's path is missing".into());
+        }
+        self.names.push(name);
+        self.lines.extend(line.map(|line| line as u32));
+        Ok(())
+    }
+
+    pub fn locate(self, reading: &mut Reading) -> Result<Files> {
+        let root = reading.options.images.clone().map_or_else(|| self.find_folder(), Ok)?;
+        let mut files = Files { root, names: Strings::default(), lengths: 0 };
+        let (mut finder, mut missing) = (Finder::default(), Vec::new());
+        for index in 0..self.names.len() {
+            let listed = self.names.path(index);
+            let found = finder.find(&files.root, listed);
+            missing.extend(found.is_none().then_some(index));
+            let (name, length) = found.unwrap_or((listed.into(), 0));
+            files.count_length(length);
+            // The names are copied only if one differs, since they are most of an index's memory.
+            if files.names.len() > 0 || name.as_os_str() != listed.as_os_str() {
+                (files.names.len()..index).for_each(|same| files.names.push(self.names.path(same)));
+                files.names.push(name);
+            }
+        }
+        if let Some(&first) = missing.first() {
+            let none_found = missing.len() == self.names.len();
+            if none_found || !reading.options.allow_missing {
+                return Err(self.report_missing(&files.root, first, missing.len()));
+            }
+        }
+        Ok(if files.names.len() > 0 { files } else { Files { names: self.names, ..files } })
+    }
+
+    fn report_missing(&self, root: &Path, first: usize, count: usize) -> Error {
+        let (path, all) = (root.join(self.names.path(first)), self.names.len());
+        let hint = match count == all {
+            true => "name the folder that the paths start from in `data.images`",
+            false => "correct the list, or set `data.on_error` to \"skip\"",
+        };
+        let problem = format!(
+            "there is no file {} ({count} of the {all} listed files are missing)\nhint: {hint}",
+            path.display()
+        );
+        match self.lines.get(first) {
+            Some(&line) => Error::line(self.list, line as usize, problem),
+            None => Error::file(self.list, format!("entry {}: {problem}", first + 1)),
+        }
+    }
+
+    /// Of the folders in which most names are found, the nearest to the list.
+    fn find_folder(&self) -> Result<PathBuf> {
+        let list = std::path::absolute(self.list).map_err(|error| Error::file(self.list, error))?;
+        let own = self.list.parent().unwrap_or(self.list);
+        let own = if own.as_os_str().is_empty() { Path::new(".") } else { own };
+        let above = list.ancestors().nth(2).unwrap_or(own);
+        let mut rings = vec![vec![own.to_owned()]];
+        rings.extend(self.rings_inside(own));
+        rings.push(vec![above.into()]);
+        if list.parent().is_some_and(is_layout_folder) {
+            rings.extend(self.rings_inside(above));
+        }
+        let count = self.names.len();
+        let probes: Vec<_> = (0..count).step_by(count.div_ceil(PROBES).max(1)).collect();
+        let (mut best, mut most) = (vec![own.to_owned()], 0);
+        for ring in rings {
+            let hits = |folder: &PathBuf| {
+                let mut finder = Finder::default();
+                probes.iter().filter_map(|&at| finder.find(folder, self.names.path(at))).count()
+            };
+            let scored: Vec<_> = ring.into_iter().map(|folder| (hits(&folder), folder)).collect();
+            let top = scored.iter().map(|(hits, _)| *hits).max().unwrap_or(0);
+            if top > most {
+                let winners = scored.into_iter().filter(|(hits, _)| *hits == top);
+                (best, most) = (winners.map(|(_, folder)| folder).collect(), top);
+            }
+            if most == probes.len() {
+                break;
+            }
+        }
+        // Absolute paths are found from anywhere.
+        let is_absolute = count > 0 && self.names.path(0).is_absolute();
+        best.dedup_by_key(|folder| folder.canonicalize().ok());
+        match &best[..] {
+            [first, second, ..] if !is_absolute => Err(Error::file(
+                self.list,
+                format!(
+                    "its images could be those in {} or in {}\nhint: name the folder in `data.images`",
+                    first.display(),
+                    second.display()
+                ),
+            )),
+            _ => Ok(best.swap_remove(0)),
+        }
+    }
+
+    /// The sub-folders of this list's split, then those of none, then those of another.
+    fn rings_inside(&self, folder: &Path) -> [Vec<PathBuf>; 3] {
+        let mut inside = walk::folders(folder).unwrap_or_default();
+        let deeper = inside.iter().filter(|folder| is_layout_folder(folder));
+        let deeper = deeper.flat_map(|folder| walk::folders(folder).unwrap_or_default());
+        inside.extend(deeper.filter(|folder| is_layout_folder(folder)).collect::<Vec<_>>());
+        let mut rings: [Vec<_>; 3] = Default::default();
+        for path in inside {
+            let split =
+                path.strip_prefix(folder).unwrap_or(&path).ancestors().find_map(Split::of_name);
+            let ring = split
+                .map_or(1, |split| 2 * usize::from(split != self.split.unwrap_or(Split::Train)));
+            rings[ring].push(path);
+        }
+        rings
+    }
+}
+
+/// Looks names up as Windows and macOS would, where case and composition do not count.
+#[derive(Default)]
+struct Finder {
+    /// For folders in which a name was not found. `None` stands for several entries.
+    listings: HashMap<PathBuf, HashMap<String, Option<OsString>>>,
+}
+
+fn folded(name: &std::ffi::OsStr) -> String {
+    composed(&name.to_string_lossy()).to_lowercase()
+}
+
+impl Finder {
+    /// The name as it is on the disk, and the file's length.
+    fn find(&mut self, root: &Path, name: &Path) -> Option<(PathBuf, u64)> {
+        let check = |name: PathBuf| {
+            let found = root.join(&name).metadata().ok().filter(|found| found.is_file())?;
+            Some((name, found.len()))
+        };
+        let with_ending = || {
+            let endings = LEFT_OUT_ENDINGS.iter().filter(|_| !has_image_ending(name));
+            endings
+                .map(|ending| [name.as_os_str(), ending.as_ref()].into_iter().collect::<OsString>())
+                .find_map(|name| check(name.into()))
+        };
+        check(name.into()).or_else(with_ending).or_else(|| check(self.respell(root, name)?))
+    }
+
+    fn respell(&mut self, root: &Path, name: &Path) -> Option<PathBuf> {
+        let mut spelled = PathBuf::new();
+        for part in name.components() {
+            let folder = root.join(&spelled);
+            if !matches!(part, Component::Normal(_)) || folder.join(part).exists() {
+                spelled.push(part);
+                continue;
+            }
+            let listing = self.listings.entry(folder).or_insert_with_key(|folder| {
+                let mut listing = HashMap::new();
+                for name in folder.read_dir().into_iter().flatten().flatten().map(|e| e.file_name())
+                {
+                    listing
+                        .entry(folded(&name))
+                        .and_modify(|one| *one = None)
+                        .or_insert(Some(name));
+                }
+                listing
+            });
+            spelled.push(listing.get(&folded(part.as_os_str()))?.as_ref()?);
+        }
+        Some(spelled)
+    }
+}

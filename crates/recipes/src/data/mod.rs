@@ -1,0 +1,201 @@
+//! The images that a recipe names, and the data sets and loaders that it makes of them.
+
+mod canvas;
+mod preview;
+mod speed;
+
+use std::sync::Arc;
+
+pub(crate) use canvas::encode_png;
+use isotrain::data::images::{
+    self, Cache, CheckReport, DecodeOptions, ImageDataset, Normalize, Source, SourceOptions, Splits,
+};
+use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError};
+use isotrain::{Error, ProcessGroup, Result};
+pub use preview::Preview;
+pub use speed::LoaderSpeed;
+
+use crate::recipe::{Column, SamplerName, Step, TransformSpec};
+use crate::{Recipe, Run};
+
+/// A recipe's images, indexed.
+pub struct Data {
+    /// The sources.
+    pub splits: Splits,
+    recipe: Recipe,
+    /// Of training and of validation.
+    caches: [Option<Cache>; 2],
+}
+
+pub(crate) fn unset(key: &str) -> Error {
+    Error::Setting(format!("`{key}` is not set"))
+}
+
+pub(crate) fn loader<D: Dataset>(dataset: D, options: LoaderOptions) -> Result<Loader<D::Batch>> {
+    Loader::new(dataset, options).map_err(|error| match error {
+        data::Error::TooFewSamples { .. } => {
+            Error::Setting(format!("{error}\nhint: lower train.batch_size"))
+        }
+        other => Error::Setting(other.to_string()),
+    })
+}
+
+impl Recipe {
+    fn source_options(&self) -> SourceOptions {
+        let (keys, mut options) = (&self.data, SourceOptions::default());
+        options.format = keys.format;
+        options.images = keys.images.clone();
+        options.labels = keys.labels;
+        options.label_column = keys.label_column.as_ref().map(|column| match column {
+            Column::Number(number) => number.to_string(),
+            Column::Name(name) => name.clone(),
+        });
+        options.val_root = keys.val_root.clone();
+        options.val_split = keys.val_split;
+        options.val_share = keys.val_share;
+        options.split_seed = keys.split_seed;
+        options.allow_missing = keys.on_error == OnError::Skip;
+        options
+    }
+
+    pub(crate) fn decoding(&self) -> DecodeOptions {
+        let mut options = DecodeOptions::default();
+        options.exif_rotation = self.data.exif_rotation;
+        options
+    }
+
+    pub(crate) fn train_loading(&self) -> LoaderOptions {
+        LoaderOptions::training(self.train.batch_size, self.seed)
+            .shuffle(self.data.sampler != SamplerName::InOrder)
+            .balanced(self.data.sampler == SamplerName::Balanced)
+            .drop_last(self.data.drop_last)
+            .on_error(self.data.on_error)
+            .workers(self.data.workers)
+    }
+
+    pub(crate) fn val_loading(&self) -> LoaderOptions {
+        LoaderOptions::validation(self.train.batch_size)
+            .on_error(self.data.on_error)
+            .workers(self.data.workers)
+    }
+
+    pub(crate) fn dataset(
+        &self,
+        source: Arc<dyn Source>,
+        channels: usize,
+        specs: &[TransformSpec],
+    ) -> Result<ImageDataset> {
+        let normalize =
+            Normalize::new(&self.data.mean, &self.data.std, channels).map_err(|error| {
+                Error::Setting(format!("`data.mean` and `data.std` do not suit the data: {error}"))
+            })?;
+        let plain = ImageDataset::new(source, normalize)
+            .decoding(self.decoding())
+            .pad_batches(specs.iter().any(TransformSpec::wants_padded_batches));
+        specs.iter().try_fold(plain, |dataset, spec| {
+            Ok(match spec.build(&self.data).map_err(Error::Setting)? {
+                Step::Sample(transform) => dataset.transform(transform),
+                Step::Mix(mix) => dataset.mix(mix),
+            })
+        })
+    }
+}
+
+impl Data {
+    /// Indexes the recipe's data.
+    pub fn open(recipe: &Recipe) -> Result<Self> {
+        Self::open_with(recipe, &recipe.source_options())
+    }
+
+    /// The same, but listed files that do not exist are left for [`check`](Self::check) to report.
+    pub fn open_allowing_missing(recipe: &Recipe) -> Result<Self> {
+        let mut options = recipe.source_options();
+        options.allow_missing = true;
+        Self::open_with(recipe, &options)
+    }
+
+    /// With the classes numbered as the run's model has them.
+    pub(crate) fn of_run(run: &Run) -> Result<Self> {
+        let mut options = run.recipe.source_options();
+        options.classes = Some(run.data_classes.clone());
+        Self::open_with(&run.recipe, &options)
+    }
+
+    fn open_with(recipe: &Recipe, options: &SourceOptions) -> Result<Self> {
+        let splits = Splits::open(recipe.data_root().ok_or_else(|| unset("data.root"))?, options)?;
+        Ok(Self { splits, recipe: recipe.clone(), caches: [None, None] })
+    }
+
+    /// Logs what the user should know about the data.
+    pub fn announce(&self) {
+        let Self { splits, recipe, .. } = self;
+        splits.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
+        let scales = recipe.data.train_transforms.iter().map(TransformSpec::scales_by_shard).max();
+        if let Some((scales, shards)) =
+            scales.zip(recipe.shards()).filter(|(scales, shards)| scales > shards)
+        {
+            tracing::warn!(
+                "each shard has one scale, so {shards} shard(s) use only the first of the {scales}"
+            );
+        }
+        if let Some(val) = splits.val.as_ref().filter(|_| splits.held_out) {
+            tracing::info!(
+                "holding out {} of {} images for validation (data.val_share = {})",
+                val.len(),
+                val.len() + splits.train.len(),
+                recipe.data.val_share
+            );
+        }
+    }
+
+    /// Makes the cache that `data.cache` asks for, if any. Every rank must call it.
+    pub fn share_cache(&mut self, group: &ProcessGroup) -> Result<()> {
+        let lengths =
+            [self.splits.train.len(), self.splits.val.as_ref().map_or(0, |val| val.len())];
+        if let Some(bytes @ 1..) = self.recipe.data.cache.bytes() {
+            self.caches = Cache::shared(group.host(), bytes, lengths)?.map(Some);
+        }
+        Ok(())
+    }
+
+    /// The data's class names, or those that `data.classes` puts in their place.
+    pub fn class_names(&self) -> Result<Vec<String>> {
+        match (&self.recipe.data.classes, &self.splits.classes) {
+            (Some(named), found) if named.len() != found.len() => Err(Error::Setting(format!(
+                "`data.classes` has {} names, but the data has {} classes",
+                named.len(),
+                found.len()
+            ))),
+            (named, found) => Ok(named.as_ref().unwrap_or(found).clone()),
+        }
+    }
+
+    /// The training images, with their transforms and groups.
+    pub fn train_dataset(&self) -> Result<ImageDataset> {
+        let (source, keys) = (&self.splits.train, &self.recipe.data);
+        let dataset =
+            self.recipe.dataset(source.clone(), source.channels(), &keys.train_transforms)?;
+        let dataset = dataset.cache(self.caches[0].clone());
+        Ok(if keys.sampler == SamplerName::Group { dataset.group_by_aspect()? } else { dataset })
+    }
+
+    /// The validation images with their transforms, if there are any.
+    pub fn val_dataset(&self) -> Result<Option<ImageDataset>> {
+        let Some(source) = self.splits.val.clone() else { return Ok(None) };
+        let (channels, specs) = (self.splits.train.channels(), &self.recipe.data.val_transforms);
+        Ok(Some(self.recipe.dataset(source, channels, specs)?.cache(self.caches[1].clone())))
+    }
+
+    /// Decodes every image on `threads` threads, and calls `tick` after each.
+    pub fn check(&self, threads: usize, tick: impl Fn() + Sync) -> Result<CheckReport> {
+        let names = self.class_names()?;
+        let mut report = images::check(&self.splits, self.recipe.decoding(), threads, tick);
+        report.classes.iter_mut().zip(names).for_each(|(class, name)| class.name = name);
+        Ok(report)
+    }
+
+    /// The fingerprint of the validation images, if they were taken from the training images.
+    pub(crate) fn held_out(&self) -> Option<u64> {
+        self.splits.val.as_ref().filter(|_| self.splits.held_out).map(|val| val.fingerprint())
+    }
+}
