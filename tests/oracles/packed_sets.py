@@ -65,3 +65,7 @@ for codec in ["none", "gzip", "zstd", "lz4"]:
     options = {"data_page_version": "2.0", "use_dictionary": codec == "gzip"}
     parquet.write_table(plain, out / f"{codec}.parquet", compression=codec, **options)
 parquet.write_table(pa.table({"img": [png(0), None], "text": ["EXIT", ""]}), out / "words.parquet")
+two = {"id": [0, 1], "img": [png(0), png(1)]}
+parquet.write_table(pa.table(two | {"labels": [[1], [0, 1]]}), out / "lists.parquet")
+mixed = {"label": [0, 1], "split": ["train", "test"]}
+parquet.write_table(pa.table(two | mixed), out / "splits.parquet")

@@ -50,12 +50,14 @@ impl<D: Dataset> Fetcher<D> {
         unreadable: &mut Vec<Unreadable>,
     ) -> Result<Option<(usize, D::Sample)>> {
         let (mut rng, known) = (None, unreadable.len());
-        for _ in 0..=MOST_SUBSTITUTES {
+        for attempt in 0..=MOST_SUBSTITUTES {
             match self.dataset.sample(&key) {
                 Err(Error::Unreadable { path, reason })
                     if self.sampler.options.on_error == OnError::Skip =>
                 {
-                    unreadable.push(Unreadable { index: key.index, path, reason });
+                    if unreadable[known..].iter().all(|tried| tried.index != key.index) {
+                        unreadable.push(Unreadable { index: key.index, path, reason });
+                    }
                 }
                 sample => return Ok(Some((key.index, sample?))),
             }
@@ -64,7 +66,9 @@ impl<D: Dataset> Fetcher<D> {
             }
             let keyed =
                 || Rng::keyed(Purpose::Substitute, key.seed, key.epoch, key.position as u64);
-            key.index = self.sampler.substitute(key.index, rng.get_or_insert_with(keyed));
+            let any_class = attempt >= MOST_SUBSTITUTES / 2;
+            key.index =
+                self.sampler.substitute(key.index, any_class, rng.get_or_insert_with(keyed));
         }
         let Unreadable { path, reason, .. } = &unreadable[known];
         Err(Error::other(format!(

@@ -148,8 +148,11 @@ impl Sampler {
     }
 
     /// A sample to stand in for an unreadable one: of its group or class, where those count.
-    pub fn substitute(&self, index: usize, rng: &mut Rng) -> usize {
+    ///
+    /// With `any_class` a class's own samples have been given up on. Groups must never be mixed.
+    pub fn substitute(&self, index: usize, any_class: bool, rng: &mut Rng) -> usize {
         match &self.kind {
+            Kind::Balanced(_) if any_class => rng.below(self.samples),
             Kind::InOrder | Kind::Shuffled => rng.below(self.samples),
             Kind::Grouped(strata) | Kind::Balanced(strata) => {
                 let members = &strata.members[&strata.of_sample[index]];

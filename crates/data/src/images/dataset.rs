@@ -74,7 +74,6 @@ impl ImageDataset {
     pub fn group_by_aspect(self) -> Result<Self> {
         let size = |index: usize| match self.source.size(index) {
             Some(size) => Ok(Some(size)),
-            // The loader deals with an unreadable image when its turn comes.
             None => match self.source.read(index) {
                 Ok(Stored::Pixels(image)) => Ok(Some(image.size())),
                 Ok(Stored::Encoded(bytes)) => Ok(decoded_size(&bytes, self.decoding).ok()),
@@ -82,10 +81,15 @@ impl ImageDataset {
                 Err(error) => Err(Box::new(error)),
             },
         };
-        let group = |index| size(index).map(|size| size.is_some_and(|[w, h]| w > h).into());
+        let is_wide = |index| size(index).map(|size| size.map(|[width, height]| width > height));
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
-        let groups = map_indices(self.len(), threads, group).into_iter();
-        Ok(self.group_by(groups.map(|group| group.map_err(|error| *error)).collect::<Result<_>>()?))
+        let found = map_indices(self.len(), threads, is_wide).into_iter();
+        let found: Vec<_> =
+            found.map(|found| found.map_err(|error| *error)).collect::<Result<_>>()?;
+        // An unreadable image joins the larger group, where others can stand in for it.
+        let count = |wide: bool| found.iter().filter(|found| **found == Some(wide)).count();
+        let usual = count(true) > count(false);
+        Ok(self.group_by(found.iter().map(|wide| wide.unwrap_or(usual).into()).collect()))
     }
 
     fn image(&self, index: usize) -> Result<Image> {
@@ -137,6 +141,9 @@ impl Dataset for ImageDataset {
             .map_err(|error| match error {
                 Error::Other(_) => {
                     Error::other(format!("{}: {error}", self.source.describe(key.index)))
+                }
+                Error::Unreadable { path, reason } if path.is_empty() => {
+                    Error::unreadable(self.source.describe(key.index), reason)
                 }
                 named => named,
             })?;

@@ -1,5 +1,6 @@
+use super::image::check_size;
 use super::{Affine, BoundingBox, Filter, Image, Window};
-use crate::{Result, SampleKey};
+use crate::{Error, Result, SampleKey};
 
 /// What a model should make of an image.
 #[derive(Debug, Clone, PartialEq)]
@@ -30,7 +31,8 @@ impl Target {
 /// An image and its target on their way through the transforms.
 ///
 /// The methods change the geometry of both together. Boxes are cut off at the new border, and
-/// dropped if less than a pixel's width or height remains.
+/// dropped if less than a pixel's width or height remains. After a crop, a flip or a warp, earlier
+/// padding counts as part of the image.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Sample {
@@ -67,8 +69,15 @@ impl Sample {
     /// Stretches to a width and height.
     pub fn resize(&mut self, size: [usize; 2], filter: Filter) -> Result<()> {
         let [x, y] = [0, 1].map(|axis| size[axis] as f64 / self.image.size()[axis] as f64);
+        // As happens to an image that is thousands of times as wide as high.
+        check_size(size[0], size[1])
+            .map_err(|error| Error::unreadable("", format!("in resizing, {error}")))?;
         self.image = self.image.resize(size[0], size[1], filter)?;
+        let ([width, height], valid_ratio) = (self.unpadded_size, self.valid_ratio);
         self.follow(Affine::scale(x, y));
+        self.unpadded_size =
+            [width as f64 * x, height as f64 * y].map(|side| side.round() as usize);
+        self.valid_ratio = valid_ratio;
         Ok(())
     }
 
@@ -108,7 +117,8 @@ impl Sample {
 
     /// Brings all else in step with an image that `map` has just changed.
     fn follow(&mut self, map: Affine) {
-        (self.mapping, self.unpadded_size) = (self.mapping.then(map), self.image.size());
+        self.mapping = self.mapping.then(map);
+        (self.unpadded_size, self.valid_ratio) = (self.image.size(), 1.0);
         if let Target::Boxes(boxes) = &mut self.target {
             let moved = |old: &BoundingBox| BoundingBox { edges: map.edges(old.edges), ..*old };
             let frame = Window::of(self.image.size());

@@ -1,9 +1,10 @@
-use super::decode::decode;
+use super::decode::{decode, decoded_size};
 use super::{DecodeOptions, Image, Target};
 use crate::{Error, Result};
 
 /// An image as a [`Source`] holds it.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Stored {
     /// The bytes of an image file.
     Encoded(Vec<u8>),
@@ -80,25 +81,21 @@ impl dyn Source {
         stored: Stored,
         options: DecodeOptions,
     ) -> Result<Image> {
-        let image = match stored {
-            Stored::Pixels(image) => image,
-            Stored::Encoded(bytes) => decode(&bytes, options)
-                .map_err(|error| Error::unreadable(self.describe(index), error))?,
+        let (image, bytes) = match stored {
+            Stored::Pixels(image) => (image, Vec::new()),
+            Stored::Encoded(bytes) => match decode(&bytes, options) {
+                Ok(image) => (image, bytes),
+                Err(error) => return Err(Error::unreadable(self.describe(index), error)),
+            },
         };
-        let [width, height] = image.size();
-        let Some([stated_width, stated_height]) = self.size(index).filter(|&s| s != image.size())
-        else {
+        let Some(stated) = self.size(index).filter(|&stated| stated != image.size()) else {
             return Ok(image);
         };
-        let cause = match ([height, width] == [stated_width, stated_height], options.exif_rotation)
-        {
-            (true, true) => {
-                ": if it was labelled without EXIF rotation, turn `data.exif_rotation` off"
-            }
-            (true, false) => {
-                ": if it was labelled after EXIF rotation, turn `data.exif_rotation` on"
-            }
-            (false, _) => "",
+        let ([width, height], [stated_width, stated_height]) = (image.size(), stated);
+        let otherwise = DecodeOptions { exif_rotation: !options.exif_rotation };
+        let cause = match decoded_size(&bytes, otherwise).is_ok_and(|size| size == stated) {
+            true => format!(", as it is with `data.exif_rotation = {}`", otherwise.exif_rotation),
+            false => String::new(),
         };
         Err(Error::unreadable(
             self.describe(index),

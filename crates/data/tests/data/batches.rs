@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use isotrain_data::images::*;
-use isotrain_data::{Dataset, Loader, LoaderOptions};
+use isotrain_data::{Dataset, Loader, LoaderOptions, OnError};
 use isotrain_testkit::oracle;
 use serde_json::Value;
 
@@ -134,6 +134,24 @@ fn wide_images_form_a_group_so_that_no_batch_needs_padding() {
     assert_eq!(dataset.groups().unwrap(), [1, 0, 1, 0, 1]);
     let loader = Loader::new(dataset, LoaderOptions::per_shard(2, 2, 0)).unwrap();
     assert_eq!(stream(&loader, 2, 2, 0..6).concat().len(), 12);
+}
+
+#[test]
+fn a_broken_or_absurdly_thin_image_can_be_skipped_under_every_sampler() {
+    for balanced in [false, true] {
+        let files = [(png(3, 2, 0), 0), (png(3, 2, 0), 0), (Vec::new(), 1), (png(9000, 1, 0), 0)];
+        let source = InMemory(
+            files.map(|(file, class)| (Stored::Encoded(file), Target::Class(class))).into(),
+        );
+        let dataset =
+            plain_dataset(Arc::new(source)).transform(transforms::Resize(200, Filter::Plain));
+        let dataset = if balanced { dataset } else { dataset.group_by_aspect().unwrap() };
+        let options = LoaderOptions::training(4, 0).balanced(balanced).on_error(OnError::Skip);
+        assert_eq!(
+            stream(&Loader::new(dataset, options).unwrap(), 1, 1, 0..1)[0][0].1.shape(),
+            [4, 3, 200, 300]
+        );
+    }
 }
 
 #[test]

@@ -73,7 +73,20 @@ fn a_size_that_contradicts_the_image_makes_it_unreadable() {
     let report = check(&open(&root), DecodeOptions::default(), 1, || ());
     let [image] = &report.unreadable[..] else { panic!("{report:?}") };
     assert!(image.reason.starts_with("the image is 30 × 20, but its annotation says 20 × 30"));
-    assert!(image.path.ends_with("a.jpg") && image.reason.contains("exif_rotation"));
+    assert!(image.path.ends_with("a.jpg") && !image.reason.contains("exif_rotation"));
+}
+
+#[test]
+fn boxes_in_another_form_get_a_notice() {
+    for (bbox, expected) in [
+        ([0.1, 0.1, 0.5, 0.5], "are under a pixel"),
+        ([20.0, 10.0, 28.0, 18.0], "overrun their image"),
+    ] {
+        let root = with_instances(|file| {
+            file["annotations"] = json!([{"image_id": 7, "category_id": 3, "bbox": bbox}])
+        });
+        assert!(open(&root).notices[0].contains(expected));
+    }
 }
 
 #[test]
@@ -82,9 +95,9 @@ fn faults_are_named() {
         (
             "/annotations/1/image_id",
             json!(8),
-            ": an annotation is of the image with id 8, and there is none",
+            ": annotation 2 is of the image with id 8, and there is none",
         ),
-        ("/annotations/1/category_id", json!(0), ": an annotation is of the category with id 0"),
+        ("/annotations/1/category_id", json!(0), ": annotation 2 is of the category with id 0"),
         ("/annotations/0/bbox", json!([1, 2]), ":11: entry 1: `bbox` must have 4 numbers, not 2"),
         ("/images/1/id", json!(900), "two images have the id 900"),
         ("/images/1/file_name", json!("d.jpg"), ": entry 2: there is no file ROOT/images/d.jpg"),

@@ -1,7 +1,9 @@
 //! IDX files and class folders, whole and broken, and the images that are held out.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 
 use isotrain_data::images::*;
@@ -94,6 +96,10 @@ fn a_class_is_the_same_as_macos_and_others_spell_it() {
     let root =
         photos(&["train/cafe\u{301}/a.png", "train/tea/a.png", "validation/caf\u{e9}/a.png"]);
     assert_eq!(val(&open(&root)), ["2 caf\u{e9}"]);
+    for name in [b"train/\xEA/a.png", b"train/\xE4/a.png"] {
+        write(root.path().join(OsStr::from_bytes(name)), png(1, 1, 0));
+    }
+    assert_eq!(open(&root).classes, ["\\xe4", "\\xea", "caf\u{e9}", "tea"]);
 }
 
 #[test]
@@ -120,7 +126,11 @@ fn folders_that_make_no_sense_are_named() {
         "ROOT/val/b/x.png: its class, `b`, is not one of those in training"
     );
 
-    let root = photos(&["a/x.png"]);
+    let root = photos(&["a/x.png", "c/x.png"]);
+    symlink("unmounted", root.path().join("b")).unwrap();
+    assert_eq!(problem(&root, ""), "ROOT/b: this link leads nowhere");
+
+    let root = photos(&["a/x.png", "b/x.png"]);
     symlink(root.path(), root.path().join("a/again")).unwrap();
     assert_eq!(
         problem(&root, ""),
@@ -146,8 +156,22 @@ fn a_split_is_told_from_a_class_and_what_is_unused_is_named() {
     );
     let on_test = Splits::open(root.path(), &options(|options| options.val_split = Split::Test));
     assert_eq!(val(&on_test.unwrap()), ["3 b"]);
+    for files in [
+        &["unzipped/data/train/a/x.png", "unzipped/data/train/b/x.png"][..],
+        &[
+            "seg_train/seg_train/a/x.png",
+            "seg_train/seg_train/b/x.png",
+            "seg_test/seg_test/a/x.png",
+            "seg_pred/x.png",
+        ],
+        &["trainset/a/x.png", "trainset/b/x.png", "testset/a/x.png"],
+    ] {
+        assert_eq!(train(&open(&photos(files))), ["0 a", "1 b"], "{files:?}");
+    }
+    assert_eq!(open(&photos(&["valid/x.png", "invalid/x.png"])).classes, ["invalid", "valid"]);
     assert!(
-        open(&photos(&["set/a/x.png", "set/b/x.png"])).notices[0].contains("is the only class")
+        open(&photos(&["a/train/x.png", "a/val/x.png", "b/x.png"])).notices[0]
+            .contains("a/val counts as train")
     );
 }
 

@@ -30,6 +30,8 @@ fn every_way_of_saving_a_list_gives_the_same_samples() {
         format!("My photos, 2nd try\n\nFile Name,Label\n{plain},\n,\n"),
         format!("Labels of my photos\n{plain}"),
         format!("# a note about x.jpg\npath label\n{}", plain.replace(',', " ")),
+        format!("0,1\n{plain}"),
+        format!("mask,path,label\nm.png,{}", plain.trim_end().replace('\n', "\nm.png,")),
         format!("Datei;Tier\n{}", plain.replace(',', ";")),
         format!("path,label\n{}", plain.replace("dog\n", "dog\n\u{FEFF}path,label\n")),
         "label,path\ntabby cat,pics/a.jpg\ndog,pics/b b.PNG\ntabby cat,pics/é.jpg".into(),
@@ -55,6 +57,9 @@ fn every_way_of_saving_a_list_gives_the_same_samples() {
         ("pics/", "pics\\"),
         ("pics/", ".\\Pics\\"),
         ("pics/", ""),
+        ("pics/", "C:\\Users\\me\\pics\\"),
+        ("pics/", "/home/me/set/pics/"),
+        ("y c", "y\u{A0} c"),
         ("b.PNG", "B.png"),
         ("é", "e\u{301}"),
     ] {
@@ -138,6 +143,13 @@ fn what_is_wrong_or_ambiguous_is_named_with_its_line() {
             b"{\"path\": \"pics/a.jpg\", \"label\": [1, 2]}",
             "1: `label` is [1,2], not a string or a number",
         ),
+        (b"pics/a.jpg,cat\npics/a.jpg,dog\n", "2: pics/a.jpg has another class in line 1"),
+        (b"file,class,xmin,ymin\npics/a.jpg,cat,1,1\n", "1: these are boxes"),
+        (b"id,path\n1,pics/a.jpg\n", "1: there is no column or key for the label, only `id`"),
+        (
+            b"{\"path\": \"pics/a.jpg\", \"label\": 1}\n{\"path\": \"pics/a.jpg\", \"by\": 1}",
+            "2: `label` is missing",
+        ),
         (b"path,label\n", " this lists no image"),
         (b"PK\x03\x04", " this is a spreadsheet"),
     ] {
@@ -173,6 +185,42 @@ fn each_split_finds_its_own_list_and_its_own_images() {
     );
     let splits = open(&root);
     assert_eq!([train(&splits), val(&splits)].concat(), ["0 a", "1 b", "2 b"]);
+}
+
+#[test]
+fn a_missing_validation_image_is_not_taken_from_training() {
+    let root = photos(&["train/1.jpg", "train/2.jpg", "val/1.jpg"]);
+    ["train.txt", "val.txt"]
+        .iter()
+        .for_each(|name| write(root.path().join(name), "1.jpg a\n2.jpg b"));
+    assert!(problem(&root, "").starts_with("ROOT/val.txt:2: there is no file ROOT/val/2.jpg"));
+}
+
+#[test]
+fn headers_are_told_from_ids_without_endings() {
+    let root = photos(&["images/default/0a.png", "images/default/1b.png", "images/default/2c.png"]);
+    for text in
+        ["id_code,diagnosis\n0a,12.0\n1b,3\n2c,12", "0a,12\n1b,3\n2c,12", "0a,12\n1b,3\n2c.png,12"]
+    {
+        write(root.path().join("annotations/train.csv"), text);
+        assert_eq!(train(&open(&root)), ["0 12", "1 3", "2 12"], "{text}");
+    }
+}
+
+#[test]
+fn split_columns_are_obeyed_and_a_repeated_image_stays_on_one_side() {
+    for (name, [val_cell, train_cell]) in
+        [("data set", ["dev", "train"]), ("is_valid", ["True", "False"])]
+    {
+        let root = with_list(
+            "a.csv",
+            format!("path,label,{name}\na.jpg,x,{val_cell}\né.jpg,x,{train_cell}"),
+        );
+        assert_eq!([train(&open(&root)), val(&open(&root))].concat(), ["2 x", "0 x"]);
+    }
+    let root = with_list("a.csv", "a.jpg,x\né.jpg,x\n".repeat(5));
+    let splits = Splits::open(root.path(), &SourceOptions::default()).unwrap();
+    assert!(val(&splits).len() == 5 && !train(&splits).contains(&val(&splits)[0]));
 }
 
 #[test]
@@ -229,7 +277,7 @@ proptest! {
         };
         let rows = ["a.jpg", "b b.PNG", "é.jpg"].iter().zip(&labels).map(|(path, label)| format!("{path}{mark}{}", quoted(label)));
         let lines: Vec<_> = has_header.then(|| format!("path{mark}label")).into_iter().chain(rows).collect();
-        let expected = (0..).zip(&labels).map(|(shade, label)| format!("{shade} {label}"));
+        let expected = (0..).zip(&labels).map(|(shade, label)| format!("{shade} {}", Vec::from_iter(label.split_whitespace()).join(" ")));
         prop_assert_eq!(train(&open(&with_list("list.csv", lines.join(ending)))), Vec::from_iter(expected));
     }
 }

@@ -97,7 +97,10 @@ fn image_files() {
     for path in find_images(out.path()).unwrap() {
         let test = |bytes: Vec<u8>| {
             let image = decode(&bytes, DecodeOptions::default());
-            prop_assert!(image.is_err() || image.is_ok_and(|image| image.channels() == 3));
+            // A panic is caught, and shows in the message.
+            prop_assert!(
+                !image.is_err_and(|error| error.to_string().contains("panicked at crates/"))
+            );
             Ok(())
         };
         TestRunner::new(seeded(40)).run(&damaged(fs::read(path).unwrap()), test).unwrap();

@@ -39,6 +39,14 @@ fn tar_files_open_and_their_faults_are_named() {
     );
     assert!(problem(&root, "packed.tar.gz").contains("cannot be read in a random order"));
     let whole = fs::read(root.path().join("shards/train-0.tar")).unwrap();
+    write(
+        root.path().join("joined.tar"),
+        [whole.clone(), fs::read(root.path().join("shards/train-1.tar")).unwrap()].concat(),
+    );
+    assert_eq!(train(&open(&root.path().join("joined.tar"))), train(&splits));
+    fs::rename(root.path().join("packed.tar.gz"), root.path().join("shards/train-2.tar.gz"))
+        .unwrap();
+    assert!(problem(&root, "shards").contains("train-2.tar.gz: a compressed tar file"));
     let end = whole.iter().rposition(|&byte| byte != 0).unwrap();
     for length in (256..end).step_by(256) {
         write(root.path().join("cut.tar"), &whole[..length]);
@@ -71,9 +79,15 @@ fn parquet_files_open_and_their_faults_are_named() {
         problem(&root, "unlabelled.parquet").ends_with("row 0: the label is -1, which is no class")
     );
     assert!(problem(&root, "paths.parquet").ends_with("the paths of its images, not their bytes"));
+    assert!(
+        problem(&root, "lists.parquet")
+            .ends_with("`labels` must be one whole number or text a row")
+    );
+    assert!(problem(&root, "splits.parquet").contains("rows of several splits"));
+    fs::remove_file(root.path().join("hub/data/train-00001-of-00002.parquet")).unwrap();
+    assert!(problem(&root, "hub").contains("only 1 of its 2 parts are here"));
     write(&replaced, "version https://git-lfs.github.com/spec/v1\n");
     assert!(
-        problem(&root, "none.parquet")
-            .starts_with("ROOT/none.parquet: this is not a whole Parquet file")
+        problem(&root, "none.parquet").starts_with("ROOT/none.parquet: this is a Git LFS pointer")
     );
 }

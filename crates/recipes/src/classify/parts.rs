@@ -22,6 +22,11 @@ pub(super) fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>> {
         )));
     }
     let names = data.class_names()?;
+    if let [only] = &names[..] {
+        return Err(Error::Setting(format!(
+            "a classifier needs two classes or more, and the data has only `{only}`"
+        )));
+    }
     match &recipe.loss.class_weights {
         Some(weights) if weights.len() != names.len() => Err(Error::Setting(format!(
             "`loss.class_weights` has {} values, but the data has {} classes",

@@ -91,15 +91,32 @@ fn unknown_format(bytes: &[u8]) -> Error {
     })
 }
 
+fn name(format: ImageFormat) -> String {
+    format!("{format:?}").to_uppercase()
+}
+
+/// The `image` crate would make white of all that is above 1.
+fn check_range(image: &DynamicImage) -> Result<()> {
+    let values = image.as_flat_samples_f32().map_or(&[][..], |flat| flat.samples);
+    match values.iter().copied().fold(0.0, f32::max) {
+        ..2.0 => Ok(()),
+        high => Err(Error::other(format!(
+            "floating-point pixels must be from 0 to 1, and these reach {high}"
+        ))),
+    }
+}
+
 fn damaged(format: ImageFormat, error: impl std::fmt::Display) -> Error {
-    let (format, error) = (format!("{format:?}").to_uppercase(), error.to_string());
+    let (format, error) = (name(format), error.to_string());
     let error = error.lines().next().unwrap_or_default();
     Error::other(format!("this {format} is truncated or damaged ({error})"))
 }
 
 fn explain(format: ImageFormat) -> impl Fn(ImageError) -> Error {
     move |error| match error {
-        ImageError::Unsupported(error) => Error::other(error),
+        ImageError::Unsupported(error) => {
+            Error::other(format!("this kind of {} is not read ({error})", name(format)))
+        }
         error => damaged(format, error),
     }
 }
@@ -178,6 +195,7 @@ impl<'a> Opened<'a> {
                 DynamicImage::from_decoder(decoder).map_err(explain(format))?
             }
         };
+        check_range(&image)?;
         image.apply_orientation(self.orientation);
         Image::new(image.width() as usize, image.height() as usize, 3, image.into_rgb8().into_raw())
     }
@@ -189,6 +207,11 @@ fn with_opened<T>(
     work: impl FnOnce(Opened) -> Result<T>,
 ) -> Result<T> {
     let format = format_of(bytes).ok_or_else(|| unknown_format(bytes))?;
+    if let (ImageFormat::WebP, Some(&[a, b, c, d])) = (format, bytes.get(4..8))
+        && u32::from_le_bytes([a, b, c, d]) as usize + 8 > bytes.len()
+    {
+        return Err(damaged(format, "it is shorter than its header says"));
+    }
     catch_panic(|| work(Opened::new(bytes, format, options)?))
         .unwrap_or_else(|panic| Err(damaged(format, format!("the decoder {panic}"))))
 }

@@ -124,8 +124,8 @@ impl Contents<'_> {
         }
     }
 
-    /// Numbers the classes in the order of their ids. Returns how many boxes had no area too.
-    fn labels(&mut self) -> Checked<(Labels, usize)> {
+    /// Numbers the classes in the order of their ids. Returns notices about odd boxes too.
+    fn labels(&mut self) -> Checked<(Labels, Vec<String>)> {
         let mut categories: Vec<_> = self.categories.iter().collect();
         categories.sort_by_key(|(id, _)| &self.category_ids.0[**id as usize]);
         let (mut names, mut classes) = (IndexSet::new(), HashMap::new());
@@ -133,25 +133,38 @@ impl Contents<'_> {
             classes.insert(*id, names.insert_full(name.clone()).0 as u32);
         }
         let mut boxes = std::mem::take(&mut self.boxes);
-        for (image, found) in &mut boxes {
+        let mut overrunning = 0;
+        for (number, (image, found)) in (1..).zip(&mut boxes) {
             let unknown = |what: &str, id: String| {
-                format!("an annotation is of the {what} with id {id}, and there is none")
+                format!("annotation {number} is of the {what} with id {id}, and there is none")
             };
             *image = (self.places.get(*image as usize).copied().flatten())
                 .ok_or_else(|| unknown("image", self.image_ids.show(*image)))?;
             found.class = *(classes.get(&found.class))
                 .ok_or_else(|| unknown("category", self.category_ids.show(found.class)))?;
             let known_or_any = |side: u32| if side == 0 { u32::MAX } else { side } as usize;
+            let whole = found.area();
             *found = found.within(Window::of(self.sizes[*image as usize].map(known_or_any)));
+            overrunning += usize::from(found.area() > 0.0 && found.area() < 0.8 * whole);
         }
         let all = boxes.len();
         boxes.retain(|(_, found)| found.area() > 0.0);
+        let specks = boxes.iter().filter(|(_, found)| found.area() <= 1.0).count();
+        let form = "is `bbox` left, top, width and height, in pixels?";
         let empty = all - boxes.len();
+        let notices = [
+            (empty > 0)
+                .then(|| format!("left out {empty} box(es) with no area inside their image")),
+            (4 * specks > all)
+                .then(|| format!("{specks} of {all} boxes are under a pixel: {form}")),
+            (4 * overrunning > all)
+                .then(|| format!("{overrunning} of {all} boxes overrun their image: {form}")),
+        ];
         boxes.sort_by_key(|(image, _)| *image);
         let end = |image: usize| boxes.partition_point(|(of, _)| *of as usize <= image);
         let ends = (0..self.sizes.len()).map(end).collect();
         let boxes = boxes.into_iter().map(|(_, found)| found).collect();
-        Ok((Labels::of_boxes(names, boxes, ends), empty))
+        Ok((Labels::of_boxes(names, boxes, ends), notices.into_iter().flatten().collect()))
     }
 }
 
@@ -192,9 +205,7 @@ fn read_one(file: &Path, reading: &mut Reading) -> Result<Catalog> {
         boxes: Vec::new(),
     };
     json::visit(file, true, &mut contents)?;
-    let (labels, empty) = contents.labels().map_err(|problem| Error::file(file, problem))?;
-    reading.notices.extend((empty > 0).then(|| {
-        format!("{}: left out {empty} box(es) with no area inside their image", file.display())
-    }));
+    let (labels, notices) = contents.labels().map_err(|problem| Error::file(file, problem))?;
+    reading.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", file.display())));
     Ok(Catalog { sizes: contents.sizes, ..Catalog::new(contents.listed.locate(reading)?, labels) })
 }

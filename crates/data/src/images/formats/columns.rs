@@ -1,6 +1,6 @@
 //! Tells by their names which columns or keys hold the path, the label and the split.
 
-use super::{LabelKind, SourceOptions};
+use super::{LabelKind, SourceOptions, Split};
 
 /// Each in the order of preference, without case or punctuation.
 const PATHS: [&str; 16] = [
@@ -24,7 +24,8 @@ const PATHS: [&str; 16] = [
 const CLASSES: [&str; 9] =
     ["label", "labels", "gtlabel", "class", "classname", "category", "target", "cls", "finelabel"];
 const TEXTS: [&str; 5] = ["text", "txt", "transcription", "words", "caption"];
-const SPLITS: [&str; 3] = ["split", "subset", "set"];
+const SPLITS: [&str; 6] = ["split", "subset", "partition", "isvalid", "set", "dataset"];
+const BOXES: [&str; 3] = ["xmin", "bbox", "objects"];
 
 fn plain(name: &str) -> String {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
@@ -43,17 +44,36 @@ pub(super) fn split(names: &[impl AsRef<str>]) -> Option<usize> {
     find(names, &SPLITS)
 }
 
+/// Whether any of these is a name that a header would have.
+pub(super) fn any_is_known(names: &[impl AsRef<str>], options: &SourceOptions) -> bool {
+    let wanted = options.label_column.iter().map(|name| plain(name));
+    let wanted: Vec<_> = wanted.filter(|name| name.parse::<usize>().is_err()).collect();
+    let wanted: Vec<_> = wanted.iter().map(String::as_str).collect();
+    [&PATHS[..], &CLASSES, &wanted].iter().any(|known| find(names, known).is_some())
+}
+
+/// The split that a cell of the split column names, or else the cell.
+pub(super) fn split_in<'a>(column: &str, cell: &'a str) -> Result<Split, &'a str> {
+    match (&*plain(column), &*cell.to_lowercase()) {
+        ("isvalid", "true" | "1") | (_, "dev") => Ok(Split::Val),
+        ("isvalid", "false" | "0") => Ok(Split::Train),
+        _ => Split::of_word(cell).ok_or(cell),
+    }
+}
+
 /// The column that the options name, or one with a usual name, or else the only one but `path`.
 pub(super) fn label(
     names: &[impl AsRef<str>],
     path: Option<usize>,
     options: &SourceOptions,
 ) -> Result<(usize, LabelKind), String> {
-    let is_other = |&column: &usize| Some(column) != path && Some(column) != split(names);
+    let split = split(names);
+    let is_other = |&column: &usize| Some(column) != path && Some(column) != split;
     // pandas writes its index as a column without a name.
     let others: Vec<_> =
         (0..names.len()).filter(is_other).filter(|&at| !names[at].as_ref().is_empty()).collect();
-    let listed = || others.iter().map(|&at| names[at].as_ref()).collect::<Vec<_>>().join("`, `");
+    let listed =
+        || others.iter().take(12).map(|&at| names[at].as_ref()).collect::<Vec<_>>().join("`, `");
     let usual = match options.labels {
         Some(LabelKind::Text) => [&TEXTS[..], &CLASSES].concat(),
         _ => [&CLASSES[..], &TEXTS].concat(),
@@ -66,8 +86,12 @@ pub(super) fn label(
                 format!("there is no column `{wanted}` for the labels, only `{}`", listed())
             })
         }
-        (None, []) => Err("the label is missing".into()),
-        (None, [only]) => Ok(*only),
+        (None, []) => Err("there is no column or key for the label".into()),
+        (None, _) if find(names, &BOXES).is_some() => {
+            Err("these are boxes, which are read only from COCO's JSON".into())
+        }
+        (None, &[only]) if find(&names[only..=only], &PATHS).is_none() => Ok(only),
+        (None, [_]) => Err(format!("there is no column or key for the label, only `{}`", listed())),
         (None, _) => find(names, &usual).ok_or_else(|| {
             format!(
                 "any of `{}` could be the label\nhint: name it in `data.label_column`",

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::options::words;
+use super::series::{archives, check_series, is_archive};
 use super::walk::{self, has_ending, name};
-use super::{Format, Reading, Split, folder, idx, json, list};
+use super::{Format, Reading, SourceOptions, Split, folder, idx, json, list};
 use crate::{Error, Result};
 
 const LIST_ENDINGS: [&str; 6] = ["txt", "csv", "tsv", "jsonl", "ndjson", "json"];
@@ -63,10 +64,13 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         return Ok(Layout::new(format, [vec![root.into()], Vec::new(), Vec::new()]));
     }
     let survey = Survey::new(root, named.is_some())?;
+    if let Some(inner) = survey.wrapped(reading.options)? {
+        return layout(inner, reading);
+    }
     // img2dataset writes a Parquet file of metadata beside each tar file.
     let formats = [Format::Idx, Format::Coco, Format::WebDataset, Format::Parquet, Format::List];
     for format in formats.into_iter().filter(|format| named.is_none_or(|named| named == *format)) {
-        let files = survey.files(format)?;
+        let files = survey.files(format, &mut reading.notices)?;
         if files.iter().any(|files| !files.is_empty()) {
             return Ok(Layout::new(format, files));
         }
@@ -83,7 +87,7 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
     }
     if let Some(unused) = survey.tables.iter().find(|file| named.is_none() && is_telling(file)) {
         reading.notices.push(format!(
-            "the folders give the classes: to use {} instead, make it the root",
+            "the folders give the classes: to use {} instead, set `data.format`",
             unused.display()
         ));
     }
@@ -91,11 +95,12 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
 }
 
 fn format_of_file(file: &Path) -> Result<Format> {
-    let name = name(file).to_lowercase();
     match () {
-        () if has_ending(file, &["tar", "tgz"]) || name.contains(".tar.") => Ok(Format::WebDataset),
-        () if has_ending(file, &["parquet"]) => Ok(Format::Parquet),
-        () if name.contains("ubyte") => Err(Error::file(file, "name the folder of the IDX files")),
+        () if is_archive(file, Format::WebDataset) => Ok(Format::WebDataset),
+        () if is_archive(file, Format::Parquet) => Ok(Format::Parquet),
+        () if name(file).contains("ubyte") => {
+            Err(Error::file(file, "name the folder of the IDX files"))
+        }
         () if walk::has_image_ending(file) => {
             Err(Error::file(file, "this is one image, not a set"))
         }
@@ -145,11 +150,16 @@ impl<'a> Survey<'a> {
         for folder in folders.iter().filter(|folder| is_layout_folder(folder)) {
             // Only telling names, since there may be a label file for each image.
             tables.extend(walk::entries(folder, |name, dir| {
-                is_table(name, dir) && is_telling(name)
+                is_table(name, dir) && (is_telling(name) || name == Path::new("_classes.csv"))
             })?);
         }
         let are_classes = |folders: &[PathBuf]| {
-            folders.iter().filter(|folder| !is_layout_folder(folder)).count() >= 2
+            let mut others = folders.iter().filter(|folder| !is_layout_folder(folder));
+            // The hub keeps each variant of a data set in a folder of Parquet files.
+            let is_packed = |folder: &PathBuf| {
+                archives(folder, Format::Parquet, 1).is_ok_and(|found| !found.is_empty())
+            };
+            others.next().is_some_and(|first| !is_packed(first)) && others.next().is_some()
         };
         let train =
             folders.iter().find(|folder| Split::of_word(&name(folder)) == Some(Split::Train));
@@ -162,34 +172,57 @@ impl<'a> Survey<'a> {
         Ok(Self { root, folders, tables, classes })
     }
 
-    fn files(&self, format: Format) -> Result<[Vec<PathBuf>; 3]> {
+    /// The only folder, if the data set is one level down, as after unzipping.
+    fn wrapped(&self, options: &SourceOptions) -> Result<Option<&Path>> {
+        let ([only], []) = (&self.folders[..], &self.tables[..]) else { return Ok(None) };
+        let is_class = options.classes.iter().flatten().any(|class| *class == name(only));
+        let is_data = |name: &Path, is_folder: bool| {
+            !is_folder
+                && (has_ending(name, &["tar", "parquet"])
+                    || name.to_string_lossy().contains("ubyte"))
+        };
+        if is_class
+            || Split::of_name(only).is_some()
+            || only.is_symlink()
+            || !walk::entries(self.root, is_data)?.is_empty()
+        {
+            return Ok(None);
+        }
+        let is_part = |name: &Path, is_folder| {
+            is_folder || (is_telling(name) && has_ending(name, &LIST_ENDINGS))
+        };
+        Ok((!walk::entries(only, is_part)?.is_empty()).then_some(only))
+    }
+
+    fn files(&self, format: Format, notices: &mut Vec<String>) -> Result<[Vec<PathBuf>; 3]> {
         let is_coco = |file: &&PathBuf| has_ending(file, &["json"]) && json::is_coco(file);
         Ok(match (format, self.classes) {
             (Format::Idx, _) => idx::splits(self.root)?,
             (Format::Coco, ClassFolders::No | ClassFolders::InRoot) => {
                 let mut files = self.tables.iter().filter(is_coco).cloned().collect();
                 prefer(&mut files, |file| name(file).contains("instances"));
-                self.by_split(files)
+                self.by_split(files, notices)
             }
-            (Format::List, ClassFolders::No | ClassFolders::InRoot) => self.lists(),
+            (Format::List, ClassFolders::No | ClassFolders::InRoot) => self.lists(notices),
             // Beside a list of images, an archive is what they were unpacked from.
             (Format::WebDataset | Format::Parquet, ClassFolders::No)
                 if !self.tables.iter().any(|file| list::glance(file).names_images) =>
             {
-                let ending = if format == Format::Parquet { "parquet" } else { "tar" };
-                self.by_split(archives(self.root, ending, ARCHIVE_DEPTH)?)
+                let splits = self.by_split(archives(self.root, format, ARCHIVE_DEPTH)?, notices);
+                splits.iter().try_for_each(|files| check_series(files))?;
+                splits
             }
             _ => Default::default(),
         })
     }
 
-    fn lists(&self) -> [Vec<PathBuf>; 3] {
+    fn lists(&self, notices: &mut Vec<String>) -> [Vec<PathBuf>; 3] {
         let mut files = self.tables.clone();
         if self.classes == ClassFolders::InRoot {
             files.retain(|file| is_telling(file) && list::glance(file).names_images);
         }
-        prefer(&mut files, is_telling);
-        self.by_split(files).map(|mut files| {
+        prefer(&mut files, |file| is_telling(file) || words(&name(file)).contains(&"dev".into()));
+        self.by_split(files, notices).map(|mut files| {
             prefer(&mut files, |file| list::glance(file).has_a_row);
             prefer(&mut files, |file| list::glance(file).names_images);
             files
@@ -197,26 +230,23 @@ impl<'a> Survey<'a> {
     }
 
     /// Files that name no split are for training, unless others name that.
-    fn by_split(&self, files: Vec<PathBuf>) -> [Vec<PathBuf>; 3] {
+    fn by_split(&self, files: Vec<PathBuf>, notices: &mut Vec<String>) -> [Vec<PathBuf>; 3] {
         let split_of = |file: &PathBuf| {
             file.strip_prefix(self.root).unwrap_or(file).ancestors().find_map(Split::of_name)
         };
         let of = |split| files.iter().filter(|file| split_of(file) == split).cloned().collect();
         let [train, val, test]: [Vec<_>; 3] =
             [Split::Train, Split::Val, Split::Test].map(Some).map(of);
-        [if train.is_empty() { of(None) } else { train }, val, test]
-    }
-}
-
-fn archives(folder: &Path, ending: &str, depth: usize) -> Result<Vec<PathBuf>> {
-    let mut found = Vec::new();
-    for entry in walk::entries(folder, |name, is_folder| is_folder || has_ending(name, &[ending]))?
-    {
-        match entry.is_dir() {
-            true if depth > 0 => found.extend(archives(&entry, ending, depth - 1)?),
-            true => {}
-            false => found.push(entry),
+        let unnamed: Vec<_> = of(None);
+        if train.is_empty() {
+            return [unnamed, val, test];
         }
+        notices.extend(
+            unnamed
+                .iter()
+                .take(3)
+                .map(|file| format!("{} is not used: it names no split", file.display())),
+        );
+        [train, val, test]
     }
-    Ok(found)
 }

@@ -33,34 +33,52 @@ pub fn find_images(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
+/// The sub-folders. A broken link may have been one, whose loss would renumber the classes.
+fn folders_in(root: &Path) -> Result<Vec<PathBuf>> {
+    let is_broken = |name: &Path| !has_image_ending(name) && !root.join(name).exists();
+    match walk::entries(root, |name, is_folder| !is_folder && is_broken(name))?.first() {
+        Some(link) => Err(Error::file(link, "this link leads nowhere")),
+        None => walk::folders(root),
+    }
+}
+
+fn has_folders(folder: &Path) -> bool {
+    walk::folders(folder).is_ok_and(|inside| !inside.is_empty())
+}
+
 /// The folders of training, validation and test images, each with class folders inside.
 pub(super) fn splits(root: &Path, notices: &mut Vec<String>) -> Result<[Vec<PathBuf>; 3]> {
-    let folders = walk::folders(root)?;
-    // `test tube` is a class, unless every folder is named so: `seg_train` and `seg_test`.
-    let all_are_splits = folders.iter().all(|folder| Split::of_name(folder).is_some());
-    let split_of = |folder: &Path| match all_are_splits {
-        true => Split::of_name(folder),
-        false => Split::of_word(&name(folder)),
+    let folders = folders_in(root)?;
+    let find = |split_of: &dyn Fn(&Path) -> Option<Split>| {
+        [Split::Train, Split::Val, Split::Test].map(|split| {
+            Vec::from_iter(folders.iter().find(|folder| split_of(folder) == Some(split)).cloned())
+        })
     };
-    let found = [Split::Train, Split::Val, Split::Test].map(|split| {
-        Vec::from_iter(folders.iter().find(|folder| split_of(folder) == Some(split)).cloned())
-    });
-    // Without folders inside, `train` is a class like `bus` and `car`.
-    let has_classes = |folder: &PathBuf| walk::folders(folder).is_ok_and(|found| !found.is_empty());
-    let has_test = all_are_splits && !found[2].is_empty();
-    if found[1].is_empty() && !has_test && !found[0].iter().any(has_classes) {
-        return Ok([vec![root.into()], Vec::new(), Vec::new()]);
-    }
+    // Without folders inside, `train`, `valid` and `test tube` are classes like any other.
+    let nested =
+        |found: &[Vec<PathBuf>; 3]| found.iter().flatten().filter(|one| has_folders(one)).count();
+    let (exact, loose) = (find(&|folder| Split::of_word(&name(folder))), find(&Split::of_name));
+    let found = match (nested(&exact), exact.iter().flatten().count()) {
+        (1.., _) if !exact[0].is_empty() || !exact[1].is_empty() => exact,
+        (_, named) if !exact[0].is_empty() && named > 1 => exact,
+        _ if nested(&loose) > 1 => loose,
+        _ => return Ok([vec![root.into()], Vec::new(), Vec::new()]),
+    };
     let unused =
         folders.iter().filter(|folder| !found.iter().flatten().any(|used| used == *folder));
     notices.extend(
         unused.map(|folder| format!("{} is not used: it is not a split", folder.display())),
     );
-    Ok(found)
+    // Unzipping often leaves `train/train`.
+    let inner = |folder: PathBuf| match walk::folders(&folder).as_deref() {
+        Ok([only]) if only.file_name() == folder.file_name() && has_folders(only) => only.clone(),
+        _ => folder,
+    };
+    Ok(found.map(|folders| folders.into_iter().map(inner).collect()))
 }
 
 pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<Catalog> {
-    let mut folders = walk::folders(root)?;
+    let mut folders = folders_in(root)?;
     if folders.is_empty() {
         return Err(Error::file(root, "this folder needs a sub-folder of images for each class"));
     }
@@ -82,18 +100,24 @@ pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<C
             }
         })?;
         if labels.len() == before && split == Split::Train && reading.options.classes.is_none() {
-            return Err(Error::file(folder, "this class has no image"));
+            let hint =
+                if name(folder) == "labels" { "\nhint: convert YOLO's labels to COCO" } else { "" };
+            return Err(Error::file(folder, format!("this class has no image{hint}")));
         }
     }
+    let is_split =
+        |inner: &PathBuf| Split::of_word(&name(inner)).is_some_and(|inner| inner != split);
+    reading.notices.extend(walk::folders(&folders[0])?.into_iter().find(is_split).map(|inner| {
+        format!(
+            "{} counts as {split} images: a split's folder must be above the classes'",
+            inner.display()
+        )
+    }));
     reading.notices.extend(example.map(|example| {
         let example = example.display();
         format!(
             "passed over {passed_over} file(s) that are not images in a class, such as {example}"
         )
     }));
-    if let ([only], Split::Train, None) = (&folders[..], split, &reading.options.classes) {
-        let only = only.display();
-        reading.notices.push(format!("{only} is the only class: should the root be that folder?"));
-    }
     Ok(Catalog::new(files, labels))
 }

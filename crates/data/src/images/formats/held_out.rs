@@ -35,7 +35,11 @@ pub(super) fn split(
     ranked.sort_unstable();
     let (mut train, mut val) = (Vec::new(), Vec::new());
     for class in ranked.chunk_by(|a, b| a.0 == b.0) {
-        let held = ((class.len() as f64 * share).round() as usize).max(1).min(class.len() - 1);
+        // A list may repeat an image, which must stay on one side.
+        let images = || class.chunk_by(|a, b| a.1 == b.1);
+        let count = images().count();
+        let held = ((count as f64 * share).round() as usize).max(1).min(count - 1);
+        let held: usize = images().take(held).map(<[_]>::len).sum();
         val.extend(class[..held].iter().map(|ranked| ranked.2));
         train.extend(class[held..].iter().map(|ranked| ranked.2));
     }

@@ -32,6 +32,13 @@ pub(super) fn composed(name: &str) -> String {
     if name.is_ascii() { name.to_owned() } else { name.nfc().collect() }
 }
 
+/// Spreadsheets and web pages leave other spaces, and pandas writes 12 as 12.0 beside gaps.
+pub(super) fn class_name(label: &str) -> String {
+    let label = label.split_whitespace().collect::<Vec<_>>().join(" ");
+    let whole = label.strip_suffix(".0").filter(|whole| whole.parse::<i64>().is_ok());
+    whole.map(str::to_owned).unwrap_or(label)
+}
+
 impl Labels {
     /// For text if that is the `kind`, and else for classes.
     pub fn new(kind: LabelKind) -> Self {
@@ -61,7 +68,7 @@ impl Labels {
         if label.trim().is_empty() {
             return Err("the label is missing".into());
         }
-        let class = self.declare(label.trim());
+        let class = self.declare(&class_name(label));
         self.push_class(class);
         Ok(())
     }

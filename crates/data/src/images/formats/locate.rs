@@ -45,12 +45,12 @@ impl<'a> Listed<'a> {
     }
 
     pub fn locate(self, reading: &mut Reading) -> Result<Files> {
-        let root = reading.options.images.clone().map_or_else(|| self.find_folder(), Ok)?;
+        let (root, dropped) = self.find_folder(reading.options.images.as_ref())?;
         let mut files = Files { root, names: Strings::default(), lengths: 0 };
         let (mut finder, mut missing) = (Finder::default(), Vec::new());
         for index in 0..self.names.len() {
             let listed = self.names.path(index);
-            let found = finder.find(&files.root, listed);
+            let found = finder.find(&files.root, self.name(index, dropped));
             missing.extend(found.is_none().then_some(index));
             let (name, length) = found.unwrap_or((listed.into(), 0));
             files.count_length(length);
@@ -79,55 +79,99 @@ impl<'a> Listed<'a> {
             "there is no file {} ({count} of the {all} listed files are missing)\nhint: {hint}",
             path.display()
         );
-        match self.lines.get(first) {
+        self.fault(first, problem)
+    }
+
+    /// An entry's line, or else its number.
+    pub fn place(&self, index: usize) -> String {
+        self.lines.get(index).map_or(format!("entry {}", index + 1), |line| format!("line {line}"))
+    }
+
+    pub fn fault(&self, index: usize, problem: String) -> Error {
+        match self.lines.get(index) {
             Some(&line) => Error::line(self.list, line as usize, problem),
-            None => Error::file(self.list, format!("entry {}: {problem}", first + 1)),
+            None => Error::file(self.list, format!("{}: {problem}", self.place(index))),
         }
     }
 
-    /// Of the folders in which most names are found, the nearest to the list.
-    fn find_folder(&self) -> Result<PathBuf> {
+    /// The folders that might hold the images, the likeliest first, and then those of other splits.
+    fn rings(&self) -> Result<[Vec<Vec<PathBuf>>; 2]> {
         let list = std::path::absolute(self.list).map_err(|error| Error::file(self.list, error))?;
-        let own = self.list.parent().unwrap_or(self.list);
-        let own = if own.as_os_str().is_empty() { Path::new(".") } else { own };
+        let own = self.list.parent().filter(|own| !own.as_os_str().is_empty());
+        let own = own.unwrap_or(Path::new("."));
         let above = list.ancestors().nth(2).unwrap_or(own);
-        let mut rings = vec![vec![own.to_owned()]];
-        rings.extend(self.rings_inside(own));
-        rings.push(vec![above.into()]);
-        if list.parent().is_some_and(is_layout_folder) {
-            rings.extend(self.rings_inside(above));
+        let [same, plain, other] = self.rings_inside(own);
+        let is_aside = list.parent().is_some_and(is_layout_folder);
+        let [same_above, plain_above, other_above] =
+            if is_aside { self.rings_inside(above) } else { Default::default() };
+        let near = vec![vec![own.into()], same, plain, vec![above.into()], same_above, plain_above];
+        Ok([near, vec![other, other_above]])
+    }
+
+    /// The folder that the paths start from, and how many of their leading parts to drop.
+    ///
+    /// Parts are dropped only from absolute paths, which may be another machine's.
+    fn find_folder(&self, named: Option<&PathBuf>) -> Result<(PathBuf, usize)> {
+        let groups = match named {
+            Some(folder) => [vec![vec![folder.clone()]], Vec::new()],
+            None => self.rings()?,
+        };
+        let first = if self.names.len() > 0 { self.names.text(0) } else { "".into() };
+        let is_absolute = first.starts_with('/') || first.get(1..3) == Some(":/");
+        let depth = if is_absolute { Path::new(&*first).iter().count() } else { 1 };
+        for dropped in 0..depth {
+            // Another split's folder may have other images of the same names, so it comes last.
+            match groups
+                .iter()
+                .map(|rings| self.best_of(rings, dropped))
+                .find(|best| !best.is_empty())
+                .as_deref()
+            {
+                Some([first, second, ..]) => {
+                    let (first, second) = (first.display(), second.display());
+                    return Err(Error::file(
+                        self.list,
+                        format!(
+                            "its images could be those in {first} or in {second}\nhint: name the folder in `data.images`"
+                        ),
+                    ));
+                }
+                Some([only]) => return Ok((only.clone(), dropped)),
+                _ => {}
+            }
         }
+        Ok((groups[0][0][0].clone(), 0))
+    }
+
+    /// The best folders of the first ring in which most names are found, or else of any.
+    fn best_of(&self, rings: &[Vec<PathBuf>], dropped: usize) -> Vec<PathBuf> {
         let count = self.names.len();
         let probes: Vec<_> = (0..count).step_by(count.div_ceil(PROBES).max(1)).collect();
-        let (mut best, mut most) = (vec![own.to_owned()], 0);
+        let hits = |folder: &PathBuf| {
+            let mut finder = Finder::default();
+            probes.iter().filter_map(|&at| finder.find(folder, self.name(at, dropped))).count()
+        };
+        let (mut best, mut most) = (Vec::new(), 0);
         for ring in rings {
-            let hits = |folder: &PathBuf| {
-                let mut finder = Finder::default();
-                probes.iter().filter_map(|&at| finder.find(folder, self.names.path(at))).count()
-            };
-            let scored: Vec<_> = ring.into_iter().map(|folder| (hits(&folder), folder)).collect();
-            let top = scored.iter().map(|(hits, _)| *hits).max().unwrap_or(0);
+            let scores: Vec<_> = ring.iter().map(hits).collect();
+            let top = scores.iter().copied().max().unwrap_or(0);
             if top > most {
-                let winners = scored.into_iter().filter(|(hits, _)| *hits == top);
-                (best, most) = (winners.map(|(_, folder)| folder).collect(), top);
+                let winners = ring.iter().zip(scores).filter(|(_, hits)| *hits == top);
+                (best, most) = (winners.map(|(folder, _)| folder.clone()).collect(), top);
             }
-            if most == probes.len() {
+            if 2 * most > probes.len() {
                 break;
             }
         }
-        // Absolute paths are found from anywhere.
-        let is_absolute = count > 0 && self.names.path(0).is_absolute();
         best.dedup_by_key(|folder| folder.canonicalize().ok());
-        match &best[..] {
-            [first, second, ..] if !is_absolute => Err(Error::file(
-                self.list,
-                format!(
-                    "its images could be those in {} or in {}\nhint: name the folder in `data.images`",
-                    first.display(),
-                    second.display()
-                ),
-            )),
-            _ => Ok(best.swap_remove(0)),
+        best
+    }
+
+    fn name(&self, index: usize, dropped: usize) -> &Path {
+        let mut parts = self.names.path(index).components();
+        match dropped.checked_sub(1).map(|last| parts.nth(last)) {
+            Some(_) => parts.as_path(),
+            None => self.names.path(index),
         }
     }
 
@@ -136,7 +180,12 @@ impl<'a> Listed<'a> {
         let mut inside = walk::folders(folder).unwrap_or_default();
         let deeper = inside.iter().filter(|folder| is_layout_folder(folder));
         let deeper = deeper.flat_map(|folder| walk::folders(folder).unwrap_or_default());
-        inside.extend(deeper.filter(|folder| is_layout_folder(folder)).collect::<Vec<_>>());
+        let mut deeper: Vec<_> = deeper.collect();
+        // So many are classes.
+        if deeper.len() > PROBES {
+            deeper.retain(|folder| is_layout_folder(folder));
+        }
+        inside.extend(deeper);
         let mut rings: [Vec<_>; 3] = Default::default();
         for path in inside {
             let split =

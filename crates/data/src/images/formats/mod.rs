@@ -17,6 +17,7 @@ mod list;
 mod locate;
 mod options;
 mod parquet;
+mod series;
 mod strings;
 mod unpacked;
 mod walk;
@@ -123,6 +124,13 @@ impl Splits {
         }
         let mut train = reading.read(&layout, Split::Train)?;
         let labels = train.labels.kind();
+        let (images, names) = (train.len(), train.labels.names().len());
+        if labels == LabelKind::Classes && images >= 5 && (images / 2 + 1..=images).contains(&names)
+        {
+            reading.notices.push(format!(
+                "{images} images have {names} classes: should `data.labels` be text, or `data.label_column` another?"
+            ));
+        }
         let classes = options.classes.clone().unwrap_or_else(|| train.labels.names());
         train.renumber(&classes)?;
         let (train, val, held_out) = match reading.validation(root, &layout)? {

@@ -70,9 +70,9 @@ impl Split {
     /// The split that this word alone names.
     pub(super) fn of_word(word: &str) -> Option<Self> {
         match &*word.trim().to_lowercase() {
-            "train" | "training" | "trainval" => Some(Self::Train),
-            "val" | "valid" | "validation" => Some(Self::Val),
-            "test" | "testing" => Some(Self::Test),
+            "train" | "training" | "trainval" | "trainset" => Some(Self::Train),
+            "val" | "valid" | "validation" | "valset" => Some(Self::Val),
+            "test" | "testing" | "testset" => Some(Self::Test),
             _ => None,
         }
     }

@@ -3,7 +3,9 @@
 //! Parquet compresses hundreds of images as one page, so reading them in a random order would
 //! decompress each page hundreds of times an epoch. They are `unpacked` once instead.
 
+use std::collections::HashSet;
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use isotrain_comm::catch_panic;
@@ -17,7 +19,7 @@ use serde_json::Value;
 
 use super::archives::Archives;
 use super::catalog::Catalog;
-use super::labels::Labels;
+use super::labels::{Labels, class_name};
 use super::{LabelKind, Reading, SourceOptions, columns, unpacked};
 use crate::text::open_regular;
 use crate::{Error, Result};
@@ -28,12 +30,19 @@ struct Table<'a> {
 }
 
 fn damaged(path: &Path, error: impl std::fmt::Display) -> Error {
-    Error::file(path, format!("this is not a whole Parquet file that can be read ({error})"))
+    Error::file(
+        path,
+        format!("this Parquet file is truncated, damaged or of a kind that is not read ({error})"),
+    )
 }
 
 impl<'a> Table<'a> {
     fn open(path: &'a Path) -> Result<Self> {
         let (file, _) = open_regular(path).map_err(|error| Error::file(path, error))?;
+        let mut start = [0; 23];
+        if file.read_exact_at(&mut start, 0).is_ok() && start == *b"version https://git-lfs" {
+            return Err(Error::file(path, "this is a Git LFS pointer: run `git lfs pull`"));
+        }
         let reader = SerializedFileReader::new(file).map_err(|error| damaged(path, error))?;
         Ok(Self { path, reader })
     }
@@ -92,6 +101,23 @@ impl<'a> Table<'a> {
         serde_json::from_value(names.take()).ok()
     }
 
+    fn check_one_split(&self, column: usize) -> Result<()> {
+        if self.columns()[column].physical_type() != Type::BYTE_ARRAY {
+            return Ok(());
+        }
+        let mut first = None;
+        self.each::<ByteArrayType>(column, |cell| {
+            let split = cell.and_then(|cell| columns::split_in("", cell.as_utf8().ok()?).ok());
+            match split.is_some_and(|split| *first.get_or_insert(split) != split) {
+                true => Err(Error::file(
+                    self.path,
+                    "it has rows of several splits: save a file for each",
+                )),
+                false => Ok(()),
+            }
+        })
+    }
+
     /// Returns whether the file names its classes, and so decides their order.
     fn read_labels(&self, labels: &mut Option<Labels>, options: &SourceOptions) -> Result<bool> {
         let is_plain = |column: &ColumnDescPtr| {
@@ -99,14 +125,20 @@ impl<'a> Table<'a> {
                 && column.converted_type() != ConvertedType::UTF8;
             column.path().parts().len() == 1 && column.max_rep_level() == 0 && !is_bytes
         };
-        let name = |column| if is_plain(column) { column.name() } else { "" };
-        let names: Vec<_> = self.columns().iter().map(name).collect();
+        // A list or a struct counts once, under its own name.
+        let mut seen = HashSet::from([&*self.columns()[self.image_column()?].path().parts()[0]]);
+        let outer_names = self.columns().iter().map(|column| &*column.path().parts()[0]);
+        let names: Vec<_> =
+            outer_names.map(|name| if seen.insert(name) { name } else { "" }).collect();
+        if let Some(at) = columns::split(&names).filter(|&at| is_plain(&self.columns()[at])) {
+            self.check_one_split(at)?;
+        }
         let (column, kind) = columns::label(&names, None, options)
             .map_err(|problem| Error::file(self.path, problem))?;
         let labels = labels.get_or_insert_with(|| Labels::new(kind));
         let classes = self.class_names(names[column]);
         for name in classes.iter().flatten().filter(|_| kind == LabelKind::Classes) {
-            labels.declare(name.trim());
+            labels.declare(&class_name(name));
         }
         let first = labels.len();
         let mut add = |label: Option<String>| {
@@ -122,15 +154,21 @@ impl<'a> Table<'a> {
             (label.and_then(|label| labels.push(&label)))
                 .map_err(|problem| Error::file(self.path, format!("row {row}: {problem}")))
         };
+        let wrong_type = || {
+            Err(Error::file(
+                self.path,
+                format!("`{}` must be one whole number or text a row", names[column]),
+            ))
+        };
         match self.columns()[column].physical_type() {
+            _ if !is_plain(&self.columns()[column]) => wrong_type(),
             Type::INT64 => self.each::<Int64Type>(column, |label| add(label.map(i64::to_string))),
             Type::INT32 => self.each::<Int32Type>(column, |label| add(label.map(i32::to_string))),
             Type::BOOLEAN => self.each::<BoolType>(column, |label| add(label.map(bool::to_string))),
-            Type::BYTE_ARRAY if is_plain(&self.columns()[column]) => self
-                .each::<ByteArrayType>(column, |label| {
-                    add(label.map(|label| String::from_utf8_lossy(label.data()).into()))
-                }),
-            _ => Err(Error::file(self.path, "the labels must be whole numbers or text")),
+            Type::BYTE_ARRAY => self.each::<ByteArrayType>(column, |label| {
+                add(label.map(|label| String::from_utf8_lossy(label.data()).into()))
+            }),
+            _ => wrong_type(),
         }?;
         Ok(classes.is_some())
     }
@@ -159,7 +197,6 @@ pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> 
         let read = || {
             let count = |labels: &Option<Labels>| labels.as_ref().map_or(0, Labels::len);
             let (table, before) = (Table::open(path)?, count(&labels));
-            table.image_column()?;
             is_ordered &= table.read_labels(&mut labels, reading.options)?;
             table.read_images(count(&labels) - before, &mut store)
         };

@@ -39,8 +39,10 @@ pub(super) fn has_image_ending(path: impl AsRef<Path>) -> bool {
     has_ending(path, &IMAGE_ENDINGS)
 }
 
+/// Bytes that are not UTF-8 are spelled out, so that two names never become one.
 pub(super) fn name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    let chunks = path.file_name().unwrap_or_default().as_encoded_bytes().utf8_chunks();
+    chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
 /// Calls `visit` with each entry's name, and whether it is or leads to a folder.

@@ -29,7 +29,8 @@ struct Member {
 /// The members by key, so that their order in the archive does not matter.
 fn list(file: &File, length: u64) -> io::Result<BTreeMap<String, Vec<Member>>> {
     let mut start = [0; 4];
-    file.read_exact_at(&mut start, 0)?;
+    file.read_exact_at(&mut start, 0)
+        .map_err(|_| io::Error::other("this tar file is empty or truncated"))?;
     if matches!(start, [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD] | [0xFD, b'7', b'z', b'X']) {
         let problem = "a compressed tar file cannot be read in a random order: decompress it";
         return Err(io::Error::other(problem));
@@ -40,7 +41,10 @@ fn list(file: &File, length: u64) -> io::Result<BTreeMap<String, Vec<Member>>> {
         io::Error::other(format!("this tar file is truncated or damaged ({cause})"))
     };
     let (mut samples, mut end) = (BTreeMap::<_, Vec<_>>::new(), 0);
-    for entry in tar::Archive::new(file).entries_with_seek().map_err(damaged)? {
+    let mut archive = tar::Archive::new(file);
+    // Archives that were joined have end marks in the middle.
+    archive.set_ignore_zeros(true);
+    for entry in archive.entries_with_seek().map_err(damaged)? {
         let entry = entry.map_err(damaged)?;
         let (path, offset) = (entry.path()?, entry.raw_file_position());
         end = offset.saturating_add(entry.size());
@@ -115,7 +119,9 @@ pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> 
                 [image] => image,
                 [first, second, ..] => {
                     let (first, second) = (&first.ending, &second.ending);
-                    return Err(wrong(format!("it has two images, .{first} and .{second}")));
+                    return Err(wrong(format!(
+                        "it has two images, .{first} and .{second}, and may have only one"
+                    )));
                 }
             };
             let (label, kind) = label(&file, &members, reading.options).map_err(wrong)?;

@@ -71,7 +71,9 @@ fn spaced(line: &str) -> [String; 2] {
         return [path, label.map_or(trim(rest).into(), |(label, _)| label)];
     }
     let gaps = || line.match_indices(char::is_whitespace).map(|(at, _)| at);
-    let after_ending = gaps().chain([line.len()]).find(|&at| has_image_ending(&line[..at]));
+    let follows_ending =
+        |&at: &usize| has_image_ending(&line[line.floor_char_boundary(at.saturating_sub(6))..at]);
+    let after_ending = gaps().chain([line.len()]).find(follows_ending);
     let (path, label) = line.split_at(after_ending.or(gaps().next()).unwrap_or(line.len()));
     [path.into(), trim(label).into()]
 }

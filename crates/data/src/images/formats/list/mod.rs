@@ -15,13 +15,16 @@ use super::{LabelKind, Reading, SourceOptions, Split};
 use crate::Result;
 use crate::text::open_text;
 
+const ROWS_TO_GLANCE_AT: usize = 200;
+
 struct Row<'a> {
     /// `None` inside a JSON document, whose entries are counted instead.
     line: Option<usize>,
     path: &'a str,
     label: &'a str,
     kind: LabelKind,
-    split: Option<&'a str>,
+    /// What the split column says, if there is one.
+    split: Option<std::result::Result<Split, &'a str>>,
 }
 
 /// Gets each row. Its error ends the reading, and is given the file and the line.
@@ -30,7 +33,7 @@ type Sink<'a> = &'a mut dyn FnMut(Row) -> std::result::Result<(), String>;
 fn each_row(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
     let mut text = open_text(file)?;
     match text.fill_buf().unwrap_or_default().trim_ascii_start() {
-        [b'{' | b'[', ..] if has_ending(file, &["json"]) => records::read(file, options, sink),
+        _ if has_ending(file, &["json", "jsonl", "ndjson"]) => records::read(file, options, sink),
         [b'{', rest @ ..] if rest.trim_ascii_start().starts_with(b"\"") => {
             records::read(file, options, sink)
         }
@@ -38,7 +41,7 @@ fn each_row(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
     }
 }
 
-/// What a file's first row says about it.
+/// What a file's first rows say about it.
 #[derive(Default)]
 pub(super) struct Glance {
     pub has_a_row: bool,
@@ -51,17 +54,40 @@ pub(super) fn glance(file: &Path) -> Glance {
     // Any column will do for now: which one is the label may be for the options to say.
     for column in [None, Some("2".into())] {
         let options = SourceOptions { label_column: column, ..SourceOptions::default() };
+        let mut rows = 0..ROWS_TO_GLANCE_AT;
         let _stopped = each_row(file, &options, &mut |row| {
             glance.has_a_row = true;
-            glance.names_images = has_image_ending(row.path) && !row.label.is_empty();
-            glance.has_split_column = row.split.and_then(Split::of_word).is_some();
-            Err(String::new())
+            glance.names_images |= has_image_ending(row.path) && !row.label.is_empty();
+            glance.has_split_column |= row.split.is_some_and(|split| split.is_ok());
+            rows.next().map(drop).ok_or(String::new())
         });
         if glance.has_a_row {
             break;
         }
     }
     glance
+}
+
+/// An image may come twice, but not in two classes.
+fn check_repeats(listed: &Listed, labels: &Labels) -> Result<()> {
+    let names = &listed.names;
+    let mut rows: Vec<_> = (0..names.len() as u32).collect();
+    rows.sort_unstable_by_key(|&row| (names.bytes(row as usize), row));
+    let conflicts = |&[first, second]: &[usize; 2]| {
+        names.bytes(first) == names.bytes(second)
+            && labels.target(first).class() != labels.target(second).class()
+    };
+    match rows.array_windows().map(|pair| pair.map(|row| row as usize)).find(conflicts) {
+        Some([first, second]) => Err(listed.fault(
+            second,
+            format!(
+                "{} has another class in {}, and an image can have only one",
+                names.text(second),
+                listed.place(first)
+            ),
+        )),
+        None => Ok(()),
+    }
 }
 
 /// With `only`, the rows whose split column names it.
@@ -74,9 +100,8 @@ pub(super) fn read(
         let (mut listed, mut labels) = (Listed::new(file, only), None);
         each_row(file, reading.options, &mut |row| {
             if only.is_some() {
-                let word = row.split.unwrap_or_default();
-                let unknown = || format!("the split is `{word}`, not train, val or test");
-                if Some(Split::of_word(word).ok_or_else(unknown)?) != only {
+                let unknown = |word| format!("the split is `{word}`, not train, val or test");
+                if Some(row.split.unwrap_or(Err("")).map_err(unknown)?) != only {
                     return Ok(());
                 }
             }
@@ -85,6 +110,7 @@ pub(super) fn read(
         })?;
         let mut labels = labels.unwrap_or(Labels::new(LabelKind::Classes));
         labels.sort();
+        check_repeats(&listed, &labels)?;
         Ok(Catalog::new(listed.locate(reading)?, labels))
     })
 }

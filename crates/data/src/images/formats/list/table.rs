@@ -57,43 +57,55 @@ fn separator(lines: &[Line]) -> Separator {
     if spaces_win { Separator::Spaces } else { mark }
 }
 
-/// Whether a cell is more like a file's name than a column's, as one with a mistyped ending is.
+/// Whether a cell is more like a file's name than a column's, as `0a41` and `cat.jgp` are.
 fn is_like_a_file(cell: &str) -> bool {
     let is_ending = |ending: &str| {
         (2..=4).contains(&ending.len()) && ending.chars().all(|letter| letter.is_ascii_alphabetic())
     };
-    cell.rsplit_once('.').is_some_and(|(_, ending)| is_ending(ending))
+    let is_numbered = cell.contains(|letter: char| letter.is_ascii_digit()) && !cell.contains(' ');
+    (is_numbered || cell.rsplit_once('.').is_some_and(|(_, ending)| is_ending(ending)))
         && columns::path(&[cell]).is_none()
 }
 
 /// The first row after any titles and header, and the column of the paths.
-fn find_start(rows: &[Vec<String>]) -> (usize, usize) {
+fn find_start(rows: &[Vec<String>], options: &SourceOptions) -> (usize, usize) {
     let image =
         |(at, cells): (usize, &Vec<String>)| Some((at, cells.iter().position(has_image_ending)?));
     let first_image = rows.iter().enumerate().find_map(image);
-    let header = |(at, cells): (usize, &Vec<String>)| {
-        Some((at + 1, columns::path(cells).filter(|_| cells.len() > 1)?))
+    let is_header = |cells: &Vec<String>| {
+        // pandas numbers the columns that it has no names for.
+        let is_numbering = cells.iter().zip(0..).all(|(cell, at)| cell.parse() == Ok(at));
+        let is_named =
+            columns::any_is_known(cells, options) && !cells.iter().any(|cell| is_like_a_file(cell));
+        cells.len() > 1
+            && (columns::path(cells).is_some()
+                || is_named
+                || (is_numbering && first_image.is_some()))
     };
     let reach = first_image.map_or(MOST_TITLE_ROWS + 1, |(at, _)| at);
-    match (first_image, rows.iter().enumerate().take(reach).find_map(header)) {
-        (Some((_, path)), Some((start, _))) => (start, path),
-        (None, header) => header.unwrap_or((0, 0)),
-        (Some((at, path)), None) => {
-            let before = || rows[..at].iter().rev();
-            let is_data = |cells: &&Vec<String>| {
-                cells.len() > 1 && cells.get(path).is_some_and(|cell| is_like_a_file(cell))
-            };
-            // So many rows are no titles. Taken for data, they are found or reported.
-            (
-                if at > MOST_TITLE_ROWS + 1 {
-                    0
-                } else {
-                    at - before().take_while(is_data).count()
-                },
-                path,
-            )
+    let header = rows.iter().take(reach).position(is_header);
+    let named_path = header.and_then(|at| columns::path(&rows[at]));
+    let path = match first_image {
+        Some((at, path)) => named_path
+            .filter(|&named| rows[at].get(named).is_some_and(has_image_ending))
+            .unwrap_or(path),
+        None => named_path.unwrap_or(0),
+    };
+    let is_data = |cells: &Vec<String>| {
+        cells.len() > 1 && cells.get(path).is_some_and(|cell| is_like_a_file(cell))
+    };
+    let start = match (header, first_image) {
+        (Some(at), _) => at + 1,
+        // So many rows are no titles. Taken for data, they are found or reported.
+        (None, Some((at, _))) if at > MOST_TITLE_ROWS + 1 => 0,
+        (None, Some((at, _))) => {
+            at - rows[..at].iter().rev().take_while(|cells| is_data(cells)).count()
         }
-    }
+        (None, None) => {
+            usize::from(rows.len() > 1 && !is_data(&rows[0]) && rows[1..].iter().all(is_data))
+        }
+    };
+    (start, path)
 }
 
 impl Shape {
@@ -105,7 +117,7 @@ impl Shape {
             std::iter::from_fn(|| next_row(file, separator, &mut rest).transpose())
                 .flatten()
                 .unzip();
-        let (start, path) = find_start(&rows);
+        let (start, path) = find_start(&rows, options);
         let Some((first, row)) = numbers.get(start).zip(rows.get(start)) else {
             let mut again = lines.iter().cloned().map(Ok);
             while next_row(file, separator, &mut again)?.is_some() {}
@@ -187,7 +199,11 @@ pub(super) fn read(file: &Path, options: &SourceOptions, sink: Sink) -> Result<(
             )));
         }
         let cell = |column: usize| cells.get(column).map_or("", String::as_str);
-        let (path, label, split) = (cell(shape.path), cell(shape.label), shape.split.map(cell));
+        let split = shape
+            .split
+            .zip(shape.header.as_ref())
+            .map(|(at, names)| columns::split_in(&names[at], cell(at)));
+        let (path, label) = (cell(shape.path), cell(shape.label));
         sink(Row { line: Some(number), path, label, kind: shape.kind, split }).map_err(wrong)?;
     }
     Ok(())
