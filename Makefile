@@ -42,6 +42,11 @@ test: build
 ifneq ($(strip $(WITH_DATA)),)
 	cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA)
 endif
+ifneq ($(ISOTRAIN_TEST_DATA),)
+	@if target/release/isotrain weights fetch hf:timm/resnet18.a1_in1k; then \
+		cargo test $(CARGO_FLAGS) --tests -- --ignored with_pretrained; \
+	else echo "==> Skipping the tests that need pretrained weights" >&2; fi
+endif
 
 bench: build
 	@echo "==> Benchmarking beside PyTorch (about 10 minutes; run nothing else meanwhile)" >&2

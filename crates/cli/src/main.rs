@@ -8,6 +8,7 @@ mod predict;
 mod report;
 mod run_folder;
 mod train;
+mod weights;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -38,6 +39,11 @@ enum Command {
     Predict(predict::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
+    /// Write a run's model for timm or mmcv
+    Export(weights::ExportArgs),
+    /// Inspect, convert or fetch weights
+    #[command(subcommand)]
+    Weights(weights::Task),
     /// Check or look at a recipe's data
     #[command(subcommand)]
     Data(data::Task),
@@ -54,6 +60,8 @@ fn main() -> ExitCode {
         Command::Eval(args) => eval::run(&args),
         Command::Predict(args) => predict::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Export(args) => weights::export(&args),
+        Command::Weights(task) => weights::run(&task),
         Command::Data(task) => data::run(&task),
         Command::Bench(benchmark) => bench::run(&benchmark),
     };

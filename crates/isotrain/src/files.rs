@@ -19,7 +19,15 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Writes tensors as safetensors, which `VarStore::load` reads. Equal tensors give equal bytes.
 pub fn save_tensors(path: &Path, tensors: &NamedTensors) -> Result<()> {
-    replace(path, |file| write_tensors(file, tensors))
+    save_tensors_with(path, tensors, &[])
+}
+
+pub(crate) fn save_tensors_with(
+    path: &Path,
+    tensors: &NamedTensors,
+    metadata: &[(&str, String)],
+) -> Result<()> {
+    replace(path, |file| write_tensors_with(file, tensors, metadata))
 }
 
 /// Reads a safetensors file.
@@ -101,8 +109,16 @@ const TYPES: [(Kind, Dtype); 10] = [
     (Kind::Double, Dtype::F64),
 ];
 
-/// Streams one tensor at a time, where the library would want all of them in memory again.
 pub(crate) fn write_tensors(out: &mut dyn Write, tensors: &NamedTensors) -> Result<()> {
+    write_tensors_with(out, tensors, &[])
+}
+
+/// Streams one tensor at a time, where the library would want all of them in memory again.
+fn write_tensors_with(
+    out: &mut dyn Write,
+    tensors: &NamedTensors,
+    metadata: &[(&str, String)],
+) -> Result<()> {
     let mut ordered = tensors
         .iter()
         .map(|(name, tensor)| Ok((name, tensor, tensor.f_kind()?)))
@@ -110,6 +126,7 @@ pub(crate) fn write_tensors(out: &mut dyn Write, tensors: &NamedTensors) -> Resu
     // The widest types first, which keeps every tensor aligned.
     ordered.sort_by_key(|(_, _, kind)| std::cmp::Reverse(kind.elt_size_in_bytes()));
     let (mut header, mut start) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    metadata.iter().for_each(|(key, text)| header["__metadata__"][key] = json!(text));
     for (name, tensor, kind) in &ordered {
         let Some((_, dtype)) = TYPES.iter().find(|(known, _)| known == kind) else {
             return Err(Error::invalid(format!(

@@ -45,6 +45,7 @@ mod runner;
 mod summary;
 mod supervised;
 mod variables;
+pub mod weights;
 
 pub use error::{Error, INTERRUPTED, Result};
 pub use isotrain_comm::{self as comm, Failure, Launcher, ReduceOp, Shards};

@@ -79,7 +79,7 @@ pub(super) fn metrics(recipe: &Recipe) -> impl Metric + use<> {
 
 impl Run {
     pub(super) fn check_input(&self, shape: [i64; 3]) -> Result<()> {
-        let any_size = self.recipe.model.name != Some(crate::ModelName::LeNet);
+        let any_size = self.recipe.model.name.is_some_and(crate::ModelName::takes_any_size);
         if shape == self.input || (any_size && shape[0] == self.input[0]) {
             return Ok(());
         }

@@ -13,6 +13,7 @@ use super::Details;
 use super::parts::{class_names, images, input_shape, metrics, val_loader};
 use crate::data::unset;
 use crate::recipe::{OptimizerName, TimeUnit};
+use crate::weights::StartingWeights;
 use crate::{Data, Recipe, Run};
 
 /// How a run is started, apart from its recipe.
@@ -71,6 +72,7 @@ pub fn train(
     }
     let net = run.wrap_model(group)?;
     group.master_only(|| announce(&run, group, &data));
+    let deferred = StartingWeights::load_or_defer(&run, group, net.weights())?;
 
     let length = keys
         .steps
@@ -102,6 +104,7 @@ pub fn train(
         .hook(Record(run));
     runner =
         recipe.settings().iter().fold(runner, |runner, (key, value)| runner.setting(key, value));
+    runner = deferred.into_iter().fold(runner, Runner::hook);
     runner = schedulers(recipe).fold(runner, Runner::hook);
     runner = keys.ema_decay.map(Ema::new).into_iter().fold(runner, Runner::hook);
     if let Some(val) = val {

@@ -3,10 +3,12 @@
 mod layers;
 mod lenet;
 mod resnet;
+mod vit;
 
 use isotrain::tch::nn::{self, ModuleT};
 pub use lenet::LeNet;
 pub use resnet::{Depth, ResNet};
+pub use vit::ViT;
 
 use crate::ModelName;
 
@@ -28,6 +30,9 @@ impl BuiltIn {
             ModelName::ResNet18 => resnet(Depth::Layers18),
             ModelName::ResNet34 => resnet(Depth::Layers34),
             ModelName::ResNet50 => resnet(Depth::Layers50),
+            ModelName::ViTTiny => Box::new(ViT::new(path, 3, image, classes)?),
+            ModelName::ViTSmall => Box::new(ViT::new(path, 6, image, classes)?),
+            ModelName::ViTBase => Box::new(ViT::new(path, 12, image, classes)?),
         }))
     }
 }

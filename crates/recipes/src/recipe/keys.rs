@@ -1,5 +1,6 @@
 //! The sections of a recipe. `docs/recipes.md` describes the keys.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use isotrain::data::OnError;
@@ -28,7 +29,22 @@ macro_rules! section {
 
 section!(ModelKeys, "a [model] section", {
     name: Option<ModelName> = None,
+    weights: Option<String> = None,
     freeze: Vec<String> = Vec::new(),
+});
+
+section!(LoadKeys, "a [load] section", {
+    section: Option<String> = None,
+    strict: bool = false,
+    force_matching: bool = false,
+    map_classes: bool = true,
+    class_maps: Vec<Vec<i64>> = Vec::new(),
+    heads: Option<Vec<String>> = None,
+    angular_heads: Vec<String> = Vec::new(),
+    ignore_prefixes: Vec<String> = Vec::new(),
+    ignore_suffixes: Vec<String> = Vec::new(),
+    show_converted: bool = false,
+    rename: BTreeMap<String, String> = BTreeMap::new(),
 });
 
 section!(DataKeys, "a [data] section", {
@@ -167,6 +183,18 @@ pub enum ModelName {
     ResNet18,
     ResNet34,
     ResNet50,
+    #[serde(rename = "vit_tiny_patch16_224")]
+    ViTTiny,
+    #[serde(rename = "vit_small_patch16_224")]
+    ViTSmall,
+    #[serde(rename = "vit_base_patch16_224")]
+    ViTBase,
+}
+
+impl ModelName {
+    pub(crate) fn takes_any_size(self) -> bool {
+        matches!(self, Self::ResNet18 | Self::ResNet34 | Self::ResNet50)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

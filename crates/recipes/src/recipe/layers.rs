@@ -11,7 +11,8 @@ use super::RecipeError;
 
 pub(super) const EXTENDS: &str = "extends";
 /// Keys whose values are paths. On the command line they are text, even if they look like numbers.
-pub(super) const PATH_KEYS: [&str; 3] = ["data.root", "data.images", "data.val_root"];
+pub(super) const PATH_KEYS: [&str; 4] =
+    ["model.weights", "data.root", "data.images", "data.val_root"];
 /// Far above any recipe, and low enough to refuse a checkpoint that was named by mistake.
 const MAX_BYTES: u64 = 1 << 20;
 /// Pairs of keys of which a later one replaces an earlier other.
@@ -36,7 +37,11 @@ pub(super) fn read(text: &str, path: &Path) -> Result<(Table, Vec<Layer>), Recip
                 .as_str()
                 .ok_or_else(|| wrong(format!("`{EXTENDS}` must be a recipe's path in quotes")))?;
             let path = PathBuf::from(anchor(base, layer.folder()));
-            if layers.iter().any(|seen| seen.path.canonicalize().is_ok_and(|seen| seen == path)) {
+            if layers.iter().any(|seen| {
+                seen.path
+                    .canonicalize()
+                    .is_ok_and(|seen| path.canonicalize().is_ok_and(|path| seen == path))
+            }) {
                 return Err(wrong(format!("`{EXTENDS}` leads back to {}", path.display())));
             }
             let text = read_text(&path)
@@ -126,13 +131,20 @@ pub(super) fn read_text(path: &Path) -> io::Result<String> {
 
 /// Makes a path absolute, so that the resolved recipe works from any folder.
 pub(super) fn anchor(path: &str, base: &Path) -> String {
-    if path.is_empty() {
-        return String::new();
+    if path.is_empty() || path.starts_with(crate::weights::HUB_SCHEME) {
+        return path.into();
     }
     // The shell leaves `--set data.root=~/photos` as it is.
     let path = match (path.strip_prefix("~/"), std::env::home_dir()) {
         (Some(rest), Some(home)) => home.join(rest),
         _ => base.join(path),
     };
-    path.canonicalize().unwrap_or(path).to_string_lossy().into_owned()
+    // A file's own name stays, since in the hub's cache its link leads away from its class names.
+    let whole = match (path.parent().filter(|_| !path.is_dir()), path.file_name()) {
+        (Some(folder), Some(name)) => {
+            Path::new(".").join(folder).canonicalize().map(|folder| folder.join(name))
+        }
+        _ => path.canonicalize(),
+    };
+    whole.unwrap_or(path).to_string_lossy().into_owned()
 }

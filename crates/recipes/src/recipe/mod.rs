@@ -14,12 +14,13 @@ pub use error::RecipeError;
 use indexmap::IndexMap;
 pub use keys::ModelName;
 use keys::{
-    CheckpointKeys, LogKeys, LossKeys, ModelKeys, OptimizerKeys, ScheduleKeys, TrainKeys, ValKeys,
+    CheckpointKeys, LoadKeys, LogKeys, LossKeys, ModelKeys, OptimizerKeys, ScheduleKeys, TrainKeys,
+    ValKeys,
 };
 pub(crate) use keys::{Column, DataKeys, OptimizerName, SamplerName, TimeUnit};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-pub(crate) use transforms::{Step, TransformSpec};
+pub(crate) use transforms::{Fitting, Step, TransformSpec};
 
 /// Everything that decides a run's result. `docs/recipes.md` describes the keys.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -27,6 +28,7 @@ pub(crate) use transforms::{Step, TransformSpec};
 pub struct Recipe {
     pub(crate) seed: u64,
     pub(crate) model: ModelKeys,
+    pub(crate) load: LoadKeys,
     pub(crate) data: DataKeys,
     pub(crate) train: TrainKeys,
     pub(crate) loss: LossKeys,
@@ -39,7 +41,8 @@ pub struct Recipe {
 
 /// Keys that may change when a run resumes. The runner has its own rules for the data, the length
 /// and the shards.
-const FREE_KEYS: [&str; 16] = [
+const FREE_KEYS: [&str; 17] = [
+    "load.show_converted",
     "data.root",
     "data.format",
     "data.images",
@@ -86,6 +89,11 @@ impl Recipe {
     /// `data.root`.
     pub fn data_root(&self) -> Option<&Path> {
         self.data.root.as_deref()
+    }
+
+    /// `model.weights`, which an empty text turns off.
+    pub(crate) fn starting_weights(&self) -> Option<&str> {
+        self.model.weights.as_deref().filter(|source| !source.is_empty())
     }
 
     pub(crate) fn data_paths(&self) -> [(&'static str, Option<&Path>); 3] {

@@ -122,6 +122,25 @@ pub(crate) enum Step {
     Mix(Mix),
 }
 
+/// The ways of bringing an image to the model's size that other libraries can be told of.
+pub(crate) enum Fitting {
+    /// The crop's share of the shorter side.
+    CenterCrop(f64),
+    Stretch,
+}
+
+impl Fitting {
+    pub fn of(transforms: &[TransformSpec]) -> Option<Self> {
+        match transforms {
+            [TransformSpec::Resize(keys), TransformSpec::CenterCrop(_)] => {
+                Some(Self::CenterCrop(keys.crop_ratio))
+            }
+            [] | [TransformSpec::Stretch(_)] => Some(Self::Stretch),
+            _ => None,
+        }
+    }
+}
+
 fn step(transform: impl Transform) -> Step {
     Step::Sample(Box::new(transform))
 }

@@ -1,0 +1,179 @@
+//! `isotrain weights` and `isotrain export`.
+
+use std::path::PathBuf;
+
+use clap::ValueEnum;
+use isotrain::Failure;
+use isotrain::tch::{Kind, Tensor};
+use isotrain::weights::WeightFile;
+use isotrain_recipes::{ExportFormat, Run, Weights, locate_weights};
+use serde_json::{Map, Value, json};
+
+use crate::{Outcome, failure, print_result, usage_error};
+
+#[derive(clap::Args)]
+pub struct Source {
+    /// A safetensors or PyTorch file, a run's folder, or hf:owner/name
+    #[arg(value_name = "FILE")]
+    source: String,
+    /// The key of a PyTorch file that holds the tensors [default: state_dict, model and the like]
+    #[arg(long, value_name = "KEY")]
+    section: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Task {
+    /// List a file's tensors, classes and metadata. No code in it is run
+    Inspect {
+        #[command(flatten)]
+        source: Source,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write a file's tensors and class names as safetensors
+    Convert {
+        #[command(flatten)]
+        source: Source,
+        #[arg(value_name = "OUT.safetensors")]
+        out: PathBuf,
+        /// Replace the file if it exists
+        #[arg(long)]
+        force: bool,
+    },
+    /// Fetch a model from the Hugging Face hub into its cache, and print the path
+    Fetch {
+        #[arg(value_name = "hf:OWNER/NAME")]
+        model: String,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct ExportArgs {
+    /// A folder that `isotrain train` wrote
+    run_dir: PathBuf,
+    /// What to write
+    #[arg(long)]
+    format: Format,
+    /// The folder or the file to write
+    #[arg(long, value_name = "PATH")]
+    out: PathBuf,
+    /// last, best, ema, or the path of a checkpoint or a safetensors file
+    #[arg(long, default_value = "last")]
+    weights: Weights,
+    /// Replace an earlier export
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    /// A folder with model.safetensors and config.json
+    Timm,
+    /// A .pth file with state_dict and meta
+    Mmcv,
+}
+
+pub fn export(ExportArgs { run_dir, format, out, weights, force }: &ExportArgs) -> Outcome {
+    let format = match format {
+        Format::Timm => ExportFormat::Timm,
+        Format::Mmcv => ExportFormat::Mmcv,
+    };
+    let run = Run::open(run_dir, &[]).map_err(failure)?;
+    isotrain_recipes::export(&run, weights, format, out, *force).map_err(failure)?;
+    print_result(format!("export: {}", out.display()))
+}
+
+impl Source {
+    fn open(&self) -> Result<WeightFile, Failure> {
+        let path = locate_weights(&self.source).map_err(failure)?;
+        WeightFile::open_section(&path, self.section.as_deref()).map_err(failure)
+    }
+}
+
+pub fn run(task: &Task) -> Outcome {
+    match task {
+        Task::Inspect { source, json: true } => print_json(source.open()?),
+        Task::Inspect { source, json: false } => print_table(&source.open()?),
+        Task::Convert { out, .. }
+            if out.extension().is_none_or(|ending| ending != "safetensors") =>
+        {
+            Err(usage_error(format!("{} must end in .safetensors", out.display())))
+        }
+        Task::Convert { out, force: false, .. } if out.symlink_metadata().is_ok() => {
+            Err(usage_error(format!(
+                "{} exists\nhint: choose another name, or pass --force",
+                out.display()
+            )))
+        }
+        Task::Convert { source, out, .. } => {
+            let file = source.open()?;
+            file.save(out).map_err(failure)?;
+            print_result(format!("{} tensors: {}", file.tensors.len(), out.display()))
+        }
+        Task::Fetch { model } if !model.starts_with("hf:") => Err(usage_error(format!(
+            "expected a model such as hf:timm/resnet18.a1_in1k, not {model}"
+        ))),
+        Task::Fetch { model } => print_result(locate_weights(model).map_err(failure)?.display()),
+    }
+}
+
+/// As PyTorch names it.
+fn dtype(tensor: &Tensor) -> String {
+    match tensor.kind() {
+        Kind::Half => "float16".into(),
+        Kind::Float => "float32".into(),
+        Kind::Double => "float64".into(),
+        Kind::Int => "int32".into(),
+        other => format!("{other:?}").to_lowercase(),
+    }
+}
+
+fn print_json(file: WeightFile) -> Outcome {
+    let describe = |(name, tensor): (&String, &Tensor)| {
+        (name.clone(), json!({"shape": tensor.size(), "dtype": dtype(tensor)}))
+    };
+    let passed_over =
+        file.passed_over.iter().map(|(place, kind)| json!({"key": place, "type": kind}));
+    // OpenMMLab's own `meta` is lifted, so that `CLASSES` is where its users look for it.
+    let mut meta = file.meta.as_object().cloned().unwrap_or_default();
+    if let Some(Value::Object(own)) = meta.get("meta").cloned() {
+        meta.shift_remove("meta");
+        meta.extend(own);
+    }
+    print_result(json!({
+        "tensors": file.tensors.iter().map(describe).collect::<Map<_, _>>(),
+        "meta": meta,
+        "section": file.section,
+        "classes": file.classes,
+        "passed_over": Value::from_iter(passed_over),
+    }))
+}
+
+fn print_table(file: &WeightFile) -> Outcome {
+    // A file's names must not steer the terminal.
+    let shown = |text: &str| text.replace(char::is_control, "\u{FFFD}");
+    let width = file.tensors.keys().map(|name| name.chars().count()).max().unwrap_or(0).min(100);
+    for (name, tensor) in &file.tensors {
+        print_result(format!("{:width$}  {:8}  {:?}", shown(name), dtype(tensor), tensor.size()))?;
+    }
+    let values: usize = file.tensors.values().map(Tensor::numel).sum();
+    let section =
+        file.section.as_ref().map_or(String::new(), |key| format!(" under `{}`", shown(key)));
+    print_result(format!("\n{} tensors{section}, with {values} values", file.tensors.len()))?;
+    if let Some(classes) = &file.classes {
+        let more = if classes.len() > 20 { ", …" } else { "" };
+        print_result(shown(&format!(
+            "{} classes: {}{more}",
+            classes.len(),
+            classes[..classes.len().min(20)].join(", ")
+        )))?;
+    }
+    if let Some(meta) = file.meta.as_object().filter(|meta| !meta.is_empty()) {
+        let keys: Vec<_> = meta.keys().map(String::as_str).collect();
+        print_result(shown(&format!("metadata, which --json shows: {}", keys.join(", "))))?;
+    }
+    file.passed_over.iter().try_for_each(|(place, kind)| {
+        print_result(shown(&format!("passed over: {place} ({kind})")))
+    })
+}

@@ -1,0 +1,125 @@
+use std::collections::BTreeMap;
+
+use tch::Tensor;
+
+use super::fit::fit;
+use super::{Entry, LoadOptions, LoadReport, Outcome};
+use crate::parallel::exchange;
+use crate::{Error, NamedTensors, ProcessGroup, Result, notice};
+
+/// What DDP and `torch.compile` put before every key.
+const WRAPPERS: [&str; 2] = ["module.", "_orig_mod."];
+/// PyTorch does not insist on it either, since files from before version 0.4.1 lack it.
+const BATCH_COUNTER: &str = "num_batches_tracked";
+
+/// The model's name for a saved key. Wrappers' prefixes go, unless the model has them too.
+fn own_name(mut key: &str, variables: &NamedTensors, options: &LoadOptions) -> String {
+    loop {
+        let renamed = options.renamed(key);
+        let name = renamed.as_deref().unwrap_or(key);
+        match WRAPPERS.iter().find_map(|wrapper| key.strip_prefix(wrapper)) {
+            Some(inner) if !variables.contains_key(name) => key = inner,
+            _ => return name.to_owned(),
+        }
+    }
+}
+
+/// The report, and the values to copy. Nothing is changed yet.
+fn plan(
+    variables: &NamedTensors,
+    saved: &NamedTensors,
+    options: &LoadOptions,
+) -> Result<(LoadReport, Vec<(String, Tensor)>)> {
+    let mut by_name = BTreeMap::new();
+    for key in saved.keys() {
+        if let Some(other) = by_name.insert(own_name(key, variables, options), key) {
+            let name = own_name(key, variables, options);
+            return Err(Error::Setting(format!(
+                "both `{other}` and `{key}` would be loaded as `{name}`"
+            )));
+        }
+    }
+    let unexpected = by_name.keys().filter(|name| !variables.contains_key(*name));
+    let (mut entries, mut changes) = (Vec::new(), Vec::new());
+    for name in variables.keys().chain(unexpected) {
+        let (own, key) = (variables.get(name), by_name.get(name));
+        let tensor = key.map(|key| &saved[*key]);
+        let outcome = match (own, tensor) {
+            _ if options.ignores(name) || key.is_some_and(|key| options.ignores(key)) => {
+                Outcome::Ignored
+            }
+            (Some(own), Some(tensor)) => match fit(name, tensor, own, options)? {
+                Some((values, outcome)) => {
+                    changes.push((name.clone(), values));
+                    outcome
+                }
+                None => Outcome::Mismatched,
+            },
+            _ if name.ends_with(BATCH_COUNTER) => Outcome::Ignored,
+            (Some(_), None) => Outcome::Missing,
+            (None, _) => Outcome::Unexpected,
+        };
+        let (expected, loaded) = (own.map(Tensor::size), tensor.map(Tensor::size));
+        entries.push(Entry { key: name.clone(), outcome, expected, loaded });
+    }
+    Ok((LoadReport { entries, show_matched: options.show_converted }, changes))
+}
+
+/// Copies what fits of `saved` into `variables`, converting the type. After an error, nothing has
+/// changed. It is always one if nothing fits.
+pub fn load(
+    variables: &NamedTensors,
+    saved: &NamedTensors,
+    options: &LoadOptions,
+) -> Result<LoadReport> {
+    let (report, changes) = plan(variables, saved, options)?;
+    let gives_values = |entry: &Entry| {
+        let is_empty = matches!(entry.outcome, Outcome::ClassMapped { matched: 0, .. });
+        entry.outcome.is_loaded() && !is_empty && !entry.key.ends_with(BATCH_COUNTER)
+    };
+    if !report.entries.iter().any(gives_values) {
+        let show = |tensors: &NamedTensors| {
+            let first =
+                tensors.iter().take(3).map(|(key, tensor)| format!("`{key}` {:?}", tensor.size()));
+            first.collect::<Vec<_>>().join(", ")
+        };
+        return Err(Error::Setting(format!(
+            "no saved tensor fits the model. The file has {}, and the model has {}\n\
+             hint: if only the names differ, rename them (`load.rename` in a recipe)",
+            show(saved),
+            show(variables)
+        )));
+    }
+    if options.strict && report.entries.iter().any(|entry| entry.outcome.is_fault()) {
+        return Err(Error::Setting(format!("the weights do not fit strictly: {report}")));
+    }
+    for (name, values) in changes {
+        variables[&name].f_detach()?.f_copy_(&values)?;
+    }
+    Ok(report)
+}
+
+/// Has rank 0 `read` the weights, [`load`] them and print the report. The others get its values.
+///
+/// All ranks return the same report or the same error.
+pub fn load_on_all_ranks(
+    group: &ProcessGroup,
+    variables: &NamedTensors,
+    read: impl FnOnce() -> Result<(NamedTensors, LoadOptions)>,
+) -> Result<LoadReport> {
+    let outcome = group.master_only(|| {
+        let report = read().and_then(|(saved, options)| load(variables, &saved, &options));
+        report.map_err(|error| (matches!(error, Error::Setting(_)), error.to_string()))
+    });
+    let report = match exchange(group, &outcome)?.swap_remove(0) {
+        Some(Ok(report)) => report,
+        Some(Err((true, problem))) => return Err(Error::Setting(problem)),
+        Some(Err((false, problem))) => return Err(Error::Invalid(problem)),
+        None => return Err(Error::invalid("rank 0 loaded nothing")),
+    };
+    variables.values().try_for_each(|variable| {
+        group.broadcast(&mut variable.f_detach()?, 0).map_err(Error::from)
+    })?;
+    group.master_only(|| notice::info(&report));
+    Ok(report)
+}

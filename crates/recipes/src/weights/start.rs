@@ -1,0 +1,104 @@
+//! Gives a new run the weights of `model.weights`.
+
+use isotrain::tch::Tensor;
+use isotrain::weights::{ClassMap, Head, LoadOptions, WeightFile, load_on_all_ranks};
+use isotrain::{CHECKPOINTS_FOLDER, Hook, NamedTensors, ProcessGroup, Result, RunState};
+
+use super::locate_weights;
+use crate::Run;
+use crate::models::ViT;
+
+/// From MMClassification's ResNets to torchvision's names.
+const OPENMMLAB_RENAMES: [(&str, &str); 2] = [("backbone.", ""), ("head.fc.", "fc.")];
+const FIRST_CONVOLUTIONS: [&str; 2] = ["conv1.weight", "patch_embed.proj.weight"];
+
+/// As a hook, it loads the weights if a run that had checkpoints starts from step 0 after all.
+pub(crate) struct StartingWeights(Run);
+
+impl StartingWeights {
+    /// Loads them now, unless the run is being resumed, which must not need them.
+    pub fn load_or_defer(
+        run: &Run,
+        group: &ProcessGroup,
+        variables: &NamedTensors,
+    ) -> Result<Option<Self>> {
+        if run.recipe.starting_weights().is_none() {
+            return Ok(None);
+        }
+        let saved = run.folder.join(CHECKPOINTS_FOLDER).read_dir();
+        let mut resumes = [saved.is_ok_and(|mut saved| saved.next().is_some())];
+        group.host().broadcast(&mut resumes, 0)?;
+        let start = Self(run.clone());
+        if resumes[0] { Ok(Some(start)) } else { start.load(group, variables).map(|()| None) }
+    }
+
+    fn load(&self, group: &ProcessGroup, variables: &NamedTensors) -> Result<()> {
+        let recipe = &self.0.recipe;
+        let read = || {
+            let source = recipe.starting_weights().unwrap_or_default();
+            let file =
+                WeightFile::open_section(&locate_weights(source)?, recipe.load.section.as_deref())?;
+            tracing::info!("starting from the weights of {source}");
+            if let Some((place, kind)) = file.passed_over.first() {
+                let count = file.passed_over.len();
+                tracing::info!("passed over {count} pickled object(s), such as `{place}` ({kind})");
+            }
+            let options = self.options(&file);
+            Ok((file.tensors, options))
+        };
+        load_on_all_ranks(group, variables, read).map(drop)
+    }
+
+    fn options(&self, file: &WeightFile) -> LoadOptions {
+        let Run { recipe, classes, input: [_, height, width], .. } = &self.0;
+        let (keys, sides) = (&recipe.load, [*height, *width]);
+        let mut options =
+            LoadOptions::default().strict(keys.strict).force_matching(keys.force_matching);
+        options.show_converted = keys.show_converted;
+        options.ignore_prefixes = keys.ignore_prefixes.clone();
+        options.ignore_suffixes = keys.ignore_suffixes.clone();
+        options.renames = keys.rename.clone().into_iter().collect();
+        if keys.rename.is_empty() && file.tensors.keys().any(|key| key.contains("backbone.layer1."))
+        {
+            options = OPENMMLAB_RENAMES
+                .iter()
+                .fold(options, |options, (from, to)| options.rename(from, to));
+        }
+        if let Some(heads) = &keys.heads {
+            options.heads = heads.iter().map(|name| Head::rows(name)).collect();
+        }
+        options.heads.splice(..0, keys.angular_heads.iter().map(|name| Head::columns(name)));
+        let given =
+            |map: &Vec<i64>| ClassMap(map.iter().map(|&class| class.try_into().ok()).collect());
+        options.class_maps = match &file.classes {
+            Some(saved) if keys.map_classes && keys.class_maps.is_empty() && saved != classes => {
+                vec![ClassMap::by_name(classes, saved)]
+            }
+            _ => keys.class_maps.iter().map(given).collect(),
+        };
+        options.adapt = Some(Box::new(move |key, saved, shape| adapt(key, saved, shape, sides)));
+        options
+    }
+}
+
+fn adapt(key: &str, saved: &Tensor, shape: &[i64], sides: [i64; 2]) -> Result<Option<Tensor>> {
+    match (&saved.size()[..], shape) {
+        _ if key == "pos_embed" => ViT::resize_positions(saved, sides),
+        // A grey image then gives what it would with three equal channels.
+        ([_, 3, _, _], [_, 1, _, _]) if FIRST_CONVOLUTIONS.contains(&key) => {
+            Ok(Some(saved.f_sum_dim_intlist(1, true, isotrain::tch::Kind::Float)?))
+        }
+        _ => Ok(None),
+    }
+}
+
+impl Hook for StartingWeights {
+    /// Before any hook copies the weights.
+    fn priority(&self) -> u8 {
+        0
+    }
+
+    fn before_run(&mut self, run: &mut RunState) -> Result<()> {
+        if run.step() == 0 { self.load(run.group(), run.weights()) } else { Ok(()) }
+    }
+}
