@@ -7,6 +7,7 @@ timm_models.py exported FOLDER IMAGE...: runs the code in docs/weights.md, and p
 import json
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -37,8 +38,9 @@ def exported(folder, *images):
     page = (Path(__file__).parents[2] / "docs/weights.md").read_text()
     code = page.split("## Export")[1]
     os.chdir(Path(folder).parent)
-    names = {}
-    exec("".join(re.findall(r"```python\n(import timm.*?)```", code, re.DOTALL)), names)
+    (example,) = re.findall(r"```python\n(import timm.*?)```", code, re.DOTALL)
+    Path("example.py").write_text(example)
+    names = runpy.run_path("example.py")
     batch = torch.stack([names["transform"](Image.open(path).convert("RGB")) for path in images])
     session = onnxruntime.InferenceSession("model.onnx")
     by_onnx = torch.from_numpy(session.run(None, {"images": batch.numpy()})[0]).softmax(1)

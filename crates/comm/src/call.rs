@@ -1,6 +1,7 @@
 //! What a rank asks of a collective, in a form that ranks can compare.
 
 use std::fmt;
+use std::hash::{DefaultHasher, Hasher};
 
 use crate::{DType, ReduceOp};
 
@@ -8,6 +9,7 @@ use crate::{DType, ReduceOp};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Call {
     Barrier,
+    Meeting(Name),
     Broadcast { values: Values, root: usize },
     AllReduce { values: Values, op: ReduceOp },
     AllGather { values: Values },
@@ -22,6 +24,23 @@ pub(crate) struct Values {
     pub count: usize,
 }
 
+/// The start of a text, and a hash of all of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Name {
+    start: [u8; 120],
+    hash: u64,
+}
+
+impl Name {
+    pub fn new(text: &str) -> Self {
+        let (mut start, mut hasher) = ([0; 120], DefaultHasher::new());
+        let kept = text.floor_char_boundary(start.len());
+        start[..kept].copy_from_slice(&text.as_bytes()[..kept]);
+        hasher.write(text.as_bytes());
+        Self { start, hash: hasher.finish() }
+    }
+}
+
 /// Two calls are equal exactly if their signatures are.
 pub(crate) type Signature = [u64; 4];
 
@@ -32,6 +51,7 @@ impl Call {
         };
         match self {
             Self::Barrier => [0; 4],
+            Self::Meeting(name) => [7, 0, 0, name.hash],
             Self::Broadcast { values, root } => with(1, values, root),
             Self::AllReduce { values, op } => with(2, values, op as usize),
             Self::AllGather { values } => with(3, values, 0),
@@ -52,6 +72,9 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Barrier => write!(f, "barrier"),
+            Self::Meeting(name) => {
+                f.write_str(String::from_utf8_lossy(&name.start).trim_end_matches('\0'))
+            }
             Self::Broadcast { values, root } => write!(f, "broadcast({values}, from rank {root})"),
             Self::AllReduce { values, op } => write!(f, "all_reduce({values}, {op})"),
             Self::AllGather { values } => write!(f, "all_gather({values})"),

@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
 
-use crate::call::{Call, Values};
+use crate::call::{Call, Name, Values};
 use crate::reduction::{Plan, Reduction};
 use crate::transport::{Alone, Transport};
 use crate::{DType, Element, Error, ReduceOp, Result, Shards};
@@ -84,6 +84,11 @@ impl Group {
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
         self.run(|transport| transport.barrier(Call::Barrier))
+    }
+
+    /// A barrier that all ranks must call by the same name, which a mismatch then shows.
+    pub fn meet(&self, name: &str) -> Result<()> {
+        self.run(|transport| transport.barrier(Call::Meeting(Name::new(name))))
     }
 
     /// Replaces `values` with those of rank `root`.

@@ -75,13 +75,20 @@ impl<B: Send + 'static> Loader<B> {
             shards,
             steps,
             unreadable: Vec::new(),
+            fills: false,
         }
     }
 }
 
+struct Request<B> {
+    pending: Pending<B>,
+    /// Whether it is only for the batch's structure.
+    is_stand_in: bool,
+}
+
 /// Yields, for each step, a batch for each of this rank's shards that has samples.
 pub struct Batches<B> {
-    requested: VecDeque<Vec<Pending<B>>>,
+    requested: VecDeque<Vec<Request<B>>>,
     workers: Workers<B>,
     ahead: usize,
     sampler: Arc<Sampler>,
@@ -90,9 +97,17 @@ pub struct Batches<B> {
     shards: Shards,
     steps: Range<u64>,
     unreadable: Vec<Unreadable>,
+    fills: bool,
 }
 
 impl<B: Send + 'static> Batches<B> {
+    /// With `true`, a shard without samples gets a batch too, for layers that need every shard.
+    ///
+    /// Its `indices` are empty. Its data is one stand-in sample, which the engine cuts away.
+    pub fn fill_empty_shards(self, fills: bool) -> Self {
+        Self { fills, ..self }
+    }
+
     /// Those of the loader.
     pub fn options(&self) -> LoaderOptions {
         self.sampler.options
@@ -117,17 +132,24 @@ impl<B: Send + 'static> Batches<B> {
                 let index = order.as_ref().map_or(position, |order| order[position]);
                 SampleKey { index, epoch, position, seed, shard, training }
             };
-            let keys: Vec<_> = self.shards.samples(size, shard).map(key).collect();
-            (!keys.is_empty()).then(|| self.workers.request(keys))
+            let offsets = self.shards.samples(size, shard);
+            let is_stand_in = offsets.is_empty();
+            let keys = if is_stand_in { 0..1 } else { offsets }.map(key).collect();
+            (self.fills || !is_stand_in)
+                .then(|| Request { pending: self.workers.request(keys), is_stand_in })
         };
         self.requested.push_back(self.shards.local().filter_map(request_shard).collect());
     }
 
-    fn receive(&mut self, step: Vec<Pending<B>>) -> Result<Vec<ShardBatch<B>>> {
+    fn receive(&mut self, step: Vec<Request<B>>) -> Result<Vec<ShardBatch<B>>> {
         self.unreadable.clear();
         let mut batches = Vec::new();
-        for pending in step {
-            let fetched = self.workers.wait(pending)?;
+        for Request { pending, is_stand_in } in step {
+            let mut fetched = self.workers.wait(pending)?;
+            if is_stand_in {
+                fetched.unreadable.clear();
+                fetched.batch.iter_mut().for_each(|batch| batch.indices.clear());
+            }
             batches.extend(fetched.batch);
             self.unreadable.extend(fetched.unreadable);
         }

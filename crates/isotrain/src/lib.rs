@@ -30,6 +30,7 @@
 //! ```
 
 pub mod checkpoint;
+pub mod cross_shard;
 pub mod data;
 mod error;
 pub mod files;

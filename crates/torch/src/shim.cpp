@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/add.h>
 #include <c10/util/Logging.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/headeronly/version.h>
 
 #include <exception>
@@ -28,6 +29,33 @@ const char* guarded(Body body) noexcept {
 }
 
 void release_storage(void* storage) { delete static_cast<c10::Storage*>(storage); }
+
+// A Rust closure that changes a tensor in place. Autograd's graphs share it.
+struct Work : torch::CustomClassHolder {
+  using Apply = const char* (*)(void*, at::Tensor*, int64_t);
+  using Release = void (*)(void*);
+  Work(void* closure, Apply apply, Release release) : closure(closure, release), apply(apply) {}
+  std::unique_ptr<void, Release> closure;
+  Apply apply;
+};
+
+struct SelfAdjoint : torch::autograd::Function<SelfAdjoint> {
+  using Context = torch::autograd::AutogradContext;
+
+  static at::Tensor forward(Context* context, const at::Tensor& input, c10::IValue work, int64_t order) {
+    at::Tensor output = input.clone(at::MemoryFormat::Contiguous);
+    const auto held = c10::static_intrusive_pointer_cast<Work>(work.toCapsule());
+    const char* problem = held->apply(held->closure.get(), &output, order);
+    TORCH_CHECK(!problem, problem);
+    context->saved_data["work"] = work;
+    context->saved_data["order"] = order;
+    return output;
+  }
+
+  static torch::autograd::variable_list backward(Context* context, torch::autograd::variable_list grads) {
+    return {apply(grads[0], context->saved_data["work"], context->saved_data["order"].toInt() + 1), {}, {}};
+  }
+};
 
 }  // namespace
 
@@ -77,6 +105,15 @@ const char* isotrain_add_scaled(const at::Tensor* out, const at::Tensor* left, c
   return guarded([&] {
     at::Tensor target = *out;
     at::add_out(target, *left, *right, scale);
+  });
+}
+
+// Takes ownership of `closure`. On success the caller owns `*output`.
+const char* isotrain_self_adjoint(const at::Tensor* input, void* closure, Work::Apply apply,
+                                  Work::Release release, at::Tensor** output) noexcept {
+  return guarded([&] {
+    const auto work = c10::IValue::make_capsule(c10::make_intrusive<Work>(closure, apply, release));
+    *output = new at::Tensor(SelfAdjoint::apply(*input, work, int64_t{0}));
   });
 }
 

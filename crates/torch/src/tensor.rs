@@ -119,7 +119,7 @@ pub fn float_tensor<R>(shape: &[i64], fill: impl FnOnce(&mut [f32]) -> R) -> Res
 /// # Safety
 ///
 /// `message` is what a function of the shim has just returned on this thread.
-unsafe fn checked(message: *const c_char) -> Result<()> {
+pub(crate) unsafe fn checked(message: *const c_char) -> Result<()> {
     if message.is_null() {
         return Ok(());
     }

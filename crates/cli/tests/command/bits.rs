@@ -1,6 +1,6 @@
 //! The same recipe gives the same bytes.
 
-use crate::job::{Job, photos};
+use crate::job::{Job, isotrain, json_lines, photos};
 
 /// The weights, and the log without its timings.
 fn result(job: Job) -> (Vec<u8>, Vec<serde_json::Value>) {
@@ -44,4 +44,31 @@ fn resnet18_with_augmentation_is_the_same_on_any_number_of_ranks() {
 fn two_threads_a_rank_are_the_same_on_any_number_of_ranks() {
     let run = |nproc| result(Job::lenet(nproc, &["train.steps=5", "train.threads=2"]));
     assert!(run(1) == run(2));
+}
+
+#[test]
+fn synchronised_batch_norm_takes_one_shard_a_rank_resumes_and_scores_on_any() {
+    let root = photos();
+    // Training ends each epoch, and validation its own, with fewer samples than shards.
+    let usual = [
+        "model.sync_batch_norm=true",
+        "train.shards=3",
+        "train.batch_size=4",
+        "data.drop_last=false",
+    ];
+    let job = |nproc, steps: &str| {
+        Job::resnet(root.path(), nproc, &[&usual[..], &[steps, "optimizer.lr=1e-4"]].concat())
+    };
+    assert!(job(2, "train.steps=9").fail(2).ends_with("hint: use --nproc 3"));
+    let (whole, mut resumed) =
+        (job(3, "train.steps=9").succeed(), job(3, "train.steps=2").succeed());
+    resumed.command.arg("--set=train.steps=9");
+    assert!(resumed.succeed().read("model.safetensors") == whole.read("model.safetensors"));
+    let scored = isotrain()
+        .arg("eval")
+        .arg(&whole.runs()[0])
+        .args(["--nproc=1", "--json"])
+        .output()
+        .unwrap();
+    assert_eq!(json_lines(&scored.stdout)[0]["loss"], whole.log().last().unwrap()["loss"]);
 }

@@ -150,7 +150,8 @@ impl<M: Model> DataParallel<M> {
         let (mut summary, mut outputs) = (Summary::default(), Outputs::default());
         let group = self.replica.group.clone();
         agree(&group, "loaders", &[("validation data".into(), loader.describe())].into())?;
-        let mut batches = loader.epoch(self.shards(), 0);
+        let mut batches =
+            loader.epoch(self.shards(), 0).fill_empty_shards(self.replica.options.cross_shard);
         while let Some(batch) = batches.next().transpose()? {
             for sample in gather_unreadable(&group, &batches)? {
                 summary.unreadable += 1;
@@ -164,7 +165,7 @@ impl<M: Model> DataParallel<M> {
         Ok((summary, outputs))
     }
 
-    /// This rank's shards of a global batch, without empty ones.
+    /// This rank's shards of a global batch, without empty ones unless layers cross shards.
     ///
     /// The ranks compare the batch's size each time, and its contents on a sample of the steps.
     pub fn scatter(&self, batch: &M::Batch) -> Result<Vec<ShardBatch<M::Batch>>> {
@@ -183,7 +184,7 @@ impl<M: Model> DataParallel<M> {
         };
         shards
             .local()
-            .filter(|&shard| !shards.samples(samples, shard).is_empty())
+            .filter(|&shard| options.cross_shard || !shards.samples(samples, shard).is_empty())
             .map(cut)
             .collect()
     }

@@ -1,6 +1,9 @@
 use isotrain_torch::Precision;
 use serde::{Deserialize, Serialize};
 
+use crate::cross_shard::CrossShard;
+use crate::{Error, ProcessGroup, Result};
+
 /// What all ranks do when a loss or a gradient is NaN or infinite. Either way the shard is named.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,6 +26,7 @@ pub struct ParallelOptions {
     pub(crate) dim: usize,
     pub(crate) precision: Precision,
     pub(crate) non_finite: NonFinite,
+    pub(crate) cross_shard: bool,
 }
 
 impl ParallelOptions {
@@ -39,6 +43,7 @@ impl ParallelOptions {
             dim: 0,
             precision: Precision::Full,
             non_finite: NonFinite::Stop,
+            cross_shard: false,
         }
     }
 
@@ -71,6 +76,19 @@ impl ParallelOptions {
     /// Sets what happens on a loss or gradient that is not finite. The default is to stop.
     pub fn on_non_finite(self, non_finite: NonFinite) -> Self {
         Self { non_finite, ..self }
+    }
+
+    /// Returns what [layers that talk across shards](crate::cross_shard) are built with, and has the
+    /// engine run shards without samples too. Fails unless each rank has one shard.
+    pub fn cross_shard(&mut self, group: &ProcessGroup) -> Result<CrossShard> {
+        let (shards, ranks) = (self.shards, group.world_size());
+        if shards != ranks {
+            return Err(Error::Setting(format!(
+                "layers that talk across shards need one shard a rank, and there are {shards} shard(s) on {ranks} rank(s)\nhint: use --nproc {shards}"
+            )));
+        }
+        self.cross_shard = true;
+        Ok(CrossShard { group: group.clone() })
     }
 
     /// Sets the most MiB in a flat bucket of variables. The default is 25.

@@ -10,7 +10,7 @@ use super::reports::{RankReport, ShardReport};
 use super::{NonFinite, Phase, Replica};
 use crate::data::ShardBatch;
 use crate::summary::divisor;
-use crate::{Error, Model, Parameters, Result, StepInfo, StepOutput, Summary, nested};
+use crate::{Error, Model, Parameters, Result, StepInfo, StepOutput, Summary};
 
 /// Beyond this the weights are at fault, not the batches, and skipping would go on for ever.
 const MOST_SKIPS_IN_A_ROW: u32 = 30;
@@ -95,14 +95,14 @@ impl Replica {
     ) -> Result<ShardReport> {
         let (shard, samples) = (batch.shard, batch.indices.len());
         let info = StepInfo { step: self.step(), phase: &phase.name, shard, samples };
-        let data = nested::to_device(&batch.data, self.device)?;
+        let data = self.input(batch)?;
         self.seed(Draws::Phase(self.phases, shard));
         let report = tch::with_grad(|| {
             let autocast = Autocast::enter(self.options.precision);
             let output = model.train_step(&data, &info)?;
             drop(autocast);
             let report = ShardReport::new(&output, samples)?;
-            backward(output, self.loss_scale()).map(|()| report)
+            backward(output, self.loss_scale(), self.options.cross_shard).map(|()| report)
         })?;
         if samples == 1
             && let Some(variance) = self.buffers.spoiled_variance()?
@@ -169,11 +169,11 @@ fn is_finite(tensor: &Tensor) -> Result<bool> {
     Ok(tensor.f_isfinite()?.f_all()?.f_int64_value(&[])? != 0)
 }
 
-fn backward(output: StepOutput, loss_scale: f64) -> Result<()> {
+fn backward(output: StepOutput, loss_scale: f64, others_wait: bool) -> Result<()> {
     let loss = output.loss.ok_or_else(|| Error::invalid("a training step must return a loss"))?;
     match output.loss_scale * loss_scale {
         // A constant, or a mean of nothing: this shard adds zero.
-        scale if scale == 0.0 || !loss.requires_grad() => Ok(()),
+        scale if (scale == 0.0 && !others_wait) || !loss.requires_grad() => Ok(()),
         1.0 => Ok(loss.f_backward()?),
         scale => Ok(loss.f_mul_scalar(scale)?.f_backward()?),
     }

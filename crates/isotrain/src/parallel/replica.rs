@@ -14,6 +14,7 @@ use super::reports::{RankReport, ShardReport};
 use super::{Outputs, ParallelOptions, Scaler, agree, exchange};
 use crate::data::ShardBatch;
 
+use crate::nested::Nested;
 use crate::variables::{Description, Flat, Housed, Inventory};
 use crate::{
     Error, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, StepInfo, Summary, files,
@@ -215,7 +216,7 @@ impl Replica {
             };
             let info =
                 StepInfo { step: self.step, phase: "val", shard, samples: batch.indices.len() };
-            let data = nested::to_device(&batch.data, self.device)?;
+            let data = self.input(batch)?;
             self.seed(Draws::Validation(self.val_batches, shard));
             let _autocast = Autocast::enter(self.options.precision);
             let output = model.val_step(&data, &info)?;
@@ -230,8 +231,18 @@ impl Replica {
         Ok(RankReport { position, used: Vec::new(), shards: reports }.total(&self.group)?.summary)
     }
 
+    /// What the model gets of a batch: on its device, and without an empty shard's stand-in.
+    pub(super) fn input<B: Nested>(&self, batch: &ShardBatch<B>) -> Result<B> {
+        let data = nested::to_device(&batch.data, self.device)?;
+        // The second half of at most one sample is none.
+        if batch.indices.is_empty() { nested::cut(&data, 2, 1, self.options.dim) } else { Ok(data) }
+    }
+
     pub(super) fn line_up<'b, B>(&self, batches: &'b [ShardBatch<B>]) -> Result<Vec<Turn<'b, B>>> {
-        let mut rest = batches.iter().filter(|batch| !batch.indices.is_empty()).peekable();
+        let mut rest = batches
+            .iter()
+            .filter(|batch| self.options.cross_shard || !batch.indices.is_empty())
+            .peekable();
         let lined_up = self
             .shards
             .local()

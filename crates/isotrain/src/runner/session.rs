@@ -128,8 +128,11 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         self.runner.call(Hook::before_run)?;
         self.agree_on_stopping(false)?;
         let state = &self.runner.state;
-        let mut batches =
-            self.runner.train.steps(state.replica.shards, state.step()..state.max_steps());
+        let mut batches = self
+            .runner
+            .train
+            .steps(state.replica.shards, state.step()..state.max_steps())
+            .fill_empty_shards(state.replica.options.cross_shard);
         self.stopwatch = Stopwatch::start(state.group());
         loop {
             // Before validation, which may be long, or fail on a file that training never reads.
@@ -218,7 +221,8 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     fn validate(&mut self) -> Result<()> {
         let Runner { val: Some(val), state, metrics, .. } = &mut self.runner else { return Ok(()) };
         let began = Stopwatch::start(state.group());
-        let mut batches = val.epoch(state.replica.shards, 0);
+        let mut batches =
+            val.epoch(state.replica.shards, 0).fill_empty_shards(state.replica.options.cross_shard);
         let mut outputs = (!metrics.is_empty()).then(Outputs::default);
         state.begin_validation(val.steps_per_epoch(), self.workflow.validates_after(state.step()));
         self.runner.call(Hook::before_val_epoch)?;

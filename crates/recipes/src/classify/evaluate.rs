@@ -36,7 +36,7 @@ pub fn evaluate(run: &Run, weights: &Weights, group: &ProcessGroup) -> Result<Op
     data.splits.val.get_or_insert_with(|| data.splits.train.clone());
     let dataset = data.val_dataset()?.ok_or_else(|| Error::other("there is nothing to score"))?;
     let loader = val_loader(run, dataset)?;
-    let mut net = run.wrap_model(group)?;
+    let mut net = run.wrap_model(group, false)?;
     if group.is_master() {
         data.announce();
         copy_tensors(net.weights(), &run.weights(weights)?)?;

@@ -90,25 +90,28 @@ impl Run {
         )))
     }
 
-    /// The model with its initial weights.
-    pub(super) fn wrap_model(&self, group: &ProcessGroup) -> Result<Net> {
+    /// The model with its initial weights. Unless it `trains`, no layer needs the other shards.
+    pub(super) fn wrap_model(&self, group: &ProcessGroup, trains: bool) -> Result<Net> {
         let Recipe { seed, model, train, loss, .. } = &self.recipe;
         // libtorch's generator takes only 32 bits, so the high ones are folded in.
         tch::manual_seed((seed ^ seed >> 32) as i64);
         let vs = nn::VarStore::new(Device::Cpu);
         let name = model.name.ok_or_else(|| unset("model.name"))?;
-        let module = BuiltIn::new(name, &vs.root(), self.input, self.classes.len() as i64)?;
-        model.freeze.iter().try_for_each(|prefix| isotrain::freeze(&vs, prefix))?;
-        let mut classifier = Classifier::new(module).with_label_smoothing(loss.label_smoothing);
-        if let Some(weights) = &loss.class_weights {
-            classifier = classifier.with_class_weights(weights);
-        }
-        let options = ParallelOptions::new(train.shards.unwrap_or(group.world_size()))
+        let mut options = ParallelOptions::new(train.shards.unwrap_or(group.world_size()))
             .seed(*seed)
             .threads(train.threads)
             .broadcast_buffers(train.broadcast_buffers)
             .precision(train.precision)
             .on_non_finite(train.on_non_finite);
+        let across =
+            (trains && model.sync_batch_norm).then(|| options.cross_shard(group)).transpose()?;
+        let classes = self.classes.len() as i64;
+        let module = BuiltIn::synchronised(name, &vs.root(), self.input, classes, across.as_ref())?;
+        model.freeze.iter().try_for_each(|prefix| isotrain::freeze(&vs, prefix))?;
+        let mut classifier = Classifier::new(module).with_label_smoothing(loss.label_smoothing);
+        if let Some(weights) = &loss.class_weights {
+            classifier = classifier.with_class_weights(weights);
+        }
         DataParallel::new(classifier, &vs, group, options)
     }
 }

@@ -28,7 +28,7 @@ pub struct Guess {
 impl Predictor {
     /// Loads a run's weights into its model.
     pub fn new(run: Run, weights: &Weights) -> Result<Self> {
-        let net = run.wrap_model(&ProcessGroup::single())?;
+        let net = run.wrap_model(&ProcessGroup::single(), false)?;
         copy_tensors(net.weights(), &run.weights(weights)?)?;
         Ok(Self { run, net })
     }

@@ -70,7 +70,7 @@ pub fn train(
                 .into(),
         ));
     }
-    let net = run.wrap_model(group)?;
+    let net = run.wrap_model(group, true)?;
     group.master_only(|| announce(&run, group, &data));
     let deferred = StartingWeights::load_or_defer(&run, group, net.weights())?;
 

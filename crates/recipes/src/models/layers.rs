@@ -1,5 +1,6 @@
 //! Layers that start, and are saved, as PyTorch's are. tch's defaults differ.
 
+use isotrain::cross_shard::{CrossShard, SyncBatchNorm};
 use isotrain::tch::nn::{self, Init, ModuleT};
 use isotrain::tch::{Kind, Tensor};
 
@@ -20,20 +21,26 @@ pub(super) fn linear(path: nn::Path, inputs: i64, outputs: i64) -> nn::Linear {
 }
 
 #[derive(Debug)]
-pub(super) struct BatchNorm {
+struct BatchNorm {
     inner: nn::BatchNorm,
     num_batches_tracked: Tensor,
 }
 
-impl BatchNorm {
-    pub fn new(path: nn::Path, channels: i64) -> Self {
-        let config = nn::BatchNormConfig { ws_init: Init::Const(1.0), ..Default::default() };
-        let zero = Tensor::zeros([], (Kind::Int64, path.device()));
-        Self {
-            inner: nn::batch_norm2d(&path, channels, config),
-            num_batches_tracked: path.add("num_batches_tracked", zero, false),
-        }
+/// Over a shard's samples, or `across` all shards.
+pub(super) fn batch_norm(
+    path: nn::Path,
+    channels: i64,
+    across: Option<&CrossShard>,
+) -> Box<dyn ModuleT> {
+    let config = nn::BatchNormConfig { ws_init: Init::Const(1.0), ..Default::default() };
+    if let Some(across) = across {
+        return Box::new(SyncBatchNorm::new(path, channels, config, across));
     }
+    let zero = Tensor::zeros([], (Kind::Int64, path.device()));
+    Box::new(BatchNorm {
+        inner: nn::batch_norm2d(&path, channels, config),
+        num_batches_tracked: path.add("num_batches_tracked", zero, false),
+    })
 }
 
 impl ModuleT for BatchNorm {

@@ -5,6 +5,7 @@ mod lenet;
 mod resnet;
 mod vit;
 
+use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, ModuleT};
 pub use lenet::LeNet;
 pub use resnet::{Depth, ResNet};
@@ -24,7 +25,18 @@ impl BuiltIn {
         image: [i64; 3],
         classes: i64,
     ) -> isotrain::Result<Self> {
-        let resnet = |depth| Box::new(ResNet::new(path, depth, image[0], classes));
+        Self::synchronised(name, path, image, classes, None)
+    }
+
+    /// The same, with any batch norm synchronised `across` the shards.
+    pub fn synchronised(
+        name: ModelName,
+        path: &nn::Path,
+        image: [i64; 3],
+        classes: i64,
+        across: Option<&CrossShard>,
+    ) -> isotrain::Result<Self> {
+        let resnet = |depth| Box::new(ResNet::new(path, depth, image[0], classes, across));
         Ok(Self(match name {
             ModelName::LeNet => Box::new(LeNet::new(path, image, classes)?),
             ModelName::ResNet18 => resnet(Depth::Layers18),

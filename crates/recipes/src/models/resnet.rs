@@ -1,7 +1,8 @@
+use isotrain::cross_shard::CrossShard;
 use isotrain::tch::Tensor;
 use isotrain::tch::nn::{self, Init, ModuleT};
 
-use super::layers::{BatchNorm, linear};
+use super::layers::{batch_norm, linear};
 
 /// The ResNets that are built in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,20 +31,30 @@ struct Block {
 #[derive(Debug)]
 struct ConvNorm {
     conv: nn::Conv2D,
-    norm: BatchNorm,
+    norm: Box<dyn ModuleT>,
 }
 
 #[derive(Clone, Copy)]
-struct Conv {
+struct Conv<'a> {
     outputs: i64,
     kernel: i64,
     stride: i64,
+    /// For the batch norm that follows.
+    across: Option<&'a CrossShard>,
 }
 
 impl ResNet {
     /// Makes a classifier for images of any size with `channels` channels.
-    pub fn new(path: &nn::Path, depth: Depth, channels: i64, classes: i64) -> Self {
-        let conv = |outputs, kernel, stride| Conv { outputs, kernel, stride };
+    ///
+    /// With `across`, batch norm is synchronised.
+    pub fn new(
+        path: &nn::Path,
+        depth: Depth,
+        channels: i64,
+        classes: i64,
+        across: Option<&CrossShard>,
+    ) -> Self {
+        let conv = |outputs, kernel, stride| Conv { outputs, kernel, stride, across };
         let stem = ConvNorm::new(path / "conv1", path / "bn1", channels, conv(64, 7, 2));
         let repeats = if depth == Depth::Layers18 { [2, 2, 2, 2] } else { [3, 4, 6, 3] };
         let (mut blocks, mut inputs) = (Vec::new(), 64);
@@ -93,7 +104,7 @@ impl Block {
                 &path / 0,
                 &path / 1,
                 inputs,
-                Conv { outputs: *channels, kernel: 1, stride },
+                Conv { outputs: *channels, kernel: 1, stride, ..convs[0] },
             )
         });
         Self { branch, downsample }
@@ -116,7 +127,7 @@ impl ConvNorm {
         conv_path: nn::Path,
         norm_path: nn::Path,
         inputs: i64,
-        Conv { outputs, kernel, stride }: Conv,
+        Conv { outputs, kernel, stride, across }: Conv,
     ) -> Self {
         // He's initialisation, by fan-out.
         let ws_init =
@@ -130,13 +141,13 @@ impl ConvNorm {
         };
         Self {
             conv: nn::conv2d(conv_path, inputs, outputs, kernel, config),
-            norm: BatchNorm::new(norm_path, outputs),
+            norm: batch_norm(norm_path, outputs, across),
         }
     }
 }
 
 impl ModuleT for ConvNorm {
     fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
-        features.apply(&self.conv).apply_t(&self.norm, train)
+        self.norm.forward_t(&features.apply(&self.conv), train)
     }
 }

@@ -7,7 +7,7 @@ use isotrain::data::images::Split;
 use isotrain::{Curve, Schedule};
 
 use super::error::KeyProblem;
-use super::{OptimizerName, Recipe, SamplerName, Step, TransformSpec};
+use super::{ModelName, OptimizerName, Recipe, SamplerName, Step, TransformSpec};
 
 type Checked = Result<(), KeyProblem>;
 
@@ -39,6 +39,12 @@ fn set(key: &str, is_set: bool, example: &str) -> Checked {
 impl Recipe {
     pub(super) fn check(&self) -> Checked {
         set("model.name", self.model.name.is_some(), "resnet18")?;
+        let has_norms = self.model.name.is_some_and(ModelName::has_batch_norm);
+        require(
+            has_norms || !self.model.sync_batch_norm,
+            "model.sync_batch_norm",
+            "needs a model with batch norm",
+        )?;
         self.check_data()?;
         self.check_training()?;
         self.check_optimizer()?;

@@ -30,6 +30,7 @@ macro_rules! section {
 section!(ModelKeys, "a [model] section", {
     name: Option<ModelName> = None,
     weights: Option<String> = None,
+    sync_batch_norm: bool = false,
     freeze: Vec<String> = Vec::new(),
 });
 
@@ -193,6 +194,10 @@ pub enum ModelName {
 
 impl ModelName {
     pub(crate) fn takes_any_size(self) -> bool {
+        self.has_batch_norm()
+    }
+
+    pub(crate) fn has_batch_norm(self) -> bool {
         matches!(self, Self::ResNet18 | Self::ResNet34 | Self::ResNet50)
     }
 }

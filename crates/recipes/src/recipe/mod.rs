@@ -65,6 +65,7 @@ impl Recipe {
     /// Settles the number of ranks, and with it `train.shards` if the recipe leaves that open.
     ///
     /// Unless `requested`, it is `cores` over `train.threads`, and at most the number of shards.
+    /// Synchronised batch norm needs exactly that number.
     pub fn settle_ranks(
         &mut self,
         requested: Option<usize>,
@@ -72,6 +73,7 @@ impl Recipe {
     ) -> isotrain::comm::Result<usize> {
         let TrainKeys { shards, threads, batch_size, .. } = &mut self.train;
         let most = shards.unwrap_or(*batch_size / 2).min(isotrain::comm::MAX_RANKS);
+        let requested = requested.or(shards.filter(|_| self.model.sync_batch_norm));
         let ranks = requested.unwrap_or((cores / (*threads).max(1)).min(most).max(1));
         isotrain::Shards::new(*shards.get_or_insert(ranks), 0, ranks).map(|_| ranks)
     }

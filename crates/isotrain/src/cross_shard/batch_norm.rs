@@ -1,0 +1,102 @@
+use tch::nn::{self, ModuleT};
+use tch::{Kind, Tensor};
+
+use super::CrossShard;
+use crate::{Error, Result};
+
+/// Batch norm with the statistics of all shards' samples together, and PyTorch's variables.
+///
+/// Shards may have any number of samples, or none. In evaluation it is plain batch norm.
+#[derive(Debug)]
+pub struct SyncBatchNorm {
+    plain: nn::BatchNorm,
+    num_batches_tracked: Tensor,
+    config: nn::BatchNormConfig,
+    across: CrossShard,
+    name: String,
+}
+
+impl SyncBatchNorm {
+    /// For inputs of `[samples, channels, …]`. tch's default `config` starts the weight at random.
+    pub fn new(
+        path: nn::Path,
+        channels: i64,
+        config: nn::BatchNormConfig,
+        across: &CrossShard,
+    ) -> Self {
+        let zero = Tensor::zeros([], (Kind::Int64, path.device()));
+        Self {
+            plain: nn::batch_norm1d(&path, channels, config),
+            num_batches_tracked: path.add("num_batches_tracked", zero, false),
+            config,
+            across: across.clone(),
+            name: path.components().collect::<Vec<_>>().join("."),
+        }
+    }
+
+    /// [`forward_t`](ModuleT::forward_t), which panics where this fails.
+    pub fn try_forward(&self, input: &Tensor, train: bool) -> Result<Tensor> {
+        let nn::BatchNorm { running_mean, running_var, ws, bs, .. } = &self.plain;
+        let (nn::BatchNormConfig { momentum, eps, cudnn_enabled, .. }, shape) =
+            (self.config, input.size());
+        let channels = running_mean.numel() as i64;
+        if shape.get(1) != Some(&channels) {
+            return Err(Error::invalid(format!(
+                "`{}` needs {channels} channels, and got {shape:?}",
+                self.name
+            )));
+        }
+        if !train {
+            let (mean, variance) = (Some(running_mean), Some(running_var));
+            return Ok(input.f_batch_norm(
+                ws.as_ref(),
+                bs.as_ref(),
+                mean,
+                variance,
+                false,
+                momentum,
+                eps,
+                cudnn_enabled,
+            )?);
+        }
+        let kind = if input.f_kind()? == Kind::Double { Kind::Double } else { Kind::Float };
+        let values =
+            input.f_to_kind(kind)?.f_reshape([shape[0], channels, shape[2..].iter().product()])?;
+        let by_channel = |values: &Tensor| values.f_sum_dim_intlist(&[0, 2][..], false, kind);
+        let spread = |by_channel: &Tensor| by_channel.f_view([1, channels, 1]);
+
+        // The count travels with the sums, in a type that holds it exactly.
+        let own_count =
+            Tensor::f_full([1], input.numel() as i64 / channels, (Kind::Double, input.device()))?;
+        let sums = Tensor::f_cat(&[by_channel(&values)?.f_to_kind(Kind::Double)?, own_count], 0)?;
+        let sums = self.across.sum(&self.name, &sums)?;
+        let count = sums.f_double_value(&[channels])?;
+        let mean = sums.f_narrow(0, 0, channels)?.f_div_scalar(count)?.f_to_kind(kind)?;
+        // A second exchange, since the mean of squares less the squared mean would cancel.
+        let centred = values.f_sub(&spread(&mean)?)?;
+        let squares = self.across.sum(&self.name, &by_channel(&centred.f_square()?)?)?;
+        let scale = squares.f_div_scalar(count)?.f_add_scalar(eps)?.f_rsqrt()?;
+
+        for (running, now) in
+            [(running_mean, mean), (running_var, squares.f_div_scalar(count - 1.0)?)]
+        {
+            let _ = running
+                .f_detach()?
+                .f_lerp_(&now.f_detach()?.f_to_kind(running.f_kind()?)?, momentum)?;
+        }
+        let _ = self.num_batches_tracked.f_detach()?.f_add_scalar_(1)?;
+        let output = match (ws, bs) {
+            (Some(weight), Some(bias)) => {
+                spread(bias)?.f_addcmul(&centred, &spread(&scale.f_mul(weight)?)?)?
+            }
+            _ => centred.f_mul(&spread(&scale)?)?,
+        };
+        Ok(output.f_reshape(shape)?.f_to_kind(input.f_kind()?)?)
+    }
+}
+
+impl ModuleT for SyncBatchNorm {
+    fn forward_t(&self, input: &Tensor, train: bool) -> Tensor {
+        self.try_forward(input, train).unwrap_or_else(|error| panic!("{error}"))
+    }
+}
