@@ -25,7 +25,7 @@ setup: python
 
 compile: python
 	@$(SETUP)
-	@echo "==> Building target/release/isotrain (the first time, about 5 minutes on 2 cores)" >&2
+	@echo "==> Building target/release/isotrain (the first time, about 8 minutes on 2 cores)" >&2
 	@cargo build $(CARGO_FLAGS)
 
 demo: compile
@@ -37,7 +37,7 @@ WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION
 	$(if $(shell command -v chromium),with_chromium)
 
 test: build
-	@echo "==> Building and running the tests (about 12 minutes on 2 cores)" >&2
+	@echo "==> Building and running the tests (about 15 minutes on 2 cores)" >&2
 	cargo test $(CARGO_FLAGS)
 ifneq ($(strip $(WITH_DATA)),)
 	cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA)
@@ -49,7 +49,7 @@ ifneq ($(ISOTRAIN_TEST_DATA),)
 endif
 
 bench: build
-	@echo "==> Benchmarking beside PyTorch (about 10 minutes; run nothing else meanwhile)" >&2
+	@echo "==> Benchmarking beside PyTorch (about 30 minutes; run nothing else meanwhile)" >&2
 	.venv/bin/python bench/compare.py $(BENCH_FLAGS)
 
 lint: setup

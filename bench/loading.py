@@ -52,7 +52,7 @@ def compare_loading(photos: Path, rounds: int) -> Iterator[Comparison]:
 
 
 def make_set(root: Path, classes: int) -> None:
-    """Links with names as long as ImageNet's, in class folders and in `list.txt` beside them."""
+    """Links with names as long as ImageNet's, in class folders and in two kinds of list."""
     root.mkdir()
     with (root / "list.txt").open("w") as listing:
         for number in range(classes):
@@ -63,10 +63,16 @@ def make_set(root: Path, classes: int) -> None:
             for file in files[1:]:
                 (root / file).hardlink_to(root / files[0])
             listing.writelines(f"{file} {number}\n" for file in files)
+    # One line, as json.dump writes it, and never whole in memory: a child's peak counts ours.
+    with (root / "list.txt").open() as rows, (root / "list.json").open("w") as document:
+        for number, (file, label) in enumerate(map(str.split, rows)):
+            document.write(("," if number else "[") + json.dumps({"path": file, "label": label}))
+        document.write("]")
 
 
-def index_cost(root: Path, form: str, workers: int) -> tuple[float, float]:
+def index_cost(root: Path, workers: int) -> tuple[float, float]:
     """The seconds that indexing takes, and the peak resident megabytes of the whole process."""
+    form = "folders" if root.is_dir() else "list"
     options = [f"--set=data.format={form}", "--set=data.size=8", "--seconds=1"]
     command = bench_loader(root, *options, f"--workers={workers}")
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
@@ -82,17 +88,17 @@ def index_costs(scratch: Path) -> str:
     for root in roots:
         make_set(root, int(root.name.split("-")[0]))
     lines = []
-    for form in ("folders", "list"):
+    for name in ("", "list.txt", "list.json"):
         _, tenth, whole = (
-            statistics.median(index_cost(root, form, 1)[0] for _ in range(3)) for root in roots
+            statistics.median(index_cost(root / name, 1)[0] for _ in range(3)) for root in roots
         )
         one, many = (
-            index_cost(roots[2], form, workers)[1] - index_cost(roots[0], form, workers)[1]
+            index_cost(roots[2] / name, workers)[1] - index_cost(roots[0] / name, workers)[1]
             for workers in (1, 16)
         )
         lines.append(
-            f"An index of 1.3 million images ({form}): {whole:.2f} s, {whole / tenth:.1f}× as long"
-            f" as for a tenth; {one:.0f} MB with 1 worker, {many:.0f} MB with 16"
+            f"An index of 1.3 million images in {name or 'folders'}: {whole:.2f} s,"
+            f" {whole / tenth:.1f}× a tenth's; {one:.0f} MB with 1 worker, {many:.0f} MB with 16"
         )
     for root in roots:
         shutil.rmtree(root)

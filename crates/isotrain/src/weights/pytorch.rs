@@ -79,6 +79,10 @@ pub(super) fn read(path: &Path, section: Option<&str>) -> Result<WeightFile> {
     let mut walk =
         Metadata { tensors: names.into_iter().collect(), passed_over: &mut file.passed_over };
     file.meta = walk.convert(&root, "", 0).unwrap_or(json!({}));
+    // What is left of the weights' own table is PyTorch's record of the layers' versions.
+    if let (Some(meta), Some(section)) = (file.meta.as_object_mut(), &file.section) {
+        meta.shift_remove(section);
+    }
     Ok(file)
 }
 
