@@ -70,6 +70,23 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
             "`val.metric` must name one of accuracy, loss, precision, recall, not `top5`",
         ),
         ("data.std=[0]", "`data.std` must be above 0"),
+        (
+            "data.cache=512",
+            "`data.cache` must be true, false or a size with its unit, such as \"4 GB\"",
+        ),
+        ("data.val_share=1", "`data.val_share` must be from 0 to below 1"),
+        (
+            "data.train_transforms=[{type='mixup'}, {type='flip'}]",
+            "`data.train_transforms[1]`: mixup and cutmix must come last",
+        ),
+        (
+            "data.val_transforms=[{type='cutmix'}]",
+            "`data.val_transforms[0]`: mixup and cutmix are for training",
+        ),
+        (
+            "data.val_transforms=[{type='text_line', keep_aspect_ratio=false}]",
+            "`data.val_transforms[0]`: without `keep_aspect_ratio`, `max_width` must be set",
+        ),
         ("data.root=/no/such", "`data.root` is /no/such, which does not exist"),
         (
             "data.size=64",
@@ -77,7 +94,8 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
         ),
         (
             "model.name=resnet-18",
-            "`model.name`: unknown value `resnet-18`\nhint: the nearest valid value is `resnet18` (of lenet, resnet18, resnet34, resnet50)",
+            "`model.name`: unknown value `resnet-18`\nhint: the nearest valid value is `resnet18` (of lenet, resnet18, resnet34, resnet50, \
+             vit_tiny_patch16_224, vit_small_patch16_224, vit_base_patch16_224)",
         ),
         (
             "data.val_transforms=[{type='center_crop'}]",

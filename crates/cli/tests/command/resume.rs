@@ -278,7 +278,7 @@ fn a_run_outlives_a_broken_validation_image() {
         1,
         &["model.name=lenet", "train.batch_size=10", "train.epochs=2"],
     );
-    assert!(job.fail(1).ends_with("6.png: the file is empty"));
+    assert!(job.fail(1).contains("6.png: the file is empty\nhint: `isotrain data check`"));
     fs::remove_file(broken).unwrap();
     assert!(job.fail(2).contains("--new-data"));
     job.command.arg("--new-data");

@@ -142,7 +142,8 @@ fn a_broken_image_ends_the_job_and_is_named() {
     fs::write(photos.path().join("train/rose/7.png"), "not a picture").unwrap();
     let message = Job::resnet(photos.path(), 2, &["train.batch_size=30"]).fail(1);
     assert!(
-        message.ends_with("train/rose/7.png: this is neither a JPEG nor a PNG image"),
+        message
+            .contains("train/rose/7.png: this is not a JPEG, PNG, GIF, TIFF, WebP or BMP image\n"),
         "{message}"
     );
 }
