@@ -135,8 +135,8 @@ fn a_vit_trains_to_the_same_bits_from_weights_of_another_size() {
 }
 
 #[test]
-#[ignore = "needs ISOTRAIN_TEST_DATA, and `isotrain weights fetch hf:timm/resnet18.a1_in1k`"]
-fn fine_tuning_on_flowers_reaches_85_percent_with_pretrained() {
+#[ignore = "takes minutes, and needs ISOTRAIN_TEST_DATA and the recipe's weights in the cache"]
+fn fine_tuning_on_flowers_reaches_85_percent() {
     let mut job =
         Job::new("finetune", 2, &[&format!("data.root={}", test_data("flowers").display())]);
     let locates_cache = |(name, _): &(String, String)| {
