@@ -10,7 +10,7 @@ use isotrain::data::images::{CheckReport, LabelKind, Splits};
 use isotrain_recipes::{Data, Recipe};
 use serde_json::{Map, Value, json};
 
-use crate::{Outcome, cores, failure, parse_nproc, print_result, usage_error};
+use crate::{Outcome, cores, failure, parse_nproc, print_result, require_ending, usage_error};
 
 const PLAIN_PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
@@ -68,9 +68,7 @@ pub fn run(task: &Task) -> Outcome {
 }
 
 fn preview(recipe: &Recipe, out: &Path, step: NonZeroU64, val: bool) -> Outcome {
-    if !out.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("png")) {
-        return Err(usage_error(format!("--out must end in .png, and is {}", out.display())));
-    }
+    require_ending("--out", out, "png")?;
     let data = Data::open(recipe).map_err(failure)?;
     data.announce();
     let preview = data.preview(step.get() - 1, val).map_err(failure)?;

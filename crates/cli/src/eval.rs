@@ -1,17 +1,18 @@
 //! `isotrain eval`.
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
-use isotrain_recipes::{Evaluation, Run, Weights};
+use isotrain_recipes::{Details, Evaluation, Run, TaskName, Weights};
 use serde_json::json;
 
-use crate::{Outcome, cores, failure, parse_nproc, print_result, usage_error};
+use crate::{Outcome, cores, failure, only_for, parse_nproc, print_result, usage_error};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A folder that `isotrain train` wrote
     run_dir: PathBuf,
-    /// last, best, ema, or the path of a checkpoint or a safetensors file
+    /// last, best, ema, or the path of a checkpoint or a file of weights
     #[arg(long, default_value = "last")]
     weights: Weights,
     /// Processes to use, which changes no score [default: cores / train.threads, at most train.shards]
@@ -20,40 +21,88 @@ pub struct Args {
     /// Replace a value of the run's recipe, as in --set data.root=TEST_SET
     #[arg(long = "set", value_name = "KEY=VALUE")]
     overrides: Vec<String>,
-    /// Print one JSON object, with the confusion matrix
+    /// For a detector: also write the boxes that it found, as COCO's result JSON
+    #[arg(long, value_name = "FILE.json")]
+    coco_results: Option<PathBuf>,
+    /// Print one JSON object, with the details
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: &Args) -> Outcome {
     let mut run = Run::open(&args.run_dir, &args.overrides).map_err(failure)?;
+    only_for(TaskName::Detection, "--coco-results", &args.coco_results, &run)?;
+    args.coco_results.as_deref().map_or(Ok(()), check_replaceable)?;
     // A rank without a shard would have nothing to do.
     let requested = args.nproc.map(|nproc| nproc.min(run.recipe.shards().unwrap_or(nproc)));
     let nproc = run.recipe.settle_ranks(requested, cores()).map_err(usage_error)?;
     isotrain::launch(nproc, |group| {
-        match isotrain_recipes::evaluate(&run, &args.weights, &group).map_err(failure)? {
-            Some(evaluation) if args.json => print_json(&evaluation),
-            Some(evaluation) => print_table(&evaluation),
-            None => Ok(()),
+        let evaluation =
+            isotrain_recipes::evaluate(&run, &args.weights, &group).map_err(failure)?;
+        let Some(evaluation) = evaluation else { return Ok(()) };
+        if args.json { print_json(&evaluation) } else { print_table(&evaluation) }?;
+        match (&evaluation.details, &args.coco_results) {
+            (Details::Boxes(details), Some(path)) => {
+                details.write_coco_results(path).map_err(failure)
+            }
+            _ => Ok(()),
         }
     })
+}
+
+/// Only earlier results are replaced, since the annotations' path is easily given by mistake.
+fn check_replaceable(path: &Path) -> Outcome {
+    let mut start = Vec::new();
+    let _ = std::fs::File::open(path).and_then(|file| file.take(13).read_to_end(&mut start));
+    match &start[..] {
+        b"" | b"[]" | br#"[{"image_id":"# => Ok(()),
+        _ => Err(usage_error(format!(
+            "{} exists, and holds something other than results",
+            path.display()
+        ))),
+    }
 }
 
 fn print_json(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
     let mut object = json!({"count": summary.samples(), "unreadable": summary.unreadable()});
     summary.iter().for_each(|(name, mean)| object[name] = mean.value().into());
-    (object["classes"], object["confusion"]) = (json!(details.classes), json!(details.confusion));
+    match details {
+        Details::Classes(details) => {
+            (object["classes"], object["confusion"]) =
+                (json!(details.classes), json!(details.confusion));
+        }
+        Details::Text(details) => object["mistakes"] = json!(details.mistakes),
+        Details::Boxes(details) => object["classes"] = json!(details.classes),
+        _ => {}
+    }
     print_result(object)
 }
 
 fn print_table(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
-    print_result(format!(
-        "{summary} on {}\n\n  count  precision  recall  class",
-        summary.describe_samples()
-    ))?;
-    details.classes.iter().try_for_each(|class| {
-        let [precision, recall] = [class.precision, class.recall]
-            .map(|share| share.map_or("-".into(), |share| format!("{share:.4}")));
-        print_result(format!("{:>7}  {precision:>9}  {recall:>6}  {}", class.count, class.name))
-    })
+    print_result(format!("{summary} on {}", summary.describe_samples()))?;
+    let row = |count: u32, shares: [Option<f64>; 2], name: &str| {
+        let [first, second] =
+            shares.map(|share| share.map_or("-".into(), |share| format!("{share:.4}")));
+        print_result(format!("{count:>7}  {first:>9}  {second:>6}  {name}"))
+    };
+    match details {
+        Details::Classes(details) => {
+            print_result("\n  count  precision  recall  class")?;
+            details.classes.iter().try_for_each(|class| {
+                row(class.count, [class.precision, class.recall], &class.name)
+            })
+        }
+        Details::Boxes(details) => {
+            print_result("\n  boxes         ap    ap50  class")?;
+            let mut present = details.classes.iter().filter(|class| class.count > 0);
+            present.try_for_each(|class| row(class.count, [class.ap, class.ap50], &class.name))
+        }
+        Details::Text(details) if !details.mistakes.is_empty() => {
+            print_result("\nthe worst mistakes:")?;
+            details.mistakes.iter().try_for_each(|line| {
+                print_result(format!("{}: {:?} was read as {:?}", line.path, line.label, line.read))
+            })
+        }
+        _ => Ok(()),
+    }
 }

@@ -7,14 +7,17 @@ mod messages;
 mod predict;
 mod report;
 mod run_folder;
+mod sample;
 mod train;
 mod weights;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use isotrain::Failure;
+use isotrain_recipes::{Run, TaskName};
 
 type Outcome = Result<(), Failure>;
 
@@ -35,8 +38,10 @@ enum Command {
     Train(train::Args),
     /// Score a run's weights on the validation data
     Eval(eval::Args),
-    /// Classify images with a run's weights
+    /// Classify images, read their text or find objects in them, with a run's weights
     Predict(predict::Args),
+    /// Draw a grid of images from a GAN's run
+    Sample(sample::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
     /// Write a run's model for timm or mmcv
@@ -59,6 +64,7 @@ fn main() -> ExitCode {
         Command::Train(args) => train::run(&args),
         Command::Eval(args) => eval::run(&args),
         Command::Predict(args) => predict::run(&args),
+        Command::Sample(args) => sample::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Export(args) => weights::export(&args),
         Command::Weights(task) => weights::run(&task),
@@ -84,6 +90,24 @@ fn cores() -> usize {
 
 fn usage_error(problem: impl ToString) -> Failure {
     Failure::new(problem.to_string()).with_exit_code(USAGE)
+}
+
+/// Refuses a flag that was given for a run of another task.
+fn only_for<T>(task: TaskName, flag: &str, value: &Option<T>, run: &Run) -> Outcome {
+    match run.recipe.task() {
+        own if own == task || value.is_none() => Ok(()),
+        own => Err(usage_error(format!("{flag} is for {task}, and this is a run of {own}"))),
+    }
+}
+
+/// Keeps a mistyped path from replacing a file of another kind.
+fn require_ending(flag: &str, path: &Path, ending: &str) -> Outcome {
+    match path.extension().is_some_and(|found| found.eq_ignore_ascii_case(ending)) {
+        true => Ok(()),
+        false => {
+            Err(usage_error(format!("{flag} must end in .{ending}, and is {}", path.display())))
+        }
+    }
 }
 
 /// Prints a line of results. A reader that has left, such as `head`, is no failure.

@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use clap::ValueEnum;
 use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, WEIGHTS_FILE};
-use isotrain_recipes::{Recipe, Run, TrainOptions, Trained};
+use isotrain_recipes::{Recipe, Run, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
 use crate::run_folder::{RunFolder, launch_file};
 use crate::{Outcome, cores, failure, parse_nproc, print_result, usage_error};
@@ -116,6 +116,9 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
             best.step,
             out.join(BEST_WEIGHTS_FILE).display()
         ))?;
+    }
+    if recipe.task() == TaskName::Generation {
+        print_result(format!("samples: {}", out.join(SAMPLES_FOLDER).display()))?;
     }
     print_result(format!("weights: {}", out.join(WEIGHTS_FILE).display()))
 }

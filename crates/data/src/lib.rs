@@ -7,6 +7,7 @@
 //!
 //! [`images`] has the built-in data set, with its file formats and transforms.
 
+mod cache_folder;
 mod dataset;
 mod error;
 mod fetch;
@@ -19,6 +20,7 @@ mod rng;
 mod sampler;
 mod text;
 
+pub use cache_folder::{CACHE_FOLDER_VARIABLE, cache_folder};
 pub use dataset::{Dataset, Mapped, SampleKey};
 pub use error::{Error, Result};
 pub use fetch::Unreadable;

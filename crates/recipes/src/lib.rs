@@ -4,20 +4,31 @@
 //! the built-in [`models`] to the images that the recipe names, on each rank of a job. What it
 //! leaves is a [`Run`], which can be scored again, used to predict, [`export`]ed, and shown in a [`report`].
 //! [`Data`] is a recipe's images alone, to check, to look at or to time.
+//!
+//! The model decides the task. `task` holds what all tasks share, and `classify`, `text`, `detect`
+//! and `gan` what each adds.
 
 mod classify;
 mod data;
+mod detect;
+mod gan;
 pub mod models;
 mod recipe;
 mod report;
 mod run;
+mod task;
+mod text;
 mod weights;
 
-pub use classify::{
-    ClassScore, Details, Evaluation, Guess, Predictor, TrainOptions, Trained, evaluate, train,
-};
+pub use classify::{ClassDetails, ClassScore};
 pub use data::{Data, LoaderSpeed, Preview};
-pub use recipe::{ModelName, Recipe, RecipeError};
+pub use detect::{BoxDetails, BoxScore, Detected};
+pub use gan::{SAMPLES_FOLDER, sample};
+pub use recipe::{ModelName, Recipe, RecipeError, TaskName};
 pub use report::report;
 pub use run::{Run, Weights};
+pub use task::{
+    Details, Evaluation, Guess, Prediction, Predictor, TrainOptions, Trained, evaluate, train,
+};
+pub use text::{Misread, TextDetails};
 pub use weights::{ExportFormat, export, locate_weights};

@@ -5,9 +5,13 @@ use std::path::{Path, PathBuf};
 use isotrain::checkpoint::Checkpoint;
 use isotrain::files::{load_tensors, read_json, write_atomically};
 use isotrain::hooks::Ema;
+use isotrain::weights::WeightFile;
 use isotrain::{BEST_WEIGHTS_FILE, EMA_WEIGHTS_FILE, Error, NamedTensors, Result, WEIGHTS_FILE};
 
-use crate::Recipe;
+use crate::detect::RESULTS_FILE;
+use crate::gan::SAMPLES_FOLDER;
+use crate::task::DETAILS_FILE;
+use crate::{Recipe, TaskName};
 
 const RECIPE_FILE: &str = "recipe.toml";
 const CLASSES_FILE: &str = "classes.json";
@@ -19,7 +23,7 @@ pub struct Run {
     pub(crate) folder: PathBuf,
     /// The resolved recipe.
     pub recipe: Recipe,
-    /// The class names, in the order of their numbers.
+    /// The class names in the order of their numbers: for text, CTC's blank and the characters.
     pub classes: Vec<String>,
     /// The channels, height and width of the model's input.
     pub(crate) input: [i64; 3],
@@ -45,7 +49,7 @@ pub enum Weights {
     Best,
     /// The moving average in the newest checkpoint.
     Ema,
-    /// A safetensors file, or a checkpoint's folder.
+    /// A file of weights, or the folder of a checkpoint or a run.
     Path(PathBuf),
 }
 
@@ -62,8 +66,8 @@ impl From<&str> for Weights {
 
 impl Run {
     /// The files that describe a run, which `train` replaces when it resumes one.
-    pub const FILES: [&str; 4] =
-        [RECIPE_FILE, CLASSES_FILE, INPUT_FILE, crate::classify::DETAILS_FILE];
+    pub const FILES: [&str; 6] =
+        [RECIPE_FILE, CLASSES_FILE, INPUT_FILE, DETAILS_FILE, RESULTS_FILE, SAMPLES_FOLDER];
 
     /// The recipe of the run in `folder`, if there is one.
     pub fn recipe_in(folder: &Path) -> Option<Recipe> {
@@ -83,7 +87,7 @@ impl Run {
         let classes: Vec<String> = read_json(&folder.join(CLASSES_FILE))?;
         let InputFile { shape: input, data_classes, held_out } =
             read_json(&folder.join(INPUT_FILE))?;
-        if classes.is_empty()
+        if (classes.is_empty() && recipe.task() != TaskName::Generation)
             || ![1, 3].contains(&input[0])
             || !input.iter().all(|side| (1..=65_536).contains(side))
         {
@@ -135,8 +139,7 @@ impl Run {
                 None => file(EMA_WEIGHTS_FILE, "the run needs `train.ema_decay`"),
             },
             Weights::Best => file(BEST_WEIGHTS_FILE, "the run has not been validated"),
-            Weights::Path(path) if path.is_dir() => Ok(shared(Checkpoint::open(path)?.weights())),
-            Weights::Path(path) if path.exists() => load_tensors(path),
+            Weights::Path(path) if path.exists() => Ok(WeightFile::open(path)?.tensors),
             Weights::Path(path) => Err(Error::Setting(format!(
                 "the weights must be last, best, ema or a path, and there is no {}",
                 path.display()

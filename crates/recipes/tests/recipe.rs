@@ -69,6 +69,11 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
             "val.metric=top5",
             "`val.metric` must name one of accuracy, loss, precision, recall, not `top5`",
         ),
+        ("gan.r1_gamma=2", "`gan.r1_gamma` does not apply to classification"),
+        (
+            "data.root=generated:words",
+            "`data.root`: the generated sets are lines and shapes, not `words`",
+        ),
         ("data.std=[0]", "`data.std` must be above 0"),
         (
             "data.cache=512",
@@ -95,7 +100,7 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
         (
             "model.name=resnet-18",
             "`model.name`: unknown value `resnet-18`\nhint: the nearest valid value is `resnet18` (of lenet, resnet18, resnet34, resnet50, \
-             vit_tiny_patch16_224, vit_small_patch16_224, vit_base_patch16_224)",
+             vit_tiny_patch16_224, vit_small_patch16_224, vit_base_patch16_224, crnn, centernet, gan)",
         ),
         (
             "data.val_transforms=[{type='center_crop'}]",
@@ -110,6 +115,30 @@ fn a_bad_override_names_the_file_the_argument_and_the_rule() {
             parse(SOUND, &[argument]).unwrap_err(),
             format!("r.toml, --set {argument}: {problem}")
         );
+    }
+}
+
+#[test]
+fn each_task_refuses_what_it_cannot_use() {
+    for (recipe, argument, problem) in [
+        ("gan", "val.patience=3", "`val.patience` does not apply to a GAN"),
+        (
+            "gan",
+            "data.mean=[0.3]",
+            "`data.mean` must be [0.5] for a GAN, whose pixels go from -1 to 1",
+        ),
+        ("gan", "gan.r1_every=0", "`gan.r1_every` must be from 1 to 1000, not 0"),
+        ("detection", "loss.label_smoothing=0.1", "does not apply to detection"),
+        ("detection", "val.metric=accuracy", "one of map, loss, ap50, ap75, not `accuracy`"),
+        (
+            "text-recognition",
+            "data.train_transforms=[{type='mixup'}]",
+            "need classes or boxes, not text",
+        ),
+    ] {
+        let path = repository(&format!("recipes/{recipe}.toml"));
+        let error = Recipe::load(&path, &[argument.into()]).unwrap_err().to_string();
+        assert!(error.contains(argument) && error.ends_with(problem), "{error}");
     }
 }
 

@@ -9,11 +9,17 @@ use rustix::process::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// The binary, with no variable exported.
+/// The binary, with no variable exported but the one that keeps it out of the user's cache.
 pub fn isotrain() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_isotrain"));
     command.env_clear().stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.env("ISOTRAIN_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
     command
+}
+
+/// The folder of a generated set, once a job has used it.
+pub fn generated(set: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("generated/{set}-1"))
 }
 
 pub fn stderr(output: &Output) -> String {
@@ -96,6 +102,29 @@ impl Job {
         let mut runs: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
         runs.sort();
         runs
+    }
+
+    /// Runs another of the commands on this job's run.
+    pub fn then(&self, command: &str, args: &[&str]) -> Output {
+        let mut then = isotrain();
+        then.current_dir(&self.folder)
+            .arg(command)
+            .arg(&self.runs()[0])
+            .args(args)
+            .output()
+            .unwrap()
+    }
+
+    /// The same with `--json`, to a good end.
+    pub fn json_of(&self, command: &str, args: &[&str]) -> Vec<Value> {
+        let output = self.then(command, &[args, &["--json"]].concat());
+        assert!(output.status.success(), "{}", stderr(&output));
+        json_lines(&output.stdout)
+    }
+
+    /// A number of the log's last line.
+    pub fn last(&self, key: &str) -> f64 {
+        self.log().last().unwrap()[key].as_f64().unwrap()
     }
 
     pub fn read(&self, file: &str) -> Vec<u8> {

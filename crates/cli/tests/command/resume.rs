@@ -306,3 +306,42 @@ fn two_jobs_cannot_write_one_folder() {
         assert!(only_error(&output).starts_with("another job is writing to"));
     });
 }
+
+/// Returns the unbroken run, and one that was killed twice and went on with the next rank count.
+fn killed_and_resumed(recipe: &str, overrides: &[&str], rank_counts: [usize; 3]) -> [Job; 2] {
+    let overrides =
+        [overrides, &["train.steps=24", "checkpoint.every_steps=5", "log.every_steps=1"]].concat();
+    let unbroken = Job::new(recipe, rank_counts[2], &overrides).succeed();
+    let mut job = Job::new(recipe, 1, &overrides);
+    let run = job.path(&format!("runs/{recipe}"));
+    for (nproc, step) in rank_counts.into_iter().zip([7, 13]) {
+        job.set_nproc(nproc);
+        let mut child = job.command.process_group(0).spawn().unwrap();
+        wait_until(&mut child, || logged_step(&run) >= step);
+        kill_process_group(Pid::from_child(&child), Signal::KILL).unwrap();
+        child.wait_with_output().unwrap();
+    }
+    job.set_nproc(rank_counts[2]);
+    assert!(job.messages().contains("resuming the run"));
+    assert_eq!(job.log_without_timings(), unbroken.log_without_timings());
+    assert!(job.read("model.safetensors") == unbroken.read("model.safetensors"));
+    [unbroken, job]
+}
+
+#[test]
+fn text_recognition_and_detection_resume_to_the_same_bits_on_other_rank_counts() {
+    killed_and_resumed("text-recognition", &["train.shards=3", "train.batch_size=7"], [3, 1, 2]);
+    let [unbroken, resumed] = killed_and_resumed("detection", &["train.shards=4"], [3, 1, 2]);
+    assert!(resumed.read("detections.json") == unbroken.read("detections.json"));
+}
+
+#[test]
+fn a_gan_resumes_to_the_same_bits() {
+    for (sync, rank_counts) in [("gan.sync_groups=32", [2, 2, 2]), ("gan.sync_groups=0", [1, 1, 2])]
+    {
+        let [unbroken, resumed] = killed_and_resumed("gan", &[sync], rank_counts);
+        for file in ["model-ema.safetensors", "samples/epoch-0001.png"] {
+            assert!(resumed.read(file) == unbroken.read(file), "{file}");
+        }
+    }
+}

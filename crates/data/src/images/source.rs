@@ -1,3 +1,5 @@
+use serde_json::Value;
+
 use super::decode::{decode, decoded_size};
 use super::{DecodeOptions, Image, Target};
 use crate::{Error, Result};
@@ -45,6 +47,16 @@ pub trait Source: Send + Sync + 'static {
 
     /// The width and height that an annotation states. An image of another size is unreadable.
     fn size(&self, _index: usize) -> Option<[usize; 2]> {
+        None
+    }
+
+    /// An image's id, as its COCO file spells it.
+    fn image_id(&self, _index: usize) -> Option<Value> {
+        None
+    }
+
+    /// The same for the class of this name.
+    fn category_id(&self, _name: &str) -> Option<Value> {
         None
     }
 

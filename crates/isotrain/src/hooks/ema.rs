@@ -1,14 +1,13 @@
 use crate::checkpoint::Checkpoint;
 use crate::runner::copy_of;
-use crate::{EMA_WEIGHTS_FILE, Error, Hook, NamedTensors, Result, RunState, files};
+use crate::{EMA_WEIGHTS_FILE, Error, Hook, Result, RunState, files};
 
 /// Keeps an exponential moving average of the parameters and buffers, on rank 0.
 ///
-/// It is in every checkpoint, and at the end of the run in `model-ema.safetensors`.
+/// Hooks find it in [`RunState::ema_weights`]. It is in every checkpoint, and at the end of the run in `model-ema.safetensors`.
 #[derive(Debug)]
 pub struct Ema {
     decay: f64,
-    average: NamedTensors,
 }
 
 impl Ema {
@@ -17,7 +16,7 @@ impl Ema {
 
     /// The average starts as the initial weights, and keeps the share `decay` at each step.
     pub fn new(decay: f64) -> Self {
-        Self { decay, average: NamedTensors::new() }
+        Self { decay }
     }
 }
 
@@ -33,14 +32,15 @@ impl Hook for Ema {
                 self.decay
             )));
         }
-        if run.group().is_master() && self.average.is_empty() {
-            self.average = copy_of(run.weights())?;
+        if run.group().is_master() && run.average.is_none() {
+            run.average = Some(copy_of(run.weights())?);
         }
         Ok(())
     }
 
     fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
-        for (name, average) in &mut self.average {
+        for (name, average) in run.average.iter().flatten() {
+            let mut average = average.shallow_clone();
             let weight = run.weights()[name].f_detach()?;
             match weight.f_is_floating_point()? {
                 true => drop(average.f_lerp_(&weight, 1.0 - self.decay)?),
@@ -50,8 +50,9 @@ impl Hook for Ema {
         Ok(())
     }
 
-    fn on_save(&mut self, _: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
-        checkpoint.put_tensors(Self::TENSORS, copy_of(&self.average)?)
+    fn on_save(&mut self, run: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
+        let Some(average) = &run.average else { return Ok(()) };
+        checkpoint.put_tensors(Self::TENSORS, copy_of(average)?)
     }
 
     fn on_load(&mut self, run: &mut RunState, checkpoint: &Checkpoint) -> Result<()> {
@@ -62,13 +63,13 @@ impl Hook for Ema {
             .tensors(Self::TENSORS)
             .ok_or_else(|| Error::invalid("the checkpoint lacks the moving average"))?;
         // In the model's own memory order, which may decide how a kernel rounds.
-        self.average = copy_of(run.weights())?;
-        files::copy_tensors(&self.average, saved)
+        let average = copy_of(run.weights())?;
+        files::copy_tensors(run.average.insert(average), saved)
     }
 
     fn after_run(&mut self, run: &mut RunState) -> Result<()> {
-        match run.work_dir().filter(|_| run.group().is_master()) {
-            Some(folder) => files::save_tensors(&folder.join(EMA_WEIGHTS_FILE), &self.average),
+        match run.work_dir().zip(run.ema_weights()) {
+            Some((folder, average)) => files::save_tensors(&folder.join(EMA_WEIGHTS_FILE), average),
             None => Ok(()),
         }
     }

@@ -51,6 +51,7 @@ pub struct RunState {
     pub(super) validated: bool,
     pub(super) outputs: Outputs,
     pub(super) best: Option<Best>,
+    pub(crate) average: Option<NamedTensors>,
 }
 
 impl RunState {
@@ -84,6 +85,7 @@ impl RunState {
             validated: false,
             outputs: Outputs::default(),
             best: None,
+            average: None,
         }
     }
 
@@ -217,6 +219,11 @@ impl RunState {
     /// Every variable by name, shared with the model.
     pub fn weights(&self) -> &NamedTensors {
         &self.replica.weights
+    }
+
+    /// The moving average of the [`Ema`](crate::hooks::Ema) hook: on rank 0, once that has begun.
+    pub fn ema_weights(&self) -> Option<&NamedTensors> {
+        self.average.as_ref()
     }
 
     /// Ends training for good, on all ranks, after the current step. Validation and saving follow.

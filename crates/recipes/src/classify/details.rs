@@ -1,19 +1,16 @@
 //! What a validation says about each class and sample.
 
-use std::path::Path;
-
 use isotrain::metrics::Confusion;
 use isotrain::tch::Kind;
-use isotrain::{Error, Outputs, Result};
+use isotrain::{Outputs, Result};
 use serde::{Deserialize, Serialize};
 
-pub(crate) const DETAILS_FILE: &str = "validation.json";
-const MISTAKES: usize = 24;
+use crate::task::MISTAKES;
 
 /// A validation by class, and its worst mistakes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Details {
+pub struct ClassDetails {
     /// In the order of their numbers.
     pub classes: Vec<ClassScore>,
     /// The counts by true class and guessed class.
@@ -42,7 +39,7 @@ pub(crate) struct Mistake {
     pub score: f64,
 }
 
-impl Details {
+impl ClassDetails {
     pub(super) fn of(outputs: &Outputs, names: &[String]) -> Result<Self> {
         let confusion = Confusion::of(outputs)?;
         let score = |(class, (name, row)): (usize, (&String, &Vec<u32>))| ClassScore {
@@ -72,12 +69,5 @@ impl Details {
         mistakes.sort_by(|a, b| b.score.total_cmp(&a.score));
         mistakes.truncate(MISTAKES);
         Ok(Self { classes, confusion, mistakes })
-    }
-
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        isotrain::files::write_atomically(
-            &folder.join(DETAILS_FILE),
-            &serde_json::to_vec(self).map_err(Error::other)?,
-        )
     }
 }

@@ -1,13 +1,79 @@
-//! Image classification: the task that joins a recipe's model to its data.
+//! Image classification.
 
 mod details;
-mod evaluate;
-mod parts;
-mod predict;
-mod train;
 
-pub use details::{ClassScore, Details};
-pub(crate) use details::{DETAILS_FILE, Mistake};
-pub use evaluate::{Evaluation, evaluate};
-pub use predict::{Guess, Predictor};
-pub use train::{TrainOptions, Trained, train};
+pub(crate) use details::Mistake;
+pub use details::{ClassDetails, ClassScore};
+use isotrain::cross_shard::CrossShard;
+use isotrain::data::images::{ImageBatch, LabelKind, Source};
+use isotrain::data::{self, ImageTensors, class_tensors};
+use isotrain::metrics::{Metric, PrecisionRecall, TopK};
+use isotrain::tch::{Kind, Tensor, nn};
+use isotrain::{Classifier, DataParallel, Error, Outputs, Result};
+
+use crate::data::unset;
+use crate::models::BuiltIn;
+use crate::task::{Scored, Task, require_labels};
+use crate::{Data, Details, Guess, Prediction, Recipe, Run};
+
+pub(crate) struct Classification;
+
+impl Task for Classification {
+    type Model = Classifier<BuiltIn>;
+
+    fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>> {
+        require_labels(recipe, data, LabelKind::Classes)?;
+        let names = data.class_names()?;
+        if let [only] = &names[..] {
+            return Err(Error::Setting(format!(
+                "a classifier needs two classes or more, and the data has only `{only}`"
+            )));
+        }
+        match &recipe.loss.class_weights {
+            Some(weights) if weights.len() != names.len() => Err(Error::Setting(format!(
+                "`loss.class_weights` has {} values, but the data has {} classes",
+                weights.len(),
+                names.len()
+            ))),
+            _ => Ok(names),
+        }
+    }
+
+    fn tensors(batch: ImageBatch, classes: usize) -> data::Result<(Tensor, Tensor)> {
+        class_tensors(classes)(batch)
+    }
+
+    fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Self::Model> {
+        let Recipe { model, loss, .. } = &run.recipe;
+        let name = model.name.ok_or_else(|| unset("model.name"))?;
+        let module =
+            BuiltIn::synchronised(name, path, run.input, run.classes.len() as i64, across)?;
+        let classifier = Classifier::new(module).with_label_smoothing(loss.label_smoothing);
+        Ok(match &loss.class_weights {
+            Some(weights) => classifier.with_class_weights(weights),
+            None => classifier,
+        })
+    }
+
+    fn score(run: &Run, _: &dyn Source, outputs: &Outputs) -> Result<Scored> {
+        let mut values = Vec::new();
+        for &k in &run.recipe.val.top_k {
+            values.extend(TopK(k).compute(outputs)?);
+        }
+        values.extend(PrecisionRecall.compute(outputs)?);
+        Ok(Scored { values, details: Details::Classes(ClassDetails::of(outputs, &run.classes)?) })
+    }
+
+    fn predict(
+        run: &Run,
+        net: &DataParallel<Self::Model>,
+        image: &ImageTensors,
+    ) -> Result<Prediction> {
+        let scores = net.forward(&image.images)?.f_softmax(1, Kind::Double)?.f_squeeze_dim(0)?;
+        let scores = run.classes.iter().zip(Vec::<f64>::try_from(scores)?);
+        let mut guesses =
+            Vec::from_iter(scores.map(|(label, score)| Guess { label: label.clone(), score }));
+        guesses.sort_by(|a, b| b.score.total_cmp(&a.score));
+        Ok(Prediction::Classes(guesses))
+    }
+}

@@ -2,10 +2,14 @@
 
 use image::codecs::png::PngEncoder;
 use image::{ExtendedColorType, ImageEncoder};
-use isotrain::data::images::{Image, Window};
+use isotrain::data::images::{Affine, BoundingBox, Filter, Image, Window};
 use isotrain::{Error, Result};
 
 pub(super) const LINE_HEIGHT: usize = 16;
+pub(super) const INK: [u8; 3] = [20; 3];
+/// Okabe and Ito's colours, which stay apart for colour-blind eyes.
+const CLASS_COLOURS: [[u8; 3]; 6] =
+    [[230, 159, 0], [86, 180, 233], [0, 158, 115], [240, 228, 66], [213, 94, 0], [204, 121, 167]];
 
 pub(crate) fn encode_png(image: &Image) -> Result<Vec<u8>> {
     let colour =
@@ -48,7 +52,7 @@ pub(super) fn write(canvas: &mut Image, text: &str, [mut left, top]: [isize; 2],
 }
 
 /// Draws the inner edge of a window.
-pub(super) fn outline(canvas: &mut Image, window: Window, thickness: usize, colour: [u8; 3]) {
+fn outline(canvas: &mut Image, window: Window, thickness: usize, colour: [u8; 3]) {
     let Window { left, top, width, height } = window;
     let inset = |start: isize, length: usize| start + length.saturating_sub(thickness) as isize;
     for edge in [
@@ -62,10 +66,35 @@ pub(super) fn outline(canvas: &mut Image, window: Window, thickness: usize, colo
 }
 
 /// `picture` must fit.
-pub(super) fn paste(canvas: &mut Image, picture: &Image, [left, top]: [isize; 2]) {
+pub(crate) fn paste(canvas: &mut Image, picture: &Image, [left, top]: [isize; 2]) {
     let rows = picture.pixels().chunks(3 * picture.width());
     for (to, from) in canvas.rows_mut(Window { left, top, ..Window::of(picture.size()) }).zip(rows)
     {
         to.copy_from_slice(from);
     }
+}
+
+/// Enlarges without smoothing, so that single pixels show.
+pub(crate) fn zoomed(image: &Image, zoom: f64) -> Result<Image> {
+    let [width, height] = image.size().map(|side| ((side as f64 * zoom) as usize).max(1));
+    if zoom <= 1.0 {
+        return Ok(image.resize(width, height, Filter::Antialiased)?);
+    }
+    let (pixels, times) = (image.pixels().as_chunks::<3>().0, zoom as usize);
+    let pixel = |at: usize| pixels[at / width / times * image.width() + at % width / times];
+    Ok(Image::new(width, height, 3, (0..width * height).flat_map(pixel).collect())?)
+}
+
+/// Draws a box in its class's colour, with a tag, on a picture that is enlarged by `zoom`.
+pub(crate) fn mark(picture: &mut Image, found: &BoundingBox, tag: &str, zoom: f64) {
+    let edges = Affine::scale(zoom, zoom).edges(found.edges).map(|edge| edge.round() as isize);
+    let [left, top, right, bottom] = edges;
+    let window = Window { left, top, width: right.abs_diff(left), height: bottom.abs_diff(top) };
+    let colour = CLASS_COLOURS[found.class as usize % CLASS_COLOURS.len()];
+    outline(picture, window, if found.crowd { 1 } else { 2 }, colour);
+    let (width, height) = (text_width(tag) + 4, LINE_HEIGHT);
+    let left = left.min(picture.width().saturating_sub(width) as isize);
+    let top = (top - height as isize).max(0);
+    picture.fill(Window { left, top, width, height }, colour);
+    write(picture, tag, [left + 2, top], INK);
 }

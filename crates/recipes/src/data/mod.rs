@@ -1,14 +1,17 @@
 //! The images that a recipe names, and the data sets and loaders that it makes of them.
 
-mod canvas;
+pub(crate) mod canvas;
+mod generated;
 mod preview;
 mod speed;
 
 use std::sync::Arc;
 
 pub(crate) use canvas::encode_png;
+pub(crate) use generated::{Generated, SCHEME as GENERATED_SCHEME};
 use isotrain::data::images::{
-    self, Cache, CheckReport, DecodeOptions, ImageDataset, Normalize, Source, SourceOptions, Splits,
+    self, Cache, CheckReport, DecodeOptions, ImageDataset, LabelKind, Normalize, Source,
+    SourceOptions, Splits,
 };
 use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError};
 use isotrain::{Error, ProcessGroup, Result};
@@ -16,7 +19,7 @@ pub use preview::Preview;
 pub use speed::LoaderSpeed;
 
 use crate::recipe::{Column, SamplerName, Step, TransformSpec};
-use crate::{Recipe, Run};
+use crate::{Recipe, Run, TaskName};
 
 /// A recipe's images, indexed.
 pub struct Data {
@@ -45,7 +48,8 @@ impl Recipe {
         let (keys, mut options) = (&self.data, SourceOptions::default());
         options.format = keys.format;
         options.images = keys.images.clone();
-        options.labels = keys.labels;
+        let reads_text = self.task() == TaskName::TextRecognition;
+        options.labels = keys.labels.or(reads_text.then_some(LabelKind::Text));
         options.label_column = keys.label_column.as_ref().map(|column| match column {
             Column::Number(number) => number.to_string(),
             Column::Name(name) => name.clone(),
@@ -55,6 +59,9 @@ impl Recipe {
         options.val_share = keys.val_share;
         options.split_seed = keys.split_seed;
         options.allow_missing = keys.on_error == OnError::Skip;
+        if self.task() == TaskName::Generation {
+            (options.allow_unlabelled, options.val_share) = (true, 0.0);
+        }
         options
     }
 
@@ -89,9 +96,10 @@ impl Recipe {
             Normalize::new(&self.data.mean, &self.data.std, channels).map_err(|error| {
                 Error::Setting(format!("`data.mean` and `data.std` do not suit the data: {error}"))
             })?;
+        let takes_ragged = matches!(self.task(), TaskName::TextRecognition | TaskName::Detection);
         let plain = ImageDataset::new(source, normalize)
             .decoding(self.decoding())
-            .pad_batches(specs.iter().any(TransformSpec::wants_padded_batches));
+            .pad_batches(takes_ragged || specs.iter().any(TransformSpec::wants_padded_batches));
         specs.iter().try_fold(plain, |dataset, spec| {
             Ok(match spec.build(&self.data).map_err(Error::Setting)? {
                 Step::Sample(transform) => dataset.transform(transform),
@@ -122,13 +130,20 @@ impl Data {
     }
 
     fn open_with(recipe: &Recipe, options: &SourceOptions) -> Result<Self> {
-        let splits = Splits::open(recipe.data_root().ok_or_else(|| unset("data.root"))?, options)?;
+        let root = generated::locate(recipe.data_root().ok_or_else(|| unset("data.root"))?)?;
+        let mut options = options.clone();
+        options.val_root = options.val_root.as_deref().map(generated::locate).transpose()?;
+        let mut splits = Splits::open(&root, &options)?;
+        splits.val.take_if(|_| recipe.task() == TaskName::Generation);
         Ok(Self { splits, recipe: recipe.clone(), caches: [None, None] })
     }
 
     /// Logs what the user should know about the data.
     pub fn announce(&self) {
         let Self { splits, recipe, .. } = self;
+        if let Some(Ok(Some(set))) = recipe.data_root().map(Generated::named) {
+            tracing::info!("these images are generated, and are in {}", set.folder().display());
+        }
         splits.notices.iter().for_each(|notice| tracing::warn!("{notice}"));
         let scales = recipe.data.train_transforms.iter().map(TransformSpec::scales_by_shard).max();
         if let Some((scales, shards)) =

@@ -1,9 +1,9 @@
 //! A picture of one step's batch, drawn from the very values that the model would get.
 
-use isotrain::data::images::{Affine, BoundingBox, Filter, Image, ImageBatch, Target, Window};
+use isotrain::data::images::{BoundingBox, Image, ImageBatch, Target};
 use isotrain::{Error, Result, Shards};
 
-use super::canvas::{self, LINE_HEIGHT, encode_png};
+use super::canvas::{self, INK, LINE_HEIGHT, encode_png, zoomed};
 use super::{Data, loader};
 
 const MOST_TILES: usize = 64;
@@ -12,10 +12,6 @@ const TILE_SIDES: [usize; 2] = [168, 480];
 const SHEET_WIDTH: usize = 1900;
 const GAP: usize = 8;
 const PAPER: [u8; 3] = [255; 3];
-const INK: [u8; 3] = [20; 3];
-/// Okabe and Ito's colours, which stay apart for colour-blind eyes.
-const CLASS_COLOURS: [[u8; 3]; 6] =
-    [[230, 159, 0], [86, 180, 233], [0, 158, 115], [240, 228, 66], [213, 94, 0], [204, 121, 167]];
 
 /// What [`Data::preview`] drew.
 #[derive(Debug, Clone)]
@@ -110,30 +106,10 @@ fn mixed_classes(shares: &[f32], names: &[String]) -> Vec<String> {
     }
 }
 
-/// Enlarges without smoothing, so that single pixels show.
-fn zoomed(image: &Image, zoom: f64) -> Result<Image> {
-    let [width, height] = image.size().map(|side| ((side as f64 * zoom) as usize).max(1));
-    if zoom <= 1.0 {
-        return Ok(image.resize(width, height, Filter::Antialiased)?);
-    }
-    let (pixels, times) = (image.pixels().as_chunks::<3>().0, zoom as usize);
-    let pixel = |at: usize| pixels[at / width / times * image.width() + at % width / times];
-    Ok(Image::new(width, height, 3, (0..width * height).flat_map(pixel).collect())?)
-}
-
 fn mark(picture: &mut Image, found: &BoundingBox, names: &[String], zoom: f64) {
-    let edges = Affine::scale(zoom, zoom).edges(found.edges).map(|edge| edge.round() as isize);
-    let [left, top, right, bottom] = edges;
-    let window = Window { left, top, width: right.abs_diff(left), height: bottom.abs_diff(top) };
-    let colour = CLASS_COLOURS[found.class as usize % CLASS_COLOURS.len()];
-    canvas::outline(picture, window, if found.crowd { 1 } else { 2 }, colour);
     let name = names.get(found.class as usize).map_or("", String::as_str);
     let tag = if found.crowd { format!("{name} (crowd)") } else { name.into() };
-    let (width, height) = (canvas::text_width(&tag) + 4, LINE_HEIGHT);
-    let left = left.min(picture.width().saturating_sub(width) as isize);
-    let top = (top - height as isize).max(0);
-    picture.fill(Window { left, top, width, height }, colour);
-    canvas::write(picture, &tag, [left + 2, top], INK);
+    canvas::mark(picture, found, &tag, zoom);
 }
 
 fn arrange(tiles: &[Tile]) -> Result<Image> {

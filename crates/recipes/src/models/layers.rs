@@ -20,6 +20,25 @@ pub(super) fn linear(path: nn::Path, inputs: i64, outputs: i64) -> nn::Linear {
     )
 }
 
+pub(super) fn conv(
+    path: nn::Path,
+    [inputs, outputs]: [i64; 2],
+    kernel: i64,
+    stride: i64,
+    padding: i64,
+) -> nn::Conv2D {
+    let init = default_init(inputs * kernel * kernel);
+    let config =
+        nn::ConvConfig { stride, padding, ws_init: init, bs_init: init, ..Default::default() };
+    nn::conv2d(path, inputs, outputs, kernel, config)
+}
+
+/// The same values with each pixel's channels together, which later layers keep and are faster on.
+pub(super) fn channels_last(images: &Tensor) -> Tensor {
+    let by_pixel = images.permute([0, 2, 3, 1]);
+    by_pixel.flatten(0, -1).view(&by_pixel.size()[..]).permute([0, 3, 1, 2])
+}
+
 #[derive(Debug)]
 struct BatchNorm {
     inner: nn::BatchNorm,
@@ -49,5 +68,61 @@ impl ModuleT for BatchNorm {
             let _ = self.num_batches_tracked.shallow_clone().g_add_scalar_(1);
         }
         self.inner.forward_t(features, train)
+    }
+}
+
+/// A convolution that keeps the size, but for its stride, and batch norm.
+#[derive(Debug)]
+pub(super) struct ConvNorm {
+    conv: nn::Conv2D,
+    norm: Box<dyn ModuleT>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Conv<'a> {
+    pub outputs: i64,
+    pub kernel: i64,
+    pub stride: i64,
+    /// For the batch norm that follows.
+    pub across: Option<&'a CrossShard>,
+}
+
+impl ConvNorm {
+    /// Of 3 × 3, under `path` as `conv` and `bn`.
+    pub fn three_by_three(
+        path: nn::Path,
+        [inputs, outputs]: [i64; 2],
+        stride: i64,
+        across: Option<&CrossShard>,
+    ) -> Self {
+        Self::new(&path / "conv", &path / "bn", inputs, Conv { outputs, kernel: 3, stride, across })
+    }
+
+    pub fn new(
+        conv_path: nn::Path,
+        norm_path: nn::Path,
+        inputs: i64,
+        Conv { outputs, kernel, stride, across }: Conv,
+    ) -> Self {
+        // He's initialisation, by fan-out.
+        let ws_init =
+            Init::Randn { mean: 0.0, stdev: (2.0 / (outputs * kernel * kernel) as f64).sqrt() };
+        let config = nn::ConvConfig {
+            stride,
+            padding: kernel / 2,
+            bias: false,
+            ws_init,
+            ..Default::default()
+        };
+        Self {
+            conv: nn::conv2d(conv_path, inputs, outputs, kernel, config),
+            norm: batch_norm(norm_path, outputs, across),
+        }
+    }
+}
+
+impl ModuleT for ConvNorm {
+    fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
+        self.norm.forward_t(&features.apply(&self.conv), train)
     }
 }

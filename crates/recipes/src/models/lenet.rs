@@ -2,7 +2,7 @@ use isotrain::tch::Tensor;
 use isotrain::tch::nn::{self, Module};
 use isotrain::{Error, Result};
 
-use super::layers::{default_init, linear};
+use super::layers::{conv, linear};
 
 /// LeNet-5 with ReLU and max pooling: `conv1`, `conv2`, `fc1`, `fc2` and `fc3`.
 #[derive(Debug)]
@@ -22,16 +22,10 @@ impl LeNet {
                 "LeNet needs images of at least 12 × 12, not {width} × {height}\nhint: raise data.size"
             )));
         }
-        let conv = |name: &str, inputs: i64, outputs: i64, padding: i64| {
-            let init = default_init(inputs * 5 * 5);
-            let config =
-                nn::ConvConfig { padding, ws_init: init, bs_init: init, ..Default::default() };
-            nn::conv2d(path / name, inputs, outputs, 5, config)
-        };
         let pooled = |side: i64| (side / 2 - 4) / 2;
         Ok(Self {
-            conv1: conv("conv1", channels, 6, 2),
-            conv2: conv("conv2", 6, 16, 0),
+            conv1: conv(path / "conv1", [channels, 6], 5, 1, 2),
+            conv2: conv(path / "conv2", [6, 16], 5, 1, 0),
             fc1: linear(path / "fc1", 16 * pooled(height) * pooled(width), 120),
             fc2: linear(path / "fc2", 120, 84),
             fc3: linear(path / "fc3", 84, classes),

@@ -1,10 +1,16 @@
 //! The built-in models, as plain tch modules with PyTorch's names and initialisation.
 
+mod centernet;
+mod crnn;
+mod gan;
 mod layers;
 mod lenet;
 mod resnet;
 mod vit;
 
+pub use centernet::CenterNet;
+pub use crnn::Crnn;
+pub use gan::{Discriminator, Generator};
 use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, ModuleT};
 pub use lenet::LeNet;
@@ -13,7 +19,7 @@ pub use vit::ViT;
 
 use crate::ModelName;
 
-/// Any of the built-in models.
+/// Any of the built-in classifiers.
 #[derive(Debug)]
 pub struct BuiltIn(Box<dyn ModuleT>);
 
@@ -45,6 +51,9 @@ impl BuiltIn {
             ModelName::ViTTiny => Box::new(ViT::new(path, 3, image, classes)?),
             ModelName::ViTSmall => Box::new(ViT::new(path, 6, image, classes)?),
             ModelName::ViTBase => Box::new(ViT::new(path, 12, image, classes)?),
+            other => {
+                return Err(isotrain::Error::Setting(format!("`{other}` is not a classifier")));
+            }
         }))
     }
 }

@@ -1,8 +1,8 @@
 use isotrain::cross_shard::CrossShard;
 use isotrain::tch::Tensor;
-use isotrain::tch::nn::{self, Init, ModuleT};
+use isotrain::tch::nn::{self, ModuleT};
 
-use super::layers::{batch_norm, linear};
+use super::layers::{Conv, ConvNorm, linear};
 
 /// The ResNets that are built in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,21 +26,6 @@ pub struct ResNet {
 struct Block {
     branch: Vec<ConvNorm>,
     downsample: Option<ConvNorm>,
-}
-
-#[derive(Debug)]
-struct ConvNorm {
-    conv: nn::Conv2D,
-    norm: Box<dyn ModuleT>,
-}
-
-#[derive(Clone, Copy)]
-struct Conv<'a> {
-    outputs: i64,
-    kernel: i64,
-    stride: i64,
-    /// For the batch norm that follows.
-    across: Option<&'a CrossShard>,
 }
 
 impl ResNet {
@@ -119,35 +104,5 @@ impl ModuleT for Block {
         }
         output += input.apply_opt_t(&self.downsample, train);
         output.relu_()
-    }
-}
-
-impl ConvNorm {
-    fn new(
-        conv_path: nn::Path,
-        norm_path: nn::Path,
-        inputs: i64,
-        Conv { outputs, kernel, stride, across }: Conv,
-    ) -> Self {
-        // He's initialisation, by fan-out.
-        let ws_init =
-            Init::Randn { mean: 0.0, stdev: (2.0 / (outputs * kernel * kernel) as f64).sqrt() };
-        let config = nn::ConvConfig {
-            stride,
-            padding: kernel / 2,
-            bias: false,
-            ws_init,
-            ..Default::default()
-        };
-        Self {
-            conv: nn::conv2d(conv_path, inputs, outputs, kernel, config),
-            norm: batch_norm(norm_path, outputs, across),
-        }
-    }
-}
-
-impl ModuleT for ConvNorm {
-    fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
-        self.norm.forward_t(&features.apply(&self.conv), train)
     }
 }

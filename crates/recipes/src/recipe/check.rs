@@ -7,7 +7,8 @@ use isotrain::data::images::Split;
 use isotrain::{Curve, Schedule};
 
 use super::error::KeyProblem;
-use super::{ModelName, OptimizerName, Recipe, SamplerName, Step, TransformSpec};
+use super::{ModelName, OptimizerName, Recipe, SamplerName, Step, TaskName, TransformSpec};
+use crate::data::Generated;
 
 type Checked = Result<(), KeyProblem>;
 
@@ -45,6 +46,8 @@ impl Recipe {
             "model.sync_batch_norm",
             "needs a model with batch norm",
         )?;
+        self.check_keys_apply()?;
+        self.check_gan()?;
         self.check_data()?;
         self.check_training()?;
         self.check_optimizer()?;
@@ -55,14 +58,48 @@ impl Recipe {
         set("data.root", self.data.root.is_some(), "FOLDER")?;
         for (key, path) in self.data_paths() {
             if let Some(path) = path {
+                let generated = Generated::named(path)
+                    .map_err(|problem| KeyProblem::new(key, format!("`{key}`: {problem}")))?;
                 require(
-                    path.exists(),
+                    generated.is_some() || path.exists(),
                     key,
                     format!("is {}, which does not exist", path.display()),
                 )?;
             }
         }
         Ok(())
+    }
+
+    /// A key that the task would ignore is surely a mistake.
+    fn check_keys_apply(&self) -> Checked {
+        let task = self.task();
+        let (values, defaults) = (self.values(), Self::default().values());
+        values.iter().try_for_each(|(key, value)| {
+            let is_ignored = task.ignored_keys().iter().any(|start| key.starts_with(start));
+            require(
+                !is_ignored || defaults[key] == *value,
+                key,
+                format!("does not apply to {task}"),
+            )
+        })
+    }
+
+    fn check_gan(&self) -> Checked {
+        let Self { gan, data, train, .. } = self;
+        if self.task() != TaskName::Generation {
+            return Ok(());
+        }
+        within("gan.latent_size", gan.latent_size, 1..=4096)?;
+        not_negative("gan.r1_gamma", gan.r1_gamma)?;
+        within("gan.r1_every", gan.r1_every, 1..=1000)?;
+        within("gan.group_size", gan.group_size, 1..=65_536)?;
+        within("gan.sync_groups", gan.sync_groups, 0..=1 << 24)?;
+        for (key, values) in [("data.mean", &data.mean), ("data.std", &data.std)] {
+            let rule = "must be [0.5] for a GAN, whose pixels go from -1 to 1";
+            require(values.iter().all(|&value| value == 0.5), key, rule)?;
+        }
+        let rule = "must be at least `train.shards` for a GAN";
+        require(train.shards <= Some(train.batch_size), "train.batch_size", rule)
     }
 
     fn check_counts(&self) -> Checked {
@@ -136,6 +173,9 @@ impl Recipe {
                     Step::Mix(_) if key == "data.val_transforms" => {
                         return Err(wrong("mixup and cutmix are for training"));
                     }
+                    Step::Mix(_) if self.task() == TaskName::TextRecognition => {
+                        return Err(wrong("mixup and cutmix need classes or boxes, not text"));
+                    }
                     Step::Mix(_) => after_mix = true,
                     Step::Sample(_) if after_mix => {
                         return Err(wrong("mixup and cutmix must come last"));
@@ -166,11 +206,11 @@ impl Recipe {
             .flatten()
             .try_for_each(|&weight| not_negative("loss.class_weights", weight))?;
         not_negative("val.min_delta", val.min_delta)?;
-        self.check_metric("val.metric", &val.metric)
+        self.check_metric("val.metric", self.metric())
     }
 
     fn check_metric(&self, key: &str, metric: &str) -> Checked {
-        let mut known = ["accuracy", "loss", "precision", "recall"].map(String::from).to_vec();
+        let mut known = Vec::from_iter(self.task().metrics().iter().map(|name| name.to_string()));
         known.extend(self.val.top_k.iter().map(|k| format!("top{k}")));
         require(
             known.iter().any(|name| name == metric),

@@ -8,7 +8,7 @@ use isotrain::data::images::{Cache, Format, LabelKind, SourceOptions, Split};
 use isotrain::{Curve, NonFinite, Precision, Warmup};
 use serde::{Deserialize, Serialize};
 
-use super::TransformSpec;
+use super::{ModelName, TransformSpec};
 
 /// Declares a section, with each key's default beside it.
 macro_rules! section {
@@ -90,6 +90,14 @@ section!(LossKeys, "a [loss] section", {
     class_weights: Option<Vec<f64>> = None,
 });
 
+section!(GanKeys, "a [gan] section", {
+    latent_size: usize = 64,
+    r1_gamma: f64 = 1.0,
+    r1_every: u64 = 4,
+    group_size: usize = 4,
+    sync_groups: usize = 0,
+});
+
 section!(OptimizerKeys, "an [optimizer] section", {
     name: OptimizerName = OptimizerName::Sgd,
     lr: f64 = 0.01,
@@ -121,7 +129,7 @@ section!(ValKeys, "a [val] section", {
     every_epochs: Option<u64> = None,
     every_steps: Option<u64> = None,
     top_k: Vec<usize> = Vec::new(),
-    metric: String = "accuracy".into(),
+    metric: Option<String> = None,
     patience: Option<u64> = None,
     min_delta: f64 = 0.0,
 });
@@ -172,34 +180,6 @@ pub(crate) enum SamplerName {
     InOrder,
     Group,
     Balanced,
-}
-
-/// The built-in models.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum ModelName {
-    LeNet,
-    ResNet18,
-    ResNet34,
-    ResNet50,
-    #[serde(rename = "vit_tiny_patch16_224")]
-    ViTTiny,
-    #[serde(rename = "vit_small_patch16_224")]
-    ViTSmall,
-    #[serde(rename = "vit_base_patch16_224")]
-    ViTBase,
-}
-
-impl ModelName {
-    pub(crate) fn takes_any_size(self) -> bool {
-        self.has_batch_norm()
-    }
-
-    pub(crate) fn has_batch_norm(self) -> bool {
-        matches!(self, Self::ResNet18 | Self::ResNet34 | Self::ResNet50)
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -131,7 +131,8 @@ pub(super) fn read_text(path: &Path) -> io::Result<String> {
 
 /// Makes a path absolute, so that the resolved recipe works from any folder.
 pub(super) fn anchor(path: &str, base: &Path) -> String {
-    if path.is_empty() || path.starts_with(crate::weights::HUB_SCHEME) {
+    let schemes = [crate::weights::HUB_SCHEME, crate::data::GENERATED_SCHEME];
+    if path.is_empty() || schemes.iter().any(|scheme| path.starts_with(scheme)) {
         return path.into();
     }
     // The shell leaves `--set data.root=~/photos` as it is.

@@ -61,8 +61,10 @@ impl Recipe {
             let mut recipe: Self = serde_path_to_error::deserialize(table.clone())
                 .map_err(|error| suggest::explain(&error))?;
             check(&recipe)?;
-            // The default, which is no change when it is spelled out.
+            // Defaults, which are no change when they are spelled out.
             recipe.val.every_epochs.take_if(|epochs| *epochs == 1);
+            let usual = recipe.task().metrics()[0];
+            recipe.val.metric.take_if(|metric| metric == usual);
             Ok(recipe)
         };
         build().map_err(|KeyProblem { key, problem }| {

@@ -5,6 +5,7 @@ mod error;
 mod keys;
 mod layers;
 mod load;
+mod names;
 mod suggest;
 mod transforms;
 
@@ -12,12 +13,12 @@ use std::path::Path;
 
 pub use error::RecipeError;
 use indexmap::IndexMap;
-pub use keys::ModelName;
 use keys::{
-    CheckpointKeys, LoadKeys, LogKeys, LossKeys, ModelKeys, OptimizerKeys, ScheduleKeys, TrainKeys,
-    ValKeys,
+    CheckpointKeys, GanKeys, LoadKeys, LogKeys, LossKeys, ModelKeys, OptimizerKeys, ScheduleKeys,
+    TrainKeys, ValKeys,
 };
 pub(crate) use keys::{Column, DataKeys, OptimizerName, SamplerName, TimeUnit};
+pub use names::{ModelName, TaskName};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub(crate) use transforms::{Fitting, Step, TransformSpec};
@@ -32,6 +33,7 @@ pub struct Recipe {
     pub(crate) data: DataKeys,
     pub(crate) train: TrainKeys,
     pub(crate) loss: LossKeys,
+    pub(crate) gan: GanKeys,
     pub(crate) optimizer: OptimizerKeys,
     pub(crate) schedule: ScheduleKeys,
     pub(crate) val: ValKeys,
@@ -65,17 +67,32 @@ impl Recipe {
     /// Settles the number of ranks, and with it `train.shards` if the recipe leaves that open.
     ///
     /// Unless `requested`, it is `cores` over `train.threads`, and at most the number of shards.
-    /// Synchronised batch norm needs exactly that number.
+    /// Layers that talk across shards need exactly that number.
     pub fn settle_ranks(
         &mut self,
         requested: Option<usize>,
         cores: usize,
     ) -> isotrain::comm::Result<usize> {
+        let crosses_shards = self.crosses_shards();
         let TrainKeys { shards, threads, batch_size, .. } = &mut self.train;
         let most = shards.unwrap_or(*batch_size / 2).min(isotrain::comm::MAX_RANKS);
-        let requested = requested.or(shards.filter(|_| self.model.sync_batch_norm));
+        let requested = requested.or(shards.filter(|_| crosses_shards));
         let ranks = requested.unwrap_or((cores / (*threads).max(1)).min(most).max(1));
         isotrain::Shards::new(*shards.get_or_insert(ranks), 0, ranks).map(|_| ranks)
+    }
+
+    pub(crate) fn crosses_shards(&self) -> bool {
+        self.model.sync_batch_norm || self.gan.sync_groups > 0
+    }
+
+    /// What the model is trained for. Without a model, it is classification.
+    pub fn task(&self) -> TaskName {
+        self.model.name.map_or(TaskName::Classification, ModelName::task)
+    }
+
+    /// `val.metric`, or the task's own.
+    pub(crate) fn metric(&self) -> &str {
+        self.val.metric.as_deref().unwrap_or(self.task().metrics()[0])
     }
 
     /// `train.shards`, unless it is still open.

@@ -229,7 +229,12 @@ impl TransformSpec {
                 step(Stretch(sides("size", size)?, filter(antialias)))
             }
             Self::KeepRatioResize(KeepRatioKeys { ref scales, per_sample, antialias }) => {
-                require(!scales.is_empty(), "`scales` needs an entry, as in [[1333, 800]]")?;
+                let scales = match &scales[..] {
+                    [] => &[[size
+                        .map_err(|_| "this needs `data.size`, or `scales` as in [[1333, 800]]")?;
+                        2]],
+                    scales => scales,
+                };
                 let scales =
                     scales.iter().map(|scale| sides("scales", *scale)).collect::<Checked<_>>()?;
                 step(KeepRatioResize { scales, per_sample, filter: filter(antialias) })

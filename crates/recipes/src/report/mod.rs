@@ -12,8 +12,9 @@ use isotrain::{Error, LOG_FILE, Result};
 use logs::Log;
 use serde_json::{Value, json};
 
-use crate::classify::{DETAILS_FILE, Mistake};
+use crate::classify::Mistake;
 use crate::data::encode_png;
+use crate::task::DETAILS_FILE;
 use crate::{Data, Details, Run};
 
 const THUMBNAIL: usize = 160;
@@ -46,19 +47,23 @@ fn describe(source: &Path) -> Result<Value> {
         );
     }
     let mut described = json!({"name": source.to_string_lossy().trim_end_matches('/'), "log": log});
+    if let Some(recipe) = Run::recipe_in(source) {
+        described["settings"] = json!(recipe.values());
+        described["task"] = json!(recipe.task().to_string());
+    }
     if source.join(DETAILS_FILE).is_file() {
         let details: Details = read_json(&source.join(DETAILS_FILE))?;
-        let run = Run::open(source, &[])?;
-        described["settings"] = json!(run.recipe.values());
-        described["images"] = thumbnails(&run, &details.mistakes)
-            .inspect_err(|error| {
-                tracing::warn!(
-                    "{}: the mistakes are shown without pictures: {error}",
-                    source.display()
-                )
-            })
-            .unwrap_or_default()
-            .into();
+        if let Details::Classes(details) = &details {
+            described["images"] = thumbnails(&Run::open(source, &[])?, &details.mistakes)
+                .inspect_err(|error| {
+                    tracing::warn!(
+                        "{}: the mistakes are shown without pictures: {error}",
+                        source.display()
+                    )
+                })
+                .unwrap_or_default()
+                .into();
+        }
         described["details"] = json!(details);
     }
     Ok(described)

@@ -120,19 +120,20 @@ const rankSeconds = (run, rank) => TIME_PARTS.map(([key]) => run.log.seconds[key
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 
 function overview() {
+  const score = runs.every((run) => run.task === "detection") ? "map" : "accuracy";
   const row = (run) => {
-    const accuracy = curves(run, "accuracy").val?.map((point) => point[1]);
+    const scores = curves(run, score).val?.map((point) => point[1]);
     const seconds = sum(rankSeconds(run, 0));
     return [
       [dot(run.colour), run.name],
       number(run.log.steps),
       seconds ? duration(seconds) : "–",
       number(curves(run, "loss").train?.at(-1)[1]),
-      number(accuracy?.at(-1)),
-      number(accuracy && Math.max(...accuracy)),
+      number(scores?.at(-1)),
+      number(scores && Math.max(...scores)),
     ];
   };
-  return card(null, table(["Run", "Steps", "Training time", "Last training loss", "Last accuracy", "Best accuracy"], runs.map(row)));
+  return card(null, table(["Run", "Steps", "Training time", "Last training loss", `Last ${score}`, `Best ${score}`], runs.map(row)));
 }
 
 function plain(value) {
@@ -193,6 +194,19 @@ function gallery({ details: { classes, mistakes }, images }) {
   return card("Worst mistakes", note(text), make("div", { class: "gallery" }, mistakes.map(figure)));
 }
 
+function details(run) {
+  const { classes, mistakes } = run.details;
+  if (run.task === "detection") {
+    const rows = classes.filter(({ count }) => count).map(({ name, count, ap, ap50 }) => [name, String(count), percent(ap), percent(ap50)]);
+    return card("Average precision", table(["Class", "Boxes", "AP", "AP50"], rows));
+  }
+  if (run.task === "text recognition") {
+    const rows = mistakes.map(({ label, read, path }) => [label, read, path]);
+    return card("Worst mistakes", rows.length ? table(["Text", "Read as", "Image"], rows) : note("There were none."));
+  }
+  return [(classes.length > LARGEST_MATRIX ? confusedPairs : confusionMatrix)(run.details), gallery(run)];
+}
+
 const names = new Set(["loss", "accuracy", ...runs.flatMap((run) => Object.keys(run.log.curves))]);
 const timed = runs.filter((run) => run.log.seconds.compute && sum(rankSeconds(run, 0)) > 0);
 const sections = [
@@ -208,7 +222,7 @@ const sections = [
   ],
   runs.filter((run) => run.details).map((run) => [
     make("h2", {}, dot(run.colour), `${run.name}: the last validation`),
-    make("div", { class: "stack" }, (run.details.classes.length > LARGEST_MATRIX ? confusedPairs : confusionMatrix)(run.details), gallery(run)),
+    make("div", { class: "stack" }, details(run)),
   ]),
 ];
 document.querySelector("main").append(make("div", {}, sections));

@@ -8,7 +8,7 @@ use isotrain::{Error, Result, WEIGHTS_FILE};
 use serde_json::{Value, json};
 
 use crate::recipe::Fitting;
-use crate::{ModelName, Run, Weights};
+use crate::{ModelName, Run, TaskName, Weights};
 
 const TIMM_CONFIG: &str = "config.json";
 
@@ -51,13 +51,15 @@ pub fn export(
     let tensors = run.weights(weights)?;
     let name = run.recipe.model.name.ok_or_else(|| crate::data::unset("model.name"))?;
     if format == ExportFormat::Mmcv {
-        let meta = json!({
+        let mut meta = json!({
             "CLASSES": run.classes,
             "dataset_meta": {"classes": run.classes},
             "architecture": name,
-            "preprocessing": preprocessing(run),
             "recipe": run.recipe.to_toml().map_err(Error::other)?,
         });
+        if name.task() == TaskName::Classification {
+            meta["preprocessing"] = preprocessing(run);
+        }
         return save_pth(out, &tensors, &meta);
     }
     let config =
@@ -97,8 +99,8 @@ fn timm_config(run: &Run, name: ModelName) -> Result<Value> {
     let [channels, height, width] = run.input;
     let mut arguments = json!({"in_chans": channels});
     let (first_conv, classifier) = match name {
-        ModelName::LeNet => {
-            return Err(Error::Setting("timm has no LeNet\nhint: use --format mmcv".into()));
+        _ if name == ModelName::LeNet || name.task() != TaskName::Classification => {
+            return Err(Error::Setting(format!("timm has no `{name}`\nhint: use --format mmcv")));
         }
         _ if name.takes_any_size() => ("conv1", "fc"),
         _ => {

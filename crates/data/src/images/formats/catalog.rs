@@ -1,7 +1,9 @@
 //! The index that every format is read into.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::labels::Labels;
@@ -34,11 +36,19 @@ pub(super) struct Catalog {
     pub labels: Labels,
     /// Annotated widths and heights, with zeros where there is none. It may be empty.
     pub sizes: Vec<[u32; 2]>,
+    pub ids: CocoIds,
+}
+
+/// What a COCO file calls its images, and its classes by name. Other formats have none.
+#[derive(Default)]
+pub(super) struct CocoIds {
+    pub images: Vec<Value>,
+    pub categories: HashMap<String, Value>,
 }
 
 impl Catalog {
     pub fn new(store: impl Store + 'static, labels: Labels) -> Self {
-        Self { store: Box::new(store), labels, sizes: Vec::new() }
+        Self { store: Box::new(store), labels, sizes: Vec::new(), ids: CocoIds::default() }
     }
 
     pub fn renumber(&mut self, classes: &[String]) -> Result<()> {
@@ -89,6 +99,14 @@ impl Source for Catalog {
     fn size(&self, index: usize) -> Option<[usize; 2]> {
         let size = self.sizes.get(index).filter(|size| !size.contains(&0))?;
         Some(size.map(|side| side as usize))
+    }
+
+    fn image_id(&self, index: usize) -> Option<Value> {
+        self.ids.images.get(index).cloned()
+    }
+
+    fn category_id(&self, name: &str) -> Option<Value> {
+        self.ids.categories.get(name).cloned()
     }
 
     fn channels(&self) -> usize {

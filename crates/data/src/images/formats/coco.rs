@@ -1,6 +1,6 @@
 //! COCO's detection JSON.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
 use super::Reading;
-use super::catalog::Catalog;
+use super::catalog::{Catalog, CocoIds};
 use super::json::{self, Each, scalar_text};
 use super::labels::{Labels, composed};
 use super::locate::Listed;
@@ -81,7 +81,9 @@ struct Contents<'a> {
     category_ids: Ids,
     /// For each id, the image's place in the file.
     places: Vec<Option<u32>>,
-    categories: HashMap<u32, String>,
+    /// Each one's name, and its id as it is spelled.
+    categories: HashMap<u32, (String, Value)>,
+    spelled: CocoIds,
     boxes: Vec<(u32, BoundingBox)>,
 }
 
@@ -94,6 +96,7 @@ impl Contents<'_> {
         }
         let side = |side: Option<Value>| side.map_or(Ok(0), |side| number(&side).map(|n| n as u32));
         self.sizes.push([side(image.width)?, side(image.height)?]);
+        self.spelled.images.push(image.id);
         self.listed.push(image.file_name.trim(), None)
     }
 
@@ -116,8 +119,9 @@ impl Contents<'_> {
     fn add_category(&mut self, category: Category) -> Checked<()> {
         let name = scalar_text(&category.name).ok_or("a category's name must be a string")?;
         let name = composed(name.trim());
-        match self.categories.insert(self.category_ids.number(&category.id)?, name.clone()) {
-            Some(other) if other != name => {
+        let number = self.category_ids.number(&category.id)?;
+        match self.categories.insert(number, (name.clone(), category.id.clone())) {
+            Some((other, _)) if other != name => {
                 Err(format!("`{other}` and `{name}` both have the id {}", category.id))
             }
             _ => Ok(()),
@@ -129,8 +133,14 @@ impl Contents<'_> {
         let mut categories: Vec<_> = self.categories.iter().collect();
         categories.sort_by_key(|(id, _)| &self.category_ids.0[**id as usize]);
         let (mut names, mut classes) = (IndexSet::new(), HashMap::new());
-        for (id, name) in categories {
-            classes.insert(*id, names.insert_full(name.clone()).0 as u32);
+        let used: HashSet<_> = self.boxes.iter().map(|(_, found)| found.class).collect();
+        for (id, (name, spelled)) in categories {
+            let (class, is_new) = names.insert_full(name.clone());
+            classes.insert(*id, class as u32);
+            // Roboflow repeats a class's name in a parent category without boxes.
+            if is_new || used.contains(id) {
+                self.spelled.categories.insert(name.clone(), spelled.clone());
+            }
         }
         let mut boxes = std::mem::take(&mut self.boxes);
         let mut overrunning = 0;
@@ -202,10 +212,15 @@ fn read_one(file: &Path, reading: &mut Reading) -> Result<Catalog> {
         category_ids: Ids::default(),
         places: Vec::new(),
         categories: HashMap::new(),
+        spelled: CocoIds::default(),
         boxes: Vec::new(),
     };
     json::visit(file, true, &mut contents)?;
     let (labels, notices) = contents.labels().map_err(|problem| Error::file(file, problem))?;
     reading.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", file.display())));
-    Ok(Catalog { sizes: contents.sizes, ..Catalog::new(contents.listed.locate(reading)?, labels) })
+    Ok(Catalog {
+        sizes: contents.sizes,
+        ids: contents.spelled,
+        ..Catalog::new(contents.listed.locate(reading)?, labels)
+    })
 }

@@ -76,7 +76,8 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         }
     }
     match named {
-        None | Some(Format::Folders) if !survey.folders.is_empty() => {}
+        None | Some(Format::Folders)
+            if !survey.folders.is_empty() || reading.options.allow_unlabelled => {}
         Some(named) => return Err(Error::file(root, format!("this folder has no `{named}` data"))),
         None => {
             return Err(Error::file(

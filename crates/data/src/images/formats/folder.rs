@@ -79,13 +79,16 @@ pub(super) fn splits(root: &Path, notices: &mut Vec<String>) -> Result<[Vec<Path
 
 pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<Catalog> {
     let mut folders = folders_in(root)?;
+    let mut loose = walk::entries(root, |name, is_folder| !is_folder && has_image_ending(name))?;
+    if reading.options.allow_unlabelled && !loose.is_empty() {
+        (folders, loose) = (vec![root.into()], Vec::new());
+    }
     if folders.is_empty() {
         return Err(Error::file(root, "this folder needs a sub-folder of images for each class"));
     }
     folders.sort_by_cached_key(|folder| super::labels::composed(&name(folder)));
     let mut files = Files { root: root.into(), names: Strings::default(), lengths: 0 };
     let mut labels = Labels::new(LabelKind::Classes);
-    let loose = walk::entries(root, |name, is_folder| !is_folder && has_image_ending(name))?;
     let (mut passed_over, mut example) = (loose.len(), loose.into_iter().next());
     for folder in &folders {
         let (class, before) = (labels.declare(&name(folder)), labels.len());

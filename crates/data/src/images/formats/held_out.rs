@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::catalog::{Catalog, no_such_image};
@@ -71,6 +72,14 @@ impl Source for Subset {
 
     fn size(&self, index: usize) -> Option<[usize; 2]> {
         self.whole.size(self.in_whole(index)?)
+    }
+
+    fn image_id(&self, index: usize) -> Option<Value> {
+        self.whole.image_id(self.in_whole(index)?)
+    }
+
+    fn category_id(&self, name: &str) -> Option<Value> {
+        self.whole.category_id(name)
     }
 
     fn channels(&self) -> usize {

@@ -107,6 +107,8 @@ pub struct SourceOptions {
     pub split_seed: u64,
     /// Whether a listed file that does not exist is left for the loader, and is no error at once.
     pub allow_missing: bool,
+    /// Whether a folder of images without class folders will do. They then form one class.
+    pub allow_unlabelled: bool,
 }
 
 impl Default for SourceOptions {
@@ -122,6 +124,7 @@ impl Default for SourceOptions {
             val_share: 0.1,
             split_seed: 0,
             allow_missing: false,
+            allow_unlabelled: false,
         }
     }
 }

@@ -9,9 +9,7 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::{Error, Result};
-
-const FOLDER_VARIABLE: &str = "ISOTRAIN_CACHE_DIR";
+use crate::{CACHE_FOLDER_VARIABLE, Error, Result, cache_folder};
 
 pub(super) struct Unpacked {
     pub path: PathBuf,
@@ -20,14 +18,6 @@ pub(super) struct Unpacked {
 
 /// Takes the images, one after another.
 pub(super) type Put<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
-
-fn folder() -> PathBuf {
-    let variable = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let users =
-        || variable("XDG_CACHE_HOME").or(std::env::home_dir().map(|home| home.join(".cache")));
-    let folder = variable(FOLDER_VARIABLE).or_else(|| Some(users()?.join("isotrain")));
-    folder.unwrap_or(".isotrain-cache".into()).join("unpacked")
-}
 
 fn read_ends(path: &Path, count: usize) -> Option<Vec<u64>> {
     let file = File::open(path).ok()?;
@@ -50,13 +40,14 @@ pub(super) fn open(
         Ok((source.canonicalize()?, found.len(), found.mtime(), found.mtime_nsec()))
     };
     let stamp = stamp().map_err(|error| Error::file(source, error))?;
-    let folder = folder();
+    let folder = cache_folder().join("unpacked");
     let path = folder.join(format!("{:032x}.images", xxh3_128(format!("{stamp:?}").as_bytes())));
     if let Some(ends) = read_ends(&path, count) {
         return Ok(Unpacked { path, ends });
     }
     let failed = |error: io::Error| {
-        let (source, hint) = (source.display(), format!("set {FOLDER_VARIABLE} to another folder"));
+        let (source, hint) =
+            (source.display(), format!("set {CACHE_FOLDER_VARIABLE} to another folder"));
         Error::file(&folder, format!("cannot unpack {source} here: {error}\nhint: {hint}"))
     };
     fs::create_dir_all(&folder).map_err(failed)?;

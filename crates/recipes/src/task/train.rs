@@ -1,20 +1,22 @@
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use isotrain::checkpoint::Best;
+use isotrain::data::images::Source;
 use isotrain::hooks::{EarlyStopping, Ema, Scheduler};
 use isotrain::metrics::Goal;
 use isotrain::{
-    Adam, Curve, Error, Hook, Length, ParamGroups, ProcessGroup, Result, RunState, Runner,
-    Schedule, Sgd, Stage, Summary, Update,
+    Adam, Curve, Error, Hook, Length, Outputs, ParamGroups, Phase, ProcessGroup, Result, RunState,
+    Runner, Schedule, Sgd, Stage, Summary, Update,
 };
 
-use super::Details;
-use super::parts::{class_names, images, input_shape, metrics, val_loader};
+use super::parts::{batches, input_shape, val_loader};
+use super::{Scored, Task, with_task};
 use crate::data::unset;
 use crate::recipe::{OptimizerName, TimeUnit};
 use crate::weights::StartingWeights;
-use crate::{Data, Recipe, Run};
+use crate::{Data, Recipe, Run, TaskName};
 
 /// How a run is started, apart from its recipe.
 #[derive(Debug, Clone, Copy, Default)]
@@ -45,9 +47,18 @@ pub fn train(
     out: &Path,
     options: TrainOptions,
 ) -> Result<Trained> {
+    with_task!(recipe, train_as(recipe, group, out, options))
+}
+
+fn train_as<T: Task>(
+    recipe: &Recipe,
+    group: &ProcessGroup,
+    out: &Path,
+    options: TrainOptions,
+) -> Result<Trained> {
     let Recipe { train: keys, val: val_keys, checkpoint, .. } = recipe;
     let mut data = Data::open(recipe)?;
-    let classes = class_names(recipe, &data)?;
+    let classes = T::class_names(recipe, &data)?;
     data.share_cache(group)?;
     let train = data.train_dataset()?;
     let input = input_shape(&train, recipe.data.on_error)?;
@@ -59,8 +70,8 @@ pub fn train(
         held_out: data.held_out(),
         input,
     };
-    let train = images(&run, train, recipe.train_loading())?;
-    let val = data.val_dataset()?.map(|val| val_loader(&run, val)).transpose()?;
+    let train = batches::<T>(&run, train, recipe.train_loading())?;
+    let val = data.val_dataset()?.map(|val| val_loader::<T>(&run, val)).transpose()?;
     if val.is_none()
         && (val_keys.patience.is_some()
             || matches!(recipe.schedule.lr, Some(Curve::Plateau { .. })))
@@ -70,7 +81,7 @@ pub fn train(
                 .into(),
         ));
     }
-    let net = run.wrap_model(group, true)?;
+    let net = run.wrap_model::<T>(group, true)?;
     group.master_only(|| announce(&run, group, &data));
     let deferred = StartingWeights::load_or_defer(&run, group, net.weights())?;
 
@@ -90,46 +101,54 @@ pub fn train(
         .map_err(Error::other)?;
     let spent = options.launched.and_then(|launched| launched.elapsed().ok()).unwrap_or_default();
     let metadata = serde_json::json!({"classes": run.classes, "input": input, "recipe": recipe.to_toml().map_err(Error::other)?});
-    let mut runner = Runner::new(net, update(recipe), train, length)
+    // Text has no classes of its own, but its alphabet must stay as they would.
+    let fixed_classes = if run.data_classes.is_empty() { &run.classes } else { &run.data_classes };
+    let mut updates = T::phases().into_iter().map(|phase| update(recipe, phase));
+    let first = updates.next().ok_or_else(|| Error::other("the task has no phase"))?;
+    let runner = updates.fold(Runner::new(net, first, train, length), Runner::then_update);
+    let mut runner = runner
         .workflow(&[stage, Stage::Validate])
         .work_dir(out)
         .metadata(metadata)
         .allow_reshard(options.reshard)
         .allow_new_data(options.new_data)
-        .setting("classes", serde_json::json!(run.data_classes))
+        .setting("classes", serde_json::json!(fixed_classes))
         .time_limit(limit.map(|limit| limit.saturating_sub(spent)))
         .checkpoint_every(checkpoint.every_steps)
         .keep_last(checkpoint.keep_last)
         .log_every(recipe.log.every_steps)
-        .hook(Record(run));
+        .hook(Record(run.clone()));
     runner =
         recipe.settings().iter().fold(runner, |runner, (key, value)| runner.setting(key, value));
     runner = deferred.into_iter().fold(runner, Runner::hook);
     runner = schedulers(recipe).fold(runner, Runner::hook);
     runner = keys.ema_decay.map(Ema::new).into_iter().fold(runner, Runner::hook);
-    if let Some(val) = val {
-        let goal = Goal::by_name(&val_keys.metric);
+    runner = T::add_hooks(runner, &run)?;
+    if let Some((val, source)) = val.zip(data.splits.val) {
+        let goal = Goal::by_name(recipe.metric());
         let stopping = val_keys.patience.map(|patience| {
             EarlyStopping::new(goal.clone(), patience).with_min_delta(val_keys.min_delta)
         });
+        let details = RecordDetails { run: run.clone(), source: source.clone(), score: T::score };
         runner = stopping
             .into_iter()
             .fold(runner, Runner::hook)
             .validate_on(val)
-            .metric(metrics(recipe))
+            .metric(move |outputs: &Outputs| Ok(T::score(&run, &*source, outputs)?.values))
+            .hook(details)
             .keep_best(goal);
     }
     let finished = runner.run()?;
     Ok(Trained {
         validation: finished.validation,
-        best: finished.best.map(|best| (val_keys.metric.clone(), best)),
+        best: finished.best.map(|best| (recipe.metric().into(), best)),
     })
 }
 
 fn announce(Run { recipe, classes, .. }: &Run, group: &ProcessGroup, data: &Data) {
     data.announce();
     let samples = data.splits.train.len();
-    if data.splits.val.is_none() {
+    if data.splits.val.is_none() && recipe.task() != TaskName::Generation {
         tracing::warn!("the data has no validation images, so nothing is validated");
     }
     if recipe.optimizer.name != OptimizerName::Sgd && recipe.optimizer.momentum != 0.0 {
@@ -137,18 +156,21 @@ fn announce(Run { recipe, classes, .. }: &Run, group: &ProcessGroup, data: &Data
     }
     let names =
         classes.iter().take(3).map(String::as_str).chain((classes.len() > 3).then_some("…"));
+    let labels = match recipe.task() {
+        TaskName::Generation => String::new(),
+        TaskName::TextRecognition => format!(" with {} different characters", classes.len() - 1),
+        _ => format!(" in {} classes ({})", classes.len(), names.collect::<Vec<_>>().join(", ")),
+    };
     tracing::info!(
-        "{} on {samples} images in {} classes ({}): batch {} in {} shard(s) on {} rank(s)",
-        recipe.model.name.map(|name| format!("{name:?}")).unwrap_or_default(),
-        classes.len(),
-        names.collect::<Vec<_>>().join(", "),
+        "{} on {samples} images{labels}: batch {} in {} shard(s) on {} rank(s)",
+        recipe.model.name.map(|name| name.to_string()).unwrap_or_default(),
         recipe.train.batch_size,
         recipe.shards().unwrap_or(group.world_size()),
         group.world_size(),
     );
 }
 
-fn update(Recipe { optimizer: keys, .. }: &Recipe) -> Update {
+fn update(Recipe { optimizer: keys, .. }: &Recipe, phase: Phase) -> Update {
     let all = if keys.decay_biases_and_norms {
         ParamGroups::new()
     } else {
@@ -158,10 +180,10 @@ fn update(Recipe { optimizer: keys, .. }: &Recipe) -> Update {
         .groups
         .iter()
         .fold(all, |groups, group| groups.scale(&group.prefix, group.lr_mult, group.decay_mult));
-    let update: Update = match keys.name {
+    let update = match keys.name {
         OptimizerName::Sgd => {
             let sgd = Sgd::new(keys.lr).with_momentum(keys.momentum).with_nesterov(keys.nesterov);
-            sgd.with_weight_decay(keys.weight_decay).with_groups(groups).into()
+            Update::new(phase, sgd.with_weight_decay(keys.weight_decay).with_groups(groups))
         }
         name => {
             let adam = if name == OptimizerName::AdamW {
@@ -170,7 +192,7 @@ fn update(Recipe { optimizer: keys, .. }: &Recipe) -> Update {
                 Adam::new(keys.lr)
             };
             let adam = adam.with_betas(keys.betas[0], keys.betas[1]).with_eps(keys.eps);
-            adam.with_weight_decay(keys.weight_decay).with_groups(groups).into()
+            Update::new(phase, adam.with_weight_decay(keys.weight_decay).with_groups(groups))
         }
     };
     update.clip_value(keys.clip_value).clip_norm(keys.clip_norm)
@@ -190,9 +212,22 @@ impl Hook for Record {
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {
         run.group().master_only(|| self.0.write()).unwrap_or(Ok(()))
     }
+}
 
+/// Writes each validation's details.
+struct RecordDetails {
+    run: Run,
+    source: Arc<dyn Source>,
+    score: fn(&Run, &dyn Source, &Outputs) -> Result<Scored>,
+}
+
+impl Hook for RecordDetails {
     fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
-        let write = || Details::of(run.val_outputs(), &self.0.classes)?.write(&self.0.folder);
+        let write = || {
+            (self.score)(&self.run, &*self.source, run.val_outputs())?
+                .details
+                .write(&self.run.folder)
+        };
         run.group().master_only(write).unwrap_or(Ok(()))
     }
 }

@@ -1,10 +1,9 @@
 use isotrain::files::copy_tensors;
-use isotrain::metrics::Metric;
 use isotrain::{Error, ProcessGroup, Result, Summary};
 
-use super::Details;
-use super::parts::{class_names, metrics, val_loader};
-use crate::{Data, Run, Weights};
+use super::parts::val_loader;
+use super::{Details, Scored, Task, with_task};
+use crate::{Data, Run, TaskName, Weights};
 
 /// The scores of some weights.
 #[derive(Debug, Clone)]
@@ -12,7 +11,7 @@ use crate::{Data, Run, Weights};
 pub struct Evaluation {
     /// The values that a validation in training logs.
     pub summary: Summary,
-    /// The same by class.
+    /// The same by class, or by sample.
     pub details: Details,
 }
 
@@ -20,8 +19,19 @@ pub struct Evaluation {
 ///
 /// Other data than the run's is scored whole, unless it has validation images of its own.
 pub fn evaluate(run: &Run, weights: &Weights, group: &ProcessGroup) -> Result<Option<Evaluation>> {
+    if run.recipe.task() == TaskName::Generation {
+        return Err(crate::gan::only_samples());
+    }
+    with_task!(run.recipe, evaluate_as(run, weights, group))
+}
+
+fn evaluate_as<T: Task>(
+    run: &Run,
+    weights: &Weights,
+    group: &ProcessGroup,
+) -> Result<Option<Evaluation>> {
     let mut data = Data::of_run(run)?;
-    class_names(&run.recipe, &data)?;
+    T::class_names(&run.recipe, &data)?;
     let is_own = Run::recipe_in(&run.folder)
         .is_some_and(|own| own.data_root() == run.recipe.data_root())
         || data.held_out() == run.held_out;
@@ -33,10 +43,10 @@ pub fn evaluate(run: &Run, weights: &Weights, group: &ProcessGroup) -> Result<Op
     if data.splits.val.is_none() {
         data.splits.notices.push("the data has no validation images, so all are scored".into());
     }
-    data.splits.val.get_or_insert_with(|| data.splits.train.clone());
+    let source = data.splits.val.get_or_insert_with(|| data.splits.train.clone()).clone();
     let dataset = data.val_dataset()?.ok_or_else(|| Error::other("there is nothing to score"))?;
-    let loader = val_loader(run, dataset)?;
-    let mut net = run.wrap_model(group, false)?;
+    let loader = val_loader::<T>(run, dataset)?;
+    let mut net = run.wrap_model::<T>(group, false)?;
     if group.is_master() {
         data.announce();
         copy_tensors(net.weights(), &run.weights(weights)?)?;
@@ -48,11 +58,9 @@ pub fn evaluate(run: &Run, weights: &Weights, group: &ProcessGroup) -> Result<Op
 
     let (mut summary, outputs) = net.evaluate(&loader)?;
     let finish = || {
-        metrics(&run.recipe)
-            .compute(&outputs)?
-            .iter()
-            .for_each(|(name, value)| summary.set(name, *value));
-        Ok(Evaluation { details: Details::of(&outputs, &run.classes)?, summary })
+        let Scored { values, details } = T::score(run, &*source, &outputs)?;
+        values.iter().for_each(|(name, value)| summary.set(name, *value));
+        Ok(Evaluation { details, summary })
     };
     group.master_only(finish).transpose()
 }

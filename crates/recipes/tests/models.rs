@@ -1,12 +1,13 @@
-//! Imported weights give timm's logits.
+//! The built-in models give the logits of timm's, and of PyTorch's layers.
 
 use std::ffi::OsStr;
 
-use isotrain::files::load_tensors;
-use isotrain::tch::Device;
+use isotrain::NamedTensors;
+use isotrain::files::{load_tensors, save_tensors};
 use isotrain::tch::nn::{ModuleT, VarStore};
+use isotrain::tch::{self, Device, Kind, Tensor};
 use isotrain::weights::{LoadOptions, WeightFile, load};
-use isotrain_recipes::models::{BuiltIn, ViT};
+use isotrain_recipes::models::{BuiltIn, Crnn, ViT};
 use isotrain_recipes::{ModelName, locate_weights};
 use isotrain_testkit::oracle;
 
@@ -42,4 +43,21 @@ fn a_resnet_and_vits_of_other_sizes_match() {
 fn the_hubs_resnet_matches_with_pretrained() {
     let weights = locate_weights("hf:timm/resnet18.a1_in1k").unwrap();
     assert_timms_logits(ModelName::ResNet18, 224, Some(weights.as_os_str()));
+}
+
+#[test]
+fn the_crnn_reads_each_line_of_a_padded_batch_as_pytorch_reads_it_alone() {
+    let vs = VarStore::new(Device::Cpu);
+    let (crnn, widths) = (Crnn::new(&vs.root(), 3, 11, None), [48, 1, 90, 17]);
+    let images = Tensor::randn([4, 3, 40, 100], (Kind::Float, Device::Cpu)) + 1.0;
+    // The first pass gives batch norm statistics under which zeros do not stay zeros.
+    let [_, logits] =
+        [true, false].map(|train| tch::no_grad(|| crnn.read(&images, &widths, train)));
+    assert_eq!(logits.size(), [23, 4, 11]);
+    let mut saved: NamedTensors = vs.variables().into_iter().collect();
+    let own = [("images", images), ("widths", Tensor::from_slice(&widths)), ("logits", logits)];
+    saved.extend(own.map(|(name, tensor)| (name.into(), tensor)));
+    let folder = tempfile::tempdir().unwrap();
+    save_tensors(&folder.path().join("crnn.safetensors"), &saved).unwrap();
+    oracle("crnn.py", &[&folder.path().join("crnn.safetensors")]);
 }

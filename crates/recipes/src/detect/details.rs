@@ -1,0 +1,106 @@
+//! A detector's validation: its scores by class, and what it found as COCO's result JSON.
+
+use std::path::Path;
+
+use isotrain::data::images::Source;
+use isotrain::{Error, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::found::Found;
+use super::precision::{Tally, count_image};
+use crate::task::Scored;
+use crate::{Details, Run};
+
+pub(crate) const RESULTS_FILE: &str = "detections.json";
+
+/// A validation by class, and the boxes that were found.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BoxDetails {
+    /// In the order of their numbers.
+    pub classes: Vec<BoxScore>,
+    #[serde(skip)]
+    results: Vec<CocoResult>,
+}
+
+/// How well one class is found.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct BoxScore {
+    /// The class.
+    pub name: String,
+    /// Its boxes, crowds aside.
+    pub count: u32,
+    /// Its average precision over the overlaps from 0.5 to 0.95, if it has boxes.
+    pub ap: Option<f64>,
+    /// That at 0.5.
+    pub ap50: Option<f64>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+struct CocoResult {
+    image_id: Value,
+    category_id: Value,
+    bbox: [f64; 4],
+    score: f32,
+}
+
+impl BoxDetails {
+    /// Writes the file that pycocotools' `loadRes` takes, with the ids of the data's own file.
+    pub fn write_coco_results(&self, path: &Path) -> Result<()> {
+        let json = serde_json::to_vec(&self.results).map_err(Error::other)?;
+        isotrain::files::write_atomically(path, &json)
+    }
+}
+
+fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+    let (sum, count) =
+        values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    sum / count
+}
+
+/// Scores what was `found` in the images of `source` that `indices` names.
+pub(super) fn score(
+    run: &Run,
+    source: &dyn Source,
+    indices: &[usize],
+    found: &[Vec<Found>],
+) -> Scored {
+    let id = |index: usize| source.image_id(index).unwrap_or(index.into());
+    let mut images = Vec::from_iter(indices.iter().map(|&index| (id(index), index)).zip(found));
+    // pycocotools ranks equal scores by their images' ids.
+    images.sort_by(|((a, _), _), ((b, _), _)| {
+        (a.as_i64(), a.as_str()).cmp(&(b.as_i64(), b.as_str()))
+    });
+
+    let categories = Vec::from_iter(run.data_classes.iter().map(|name| source.category_id(name)));
+    let (mut tallies, mut results) = (vec![Tally::default(); run.classes.len()], Vec::new());
+    for ((image_id, index), found) in images {
+        count_image(&mut tallies, found, source.target(index).boxes());
+        results.extend(found.iter().filter_map(|&Found { class, score, bbox }| {
+            let category_id = categories.get(class as usize)?.clone()?;
+            Some(CocoResult { image_id: image_id.clone(), category_id, bbox, score: score as f32 })
+        }));
+    }
+
+    let scored = Vec::from_iter(
+        tallies.into_iter().map(|tally| (tally.objects, tally.average_precisions())),
+    );
+    let defined = || scored.iter().filter_map(|(_, levels)| *levels);
+    let values = [
+        ("map", mean(defined().flatten())),
+        ("ap50", mean(defined().map(|levels| levels[0]))),
+        ("ap75", mean(defined().map(|levels| levels[5]))),
+    ];
+    let classes = run.classes.iter().zip(&scored).map(|(name, &(count, levels))| BoxScore {
+        name: name.clone(),
+        count,
+        ap: levels.map(mean),
+        ap50: levels.map(|levels| levels[0]),
+    });
+    Scored {
+        values: values.map(|(name, value)| (name.into(), value)).into(),
+        details: Details::Boxes(BoxDetails { classes: classes.collect(), results }),
+    }
+}

@@ -1,0 +1,58 @@
+//! Image generation: a generator and a discriminator, each with a phase and an optimizer.
+
+mod game;
+mod samples;
+
+use game::{DISCRIMINATOR, GENERATOR, Game};
+use isotrain::cross_shard::CrossShard;
+use isotrain::data::images::{ImageBatch, Source};
+use isotrain::data::{self, ImageTensors};
+use isotrain::tch::{Tensor, nn};
+use isotrain::{DataParallel, Error, Outputs, Phase, Result, Runner};
+use samples::SampleGrids;
+pub use samples::{SAMPLES_FOLDER, sample};
+
+use crate::task::{Scored, Task};
+use crate::{Data, Prediction, Recipe, Run};
+
+pub(crate) struct Generation;
+
+pub(crate) fn only_samples() -> Error {
+    Error::Setting(
+        "a GAN has no score and takes no image\nhint: `isotrain sample` draws from it".into(),
+    )
+}
+
+impl Task for Generation {
+    type Model = Game;
+
+    fn class_names(_: &Recipe, _: &Data) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    fn tensors(batch: ImageBatch, _: usize) -> data::Result<Tensor> {
+        Ok(ImageTensors::new(batch)?.images)
+    }
+
+    fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Game> {
+        Game::new(run, path, across)
+    }
+
+    fn phases() -> Vec<Phase> {
+        [DISCRIMINATOR, GENERATOR]
+            .map(|name| Phase::new(name).training(&[&format!("{name}.")]))
+            .into()
+    }
+
+    fn add_hooks(runner: Runner<Game>, run: &Run) -> Result<Runner<Game>> {
+        Ok(runner.hook(SampleGrids::new(run)?))
+    }
+
+    fn score(_: &Run, _: &dyn Source, _: &Outputs) -> Result<Scored> {
+        Err(only_samples())
+    }
+
+    fn predict(_: &Run, _: &DataParallel<Game>, _: &ImageTensors) -> Result<Prediction> {
+        Err(only_samples())
+    }
+}

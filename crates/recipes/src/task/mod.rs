@@ -1,0 +1,85 @@
+//! What all tasks share: training, scoring and predicting, around the parts that a [`Task`] gives.
+
+mod details;
+mod evaluate;
+mod parts;
+mod predict;
+mod train;
+
+pub use details::Details;
+pub(crate) use details::{DETAILS_FILE, MISTAKES};
+pub use evaluate::{Evaluation, evaluate};
+use isotrain::cross_shard::CrossShard;
+use isotrain::data::images::{ImageBatch, LabelKind, Source};
+use isotrain::data::{self, ImageTensors};
+use isotrain::tch::nn;
+use isotrain::{DataParallel, Error, Model, Outputs, Phase, Result, Runner};
+pub use predict::{Guess, Prediction, Predictor};
+pub use train::{TrainOptions, Trained, train};
+
+use crate::{Data, Recipe, Run};
+
+/// Joins a kind of model to a kind of labels.
+pub(crate) trait Task: 'static {
+    type Model: Model<Batch: Send + 'static> + 'static;
+
+    /// What the model's outputs stand for, if the data suits the task.
+    fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>>;
+
+    /// Runs on the loader's threads.
+    fn tensors(batch: ImageBatch, classes: usize) -> data::Result<<Self::Model as Model>::Batch>;
+
+    /// `across` is given in training, if the recipe has layers that talk across shards.
+    fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Self::Model>;
+
+    /// Each gets an optimizer of its own.
+    fn phases() -> Vec<Phase> {
+        vec![Phase::default()]
+    }
+
+    fn add_hooks(runner: Runner<Self::Model>, _: &Run) -> Result<Runner<Self::Model>> {
+        Ok(runner)
+    }
+
+    /// Judges what the validation steps output for the images of `source`.
+    fn score(run: &Run, source: &dyn Source, outputs: &Outputs) -> Result<Scored>;
+
+    /// `image` is a batch of one.
+    fn predict(
+        run: &Run,
+        net: &DataParallel<Self::Model>,
+        image: &ImageTensors,
+    ) -> Result<Prediction>;
+}
+
+pub(crate) struct Scored {
+    /// These join the values that the steps logged.
+    pub values: Vec<(String, f64)>,
+    pub details: Details,
+}
+
+/// Calls a function that is generic over a [`Task`] with the recipe's.
+macro_rules! with_task {
+    ($recipe:expr, $function:ident $arguments:tt) => {
+        match $recipe.task() {
+            $crate::TaskName::Classification => $function::<$crate::classify::Classification> $arguments,
+            $crate::TaskName::TextRecognition => $function::<$crate::text::TextRecognition> $arguments,
+            $crate::TaskName::Detection => $function::<$crate::detect::Detection> $arguments,
+            $crate::TaskName::Generation => $function::<$crate::gan::Generation> $arguments,
+        }
+    };
+}
+use with_task;
+
+pub(crate) fn require_labels(recipe: &Recipe, data: &Data, wanted: LabelKind) -> Result<()> {
+    let (task, found) = (recipe.task(), data.splits.labels);
+    let models = match found {
+        _ if found == wanted => return Ok(()),
+        LabelKind::Text => "crnn",
+        LabelKind::Boxes => "centernet",
+        _ => "a classifier, such as resnet18",
+    };
+    Err(Error::Setting(format!(
+        "{task} needs {wanted} for labels, and the data's are {found}\nhint: for {found}, `model.name` must be {models}"
+    )))
+}
