@@ -5,7 +5,12 @@ torch_files.py same FILE.pth FILE.safetensors: checks that torch.load gives thes
 """
 
 import argparse
+import collections
+import io
+import pickle
+import struct
 import sys
+import tarfile
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +25,51 @@ class Trap:
 
     def __reduce__(self):
         return Path.touch, (self.marker,)
+
+
+class Config(dict):
+    pass
+
+
+def clutter(module):
+    """What training scripts keep beside the weights."""
+    sgd = torch.optim.SGD(module.parameters(), 0.1)
+    loop = {}
+    loop["self"] = loop
+    return {
+        "history": collections.defaultdict(list, loss=[np.float64(n) for n in range(100_000)]),
+        "config": Config(class_names=["cat"]),
+        "class_to_idx": {"é": 1, "cat": 0},
+        "schedule": torch.optim.lr_scheduler.OneCycleLR(sgd, 0.1, total_steps=9),
+        "odd": [collections.deque([1]), {0.5: 1, (1, 2): 3, None: 4}, {1, 2}, 2**70, loop],
+        "held": argparse.Namespace(x=torch.ones(2, dtype=torch.complex64)),
+        "features": np.zeros(10_000_000, np.float32),
+        "best": torch.tensor(0.9),
+    }
+
+
+def write_tar(path, values):
+    """PyTorch's first format: `w` is every other value of a view of the storage."""
+
+    def dump(*records):
+        return b"".join(pickle.dumps(record, 2) for record in records)
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return "3" if value is values else None
+
+    Pickler(main := io.BytesIO(), 2).dump({"w": values})
+    storage = struct.pack("<q8f", 8, *values.tolist())
+    with tarfile.open(path, "w", format=tarfile.PAX_FORMAT) as tar:
+        for name, data in {
+            "storages": dump(1, (1, "cpu", torch.FloatStorage)) + storage + dump([(2, 1, 1, 7)]),
+            "tensors": dump(1, (3, 2, None)) + struct.pack("<i4x3q", 1, 3, 2, 1),
+            "pickle": main.getvalue(),
+        }.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    assert torch.load(path, weights_only=False)["w"].tolist() == [2, 4, 6]
 
 
 def write(out):
@@ -59,7 +109,16 @@ def write(out):
     torch.save({"generator": tensors, "critic": {"x": base}}, out / "two.pt")
     torch.save({"x": base[0, 0].expand(40_000, 40_000)}, out / "bomb.pt")
     layers = [torch.nn.Linear(2, 3), torch.nn.ReLU(), torch.nn.Linear(3, 1, bias=False)]
-    torch.save(torch.nn.Sequential(*layers), out / "module.pt")
+    module = torch.nn.Sequential(*layers)
+    module.register_buffer("unsaved", base, persistent=False)
+    for protocol, is_zip in [(2, True), (2, False), (5, True)]:
+        how = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+        torch.save(module, out / f"module.{protocol}.{is_zip}.pt", **how)
+        torch.save(
+            {"net_g": tensors} | clutter(module), out / f"clutter.{protocol}.{is_zip}.pt", **how
+        )
+    torch.jit.save(torch.jit.script(layers[0]), out / "script.pt")
+    write_tar(out / "tar.pth", torch.arange(8.0))
 
 
 def same(pth, safetensors):

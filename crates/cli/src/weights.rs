@@ -58,7 +58,7 @@ pub struct ExportArgs {
     /// The folder or the file to write
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
-    /// last, best, ema, or the path of a checkpoint or a safetensors file
+    /// last, best, ema, or the path of a checkpoint or a file of weights
     #[arg(long, default_value = "last")]
     weights: Weights,
     /// Replace an earlier export
@@ -145,6 +145,7 @@ fn print_json(file: WeightFile) -> Outcome {
         "tensors": file.tensors.iter().map(describe).collect::<Map<_, _>>(),
         "meta": meta,
         "section": file.section,
+        "other_sections": file.other_sections,
         "classes": file.classes,
         "passed_over": Value::from_iter(passed_over),
     }))
@@ -161,6 +162,12 @@ fn print_table(file: &WeightFile) -> Outcome {
     let section =
         file.section.as_ref().map_or(String::new(), |key| format!(" under `{}`", shown(key)));
     print_result(format!("\n{} tensors{section}, with {values} values", file.tensors.len()))?;
+    if !file.other_sections.is_empty() {
+        print_result(shown(&format!(
+            "other tensors, which --section reads: {}",
+            file.other_sections.join(", ")
+        )))?;
+    }
     if let Some(classes) = &file.classes {
         let more = if classes.len() > 20 { ", …" } else { "" };
         print_result(shown(&format!(

@@ -125,6 +125,16 @@ fn ignored_keys_pass_strictly_and_nothing_matching_never_does() {
         .ignore_prefix("fc.")
         .ignore_prefix("top.");
     assert_eq!(load(&own, &file, &options).unwrap().outcome("a"), Some(Outcome::Matched));
+    let (own, lightning) = (model(&[("a", &[1])]), saved(&[("model._orig_mod.a", &[1])]));
+    assert!(
+        problem(&own, &lightning, LoadOptions::default())
+            .ends_with(r#"'load.rename={ "model._orig_mod." = "" }'"#)
+    );
+    let spoilt = [("a".into(), Tensor::from_slice(&[f32::NAN]))].into();
+    assert!(problem(&own, &spoilt, LoadOptions::default()).ends_with("`a` include NaN"));
+    assert!(
+        load(&own, &lightning, &LoadOptions::default().strict(true).rename("model.", "")).is_ok()
+    );
     let wrapped = model(&[("module.a", &[1])]);
     assert!(
         load(&wrapped, &saved(&[("module.a", &[1])]), &LoadOptions::default().strict(true)).is_ok()
@@ -233,7 +243,23 @@ fn pytorchs_files_open_without_running_them_and_ours_open_in_pytorch() {
     }
     assert!(!out.path().join("sprung").exists());
     assert!(open("gpu.zip.pth").unwrap().tensors == expected);
-    assert!(open("module.pt").unwrap().tensors.keys().eq(["0.bias", "0.weight", "2.weight"]));
+    for how in ["2.True", "2.False", "5.True"] {
+        let module = open(&format!("module.{how}.pt")).unwrap();
+        assert!(module.tensors.keys().eq(["0.bias", "0.weight", "2.weight"]), "{how}");
+        let file = open(&format!("clutter.{how}.pt")).unwrap();
+        assert!(
+            file.tensors == expected && file.passed_over.len() < 15,
+            "{how}: {:?}",
+            file.passed_over
+        );
+        assert_eq!(
+            (file.classes.unwrap(), &file.meta["config"]),
+            (vec!["cat".into(), "é".into()], &json!({"class_names": ["cat"]}))
+        );
+    }
+    assert_eq!(open("script.zip.pth").unwrap().other_sections, ["model_ema"]);
+    assert_eq!(values(&open("tar.pth").unwrap().tensors["w"]), [2, 4, 6]);
+    assert!(open("script.pt").unwrap_err().contains("this is TorchScript"));
     assert!(open("bomb.pt").unwrap_err().contains("its tensors claim 6400000000 bytes"));
     assert!(
         open("two.pt").unwrap_err().contains("any of `critic`, `generator` could hold the weights")

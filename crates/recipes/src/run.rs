@@ -82,8 +82,16 @@ impl Run {
                 folder.display()
             )));
         }
-        let recipe = Recipe::load_without_data(&folder.join(RECIPE_FILE), overrides)
+        let mut recipe = Recipe::load_without_data(&folder.join(RECIPE_FILE), overrides)
             .map_err(|error| Error::Setting(error.to_string()))?;
+        // The run's own validation data would otherwise be scored in place of the new.
+        let is_set =
+            |key: &str| overrides.iter().any(|argument| argument.trim_start().starts_with(key));
+        if !is_set("data.val_root")
+            && Self::recipe_in(folder).is_some_and(|own| own.data.root != recipe.data.root)
+        {
+            recipe.data.val_root = None;
+        }
         let classes: Vec<String> = read_json(&folder.join(CLASSES_FILE))?;
         let InputFile { shape: input, data_classes, held_out } =
             read_json(&folder.join(INPUT_FILE))?;
@@ -139,7 +147,15 @@ impl Run {
                 None => file(EMA_WEIGHTS_FILE, "the run needs `train.ema_decay`"),
             },
             Weights::Best => file(BEST_WEIGHTS_FILE, "the run has not been validated"),
-            Weights::Path(path) if path.exists() => Ok(WeightFile::open(path)?.tensors),
+            Weights::Path(path) if path.exists() => match WeightFile::open(path)? {
+                WeightFile { classes: Some(other), .. } if other != self.classes => {
+                    Err(Error::Setting(format!(
+                        "{} has other classes than this run, or another order of them\nhint: to map them by name, train with it as `model.weights`",
+                        path.display()
+                    )))
+                }
+                file => Ok(file.tensors),
+            },
             Weights::Path(path) => Err(Error::Setting(format!(
                 "the weights must be last, best, ema or a path, and there is no {}",
                 path.display()

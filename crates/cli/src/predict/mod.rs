@@ -15,6 +15,8 @@ use spreadsheet::as_text;
 use crate::{Outcome, failure, only_for, print_result, usage_error};
 
 const MIN_SCORE: f64 = 0.3;
+/// Searching a folder passes over these, which an earlier `--draw` may have left there.
+const DRAWN_ENDING: &str = ".boxes.png";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,7 +57,10 @@ pub fn run(args: &Args) -> Outcome {
     only_for(TaskName::Detection, "--min-score", &args.min_score, &run)?;
     only_for(TaskName::Detection, "--draw", &args.draw, &run)?;
     let count = args.top_k.map_or(1, usize::from).min(run.classes.len());
-    let files = list_files(&args.images)?;
+    let mut files = list_files(&args.images)?;
+    files.retain(|file| {
+        !file.to_string_lossy().ends_with(DRAWN_ENDING) || args.images.contains(file)
+    });
     isotrain::launch(1, |_| {
         let predictor = Predictor::new(run, &args.weights).map_err(failure)?;
         let mut drawings = args.draw.as_deref().map(Drawings::new).transpose()?;
@@ -178,7 +183,7 @@ impl<'a> Drawings<'a> {
             number += 1;
             name = format!("{stem}-{number}");
         }
-        isotrain::files::write_atomically(&self.folder.join(name + ".boxes.png"), png)
+        isotrain::files::write_atomically(&self.folder.join(name + DRAWN_ENDING), png)
             .map_err(failure)
     }
 }

@@ -159,7 +159,7 @@ fn a_preview_shows_the_models_pixels_and_a_box_where_its_object_is() {
     assert_eq!([at(30, 130), at(170, 130), at(140, 130)], [[90; 3], [0, 0, 250], [230, 159, 0]]);
 
     let error = Job::resnet(root.path(), 1, &[]).fail(2);
-    assert!(error.ends_with("classification needs classes for labels, and the data's are boxes"));
+    assert!(error.ends_with("for boxes, `model.name` must be centernet"));
     let refused = on_data(&["data", "preview", "--out", "recipe.toml"], root.path(), &[]);
     assert!(only_error(&refused).starts_with("--out must end in .png"));
 }

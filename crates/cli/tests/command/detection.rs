@@ -109,12 +109,20 @@ fn real_photos_are_trained_on_and_scored_as_by_pycocotools_with_test_data() {
 }
 
 #[test]
-fn labels_of_another_kind_name_the_model_that_takes_them() {
+fn data_without_boxes_is_refused_with_the_model_that_would_take_it() {
     let root = photos();
     let message = job(&[&format!("data.root={}", root.path().display())]).fail(2);
     assert!(
         message.ends_with("hint: for classes, `model.name` must be a classifier, such as resnet18"),
         "{message}"
+    );
+    let empty = root.path().join("empty.json");
+    let coco = json!({"images": [{"id": 1, "file_name": "train/rose/0.png"}], "categories": [{"id": 1, "name": "a"}]});
+    fs::write(&empty, coco.to_string()).unwrap();
+    assert!(
+        job(&[&format!("data.root={}", empty.display()), "data.format=coco"])
+            .fail(2)
+            .ends_with("no training image has a box")
     );
     let message = job(&["model.name=resnet18"]).fail(2);
     assert!(message.ends_with("hint: for boxes, `model.name` must be centernet"), "{message}");

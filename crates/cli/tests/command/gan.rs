@@ -28,9 +28,21 @@ fn two_shards_judge_and_penalise_as_pytorch_does_on_the_whole_batch() {
 }
 
 #[test]
+fn each_network_gains_on_the_other_while_that_stands_still() {
+    for (still, gains) in [("generator", 1.0), ("discriminator", -1.0)] {
+        let groups = format!("optimizer.groups=[{{ prefix = \"{still}.\", lr_mult = 0 }}]");
+        let log = job(&[&groups, "train.steps=30", "log.every_steps=5"]).succeed().log();
+        let rise = |key: &str| log[5][key].as_f64().unwrap() - log[0][key].as_f64().unwrap();
+        assert!(gains * rise("discriminator.fake") < 0.0, "{log:?}");
+        assert!(still == "discriminator" || rise("discriminator.real") > 0.0, "{log:?}");
+    }
+}
+
+#[test]
 fn each_epoch_has_a_grid_that_sample_repeats() {
     let root = photos();
     let flat = format!("data.root={}", root.path().join("train/rose").display());
+    fs::write(root.path().join("train/rose/0.txt"), "a caption").unwrap();
     let crop = "data.train_transforms=[{ type = \"random_crop\" }]";
     let small = [&flat, crop, "data.size=32", "train.batch_size=8", "train.epochs=2"];
     let trained = job(&small).succeed();

@@ -102,6 +102,16 @@ fn a_model_is_fetched_once_through_faults_into_the_standard_cache() {
     );
     assert!([fetch(""), fetch("1")].iter().all(|again| again.stdout == outputs[0].stdout));
     assert_eq!(requests.lock().unwrap().len(), seen.len());
+
+    // As Python leaves a cache from which it wanted the weights alone.
+    std::fs::remove_dir_all(home.path().join("hub/models--me--net/.no_exist")).unwrap();
+    assert_eq!(fetch("").stdout, outputs[0].stdout);
+    assert!(!self::fetch("hf:me/net/other.bin", &hub, home.path(), "").status.success());
+    let later = &requests.lock().unwrap()[seen.len()..];
+    assert!(
+        !later.is_empty() && later.iter().all(|request| request.contains("/resolve/c0ffee/")),
+        "{later:?}"
+    );
 }
 
 #[test]

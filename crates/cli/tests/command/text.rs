@@ -78,8 +78,39 @@ fn narrow_lines_empty_texts_and_empty_shards_are_trained_past() {
         "train.batch_size=4",
     ]);
     let messages = job.messages();
-    assert!(messages.contains("\"aaaaaaaa\" needs 60 pixels, and has"), "{messages}");
-    assert!(job.last("loss") > 0.0);
+    assert!(messages.contains("1.png needs 60 pixels, and has"), "{messages}");
+    assert!(job.last("loss") > 0.0 && job.last("too_narrow") == 0.2);
+    let padded =
+        "--set=data.val_transforms=[{ type = \"text_line\" }, { type = \"pad\", size = [90, 1] }]";
+    assert!(
+        (job.json_of("eval", &[padded])[0]["loss"].as_f64().unwrap() - job.last("loss")).abs()
+            < 1e-5
+    );
+
+    // Other data is scored in place of the run's `data.val_root`, and other classes are refused.
+    let other = root.path().join("other.txt");
+    fs::write(&other, "train/rose/0.png xyz!\ntrain/rose/1.png xy\n").unwrap();
+    let other = format!("data.root={}", other.display());
+    assert_eq!(job.json_of("eval", &["--set", &other])[0]["count"], 2);
+    let foreign = self::job(&[&other, "data.val_share=0", "train.batch_size=2"]).succeed();
+    let weights = format!("--weights={}", foreign.runs()[0].display());
+    for (command, args) in [("eval", &[][..]), ("export", &["--format=mmcv", "--out=x.pth"])] {
+        assert!(
+            only_error(&job.then(command, &[args, &[&weights]].concat()))
+                .contains("has other classes than this run")
+        );
+    }
+    let narrow = "data.train_transforms=[{ type = \"text_line\", max_width = 4 }]";
+    assert!(
+        self::job(&[&other, narrow])
+            .fail(2)
+            .contains("1 of 1 lines that were tried are too narrow")
+    );
+    assert!(
+        self::job(&[&format!("data.root={}", root.path().display())])
+            .fail(2)
+            .ends_with("such as resnet18")
+    );
     let classes: Vec<String> = serde_json::from_slice(&job.read("classes.json")).unwrap();
     assert_eq!(classes, ["<blank>", " ", "a", "b", "é"]);
 }

@@ -46,7 +46,7 @@ pub struct Sample {
     pub original_size: [usize; 2],
     /// The width and height without the padding at the right and the bottom.
     pub unpadded_size: [usize; 2],
-    /// The share of the width that a text line fills. It is 1 for other images.
+    /// The share of the width that is not padding.
     pub valid_ratio: f64,
     /// From the original image to this one. Its inverse takes predictions back.
     pub mapping: Affine,
@@ -92,6 +92,7 @@ impl Sample {
     pub fn pad(&mut self, size: [usize; 2], fill: [u8; 3]) -> Result<()> {
         let size = [0, 1].map(|axis| size[axis].max(self.image.size()[axis]));
         if size != self.image.size() {
+            self.valid_ratio *= self.image.width() as f64 / size[0] as f64;
             self.image = self.image.crop(Window::of(size), fill)?;
         }
         Ok(())

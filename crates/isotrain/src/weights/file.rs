@@ -5,7 +5,7 @@ use std::path::Path;
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use super::pytorch;
+use super::pytorch::{self, Packing};
 use crate::checkpoint::Checkpoint;
 use crate::{CHECKPOINTS_FOLDER, Error, NamedTensors, Result, WEIGHTS_FILE, files};
 
@@ -28,6 +28,8 @@ pub struct WeightFile {
     pub tensors: NamedTensors,
     /// The key under which a PyTorch file holds them, unless it is bare.
     pub section: Option<String>,
+    /// Its other keys with tensors that may be weights, such as a moving average.
+    pub other_sections: Vec<String>,
     /// The file's other values, as far as JSON can hold them.
     pub meta: Value,
     /// The class names, in the order of the classifier's rows.
@@ -71,11 +73,18 @@ fn class_names(meta: &Value) -> Option<Vec<String>> {
         name => name.as_i64().map(|number| number.to_string()),
     };
     let listed = |place: &&str| meta.pointer(place)?.as_array()?.iter().map(name).collect();
+    let by_name = || {
+        let numbers = meta.get("class_to_idx")?.as_object()?;
+        let named = |class| {
+            numbers.iter().find(|(_, number)| **number == class).map(|(name, _)| name.clone())
+        };
+        (0..numbers.len()).map(named).collect()
+    };
     let numbered = || {
-        let names = meta.get("id2label")?.as_object()?;
+        let names = meta.get("id2label").or(meta.get("idx_to_class"))?.as_object()?;
         (0..names.len()).map(|class| name(names.get(&class.to_string())?)).collect()
     };
-    CLASS_NAMES.iter().find_map(listed).or_else(numbered)
+    CLASS_NAMES.iter().find_map(listed).or_else(numbered).or_else(by_name)
 }
 
 fn open_folder(folder: &Path, section: Option<&str>) -> Result<WeightFile> {
@@ -113,7 +122,16 @@ fn open_file(path: &Path, section: Option<&str>) -> Result<WeightFile> {
     match path.metadata() {
         Ok(found) if found.is_file() => {}
         Ok(_) => return Err(wrong("this is not a regular file")),
-        Err(error) => return Err(Error::Setting(format!("{}: {error}", path.display()))),
+        Err(error) => {
+            let hint = if path.extension().is_some_and(|ending| {
+                ["pth", "pt", "safetensors", "ckpt", "bin"].iter().any(|usual| ending == *usual)
+            }) {
+                ""
+            } else {
+                "\nhint: a model on the hub is written hf:owner/name"
+            };
+            return Err(Error::Setting(format!("{}: {error}{hint}", path.display())));
+        }
     }
     let mut start = Vec::new();
     let read = File::open(path).and_then(|file| file.take(512).read_to_end(&mut start));
@@ -125,8 +143,9 @@ fn open_file(path: &Path, section: Option<&str>) -> Result<WeightFile> {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
             read_safetensors(path).map_err(|error| wrong(&error.to_string()))
         }
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => pytorch::read(path, section),
-        _ if start.get(257..262) == Some(b"ustar") => pytorch::read(path, section),
+        [b'P', b'K', 3, 4, ..] => pytorch::read(path, Packing::Zip, section),
+        [0x80, 2..=5, ..] => pytorch::read(path, Packing::Legacy, section),
+        _ if start.get(257..262) == Some(b"ustar") => pytorch::read(path, Packing::Tar, section),
         _ if text.starts_with("version https://git-lfs") => {
             Err(wrong("this is a Git LFS pointer, not the weights\nhint: run `git lfs pull`"))
         }

@@ -13,15 +13,60 @@ const WRAPPERS: [&str; 2] = ["module.", "_orig_mod."];
 const BATCH_COUNTER: &str = "num_batches_tracked";
 
 /// The model's name for a saved key. Wrappers' prefixes go, unless the model has them too.
-fn own_name(mut key: &str, variables: &NamedTensors, options: &LoadOptions) -> String {
-    loop {
-        let renamed = options.renamed(key);
-        let name = renamed.as_deref().unwrap_or(key);
-        match WRAPPERS.iter().find_map(|wrapper| key.strip_prefix(wrapper)) {
-            Some(inner) if !variables.contains_key(name) => key = inner,
-            _ => return name.to_owned(),
-        }
-    }
+fn own_name(key: &str, variables: &NamedTensors, options: &LoadOptions) -> String {
+    let unwrapped =
+        |key: &str| WRAPPERS.iter().find_map(|wrapper| Some(key.strip_prefix(wrapper)?.to_owned()));
+    let layers = |key: String| std::iter::successors(Some(key), move |key| unwrapped(key));
+    let renamed = layers(key.into()).map(|key| options.renamed(&key).unwrap_or(key));
+    let mut names = Vec::from_iter(renamed.flat_map(layers));
+    let known = names.iter().position(|name| variables.contains_key(name));
+    names.swap_remove(known.unwrap_or(names.len() - 1))
+}
+
+/// A start that, taken off the saved keys, would leave most of the model's.
+fn surplus_prefix<'a>(variables: &NamedTensors, saved: &'a NamedTensors) -> Option<&'a str> {
+    let longest = variables.keys().max_by_key(|name| name.len())?;
+    let mut prefixes = saved
+        .keys()
+        .filter_map(|key| key.strip_suffix(longest))
+        .filter(|start| start.ends_with('.'));
+    prefixes.find(|start| {
+        2 * variables.keys().filter(|name| saved.contains_key(&format!("{start}{name}"))).count()
+            > variables.len()
+    })
+}
+
+/// Options that name nothing are most likely misspelled.
+fn idle_options(
+    variables: &NamedTensors,
+    saved: &NamedTensors,
+    options: &LoadOptions,
+) -> Vec<String> {
+    let any = |test: &dyn Fn(&str) -> bool| {
+        variables
+            .keys()
+            .chain(saved.keys())
+            .any(|key| test(key) || test(&own_name(key, variables, options)))
+    };
+    let starts =
+        options.ignore_prefixes.iter().filter(|start| !any(&|key| key.starts_with(*start)));
+    let renames = options
+        .renames
+        .iter()
+        .map(|(from, _)| from)
+        .filter(|from| !saved.keys().any(|key| key.contains(*from)));
+    let ends = options.ignore_suffixes.iter().filter(|end| !any(&|key| key.ends_with(*end)));
+    let has_head = variables.iter().any(|(key, tensor)| {
+        options.heads.iter().any(|head| head.class_dim(key, tensor.dim()).is_some())
+    });
+    starts
+        .chain(renames)
+        .map(|start| format!("no key starts with `{start}`, which the options name"))
+        .chain(ends.map(|end| format!("no key ends with `{end}`, which the options name")))
+        .chain((!options.class_maps.is_empty() && !has_head).then(|| {
+            "the class map is not used, since none of the model's layers is named as a head".into()
+        }))
+        .collect()
 }
 
 /// The report, and the values to copy. Nothing is changed yet.
@@ -83,9 +128,14 @@ pub fn load(
                 tensors.iter().take(3).map(|(key, tensor)| format!("`{key}` {:?}", tensor.size()));
             first.collect::<Vec<_>>().join(", ")
         };
+        let hint = match surplus_prefix(variables, saved) {
+            Some(prefix) => format!(
+                "take `{prefix}` off the keys: in a recipe, --set 'load.rename={{ {prefix:?} = \"\" }}'"
+            ),
+            None => "if only the names differ, rename them (`load.rename` in a recipe)".into(),
+        };
         return Err(Error::Setting(format!(
-            "no saved tensor fits the model. The file has {}, and the model has {}\n\
-             hint: if only the names differ, rename them (`load.rename` in a recipe)",
+            "no saved tensor fits the model. The file has {}, and the model has {}\nhint: {hint}",
             show(saved),
             show(variables)
         )));
@@ -93,6 +143,12 @@ pub fn load(
     if options.strict && report.entries.iter().any(|entry| entry.outcome.is_fault()) {
         return Err(Error::Setting(format!("the weights do not fit strictly: {report}")));
     }
+    for (name, values) in &changes {
+        if values.f_is_floating_point()? && values.f_isnan()?.f_any()?.f_int64_value(&[])? != 0 {
+            return Err(Error::Setting(format!("the saved values for `{name}` include NaN")));
+        }
+    }
+    idle_options(variables, saved, options).into_iter().for_each(notice::warn);
     for (name, values) in changes {
         variables[&name].f_detach()?.f_copy_(&values)?;
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 pub(crate) use canvas::encode_png;
 pub(crate) use generated::{Generated, SCHEME as GENERATED_SCHEME};
 use isotrain::data::images::{
-    self, Cache, CheckReport, DecodeOptions, ImageDataset, LabelKind, Normalize, Source,
+    self, Cache, CheckReport, DecodeOptions, Format, ImageDataset, LabelKind, Normalize, Source,
     SourceOptions, Splits,
 };
 use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError};
@@ -60,7 +60,7 @@ impl Recipe {
         options.split_seed = keys.split_seed;
         options.allow_missing = keys.on_error == OnError::Skip;
         if self.task() == TaskName::Generation {
-            (options.allow_unlabelled, options.val_share) = (true, 0.0);
+            (options.ignore_labels, options.val_share) = (true, 0.0);
         }
         options
     }
@@ -133,8 +133,19 @@ impl Data {
         let root = generated::locate(recipe.data_root().ok_or_else(|| unset("data.root"))?)?;
         let mut options = options.clone();
         options.val_root = options.val_root.as_deref().map(generated::locate).transpose()?;
-        let mut splits = Splits::open(&root, &options)?;
-        splits.val.take_if(|_| recipe.task() == TaskName::Generation);
+        let splits = Splits::open(&root, &options).or_else(|error| match options.labels {
+            // Text was only presumed. If the labels cannot be that, the task says what they are for.
+            Some(LabelKind::Text) if recipe.data.labels.is_none() => {
+                options.labels = None;
+                let other = Splits::open(&root, &options).ok();
+                other
+                    .filter(|other| {
+                        matches!(other.format, Format::Folders | Format::Idx | Format::Coco)
+                    })
+                    .ok_or(error)
+            }
+            _ => Err(error),
+        })?;
         Ok(Self { splits, recipe: recipe.clone(), caches: [None, None] })
     }
 

@@ -53,6 +53,22 @@ impl Task for Detection {
         }
     }
 
+    fn check_training_data(run: &Run, data: &Data) -> Result<()> {
+        let has_boxes = |source: &dyn Source| {
+            (0..source.len())
+                .any(|index| source.target(index).boxes().iter().any(|found| !found.crowd))
+        };
+        if !has_boxes(&*data.splits.train) {
+            return Err(Error::Setting("no training image has a box".into()));
+        }
+        match data.splits.val.as_deref() {
+            Some(val) if run.recipe.metric() != "loss" && !has_boxes(val) => Err(Error::Setting(
+                "no validation image has a box, so there is no precision\nhint: change `data.split_seed` or `data.val_share`, or set `val.metric = \"loss\"`".into(),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     fn tensors(batch: ImageBatch, _: usize) -> data::Result<ImageTensors> {
         ImageTensors::new(batch)
     }

@@ -26,6 +26,11 @@ pub(crate) trait Task: 'static {
     /// What the model's outputs stand for, if the data suits the task.
     fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>>;
 
+    /// Refuses, before the first step, data from which nothing can be learnt.
+    fn check_training_data(_: &Run, _: &Data) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs on the loader's threads.
     fn tensors(batch: ImageBatch, classes: usize) -> data::Result<<Self::Model as Model>::Batch>;
 

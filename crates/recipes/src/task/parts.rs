@@ -2,12 +2,13 @@
 
 use isotrain::data::images::ImageDataset;
 use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError, SampleKey};
+use isotrain::files::copy_tensors;
 use isotrain::tch::{self, Device, nn};
-use isotrain::{DataParallel, Error, Model, ParallelOptions, ProcessGroup, Result};
+use isotrain::{DataParallel, Error, Model, NamedTensors, ParallelOptions, ProcessGroup, Result};
 
-use super::Task;
+use super::{Task, with_task};
 use crate::data::loader;
-use crate::{Recipe, Run};
+use crate::{Recipe, Run, Weights};
 
 type Batches<T> = Loader<<<T as Task>::Model as Model>::Batch>;
 
@@ -57,8 +58,26 @@ impl Run {
         )))
     }
 
+    /// The model on this process alone, with weights that must fit it exactly.
+    pub(super) fn load_model<T: Task>(&self, weights: &Weights) -> Result<DataParallel<T::Model>> {
+        let net = self.wrap_model::<T>(&ProcessGroup::single(), false)?;
+        copy_tensors(net.weights(), &self.weights(weights)?).map(|()| net)
+    }
+
+    /// The weights as the run's model holds them.
+    pub(crate) fn checked_weights(&self, weights: &Weights) -> Result<NamedTensors> {
+        fn through<T: Task>(run: &Run, weights: &Weights) -> Result<NamedTensors> {
+            let net = run.load_model::<T>(weights)?;
+            net.weights()
+                .iter()
+                .map(|(name, tensor)| Ok((name.clone(), tensor.f_detach()?)))
+                .collect()
+        }
+        with_task!(self.recipe, through(self, weights))
+    }
+
     /// The model with its initial weights. Unless it `trains`, no layer needs the other shards.
-    pub(crate) fn wrap_model<T: Task>(
+    pub(super) fn wrap_model<T: Task>(
         &self,
         group: &ProcessGroup,
         trains: bool,

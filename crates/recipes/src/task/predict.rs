@@ -1,10 +1,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use isotrain::Result;
 use isotrain::data::images::{Filter, Image, Source, Stored, Target, read_image};
 use isotrain::data::{self, Dataset, ImageTensors, SampleKey};
-use isotrain::files::copy_tensors;
-use isotrain::{ProcessGroup, Result};
 use serde::Serialize;
 
 use super::{Task, with_task};
@@ -39,8 +38,7 @@ pub struct Guess {
 }
 
 fn load<T: Task>(run: &Run, weights: &Weights) -> Result<Apply> {
-    let net = run.wrap_model::<T>(&ProcessGroup::single(), false)?;
-    copy_tensors(net.weights(), &run.weights(weights)?)?;
+    let net = run.load_model::<T>(weights)?;
     Ok(Box::new(move |run, image| T::predict(run, &net, image)))
 }
 

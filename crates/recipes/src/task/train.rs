@@ -70,6 +70,7 @@ fn train_as<T: Task>(
         held_out: data.held_out(),
         input,
     };
+    group.master_only(|| T::check_training_data(&run, &data)).transpose()?;
     let train = batches::<T>(&run, train, recipe.train_loading())?;
     let val = data.val_dataset()?.map(|val| val_loader::<T>(&run, val)).transpose()?;
     if val.is_none()

@@ -1,8 +1,6 @@
 //! The CRNN's training and validation steps.
 
-use std::sync::Once;
-
-use isotrain::data::{ImageInfo, ImageTensors};
+use isotrain::data::ImageTensors;
 use isotrain::tch::nn::ModuleT;
 use isotrain::tch::{Device, Kind, Reduction, Tensor};
 use isotrain::{Model, Outputs, Result, StepInfo, StepOutput};
@@ -19,12 +17,11 @@ const FRAMES: &str = "frames";
 pub(crate) struct Reader {
     crnn: Crnn,
     alphabet: Alphabet,
-    warned: Once,
 }
 
 /// How much of an image's width is the line.
-pub(super) fn filled_width(info: &ImageInfo) -> i64 {
-    ((info.valid_ratio * info.padded_size[0] as f64).round() as i64).max(1)
+pub(super) fn filled_width(valid_ratio: f64, width: usize) -> i64 {
+    ((valid_ratio * width as f64).round() as i64).max(1)
 }
 
 /// What was read in each line of a validation.
@@ -55,7 +52,7 @@ fn ctc(logits: &Tensor, targets: &[Vec<i64>], lengths: &[i64]) -> Result<Tensor>
 
 impl Reader {
     pub(super) fn new(crnn: Crnn, alphabet: Alphabet) -> Self {
-        Self { crnn, alphabet, warned: Once::new() }
+        Self { crnn, alphabet }
     }
 
     /// The greedy reading of one line's logits, and the probability of all ways to spell it.
@@ -68,21 +65,20 @@ impl Reader {
 
     fn step(&self, batch: &ImageTensors, train: bool) -> Result<StepOutput> {
         let labels = Vec::from_iter(batch.info.0.iter().map(|info| text(&info.target)));
-        let widths = Vec::from_iter(batch.info.0.iter().map(filled_width));
+        let widths = Vec::from_iter(
+            batch.info.0.iter().map(|info| filled_width(info.valid_ratio, info.padded_size[0])),
+        );
         let logits = self.crnn.read(&batch.images, &widths, train);
         if labels.is_empty() {
             return Ok(StepOutput::sum(logits.f_sum(Kind::Float)?, 0.0));
         }
         let lengths = Vec::from_iter(widths.into_iter().map(Crnn::frames));
         let targets = Vec::from_iter(labels.iter().map(|label| self.alphabet.encode(label)));
-        let mut spelled = 0;
-        for ((target, &length), label) in targets.iter().zip(&lengths).zip(&labels) {
-            match frames_needed(target) {
-                needed if needed <= length => spelled += target.len(),
-                needed if train => self.warn_of_short_line(label, needed, length),
-                _ => {}
-            }
-        }
+        let fitting = targets
+            .iter()
+            .zip(&lengths)
+            .filter(|(target, length)| frames_needed(target) <= **length);
+        let spelled = Vec::from_iter(fitting.map(|(target, _)| target.len()));
 
         let mut frames = Vec::<Vec<i64>>::try_from(logits.f_argmax(2, false)?.f_transpose(0, 1)?)?;
         let (mut correct, mut edits, mut characters) = (0, 0, 0);
@@ -93,20 +89,11 @@ impl Reader {
             edits += distance;
             characters += label.chars().count();
         }
-        Ok(StepOutput::sum(ctc(&logits, &targets, &lengths)?, spelled as f64)
+        Ok(StepOutput::sum(ctc(&logits, &targets, &lengths)?, spelled.iter().sum::<usize>() as f64)
             .log_ratio("accuracy", correct as f64, labels.len() as f64)
             .log_ratio("char_error_rate", edits as f64, characters as f64)
+            .log_ratio("too_narrow", (labels.len() - spelled.len()) as f64, labels.len() as f64)
             .output(FRAMES, Tensor::from_slice2(&frames)))
-    }
-
-    fn warn_of_short_line(&self, label: &str, needed: i64, length: i64) {
-        let [needed, width] = [needed, length].map(|frames| frames * Crnn::FRAME_WIDTH);
-        self.warned.call_once(|| {
-            tracing::warn!(
-                "lines that are too narrow for their text are not learnt: {label:?} needs {needed} pixels, and has {width}\n\
-                 hint: raise the `max_width`, `min_width` or `height` of the text_line transform"
-            );
-        });
     }
 }
 

@@ -36,9 +36,13 @@ pub fn export(
         ExportFormat::Timm => vec![out.join(WEIGHTS_FILE), out.join(TIMM_CONFIG)],
         ExportFormat::Mmcv => vec![out.into()],
     };
-    if format == ExportFormat::Timm && out.join(isotrain::RUN_FILE).exists() {
+    if files.iter().any(|file| {
+        file.with_file_name(isotrain::RUN_FILE).exists()
+            && (format == ExportFormat::Timm
+                || file.extension().is_none_or(|ending| ending != "pth"))
+    }) {
         return Err(Error::Setting(format!(
-            "{} is a run's folder: choose another --out",
+            "{} would be among a run's own files: choose another --out",
             out.display()
         )));
     }
@@ -48,7 +52,7 @@ pub fn export(
             taken.display()
         )));
     }
-    let tensors = run.weights(weights)?;
+    let tensors = run.checked_weights(weights)?;
     let name = run.recipe.model.name.ok_or_else(|| crate::data::unset("model.name"))?;
     if format == ExportFormat::Mmcv {
         let mut meta = json!({

@@ -1,8 +1,12 @@
 //! Gives a new run the weights of `model.weights`.
 
+use std::path::Path;
+
+use isotrain::files::read_json;
 use isotrain::tch::Tensor;
 use isotrain::weights::{ClassMap, Head, LoadOptions, WeightFile, load_on_all_ranks};
 use isotrain::{CHECKPOINTS_FOLDER, Hook, NamedTensors, ProcessGroup, Result, RunState};
+use serde_json::Value;
 
 use super::locate_weights;
 use crate::Run;
@@ -36,17 +40,46 @@ impl StartingWeights {
         let recipe = &self.0.recipe;
         let read = || {
             let source = recipe.starting_weights().unwrap_or_default();
-            let file =
-                WeightFile::open_section(&locate_weights(source)?, recipe.load.section.as_deref())?;
+            let path = locate_weights(source)?;
+            let file = WeightFile::open_section(&path, recipe.load.section.as_deref())?;
             tracing::info!("starting from the weights of {source}");
             if let Some((place, kind)) = file.passed_over.first() {
                 let count = file.passed_over.len();
                 tracing::info!("passed over {count} pickled object(s), such as `{place}` ({kind})");
             }
+            self.compare_normalisation(&path);
             let options = self.options(&file);
             Ok((file.tensors, options))
         };
-        load_on_all_ranks(group, variables, read).map(drop)
+        let report = load_on_all_ranks(group, variables, read)?;
+        // A new head is the usual case, and has two tensors.
+        let faults = report
+            .entries
+            .iter()
+            .filter(|entry| entry.outcome.is_fault() && !entry.key.contains("fc"));
+        if let faults @ 3.. = faults.count()
+            && group.is_master()
+        {
+            tracing::warn!(
+                "{faults} tensors beside the head are missing, unexpected or mismatched: are these weights of another model?"
+            );
+        }
+        Ok(())
+    }
+
+    /// Warns if a timm model's `config.json` has other values than the recipe.
+    fn compare_normalisation(&self, weights: &Path) {
+        let folder = if weights.is_dir() { weights } else { weights.parent().unwrap_or(weights) };
+        let Ok(config) = read_json::<Value>(&folder.join("config.json")) else { return };
+        for (key, own) in [("mean", &self.0.recipe.data.mean), ("std", &self.0.recipe.data.std)] {
+            let theirs = &config["pretrained_cfg"][key];
+            let values = theirs.as_array().into_iter().flatten().filter_map(Value::as_f64);
+            if values.zip(own.iter().cycle()).any(|(theirs, own)| (theirs - own).abs() > 0.01) {
+                tracing::warn!(
+                    "these weights were trained with `data.{key} = {theirs}`, and the recipe has {own:?}"
+                );
+            }
+        }
     }
 
     fn options(&self, file: &WeightFile) -> LoadOptions {

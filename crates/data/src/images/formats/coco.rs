@@ -134,7 +134,11 @@ impl Contents<'_> {
         categories.sort_by_key(|(id, _)| &self.category_ids.0[**id as usize]);
         let (mut names, mut classes) = (IndexSet::new(), HashMap::new());
         let used: HashSet<_> = self.boxes.iter().map(|(_, found)| found.class).collect();
+        let (mut names_in_use, mut merged) = (HashSet::new(), None);
         for (id, (name, spelled)) in categories {
+            if used.contains(id) && !names_in_use.insert(name) {
+                merged = Some(name);
+            }
             let (class, is_new) = names.insert_full(name.clone());
             classes.insert(*id, class as u32);
             // Roboflow repeats a class's name in a parent category without boxes.
@@ -167,6 +171,9 @@ impl Contents<'_> {
                 .then(|| format!("left out {empty} box(es) with no area inside their image")),
             (4 * specks > all)
                 .then(|| format!("{specks} of {all} boxes are under a pixel: {form}")),
+            merged.map(|name| {
+                format!("two categories with boxes are named `{name}`, and count as one class")
+            }),
             (4 * overrunning > all)
                 .then(|| format!("{overrunning} of {all} boxes overrun their image: {form}")),
         ];
@@ -186,7 +193,8 @@ impl<'de> Visitor<'de> for &mut Contents<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> std::result::Result<(), A::Error> {
-        let mut missing = vec!["images", "annotations", "categories"];
+        // The files of test sets have no annotations.
+        let mut missing = vec!["images", "categories"];
         while let Some(key) = map.next_key::<String>()? {
             missing.retain(|wanted| *wanted != key);
             match &*key {

@@ -63,6 +63,14 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         }
         return Ok(Layout::new(format, [vec![root.into()], Vec::new(), Vec::new()]));
     }
+    let is_image = |name: &Path, is_folder: bool| !is_folder && walk::has_image_ending(name);
+    // Any text files beside them are captions.
+    if reading.options.ignore_labels
+        && named.is_none_or(|named| named == Format::Folders)
+        && !walk::entries(root, is_image)?.is_empty()
+    {
+        return Ok(Layout::new(Format::Folders, [vec![root.into()], Vec::new(), Vec::new()]));
+    }
     let survey = Survey::new(root, named.is_some())?;
     if let Some(inner) = survey.wrapped(reading.options)? {
         return layout(inner, reading);
@@ -76,8 +84,7 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         }
     }
     match named {
-        None | Some(Format::Folders)
-            if !survey.folders.is_empty() || reading.options.allow_unlabelled => {}
+        None | Some(Format::Folders) if !survey.folders.is_empty() => {}
         Some(named) => return Err(Error::file(root, format!("this folder has no `{named}` data"))),
         None => {
             return Err(Error::file(

@@ -80,7 +80,7 @@ pub(super) fn splits(root: &Path, notices: &mut Vec<String>) -> Result<[Vec<Path
 pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<Catalog> {
     let mut folders = folders_in(root)?;
     let mut loose = walk::entries(root, |name, is_folder| !is_folder && has_image_ending(name))?;
-    if reading.options.allow_unlabelled && !loose.is_empty() {
+    if reading.options.ignore_labels && !loose.is_empty() {
         (folders, loose) = (vec![root.into()], Vec::new());
     }
     if folders.is_empty() {

@@ -125,7 +125,10 @@ impl Splits {
         let mut train = reading.read(&layout, Split::Train)?;
         let labels = train.labels.kind();
         let (images, names) = (train.len(), train.labels.names().len());
-        if labels == LabelKind::Classes && images >= 5 && (images / 2 + 1..=images).contains(&names)
+        if labels == LabelKind::Classes
+            && !options.ignore_labels
+            && images >= 5
+            && (images / 2 + 1..=images).contains(&names)
         {
             reading.notices.push(format!(
                 "{images} images have {names} classes: should `data.labels` be text, or `data.label_column` another?"
@@ -133,7 +136,8 @@ impl Splits {
         }
         let classes = options.classes.clone().unwrap_or_else(|| train.labels.names());
         train.renumber(&classes)?;
-        let (train, val, held_out) = match reading.validation(root, &layout)? {
+        let val = if options.ignore_labels { None } else { reading.validation(root, &layout)? };
+        let (train, val, held_out) = match val {
             Some(val) if val.labels.kind() != labels => {
                 let found = val.labels.kind();
                 let problem =

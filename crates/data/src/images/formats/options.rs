@@ -107,8 +107,8 @@ pub struct SourceOptions {
     pub split_seed: u64,
     /// Whether a listed file that does not exist is left for the loader, and is no error at once.
     pub allow_missing: bool,
-    /// Whether a folder of images without class folders will do. They then form one class.
-    pub allow_unlabelled: bool,
+    /// Whether only training images are wanted. A plain folder of them then forms one class.
+    pub ignore_labels: bool,
 }
 
 impl Default for SourceOptions {
@@ -124,7 +124,7 @@ impl Default for SourceOptions {
             val_share: 0.1,
             split_seed: 0,
             allow_missing: false,
-            allow_unlabelled: false,
+            ignore_labels: false,
         }
     }
 }

@@ -55,7 +55,6 @@ impl Transform for TextLine {
         let width = self.natural_width(scale, sample.image.size())?;
         let padded = scale.max_width.unwrap_or(width);
         sample.resize([width.min(padded), scale.height], Filter::Plain)?;
-        sample.valid_ratio = (width as f64 / padded as f64).min(1.0);
         sample.pad([padded, scale.height], [self.pad_value; 3])
     }
 }

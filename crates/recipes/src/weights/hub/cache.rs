@@ -14,12 +14,18 @@ pub(super) struct Cache {
     locks: PathBuf,
 }
 
+/// With `~` for the user's home, as in Python.
+fn path_variable(name: &str) -> Option<PathBuf> {
+    let path = PathBuf::from(variable(name)?);
+    let in_home =
+        path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    in_home.or(Some(path))
+}
+
 pub(super) fn home() -> PathBuf {
-    let users = || {
-        variable("XDG_CACHE_HOME")
-            .map_or(std::env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
-    };
-    variable("HF_HOME").map_or_else(|| users().join("huggingface"), PathBuf::from)
+    let users = path_variable("XDG_CACHE_HOME")
+        .unwrap_or(std::env::home_dir().unwrap_or_default().join(".cache"));
+    path_variable("HF_HOME").unwrap_or(users.join("huggingface"))
 }
 
 /// Makes the folder that `path` belongs in.
@@ -32,7 +38,7 @@ fn placed(path: PathBuf) -> io::Result<PathBuf> {
 
 impl Cache {
     pub fn of(repository: &str) -> Self {
-        let root = variable("HF_HUB_CACHE").map_or_else(|| home().join("hub"), PathBuf::from);
+        let root = path_variable("HF_HUB_CACHE").unwrap_or(home().join("hub"));
         let name = format!("models--{}", repository.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }

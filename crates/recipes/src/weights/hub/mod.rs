@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 
+use std::io;
 use std::path::PathBuf;
 
 use cache::Cache;
@@ -57,12 +58,15 @@ pub(super) fn fetch(text: &str) -> Result<PathBuf> {
     let wanted = model.file.as_ref().map_or(&WEIGHT_FILES[..], std::slice::from_ref);
     let is_offline = variable("HF_HUB_OFFLINE")
         .is_some_and(|value| !["0", "false", "no", "off"].contains(&&*value.to_lowercase()));
-    let known = cache.commit(model.revision);
-    let cached = known.as_ref().and_then(|commit| {
-        let weights = wanted.iter().find_map(|file| cache.file(commit, file))?;
-        (is_offline || cache.knows(commit, CONFIG_FILE)).then_some(weights)
-    });
-    if let Some(path) = cached {
+    let known = cache.commit(model.revision).unwrap_or(model.revision.into());
+    let client = Client::new(&model.repository);
+    if let Some(path) = wanted.iter().find_map(|file| cache.file(&known, file)) {
+        // Another program may have fetched the weights alone.
+        if !is_offline && let Err(error) = download_config(&client, &known, &cache) {
+            tracing::warn!(
+                "going on without the model's {CONFIG_FILE}, and any class names in it: {error}"
+            );
+        }
         return Ok(path);
     }
     let failed = |problem: String| {
@@ -75,7 +79,7 @@ pub(super) fn fetch(text: &str) -> Result<PathBuf> {
     if is_offline {
         return Err(failed("it is not in the cache, and HF_HUB_OFFLINE is set".into()));
     }
-    download(&model, wanted, &cache).map_err(|error| failed(error.to_string()))?.ok_or_else(|| {
+    download(&client, [model.revision, &known], wanted, &cache).map_err(|error| failed(error.to_string()))?.ok_or_else(|| {
         Error::Setting(format!(
             "the hub has no {} in {} at `{}`\nhint: check the name; a private or gated model needs HF_TOKEN",
             wanted.join(" or "),
@@ -85,18 +89,30 @@ pub(super) fn fetch(text: &str) -> Result<PathBuf> {
     })
 }
 
-fn download(model: &Model, wanted: &[&str], cache: &Cache) -> std::io::Result<Option<PathBuf>> {
-    let client = Client::new(&model.repository);
+/// A revision stays at the commit that the cache knows it by, so that its other files do not change.
+fn download(
+    client: &Client,
+    [revision, known]: [&str; 2],
+    wanted: &[&str],
+    cache: &Cache,
+) -> io::Result<Option<PathBuf>> {
     for file in wanted {
-        let Some(remote) = client.look_up(model.revision, file)? else { continue };
+        let Some(remote) = client.look_up(known, file)? else { continue };
         let path = cache.store(&remote, &|blob| client.download(&remote, blob))?;
-        match client.look_up(&remote.commit, CONFIG_FILE)? {
-            Some(config) => drop(cache.store(&config, &|blob| client.download(&config, blob))?),
-            None => cache.note_absent(&remote.commit, CONFIG_FILE)?,
-        }
+        download_config(client, &remote.commit, cache)?;
         // Last, so that a revision never leads to half a model.
-        cache.set_commit(model.revision, &remote.commit)?;
+        cache.set_commit(revision, &remote.commit)?;
         return Ok(Some(path));
     }
     Ok(None)
+}
+
+fn download_config(client: &Client, commit: &str, cache: &Cache) -> io::Result<()> {
+    if cache.knows(commit, CONFIG_FILE) {
+        return Ok(());
+    }
+    match client.look_up(commit, CONFIG_FILE)? {
+        Some(config) => cache.store(&config, &|blob| client.download(&config, blob)).map(drop),
+        None => cache.note_absent(commit, CONFIG_FILE),
+    }
 }
