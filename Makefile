@@ -32,9 +32,10 @@ demo: compile
 	@echo "==> Training LeNet on the bundled Fashion-MNIST sample, on 2 ranks (a few seconds)" >&2
 	target/release/isotrain train recipes/fashion-mnist.toml --nproc 2
 
-# Tests that need outside data or a browser are marked as ignored, and run by name if that is here.
+# Tests that need outside data, programs or rights are marked as ignored, and run by name if they can.
 WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION_MNIST)),with_full_fashion_mnist) \
-	$(if $(shell command -v chromium),with_chromium)
+	$(if $(shell command -v chromium),with_chromium) $(if $(shell command -v mpirun.openmpi),with_open_mpi) \
+	$(if $(shell command -v mpiexec.mpich),with_mpich) $(shell unshare --net ip link 2>&1 | grep -q lo: && echo with_namespaces)
 
 test: build
 	@echo "==> Building and running the tests (about 15 minutes on 2 cores)" >&2

@@ -7,10 +7,11 @@ import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from hosts import MASTER, can_make_hosts, two_hosts
 from loading import compare_loading, index_costs
 from processes import (
     ROOT,
@@ -20,6 +21,7 @@ from processes import (
     memory_over_time,
     peak_memory,
     run,
+    run_together,
     torchrun,
 )
 from results import Comparison, say
@@ -46,6 +48,9 @@ class Training:
 
     def samples_per_s(self, nproc: int, out: Path) -> float:
         run(self.command(nproc, out))
+        return self.logged_speed(out)
+
+    def logged_speed(self, out: Path) -> float:
         lines = [line for line in json_lines((out / "log.jsonl").read_text()) if "lr" in line]
         timed = [
             (before, line)
@@ -57,22 +62,21 @@ class Training:
         return statistics.harmonic_mean(rates, weights)
 
 
-def fastest_peer(recipe: Path, nproc: int) -> Command:
+Options = tuple[str, ...]
+
+
+def fastest_options(speed: Callable[[Options], float]) -> Options:
     """Tries the peer's memory layouts, then its worker counts, and keeps the fastest."""
+    rates: dict[Options, float] = {}
 
-    def command(options: tuple[str, ...]) -> Command:
-        return torchrun(nproc, "ddp_train", recipe, *options)
-
-    rates: dict[tuple[str, ...], float] = {}
-
-    def best_after(candidates: list[tuple[str, ...]]) -> tuple[str, ...]:
+    def best_after(candidates: list[Options]) -> Options:
         for options in candidates:
-            rates[options] = run(command(options))[0]["samples_per_s"]
+            rates[options] = speed(options)
             say(f"  PyTorch with {' '.join(options)}: {rates[options]:,.1f} images/s")
         return max(rates, key=lambda options: rates[options])
 
     layout = best_after([("--workers=0",), ("--workers=0", "--channels-last")])[1:]
-    return command(best_after([(f"--workers={workers}", *layout) for workers in (1, 2)]))
+    return best_after([(f"--workers={workers}", *layout) for workers in (1, 2)])
 
 
 def compare_training(
@@ -81,7 +85,8 @@ def compare_training(
     say(f"{work.name}: finding PyTorch's best settings")
     out = scratch / "run"
     run(work.command(nproc, out))
-    peer = fastest_peer(Path(shutil.copy(out / "recipe.toml", scratch)), nproc)
+    ddp = torchrun(nproc, "ddp_train", shutil.copy(out / "recipe.toml", scratch))
+    peer = [*ddp, *fastest_options(lambda options: run([*ddp, *options])[0]["samples_per_s"])]
     say(f"{work.name}: {rounds} rounds of speed, then memory")
     speeds = [
         (work.samples_per_s(nproc, out), run(peer)[0]["samples_per_s"]) for _ in range(rounds)
@@ -93,6 +98,32 @@ def compare_training(
         for _ in range(min(rounds, 3))
     ]
     yield Comparison(f"{work.name}: memory", "MB", False, memory)
+
+
+def compare_across_hosts(
+    work: Training, rate: str | None, rounds: int, scratch: Path
+) -> Comparison:
+    name = f"{work.name}, 2 hosts, {rate or 'unlimited'} link"
+    say(f"{name}: finding PyTorch's best settings, then {rounds} rounds")
+    out = scratch / "run"
+    with two_hosts(rate) as hosts:
+
+        def on_both(command: Command) -> list[Command]:
+            job = ["WORLD_SIZE=2", f"MASTER_ADDR={MASTER}", "MASTER_PORT=29500"]
+            return [[*host, *job, f"RANK={rank}", *command] for rank, host in enumerate(hosts)]
+
+        def ours() -> float:
+            run_together(on_both([*work.command(1, out), "--set=train.shards=2"]))
+            return work.logged_speed(out)
+
+        def theirs(options: Options) -> float:
+            peer = [sys.executable, "-m", "peers.ddp_train", str(recipe), *options]
+            return float(run_together(on_both(peer))[0]["samples_per_s"])
+
+        ours()
+        recipe = shutil.copy(out / "recipe.toml", scratch)
+        best = fastest_options(theirs)
+        return Comparison(name, "images/s", True, [(ours(), theirs(best)) for _ in range(rounds)])
 
 
 def compare_all_reduce(nproc: int, rounds: int) -> Iterator[Comparison]:
@@ -169,12 +200,13 @@ def trainings(only: list[str], photos: Path | None) -> Iterator[Training]:
 
 
 def main() -> None:
-    parts = ["lenet", "resnet", "allreduce", "saving", "drift", "loader", "index"]
+    parts = ["lenet", "resnet", "hosts", "allreduce", "saving", "drift", "loader", "index"]
     test_data = os.environ.get("ISOTRAIN_TEST_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=5)
     parser.add_argument("--nproc", type=int, default=2)
+    parser.add_argument("--link", help="a limit on the link between the hosts, such as 1gbit")
     parser.add_argument("--photos", type=Path, default=test_data and Path(test_data) / "flowers")
     args = parser.parse_args()
 
@@ -183,6 +215,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for work in trainings(args.only, args.photos):
             results += compare_training(work, args.nproc, args.rounds, Path(scratch))
+        if "hosts" in args.only and can_make_hosts():
+            for work in trainings(["resnet"], args.photos):
+                results.append(compare_across_hosts(work, args.link, args.rounds, Path(scratch)))
+        elif "hosts" in args.only:
+            say("Leaving out two hosts: it needs the right to make network namespaces")
         if "saving" in args.only:
             results.append(compare_saving(args.nproc, args.rounds, Path(scratch)))
         if "drift" in args.only:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,13 @@ def run(command: Command) -> list[dict[str, Any]]:
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
     return json_lines(done.stdout)
+
+
+def run_together(commands: list[Command]) -> list[dict[str, Any]]:
+    """Returns the JSON lines that the first command printed."""
+    with ThreadPoolExecutor(len(commands)) as pool:
+        first, *_ = pool.map(run, commands)
+    return first
 
 
 def family(pid: int) -> Iterator[int]:

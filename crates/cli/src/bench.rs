@@ -10,6 +10,7 @@ use isotrain_recipes::{Data, LoaderSpeed};
 use serde_json::json;
 
 use crate::data::RecipeArgs;
+use crate::hosts::Hosts;
 use crate::{cores, failure, parse_nproc, print_result};
 
 const SIZES: [usize; 6] = [1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 25 << 20];
@@ -21,12 +22,14 @@ const BATCH_TIME: Duration = Duration::from_millis(20);
 pub enum Benchmark {
     /// Time the sum of an f32 tensor over processes, from 1 KiB to 25 MiB
     Allreduce {
-        /// The number of processes
-        #[arg(long, value_name = "N", default_value = "2", value_parser = parse_nproc)]
-        nproc: usize,
+        /// The number of processes on this host [default: 2]
+        #[arg(long, value_name = "N", value_parser = parse_nproc)]
+        nproc: Option<usize>,
         /// Print one JSON object a size
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        hosts: Hosts,
     },
     /// Time a recipe's training loader, from files to tensors, without a model
     Loader {
@@ -46,7 +49,7 @@ pub enum Benchmark {
 
 pub fn run(benchmark: &Benchmark) -> Result<(), Failure> {
     match *benchmark {
-        Benchmark::Allreduce { nproc, json } => all_reduce(nproc, json),
+        Benchmark::Allreduce { nproc, json, ref hosts } => all_reduce(hosts, nproc, json),
         Benchmark::Loader { ref recipe, workers, seconds, json } => loader(
             recipe,
             workers.unwrap_or(cores()),
@@ -58,7 +61,7 @@ pub fn run(benchmark: &Benchmark) -> Result<(), Failure> {
 
 fn loader(recipe: &RecipeArgs, workers: usize, time: Duration, json: bool) -> Result<(), Failure> {
     let recipe = recipe.load()?;
-    isotrain::launch(1, |group| {
+    crate::alone(|group| {
         let began = Instant::now();
         let mut data = Data::open(&recipe).map_err(failure)?;
         let index_seconds = began.elapsed().as_secs_f64();
@@ -76,19 +79,23 @@ fn loader(recipe: &RecipeArgs, workers: usize, time: Duration, json: bool) -> Re
     })
 }
 
-fn all_reduce(nproc: usize, json: bool) -> Result<(), Failure> {
-    isotrain::launch(nproc, |group| -> Result<(), Box<dyn Error>> {
-        for bytes in SIZES {
-            let microseconds = time_all_reduce(&group, bytes)? * 1e6;
-            if group.rank() == 0 && json {
-                print_result(json!({"bytes": bytes, "microseconds": microseconds}))?;
-            } else if group.rank() == 0 {
-                let (kib, rate) = (bytes >> 10, bytes as f64 / microseconds / 1e3);
-                print_result(format!("{kib:>6} KiB {microseconds:>10.1} µs {rate:>7.2} GB/s"))?;
+fn all_reduce(hosts: &Hosts, nproc: Option<usize>, json: bool) -> Result<(), Failure> {
+    hosts.outer_launcher(nproc)?;
+    isotrain::launch_with(
+        &hosts.launcher(nproc.unwrap_or(2)),
+        |group| -> Result<(), Box<dyn Error>> {
+            for bytes in SIZES {
+                let microseconds = time_all_reduce(&group, bytes)? * 1e6;
+                if group.rank() == 0 && json {
+                    print_result(json!({"bytes": bytes, "microseconds": microseconds}))?;
+                } else if group.rank() == 0 {
+                    let (kib, rate) = (bytes >> 10, bytes as f64 / microseconds / 1e3);
+                    print_result(format!("{kib:>6} KiB {microseconds:>10.1} µs {rate:>7.2} GB/s"))?;
+                }
             }
-        }
-        Ok(())
-    })
+            Ok(())
+        },
+    )
 }
 
 /// Seconds a call, as the slowest rank saw it.

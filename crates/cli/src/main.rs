@@ -2,7 +2,9 @@
 
 mod bench;
 mod data;
+mod doctor;
 mod eval;
+mod hosts;
 mod messages;
 mod predict;
 mod report;
@@ -16,7 +18,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use isotrain::Failure;
+use isotrain::{Failure, Launcher, ProcessGroup};
 use isotrain_recipes::{Run, TaskName};
 
 type Outcome = Result<(), Failure>;
@@ -55,6 +57,8 @@ enum Command {
     /// Measure a part of the engine
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Show versions, devices and the launcher, and check that ranks reach each other
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -70,6 +74,7 @@ fn main() -> ExitCode {
         Command::Weights(task) => weights::run(&task),
         Command::Data(task) => data::run(&task),
         Command::Bench(benchmark) => bench::run(&benchmark),
+        Command::Doctor(args) => doctor::run(&args),
     };
     outcome.map_or_else(show, |()| ExitCode::SUCCESS)
 }
@@ -82,6 +87,11 @@ fn show(failure: Failure) -> ExitCode {
 
 fn failure(error: isotrain::Error) -> Failure {
     Failure::new(error.to_string()).with_exit_code(error.exit_code())
+}
+
+/// Runs `work` in this process, whatever has launched it.
+fn alone(work: impl FnOnce(ProcessGroup) -> Outcome) -> Outcome {
+    isotrain::launch_with(&Launcher::new(1).ignore_outer_launcher(), work)
 }
 
 fn cores() -> usize {

@@ -27,7 +27,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     require_ending("--out", &args.out, "png")?;
     let run = Run::open(&args.run_dir, &[]).map_err(failure)?;
-    isotrain::launch(1, |_| {
+    crate::alone(|_| {
         let grid =
             isotrain_recipes::sample(&run, args.weights.as_ref(), args.count.into(), args.seed);
         isotrain::files::write_atomically(&args.out, &grid.map_err(failure)?).map_err(failure)?;

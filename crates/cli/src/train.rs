@@ -1,6 +1,8 @@
 //! `isotrain train`.
 
 use std::env;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -8,6 +10,7 @@ use clap::ValueEnum;
 use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, WEIGHTS_FILE};
 use isotrain_recipes::{Recipe, Run, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
+use crate::hosts::Hosts;
 use crate::run_folder::{RunFolder, launch_file};
 use crate::{Outcome, cores, failure, parse_nproc, print_result, usage_error};
 
@@ -20,7 +23,7 @@ const LAUNCHED_VARIABLE: &str = "ISOTRAIN_LAUNCHED_MILLIS";
 pub struct Args {
     /// A TOML file, such as recipes/fashion-mnist.toml
     recipe: PathBuf,
-    /// Processes to train on. With train.shards set, the result is the same on any number [default: cores / train.threads, at most train.shards]
+    /// Processes to train on, on this host. With train.shards set, the result is the same on any number [default: cores / train.threads, at most train.shards]
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: Option<usize>,
     /// The run's folder. If it holds this run, the run is resumed [default: one under runs/]
@@ -41,9 +44,8 @@ pub struct Args {
     /// Where the model computes
     #[arg(long, value_name = "D", default_value = "cpu")]
     device: Device,
-    /// How the processes exchange data
-    #[arg(long, default_value = "shm")]
-    backend: Backend,
+    #[command(flatten)]
+    hosts: Hosts,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -51,40 +53,69 @@ enum Device {
     Cpu,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Backend {
-    Shm,
-}
-
 pub fn run(args: &Args) -> Outcome {
-    let (Device::Cpu, Backend::Shm) = (args.device, args.backend);
+    let Device::Cpu = args.device;
+    let launcher = |nproc| {
+        let launched = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string();
+        args.hosts.launcher(nproc).max_restarts(args.max_restarts).env(LAUNCHED_VARIABLE, launched)
+    };
+    if let Some(outer) = args.hosts.outer_launcher(args.nproc)?.filter(|_| args.max_restarts > 0) {
+        return Err(usage_error(format!(
+            "--max-restarts is for isotrain's own launcher, and this process is {outer}"
+        )));
+    }
+    if args.hosts.is_part_of_a_job(args.nproc)? {
+        return isotrain::launch_with(&launcher(args.nproc.unwrap_or(1)), |group| {
+            train_on_any_host(args, &group)
+        });
+    }
     if Launcher::started_this_process() {
         let out = PathBuf::from(env::var_os(OUT_VARIABLE).unwrap_or_default());
-        return isotrain::launch(1, |group| {
+        return isotrain::launch_with(&launcher(1), |group| {
             train(args, &Recipe::load(&launch_file(&out), &[]).map_err(usage_error)?, &group, &out)
         });
     }
     let mut recipe = Recipe::load(&args.recipe, &args.overrides).map_err(usage_error)?;
+    let (out, nproc) = settle(args, &mut recipe, args.nproc)?;
+    out.hand_over(&recipe)?;
+    let launcher = launcher(nproc).env(OUT_VARIABLE, &out.path);
+    isotrain::launch_with(&launcher, |group| train(args, &recipe, &group, &out.path))
+}
+
+/// Takes the run's folder, and settles the number of ranks and of shards.
+fn settle(
+    args: &Args,
+    recipe: &mut Recipe,
+    ranks: Option<usize>,
+) -> Result<(RunFolder, usize), Failure> {
     let out = match &args.out {
-        Some(path) => RunFolder::named(path, &recipe)?,
-        None => RunFolder::by_default(&args.recipe, &recipe)?,
+        Some(path) => RunFolder::named(path, recipe)?,
+        None => RunFolder::by_default(&args.recipe, recipe)?,
     };
     if let Some(earlier) = Run::recipe_in(&out.path) {
         recipe.adopt_shards(&earlier);
     }
     let shards_were_open = recipe.shards().is_none();
-    let nproc = recipe.settle_ranks(args.nproc, cores()).map_err(usage_error)?;
+    let ranks = recipe.settle_ranks(ranks, cores()).map_err(usage_error)?;
     if shards_were_open {
         tracing::warn!(
-            "`train.shards` is not set, so it is {nproc} for this run: set it to get these weights with another --nproc"
+            "`train.shards` is not set, so it is {ranks} for this run: set it to get these weights with another --nproc"
         );
     }
-    out.hand_over(&recipe)?;
-    let launcher = Launcher::new(nproc)
-        .max_restarts(args.max_restarts)
-        .env(OUT_VARIABLE, &out.path)
-        .env(LAUNCHED_VARIABLE, UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string());
-    isotrain::launch_with(&launcher, |group| train(args, &recipe, &group, &out.path))
+    Ok((out, ranks))
+}
+
+/// Each rank reads the recipe, so that all hear of a mistake on one host. Only rank 0 has a folder.
+fn train_on_any_host(args: &Args, group: &ProcessGroup) -> Outcome {
+    let mut recipe = Recipe::load(&args.recipe, &args.overrides).map_err(usage_error)?;
+    let settled =
+        group.master_only(|| settle(args, &mut recipe, Some(group.world_size()))).transpose()?;
+    let mut out = settled
+        .as_ref()
+        .map(|(out, _)| out.path.clone().into_os_string().into_vec())
+        .unwrap_or_default();
+    group.host().broadcast_bytes(&mut out, 0).map_err(|error| failure(error.into()))?;
+    train(args, &recipe, group, Path::new(&OsString::from_vec(out)))
 }
 
 fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outcome {

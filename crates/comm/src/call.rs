@@ -6,16 +6,36 @@ use std::hash::{DefaultHasher, Hasher};
 use crate::{DType, ReduceOp};
 
 /// One collective and every argument on which the ranks must agree.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Call {
+    #[default]
     Barrier,
     Meeting(Name),
-    Broadcast { values: Values, root: usize },
-    AllReduce { values: Values, op: ReduceOp },
-    AllGather { values: Values },
-    ReduceScatter { values: Values, op: ReduceOp },
-    GatherBytes { root: Option<usize> },
-    SumShards { values: Values, shards: usize },
+    Broadcast {
+        values: Values,
+        root: usize,
+    },
+    AllReduce {
+        values: Values,
+        op: ReduceOp,
+    },
+    AllGather {
+        values: Values,
+    },
+    ReduceScatter {
+        values: Values,
+        op: ReduceOp,
+    },
+    GatherBytes {
+        root: Option<usize>,
+    },
+    SumShards {
+        values: Values,
+        shards: usize,
+    },
+    NativeSum {
+        values: Values,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,6 +78,7 @@ impl Call {
             Self::ReduceScatter { values, op } => with(4, values, op as usize),
             Self::GatherBytes { root } => [5, 0, 0, root.map_or(u64::MAX, |root| root as u64)],
             Self::SumShards { values, shards } => with(6, values, shards),
+            Self::NativeSum { values } => with(8, values, 0),
         }
     }
 }
@@ -82,6 +103,7 @@ impl fmt::Display for Call {
             Self::GatherBytes { root: Some(root) } => write!(f, "gather_bytes(to rank {root})"),
             Self::GatherBytes { root: None } => write!(f, "all_gather_bytes"),
             Self::SumShards { values, shards } => write!(f, "sum of {shards} shards({values})"),
+            Self::NativeSum { values } => write!(f, "native sum({values})"),
         }
     }
 }
@@ -100,7 +122,12 @@ pub(crate) fn describe_mismatch(number: u64, calls: &[String]) -> String {
     format!("the ranks disagree at collective {number}: {}", camps.join("; "))
 }
 
+/// Reads like `rank 1` or `ranks 0, 2, 4 to 9`.
 pub(crate) fn name_ranks(ranks: &[usize]) -> String {
-    let numbers: Vec<_> = ranks.iter().map(usize::to_string).collect();
-    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, numbers.join(", "))
+    let run = |run: &[usize]| match run {
+        [first, _, _, .., last] => format!("{first} to {last}"),
+        _ => Vec::from_iter(run.iter().map(usize::to_string)).join(", "),
+    };
+    let runs = Vec::from_iter(ranks.chunk_by(|a, b| a + 1 == *b).map(run));
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, runs.join(", "))
 }

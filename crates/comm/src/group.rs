@@ -1,12 +1,12 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use crate::call::{Call, Name, Values};
 use crate::reduction::{Plan, Reduction};
 use crate::transport::{Alone, Transport};
-use crate::{DType, Element, Error, ReduceOp, Result, Shards};
+use crate::{DType, Element, Error, ReduceOp, Result, Shards, Traffic};
 
 /// The ranks of a job, as seen from one of them. Clones are handles to the same group.
 ///
@@ -28,32 +28,85 @@ pub struct Group(Arc<Members>);
 
 struct Members {
     rank: usize,
-    world_size: usize,
-    /// The tree with one leaf a rank.
+    placement: Placement,
     over_ranks: Plan,
     transport: Mutex<Box<dyn Transport>>,
+    activity: Arc<Activity>,
     nanoseconds: AtomicU64,
+}
+
+/// Where the ranks are.
+pub(crate) struct Placement {
+    /// Those of this host.
+    pub local_ranks: Vec<usize>,
+    /// By rank.
+    pub host_names: Vec<String>,
+    pub hosts: usize,
+    pub uses_network: bool,
+}
+
+/// Which collective a rank is in, for another thread to see.
+#[derive(Default)]
+pub(crate) struct Activity {
+    /// Odd within a collective.
+    entries_and_exits: AtomicU64,
+    call: Mutex<Call>,
+}
+
+impl Activity {
+    /// A number that no other collective of this rank has.
+    pub fn current(&self) -> Option<u64> {
+        Some(self.entries_and_exits.load(Ordering::Relaxed)).filter(|count| count % 2 == 1)
+    }
+
+    /// The current or the last one.
+    pub fn call(&self) -> Call {
+        *self.call.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn during<R>(&self, call: Call, collective: impl FnOnce() -> R) -> R {
+        *self.call.lock().unwrap_or_else(PoisonError::into_inner) = call;
+        self.entries_and_exits.fetch_add(1, Ordering::Relaxed);
+        let result = collective();
+        self.entries_and_exits.fetch_add(1, Ordering::Relaxed);
+        result
+    }
 }
 
 impl Group {
     /// A world of one, in which every collective works and nothing is sent.
     pub fn single() -> Self {
-        Self::new(0, 1, Box::new(Alone)).expect("one rank can run one shard")
+        Self::on_one_host(0, 1, Box::new(Alone))
     }
 
-    pub(crate) fn new(
+    pub(crate) fn on_one_host(
         rank: usize,
         world_size: usize,
         transport: Box<dyn Transport>,
-    ) -> Result<Self> {
-        let over_ranks = Plan::new(&Shards::new(world_size, rank, world_size)?, world_size);
-        Ok(Self(Arc::new(Members {
+    ) -> Self {
+        let placement = Placement {
+            local_ranks: (0..world_size).collect(),
+            host_names: vec![crate::net::host_name(); world_size],
+            hosts: 1,
+            uses_network: false,
+        };
+        Self::placed(rank, placement, transport, Arc::default())
+    }
+
+    pub(crate) fn placed(
+        rank: usize,
+        placement: Placement,
+        transport: Box<dyn Transport>,
+        activity: Arc<Activity>,
+    ) -> Self {
+        Self(Arc::new(Members {
             rank,
-            world_size,
-            over_ranks,
+            over_ranks: Plan::over_ranks(placement.host_names.len()),
+            placement,
             transport: transport.into(),
+            activity,
             nanoseconds: 0.into(),
-        })))
+        }))
     }
 
     /// This process's number, from 0.
@@ -63,17 +116,59 @@ impl Group {
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.0.world_size
+        self.0.placement.host_names.len()
     }
 
     /// This process's number among the ranks of its host.
     pub fn local_rank(&self) -> usize {
-        self.0.rank
+        self.local_ranks().partition_point(|&rank| rank < self.rank())
+    }
+
+    /// The ranks of this host, in order.
+    pub fn local_ranks(&self) -> &[usize] {
+        &self.0.placement.local_ranks
+    }
+
+    /// The number of hosts.
+    pub fn hosts(&self) -> usize {
+        self.0.placement.hosts
+    }
+
+    /// The name of each rank's host.
+    pub fn host_names(&self) -> &[String] {
+        &self.0.placement.host_names
+    }
+
+    /// Whether any data goes through a network library, and not only through shared memory.
+    pub fn uses_network(&self) -> bool {
+        self.0.placement.uses_network
+    }
+
+    /// What this rank has sent through the network so far, apart from native sums.
+    pub fn traffic(&self) -> Result<Traffic> {
+        Ok(self.transport()?.traffic())
     }
 
     /// How long this rank has spent in collectives so far, waiting included.
     pub fn time_in_collectives(&self) -> Duration {
         Duration::from_nanos(self.0.nanoseconds.load(Ordering::Relaxed))
+    }
+
+    /// Runs `collectives` on another thread while this one does `work`, which must call none
+    /// meanwhile. Only the time by which they outlast it counts as time in collectives.
+    pub fn alongside<C: Send, W>(
+        &self,
+        collectives: impl FnOnce() -> C + Send,
+        work: impl FnOnce() -> W,
+    ) -> (C, W) {
+        let before = self.0.nanoseconds.load(Ordering::Relaxed);
+        std::thread::scope(|scope| {
+            let (thread, worked) = (scope.spawn(collectives), work());
+            let idle = Instant::now();
+            let collected = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            self.0.nanoseconds.store(before + idle.elapsed().as_nanos() as u64, Ordering::Relaxed);
+            (collected, worked)
+        })
     }
 
     /// Deals `count` shards to the ranks.
@@ -83,12 +178,12 @@ impl Group {
 
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.run(|transport| transport.barrier(Call::Barrier))
+        self.run(Call::Barrier, |transport, call| transport.barrier(call))
     }
 
     /// A barrier that all ranks must call by the same name, which a mismatch then shows.
     pub fn meet(&self, name: &str) -> Result<()> {
-        self.run(|transport| transport.barrier(Call::Meeting(Name::new(name))))
+        self.run(Call::Meeting(Name::new(name)), |transport, call| transport.barrier(call))
     }
 
     /// Replaces `values` with those of rank `root`.
@@ -129,13 +224,16 @@ impl Group {
     pub fn gather_bytes(&self, bytes: &[u8], root: usize) -> Result<Option<Vec<Vec<u8>>>> {
         self.check_root(root)?;
         let (call, receives) = (Call::GatherBytes { root: Some(root) }, root == self.rank());
-        let gathered = self.run(|transport| transport.gather_bytes(call, bytes, receives))?;
+        let gathered =
+            self.run(call, |transport, call| transport.gather_bytes(call, bytes, receives))?;
         Ok(receives.then_some(gathered))
     }
 
     /// Gives every rank every rank's bytes, whose lengths may differ.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.run(|transport| transport.gather_bytes(Call::GatherBytes { root: None }, bytes, true))
+        self.run(Call::GatherBytes { root: None }, |transport, call| {
+            transport.gather_bytes(call, bytes, true)
+        })
     }
 
     /// Finishes a floating-point sum over `shards` shards and divides it by `divisor`.
@@ -162,28 +260,37 @@ impl Group {
         let call = Call::SumShards { values: values(dtype, partials[0])?, shards };
         let plan = Plan::new(&dealt, self.world_size());
         let how = Reduction { plan: &plan, dtype, op: ReduceOp::Sum, divisor: Some(divisor) };
-        self.run(|transport| transport.all_reduce(call, how, partials))
+        self.run(call, |transport, call| transport.all_reduce(call, how, partials))
+    }
+
+    /// Adds floating-point values over the ranks in the network library's own order, and divides
+    /// them by `divisor`. The bits depend on the number of ranks, and on where they are.
+    pub fn sum_natively(&self, dtype: DType, data: &mut [u8], divisor: f64) -> Result<()> {
+        let call = Call::NativeSum { values: values(dtype, data)? };
+        let how = Reduction { divisor: Some(divisor), ..self.over_ranks(dtype, ReduceOp::Mean)? };
+        self.run(call, |transport, call| transport.sum_natively(call, how, data))
     }
 
     /// [`broadcast`](Self::broadcast) for a type known only at run time.
     pub fn broadcast_raw(&self, dtype: DType, data: &mut [u8], root: usize) -> Result<()> {
         self.check_root(root)?;
         let call = Call::Broadcast { values: values(dtype, data)?, root };
-        self.run(|transport| transport.broadcast(call, data, root))
+        self.run(call, |transport, call| transport.broadcast(call, data, root))
     }
 
     /// [`all_reduce`](Self::all_reduce) for a type known only at run time.
     pub fn all_reduce_raw(&self, dtype: DType, data: &mut [u8], op: ReduceOp) -> Result<()> {
         let call = Call::AllReduce { values: values(dtype, data)?, op };
-        self.run(|transport| transport.all_reduce(call, self.over_ranks(dtype, op)?, &mut [data]))
+        self.run(call, |transport, call| {
+            transport.all_reduce(call, self.over_ranks(dtype, op)?, &mut [data])
+        })
     }
 
     /// [`all_gather`](Self::all_gather) for a type known only at run time.
     pub fn all_gather_raw(&self, dtype: DType, input: &[u8], output: &mut [u8]) -> Result<()> {
         self.check_share(values(dtype, input)?, values(dtype, output)?)?;
-        self.run(|transport| {
-            transport.all_gather(Call::AllGather { values: values(dtype, input)? }, input, output)
-        })
+        let call = Call::AllGather { values: values(dtype, input)? };
+        self.run(call, |transport, call| transport.all_gather(call, input, output))
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) for a type known only at run time.
@@ -196,7 +303,7 @@ impl Group {
     ) -> Result<()> {
         self.check_share(values(dtype, output)?, values(dtype, input)?)?;
         let call = Call::ReduceScatter { values: values(dtype, input)?, op };
-        self.run(|transport| {
+        self.run(call, |transport, call| {
             transport.reduce_scatter(call, self.over_ranks(dtype, op)?, input, output)
         })
     }
@@ -225,9 +332,13 @@ impl Group {
         }
     }
 
-    fn run<R>(&self, collective: impl FnOnce(&mut dyn Transport) -> Result<R>) -> Result<R> {
-        let start = Instant::now();
-        let result = collective(&mut **self.transport()?);
+    fn run<R>(
+        &self,
+        call: Call,
+        collective: impl FnOnce(&mut dyn Transport, Call) -> Result<R>,
+    ) -> Result<R> {
+        let (start, mut transport) = (Instant::now(), self.transport()?);
+        let result = self.0.activity.during(call, || collective(&mut **transport, call));
         self.0.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
         result
     }

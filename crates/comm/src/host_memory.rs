@@ -39,7 +39,7 @@ impl HostMemory {
         if let Some(rank) = offers.iter().position(|offer| offer[2] != offers[0][2]) {
             return Err(io::Error::other(format!("ranks 0 and {rank} see different data")));
         }
-        let [process, descriptor, _] = offers[group.rank() - group.local_rank()];
+        let [process, descriptor, _] = offers[group.local_ranks()[0]];
         let path = format!("/proc/{process}/fd/{descriptor}");
         let file = own.map_or_else(|| OpenOptions::new().read(true).write(true).open(path), Ok)?;
         // The maker must keep its descriptor until all have opened it.

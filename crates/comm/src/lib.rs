@@ -1,7 +1,8 @@
 //! Processes that compute together. This crate does not use libtorch.
 //!
-//! A [`Launcher`] starts the ranks of one host, watches them, and hands each a [`Group`]. The
-//! group runs collectives over a transport, and checks that every rank asked for the same one.
+//! A [`Launcher`] starts the ranks of one host, or joins those that an [`OuterLauncher`] has
+//! started, and hands each a [`Group`]. Between hosts it needs a [`Network`]. The group
+//! runs collectives over a transport, and checks that every rank asked for the same one.
 //!
 //! [`Shards`] says which logical replicas a rank runs. Sums over shards follow one fixed tree: a
 //! rank adds what it can with a [`TreeStack`], and [`Group::sum_shards`] finishes the tree, so the
@@ -14,6 +15,8 @@ mod group;
 mod host_memory;
 mod kernels;
 mod launch;
+mod net;
+mod notice;
 mod reduction;
 mod shards;
 mod shm;
@@ -24,6 +27,7 @@ pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;
-pub use launch::{Failure, Launcher, MAX_RANKS, StopSignals, catch_panic};
+pub use launch::{Failure, Launcher, MAX_RANKS, OuterLauncher, StopSignals, catch_panic};
+pub use net::{Backend, Network, Store, Traffic, Wire};
 pub use shards::{Shards, even_cut};
 pub use tree::{TreeStack, tree_sum};

@@ -42,6 +42,69 @@ impl Plan {
         let (_, root) = stack.into_subtrees().next().expect("there is at least one shard");
         Self { root, most_partials }
     }
+
+    /// The tree with one leaf a rank.
+    pub fn over_ranks(ranks: usize) -> Self {
+        Self::new(&Shards::one_each(ranks), ranks)
+    }
+
+    pub fn partials_of(&self, rank: usize) -> usize {
+        self.root.leaves().iter().filter(|leaf| leaf.rank == rank).count()
+    }
+
+    /// Cuts the tree where it leaves a node. `seats` has each rank's node and its place there.
+    pub fn split(&self, seats: &[(usize, usize)], nodes: usize) -> Split {
+        let mut inner = Vec::from_iter((0..nodes).map(|_| Vec::new()));
+        let root = self.root.above_nodes(seats, &mut inner);
+        let most_partials = inner.iter().map(Vec::len).max().unwrap_or(1);
+        Split { inner, outer: Self { root, most_partials } }
+    }
+}
+
+/// A plan in two levels.
+pub(crate) struct Split {
+    /// For each node, the subtrees that it holds whole. Their ranks are places in the node.
+    pub inner: Vec<Vec<Plan>>,
+    /// The tree above those. Its ranks are the nodes.
+    pub outer: Plan,
+}
+
+impl Node {
+    fn leaves(&self) -> Vec<Partial> {
+        match self {
+            Self::Leaf(leaf) => vec![*leaf],
+            Self::Pair(children) => children.iter().flat_map(Self::leaves).collect(),
+        }
+    }
+
+    fn above_nodes(&self, seats: &[(usize, usize)], inner: &mut [Vec<Plan>]) -> Self {
+        let leaves = self.leaves();
+        let node = seats[leaves[0].rank].0;
+        if let Self::Pair(children) = self
+            && leaves.iter().any(|leaf| seats[leaf.rank].0 != node)
+        {
+            return Self::Pair(Box::new(
+                children.each_ref().map(|child| child.above_nodes(seats, inner)),
+            ));
+        }
+        // A rank's partial sums are counted from its first in this subtree.
+        let renumber = |Partial { rank, index }| {
+            let first = leaves.iter().find(|leaf| leaf.rank == rank).map_or(0, |leaf| leaf.index);
+            Partial { rank: seats[rank].1, index: index - first }
+        };
+        let most_partials = leaves.iter().map(|leaf| renumber(*leaf).index + 1).max().unwrap_or(1);
+        inner[node].push(Plan { root: self.with_leaves(&renumber), most_partials });
+        Self::Leaf(Partial { rank: node, index: inner[node].len() - 1 })
+    }
+
+    fn with_leaves(&self, change: &impl Fn(Partial) -> Partial) -> Self {
+        match self {
+            Self::Leaf(leaf) => Self::Leaf(change(*leaf)),
+            Self::Pair(children) => {
+                Self::Pair(Box::new(children.each_ref().map(|child| child.with_leaves(change))))
+            }
+        }
+    }
 }
 
 /// What to compute from the partial sums.

@@ -40,6 +40,10 @@ impl Shards {
         Ok(Self { count, rank, world_size })
     }
 
+    pub(crate) fn one_each(ranks: usize) -> Self {
+        Self { count: ranks, rank: 0, world_size: ranks }
+    }
+
     /// The number of shards on all ranks together.
     pub fn count(&self) -> usize {
         self.count

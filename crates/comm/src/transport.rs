@@ -1,8 +1,8 @@
 //! What a [`Group`](crate::Group) needs from the thing that moves its bytes.
 
-use crate::Result;
 use crate::call::Call;
 use crate::reduction::Reduction;
+use crate::{Result, Traffic};
 
 /// Collectives on bytes whose sizes and alignment the group has checked.
 ///
@@ -16,11 +16,20 @@ pub(crate) trait Transport: Send {
     /// Fills `output` with the ranks' inputs, in rank order.
     fn all_gather(&mut self, call: Call, input: &[u8], output: &mut [u8]) -> Result<()>;
 
-    /// Returns the ranks' inputs, of any lengths, if this rank `receives`; otherwise nothing.
+    /// Returns the ranks' inputs, of any lengths, if this rank `receives`.
     fn gather_bytes(&mut self, call: Call, input: &[u8], receives: bool) -> Result<Vec<Vec<u8>>>;
 
     /// Reduces all ranks' partial sums into the first partial sum of each rank.
     fn all_reduce(&mut self, call: Call, how: Reduction, partials: &mut [&mut [u8]]) -> Result<()>;
+
+    /// Adds `values` over the ranks, in whatever order is the network library's.
+    fn sum_natively(&mut self, call: Call, how: Reduction, values: &mut [u8]) -> Result<()> {
+        self.all_reduce(call, how, &mut [values])
+    }
+
+    fn traffic(&self) -> Traffic {
+        Traffic::default()
+    }
 
     /// Reduces the ranks' inputs, and keeps this rank's equal share of the result.
     fn reduce_scatter(

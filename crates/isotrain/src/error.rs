@@ -1,7 +1,7 @@
 use std::fmt::Display;
 
 /// The exit status of a run that saved and stopped, and wants to be run again (`EX_TEMPFAIL`).
-pub const INTERRUPTED: u8 = 75;
+pub const INTERRUPTED: u8 = isotrain_comm::Failure::INTERRUPTED;
 
 /// The result of anything in isotrain.
 pub type Result<T> = std::result::Result<T, Error>;

@@ -4,7 +4,8 @@ use crate::{Failure, Launcher, ProcessGroup};
 
 /// Runs `work` on `nproc` processes of this host, and returns once all have ended.
 ///
-/// Each rank is a new run of this program, so code before this call runs in every process, and
+/// Under torchrun, Slurm or mpirun, the ranks are those that it has started. Otherwise
+/// each rank is a new run of this program, so code before this call runs in every process, and
 /// code after it only once. Every rank starts with one libtorch thread and libtorch's seed 0. If
 /// one fails, all end and the first cause is returned: see [`Launcher::run`].
 ///
@@ -33,8 +34,8 @@ pub fn launch_with<E>(
 where
     E: Into<Box<dyn Error>>,
 {
-    launcher.run(|group| {
-        isotrain_torch::prepare_process();
+    isotrain_torch::prepare_process();
+    launcher.clone().network(&isotrain_torch::C10d).run(|group| {
         tch::set_num_threads(1);
         tch::manual_seed(0);
         work(group.into()).map_err(|error| match error.into().downcast::<crate::Error>() {

@@ -50,12 +50,12 @@ pub mod weights;
 
 pub use error::{Error, INTERRUPTED, Result};
 pub use isotrain_comm::{self as comm, Failure, Launcher, ReduceOp, Shards};
-pub use isotrain_torch::{Precision, ProcessGroup};
+pub use isotrain_torch::{Precision, ProcessGroup, libtorch_version};
 pub use launch::{launch, launch_with};
 pub use model::{Model, StepFn, StepInfo, StepOutput};
 pub use nested::{Nested, OnHost, PerSample, Value};
 pub use optim::{Adam, Curve, Optimizer, ParamGroups, Schedule, Sgd, Warmup, WarmupShape};
-pub use parallel::{DataParallel, NonFinite, Outputs, ParallelOptions, Phase};
+pub use parallel::{DataParallel, NonFinite, Outputs, ParallelOptions, Phase, Reduce};
 pub use runner::{
     BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, Finished, Hook, LOG_FILE, Length,
     Mode, RUN_FILE, RunState, Runner, Stage, TimeSplit, UNREADABLE_FILE, Update, WEIGHTS_FILE,

@@ -112,6 +112,12 @@ impl ProcessGroup {
             _ => Err(Error::Tensor(format!("partial sums must be of one type, not {kinds:?}"))),
         }
     }
+
+    /// See [`Group::sum_natively`].
+    pub fn sum_natively(&self, tensor: &mut Tensor, divisor: f64) -> Result<()> {
+        let dtype = dtype(tensor)?;
+        edit(std::slice::from_mut(tensor), |bytes| self.0.sum_natively(dtype, bytes[0], divisor))
+    }
 }
 
 fn dtype(tensor: &Tensor) -> Result<DType> {

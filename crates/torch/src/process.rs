@@ -1,7 +1,15 @@
+use std::ffi::{CStr, c_char};
 use std::sync::Once;
 
 unsafe extern "C" {
     fn isotrain_omit_cpp_traces();
+    fn isotrain_libtorch_version() -> *const c_char;
+}
+
+/// The version of libtorch that this was built against, such as `2.15.0`.
+pub fn libtorch_version() -> &'static str {
+    // SAFETY: the shim returns a string literal.
+    unsafe { CStr::from_ptr(isotrain_libtorch_version()) }.to_str().unwrap_or_default()
 }
 
 /// Sets the process up for training. Call it before other threads use libtorch.

@@ -1,5 +1,4 @@
-// No exception leaves this file. A function that can fail returns null, or else a message that
-// stays valid until the thread's next call.
+// Autograd, storage and autocast.
 
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
@@ -8,25 +7,12 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/headeronly/version.h>
 
-#include <exception>
-#include <string>
+#include "guarded.h"
 
 static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 15,
               "isotrain needs libtorch 2.15: run `make setup`, or point LIBTORCH at that version");
 
 namespace {
-
-template <typename Body>
-const char* guarded(Body body) noexcept {
-  thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
-}
 
 void release_storage(void* storage) { delete static_cast<c10::Storage*>(storage); }
 
@@ -54,6 +40,20 @@ struct SelfAdjoint : torch::autograd::Function<SelfAdjoint> {
 
   static torch::autograd::variable_list backward(Context* context, torch::autograd::variable_list grads) {
     return {apply(grads[0], context->saved_data["work"], context->saved_data["order"].toInt() + 1), {}, {}};
+  }
+};
+
+// Tells Rust that a gradient has arrived, after any hook that was there before.
+struct Arrival : torch::autograd::PostAccumulateGradHook {
+  using Notify = void (*)(const void*, size_t);
+  const void* listener;
+  size_t index;
+  Notify notify;
+  std::unique_ptr<PostAccumulateGradHook> earlier;
+
+  void operator()(const at::Tensor& leaf) override {
+    if (earlier) (*earlier)(leaf);
+    notify(listener, index);
   }
 };
 
@@ -116,6 +116,28 @@ const char* isotrain_self_adjoint(const at::Tensor* input, void* closure, Work::
     *output = new at::Tensor(SelfAdjoint::apply(*input, work, int64_t{0}));
   });
 }
+
+const char* isotrain_watch_grad(const at::Tensor* leaf, const void* listener, size_t index,
+                                Arrival::Notify notify) noexcept {
+  return guarded([&] {
+    auto& hook = torch::autograd::impl::post_acc_grad_hooks(*leaf);
+    auto arrival = std::make_unique<Arrival>();
+    arrival->listener = listener;
+    arrival->index = index;
+    arrival->notify = notify;
+    arrival->earlier = std::move(hook);
+    hook = std::move(arrival);
+  });
+}
+
+void isotrain_unwatch_grad(const at::Tensor* leaf) noexcept {
+  guarded([&] {
+    auto& hook = torch::autograd::impl::post_acc_grad_hooks(*leaf);
+    if (auto* arrival = dynamic_cast<Arrival*>(hook.get())) hook = std::move(arrival->earlier);
+  });
+}
+
+const char* isotrain_libtorch_version() noexcept { return TORCH_VERSION; }
 
 // Turns autocast on for this thread, with `type`, or off if `type` is negative. Returns what it was.
 int isotrain_set_cpu_autocast(int type) noexcept {

@@ -61,7 +61,7 @@ pub fn run(args: &Args) -> Outcome {
     files.retain(|file| {
         !file.to_string_lossy().ends_with(DRAWN_ENDING) || args.images.contains(file)
     });
-    isotrain::launch(1, |_| {
+    crate::alone(|_| {
         let predictor = Predictor::new(run, &args.weights).map_err(failure)?;
         let mut drawings = args.draw.as_deref().map(Drawings::new).transpose()?;
         if args.csv {

@@ -64,6 +64,16 @@ impl Job {
         self.command = command;
     }
 
+    /// Has `launcher` start the job's command.
+    pub fn run_under(&mut self, mut launcher: Command) {
+        // torchrun would take this flag for one of its own.
+        let args = self.command.get_args().filter(|argument| *argument != "--nproc=1");
+        launcher.arg(self.command.get_program()).args(args).current_dir(&self.folder);
+        launcher.envs(self.command.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        launcher.stdout(Stdio::piped()).stderr(Stdio::piped());
+        self.command = launcher;
+    }
+
     /// Runs the job to a good end, and returns its standard error.
     pub fn messages(&mut self) -> String {
         let output = self.command.output().unwrap();

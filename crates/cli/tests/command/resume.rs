@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::job::{Job, only_error, photos, ranks_of, stderr};
 
-fn wait_until(child: &mut Child, mut condition: impl FnMut() -> bool) {
+pub fn wait_until(child: &mut Child, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(child.try_wait().unwrap().is_none(), "the run ended first");
@@ -22,7 +22,7 @@ fn wait_until(child: &mut Child, mut condition: impl FnMut() -> bool) {
     }
 }
 
-fn logged_step(run: &Path) -> u64 {
+pub fn logged_step(run: &Path) -> u64 {
     let log = fs::read_to_string(run.join("log.jsonl")).unwrap_or_default();
     let last =
         log.lines().rev().find_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());

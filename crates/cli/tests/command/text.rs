@@ -66,7 +66,7 @@ fn real_words_are_learnt_by_heart_with_test_data() {
 fn narrow_lines_empty_texts_and_empty_shards_are_trained_past() {
     let root = photos();
     let list = root.path().join("lines.csv");
-    let texts = ["", "aaaaaaaa", "a b", "é", "ab"];
+    let texts = ["", "aaaaaaaa", "a b", "e\u{301}", "ab\t"];
     let rows =
         texts.iter().enumerate().map(|(index, text)| format!("train/rose/{index}.png,{text}\n"));
     fs::write(&list, format!("file,text\n{}", String::from_iter(rows))).unwrap();

@@ -1,23 +1,38 @@
 use std::error::Error;
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// Why a job ended: the first cause, in one message, and the exit status that suits it.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     message: String,
     exit_code: u8,
+    is_death: bool,
 }
 
 impl Failure {
+    /// The exit status of a job that saved and stopped in good order, and can go on later.
+    pub const INTERRUPTED: u8 = 75;
+
     /// A failure with exit status 1.
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), exit_code: 1 }
+        Self { message: message.into(), exit_code: 1, is_death: false }
+    }
+
+    /// A process or a host is gone, which a restart may mend.
+    pub(crate) fn death(message: String) -> Self {
+        Self { is_death: true, ..Self::new(message) }
+    }
+
+    pub(crate) fn is_death(&self) -> bool {
+        self.is_death
     }
 
     /// Sets the exit status. It reaches the launcher when a rank returns this failure.
     ///
-    /// Any status but 1 marks a matter of the whole job, such as a wrong setting, and the message
-    /// then names no rank.
+    /// Any status but 1 marks a matter of the whole job, such as a wrong setting, and on one host
+    /// the message then names no rank.
     pub fn with_exit_code(self, exit_code: u8) -> Self {
         Self { exit_code, ..self }
     }
@@ -41,10 +56,11 @@ impl Failure {
         Self::new(message)
     }
 
-    pub(super) fn on_rank(self, rank: usize) -> Self {
-        match self.exit_code {
-            1 => Self { message: format!("rank {rank}: {}", self.message), ..self },
-            _ => self,
+    /// Where `hosts_differ`, a setting too may be wrong on just one of them.
+    pub(crate) fn found_by(self, who: &str, hosts_differ: bool) -> Self {
+        match self.exit_code == 1 || (hosts_differ && self.exit_code != Self::INTERRUPTED) {
+            true => Self { message: format!("{who}: {}", self.message), ..self },
+            false => self,
         }
     }
 }

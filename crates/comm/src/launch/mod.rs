@@ -1,31 +1,38 @@
 //! Starts the ranks of one host and sees to it that they end together.
 //!
 //! The launcher runs this program again once for each rank, and becomes their `supervisor`. In
-//! each copy the same call finds a `ticket` in the environment, and becomes a `rank`.
+//! each copy the same call finds a `ticket` in the environment, and becomes a `rank`. A process
+//! that an `outer` launcher has started is a rank already.
 
 mod failure;
+mod outer;
 mod rank;
 mod signals;
+mod slurm;
 mod supervisor;
 mod ticket;
 
 use std::error::Error;
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use failure::Failure;
+pub use outer::OuterLauncher;
 pub use rank::catch_panic;
 pub use signals::StopSignals;
 pub(crate) use signals::StopState;
 
-use crate::Group;
+use crate::net::{self, Master, Meeting, Place};
+use crate::{Backend, Group, Network};
 use ticket::Ticket;
 
 /// The most ranks that one launcher starts.
 pub const MAX_RANKS: usize = 1024;
+const TOO_MANY: usize = MAX_RANKS + 1;
 
-/// Runs a function on several processes of this host.
+/// Runs a function on several processes, of this host or of [several](Self::nodes).
 ///
 /// ```no_run
 /// use isotrain_comm::{Launcher, ReduceOp};
@@ -39,17 +46,34 @@ pub const MAX_RANKS: usize = 1024;
 #[derive(Debug, Clone)]
 pub struct Launcher {
     nproc: usize,
+    nodes: Option<Nodes>,
+    joins_outer: bool,
+    backend: Backend,
+    network: Option<&'static dyn Network>,
+    link_timeout: Duration,
     timeout: Duration,
     max_restarts: usize,
     args: Option<Vec<OsString>>,
     env: Vec<(OsString, OsString)>,
 }
 
+#[derive(Debug, Clone)]
+struct Nodes {
+    count: usize,
+    index: usize,
+    master: String,
+}
+
 impl Launcher {
-    /// A launcher of `nproc` ranks.
+    /// A launcher of `nproc` ranks on this host. Under an [`OuterLauncher`], that decides instead.
     pub fn new(nproc: usize) -> Self {
         Self {
             nproc,
+            nodes: None,
+            joins_outer: true,
+            backend: Backend::Auto,
+            network: None,
+            link_timeout: Duration::from_secs(10),
             timeout: Duration::from_secs(30 * 60),
             max_restarts: 0,
             args: None,
@@ -62,7 +86,37 @@ impl Launcher {
         Ticket::from_env().is_some()
     }
 
+    /// Makes this host number `index` of `count`, which all run the same launch.
+    ///
+    /// `master` is the first one's `HOST` or `HOST:PORT`. Any [`OuterLauncher`] is then ignored.
+    pub fn nodes(mut self, count: usize, index: usize, master: &str) -> Self {
+        self.nodes = Some(Nodes { count, index, master: master.into() });
+        self.ignore_outer_launcher()
+    }
+
+    /// Launches as if no [`OuterLauncher`] had started this process.
+    pub fn ignore_outer_launcher(self) -> Self {
+        Self { joins_outer: false, ..self }
+    }
+
+    /// Overrides the transport that would follow from where the ranks are.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    /// Sets the library that connects hosts. `isotrain::launch_with` does.
+    pub fn network(self, network: &'static dyn Network) -> Self {
+        Self { network: Some(network), ..self }
+    }
+
+    /// Sets how long a host may be out of reach before the job ends. The default is 10 seconds.
+    pub fn link_timeout(self, link_timeout: Duration) -> Self {
+        Self { link_timeout, ..self }
+    }
+
     /// Sets how long a rank waits for a live rank before the job ends. The default is 30 minutes.
+    ///
+    /// Ranks must also join within this time, and within 10 minutes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -100,24 +154,79 @@ impl Launcher {
     /// If a rank fails, panics, dies or finishes while others wait for it, all are killed and the
     /// first cause is returned. If the launcher dies, the ranks exit. SIGINT, SIGTERM and SIGUSR1
     /// end the launcher, unless a rank holds [`StopSignals`].
+    ///
+    /// Under an [`OuterLauncher`], this process is the rank, and only rank 0 returns. After a
+    /// failure none does: a rank of each host prints the cause, and all exit with its status.
     pub fn run<E>(&self, work: impl FnOnce(Group) -> Result<(), E>) -> Result<(), Failure>
     where
         E: Into<Box<dyn Error>>,
     {
         let work = |group| work(group).map_err(|error| Failure::from_error(&*error.into()));
         if let Some(ticket) = Ticket::from_env() {
-            rank::serve(ticket, self.timeout, work);
+            rank::serve(ticket, self, work);
         }
         static LAUNCHED: AtomicBool = AtomicBool::new(false);
         let launched_before = self.args.is_none() && LAUNCHED.swap(true, Ordering::Relaxed);
-        match self.nproc {
-            1 if self.max_restarts == 0 => rank::catch_panic(|| work(Group::single()))?,
-            1..=MAX_RANKS if launched_before => Err(Failure::new(
+        let outer = if self.joins_outer { OuterLauncher::detect()? } else { None };
+        let nodes = self.nodes.as_ref().map_or(1, |nodes| nodes.count);
+        let is_alone = match &outer {
+            Some(outer) => outer.world_size == 1,
+            None => (self.nproc, nodes, self.max_restarts) == (1, 1, 0),
+        };
+        match (outer, self.nproc) {
+            _ if is_alone => rank::catch_panic(|| work(Group::single()))?,
+            (None, 0 | TOO_MANY..) => Err(Failure::new(format!(
+                "nproc must be from 1 to {MAX_RANKS}, not {}",
+                self.nproc
+            ))),
+            _ if launched_before => Err(Failure::new(
                 "this program has launched before, and new ranks would repeat that first launch\n\
                  hint: do all the work inside one launch, or set Launcher::args",
             )),
-            1..=MAX_RANKS => supervisor::supervise(self),
-            nproc => Err(Failure::new(format!("nproc must be from 1 to {MAX_RANKS}, not {nproc}"))),
+            (None, _) => supervisor::supervise(self),
+            (Some(outer), _) => {
+                let place = self.place(outer.rank, outer.world_size, outer.meeting(self.backend)?);
+                net::serve(&place, self.network, None, work);
+                if place.rank == 0 { Ok(()) } else { std::process::exit(0) }
+            }
         }
+    }
+
+    fn place(&self, rank: usize, world_size: usize, meeting: Meeting) -> Place {
+        let Self { backend, timeout, link_timeout, .. } = *self;
+        Place { rank, world_size, meeting, backend, timeout, link_timeout }
+    }
+
+    /// That of this host's first rank, unless the supervisor's own memory is all that the job needs.
+    fn first_place(&self) -> Result<Option<Place>, Failure> {
+        let wrong = |problem: String| Failure::new(problem).with_exit_code(2);
+        let (count, index, master) = match &self.nodes {
+            Some(Nodes { count, index, .. })
+                if index >= count || *count > crate::Shards::MAX / self.nproc =>
+            {
+                return Err(wrong(format!(
+                    "there is no node {index} among {count} of {} ranks each",
+                    self.nproc
+                )));
+            }
+            Some(Nodes { count: count @ 2.., index, master }) => (*count, *index, master.clone()),
+            _ if self.backend == Backend::Gloo => {
+                let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+                    .and_then(|probe| probe.local_addr());
+                (
+                    1,
+                    0,
+                    free.map_err(|error| {
+                        Failure::new(format!("cannot find a free port: {error}"))
+                    })?
+                    .to_string(),
+                )
+            }
+            _ => return Ok(None),
+        };
+        let parsed = Master::parse(&master).ok_or_else(|| {
+            wrong(format!("the master must be HOST or HOST:PORT, not `{master}`"))
+        })?;
+        Ok(Some(self.place(index * self.nproc, count * self.nproc, Meeting::At(parsed))))
     }
 }

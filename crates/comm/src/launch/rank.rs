@@ -7,24 +7,33 @@ use std::io::{self, Write};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Once};
-use std::time::Duration;
 
 use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
 
-use super::Failure;
 use super::ticket::Ticket;
-use crate::Group;
+use super::{Failure, Launcher};
+use crate::net::{self, Place};
 use crate::shm::{Segment, SharedMemory};
+use crate::{Group, notice};
+
+/// Set beside the ticket, if the job has more ranks than this launcher's or uses the network.
+pub(super) const PLACE_VARIABLE: &str = "ISOTRAIN_PLACE";
 
 pub(super) fn serve(
     ticket: Ticket,
-    timeout: Duration,
+    launcher: &Launcher,
     work: impl FnOnce(Group) -> Result<(), Failure>,
 ) -> ! {
-    let (segment, group) = join(ticket, timeout).unwrap_or_else(|error| {
+    let (segment, place) = join(ticket).unwrap_or_else(|error| {
         let _ = writeln!(io::stderr(), "error: rank {} cannot join its job: {error}", ticket.rank);
         std::process::exit(1)
     });
+    if let Some(place) = place {
+        net::serve(&place, launcher.network, Some(segment), work);
+        std::process::exit(0)
+    }
+    let transport = SharedMemory::new(Arc::clone(&segment), ticket.rank, Some(launcher.timeout));
+    let group = Group::on_one_host(ticket.rank, ticket.world_size, Box::new(transport));
     let outcome = catch_panic(|| work(group)).flatten();
     let _ = io::stdout().flush();
     match outcome {
@@ -33,13 +42,13 @@ pub(super) fn serve(
             std::process::exit(0)
         }
         Err(failure) => {
-            segment.first_cause().offer(&failure.on_rank(ticket.rank));
+            segment.first_cause().offer(&failure.found_by(&format!("rank {}", ticket.rank), false));
             std::process::exit(1)
         }
     }
 }
 
-fn join(ticket: Ticket, timeout: Duration) -> io::Result<(Arc<Segment>, Group)> {
+fn join(ticket: Ticket) -> io::Result<(Arc<Segment>, Option<Place>)> {
     let [segment, lifeline] = ticket.redeem()?;
     let segment = Arc::new(Segment::open(segment, ticket.world_size)?);
     super::signals::share_with(Some(&segment));
@@ -49,9 +58,8 @@ fn join(ticket: Ticket, timeout: Duration) -> io::Result<(Arc<Segment>, Group)> 
         .spawn(move || die_with_launcher(lifeline.into(), &watched, ticket.launcher))?;
     // From here that thread ends the rank, and says why. A stopped rank must be woken to do so.
     set_parent_process_death_signal(Some(Signal::CONT))?;
-    let transport = SharedMemory::new(Arc::clone(&segment), ticket.rank, timeout);
-    let group = Group::new(ticket.rank, ticket.world_size, Box::new(transport));
-    Ok((segment, group.map_err(io::Error::other)?))
+    let place = std::env::var(PLACE_VARIABLE).ok().map(|text| serde_json::from_str(&text));
+    Ok((segment, place.transpose()?))
 }
 
 fn die_with_launcher(mut lifeline: File, segment: &Segment, launcher: u32) {
@@ -60,8 +68,7 @@ fn die_with_launcher(mut lifeline: File, segment: &Segment, launcher: u32) {
     let failure =
         Failure::new(format!("the launcher (process {launcher}) was killed, so the ranks stop"));
     if segment.first_cause().offer(&failure) {
-        // Not through `stderr()`, whose lock the working thread may hold.
-        let _ = rustix::io::write(io::stderr(), format!("error: {failure}\n").as_bytes());
+        notice::last_words(&failure);
     }
     // `exit` would run C++ destructors under the thread that is still computing.
     let _ = kill_process(getpid(), Signal::KILL);

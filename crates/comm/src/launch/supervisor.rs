@@ -1,6 +1,6 @@
 //! The launcher's side: start the ranks, watch them, and kill all when one fails.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -8,13 +8,19 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
+use super::rank::PLACE_VARIABLE;
 use super::ticket::Ticket;
 use super::{Failure, Launcher, signals};
+use crate::net::{Place, host_name};
+use crate::notice;
 use crate::shm::Segment;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// How long the other ranks of a host outlive a failure, so that it reaches the other hosts first.
+const TELL_OTHER_HOSTS: Duration = Duration::from_millis(300);
+const OTHERS_GIVE_UP_WITHIN: Duration = Duration::from_secs(10);
 
 /// Processes that do not outlive this value.
 struct Ranks(Vec<Child>);
@@ -27,38 +33,25 @@ impl Drop for Ranks {
     }
 }
 
-/// How one start of the ranks ended.
-enum Ending {
-    Finished,
-    /// A rank said why the job cannot go on.
-    Failed(Failure),
-    /// A rank's process ended without a word.
-    Died(Failure),
-}
-
 pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
     let mut restarts = 1..=launcher.max_restarts;
     loop {
-        let ending = start_and_watch(launcher);
+        let outcome = start_and_watch(launcher, launcher.first_place()?);
         signals::share_with(None);
         let cannot_start =
             |error| Failure::new(format!("cannot start {} ranks: {error}", launcher.nproc));
-        match ending.map_err(cannot_start)? {
-            Ending::Finished => return Ok(()),
-            Ending::Failed(failure) => return Err(failure),
-            Ending::Died(death) => {
+        match outcome.map_err(cannot_start)? {
+            Err(death) if death.is_death() => {
                 let (restart, most) =
                     (restarts.next().ok_or(death.clone())?, launcher.max_restarts);
-                let _ = writeln!(
-                    io::stderr(),
-                    "warning: {death}\nrestarting the ranks ({restart} of {most})"
-                );
+                notice::warn(format!("{death}\nrestarting the ranks ({restart} of {most})"));
             }
+            outcome => return outcome,
         }
     }
 }
 
-fn start_and_watch(launcher: &Launcher) -> io::Result<Ending> {
+fn start_and_watch(launcher: &Launcher, first: Option<Place>) -> io::Result<Result<(), Failure>> {
     let segment = Arc::new(Segment::create(launcher.nproc)?);
     signals::share_with(Some(&segment));
     signals::listen()?;
@@ -72,21 +65,31 @@ fn start_and_watch(launcher: &Launcher) -> io::Result<Ending> {
             segment: segment.file().as_raw_fd(),
             lifeline: lifeline.as_raw_fd(),
         };
-        ranks.0.push(start(launcher, ticket)?);
+        let place = first.clone().map(|first| Place { rank: first.rank + rank, ..first });
+        ranks.0.push(start(launcher, ticket, place)?);
     }
-    Ok(match watch(&mut ranks, &segment) {
-        Ending::Died(death) if segment.stop_state().is_requested() => Ending::Failed(death),
-        ending => ending,
-    })
+    let outcome = watch(&mut ranks, &segment, first.as_ref());
+    if outcome.is_err() && first.is_some() {
+        std::thread::sleep(TELL_OTHER_HOSTS);
+    }
+    Ok(outcome.map_err(|cause| match cause.is_death() && segment.stop_state().is_requested() {
+        // Whoever asked the job to stop wants no restart.
+        true => Failure::new(cause.to_string()),
+        false => cause,
+    }))
 }
 
-fn start(launcher: &Launcher, ticket: Ticket) -> io::Result<Child> {
+fn start(launcher: &Launcher, ticket: Ticket, place: Option<Place>) -> io::Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
     match &launcher.args {
         Some(args) => command.args(args),
         None => command.args(std::env::args_os().skip(1)),
     };
     command.envs(launcher.env.iter().cloned());
+    match place {
+        Some(place) => command.env(PLACE_VARIABLE, serde_json::to_string(&place)?),
+        None => command.env_remove(PLACE_VARIABLE),
+    };
     if ticket.rank != 0 {
         command.stdin(Stdio::null());
     }
@@ -94,46 +97,64 @@ fn start(launcher: &Launcher, ticket: Ticket) -> io::Result<Child> {
     command.spawn()
 }
 
-fn watch(ranks: &mut Ranks, segment: &Segment) -> Ending {
+/// `first` is the place of this host's first rank, if other ranks may be elsewhere.
+fn watch(ranks: &mut Ranks, segment: &Segment, first: Option<&Place>) -> Result<(), Failure> {
+    let name = |rank: usize| match first {
+        Some(first) => format!("rank {} on {}", first.rank + rank, host_name()),
+        None => format!("rank {rank}"),
+    };
+    let mut all_stopped_for = Duration::ZERO;
     loop {
-        let mut running = false;
+        let mut running = Vec::new();
         let mut death = None;
         for (rank, process) in ranks.0.iter_mut().enumerate() {
             match process.try_wait() {
-                Ok(None) => running = true,
+                Ok(None) => running.push(Pid::from_child(process)),
                 Ok(Some(status)) if status.success() => {
                     segment.seats()[rank].left.store(true, Ordering::Release);
                 }
-                Ok(Some(status)) => death = death.or(Some(describe_death(rank, status))),
+                Ok(Some(status)) => death = death.or(Some(describe_death(&name(rank), status))),
                 Err(error) => death = death.or(Some(format!("cannot watch rank {rank}: {error}"))),
             }
         }
         // Read after the statuses, since a rank writes its cause before it exits.
         if let Some(cause) = segment.first_cause().get() {
-            return Ending::Failed(cause);
+            return Err(cause);
         }
-        if let Some(death) = death.map(Failure::new) {
-            if segment.first_cause().offer(&death) {
-                return Ending::Died(death);
+        if let Some(death) = death.map(Failure::death) {
+            if !segment.first_cause().offer(&death) {
+                // A rank is writing an earlier cause, unless it died doing so.
+                std::thread::sleep(5 * LOOK_EVERY);
             }
-            // A rank is writing an earlier cause, unless it died doing so.
-            std::thread::sleep(5 * LOOK_EVERY);
-            return segment.first_cause().get().map_or(Ending::Died(death), Ending::Failed);
+            return Err(segment.first_cause().get().unwrap_or(death));
         }
-        if !running {
-            return Ending::Finished;
+        if running.is_empty() {
+            return Ok(());
+        }
+        // No rank here could then hear that the other hosts have given up.
+        let all_stopped = first.is_some() && running.into_iter().all(is_stopped);
+        all_stopped_for = if all_stopped { all_stopped_for + LOOK_EVERY } else { Duration::ZERO };
+        if let Some(Place { timeout, .. }) = first
+            .filter(|first| all_stopped_for > first.timeout.saturating_add(OTHERS_GIVE_UP_WITHIN))
+        {
+            return Err(Failure::new(format!("{} was stopped for more than {timeout:?}", name(0))));
         }
         std::thread::sleep(LOOK_EVERY);
     }
 }
 
-fn describe_death(rank: usize, status: ExitStatus) -> String {
+fn is_stopped(process: Pid) -> bool {
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    waitid(WaitId::Pid(process), options).is_ok_and(|status| status.is_some())
+}
+
+fn describe_death(who: &str, status: ExitStatus) -> String {
     let Some(signal) = status.signal() else {
-        return format!("rank {rank} exited with status {}", status.code().unwrap_or(-1));
+        return format!("{who} exited with status {}", status.code().unwrap_or(-1));
     };
     let hint = match signal == Signal::KILL.as_raw() {
         true => "\nhint: the kernel does this when memory runs out; `dmesg` would say so",
         false => "",
     };
-    format!("rank {rank} was killed by {}{hint}", status.to_string().replace("signal:", "signal"))
+    format!("{who} was killed by {}{hint}", status.to_string().replace("signal:", "signal"))
 }

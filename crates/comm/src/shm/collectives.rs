@@ -23,7 +23,8 @@ pub(crate) struct SharedMemory {
 }
 
 impl SharedMemory {
-    pub fn new(segment: Arc<Segment>, rank: usize, timeout: Duration) -> Self {
+    /// Without a `timeout`, it waits in silence until the segment has a first cause.
+    pub fn new(segment: Arc<Segment>, rank: usize, timeout: Option<Duration>) -> Self {
         Self {
             rounds: Rounds::new(segment, rank, timeout),
             spare: SpareBlocks::default(),

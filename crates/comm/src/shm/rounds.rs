@@ -15,6 +15,7 @@ use rustix::thread::futex;
 
 use super::segment::{Header, Seat, Segment};
 use crate::call::{Call, describe_mismatch, name_ranks};
+use crate::notice::{self, Reminders};
 use crate::{Error, Failure, Result};
 
 /// How often a wait looks before it gives up its core.
@@ -27,7 +28,7 @@ const NAP: Duration = Duration::from_millis(50);
 pub(super) struct Rounds {
     segment: Arc<Segment>,
     rank: usize,
-    timeout: Duration,
+    timeout: Option<Duration>,
     /// The last round that all ranks have finished.
     round: u32,
     call: Call,
@@ -62,7 +63,7 @@ fn header(seat: &Seat, round: u32) -> &Header {
 
 impl Rounds {
     /// There must be only one `Rounds` for each rank of a segment.
-    pub fn new(segment: Arc<Segment>, rank: usize, timeout: Duration) -> Self {
+    pub fn new(segment: Arc<Segment>, rank: usize, timeout: Option<Duration>) -> Self {
         let call = Call::Barrier;
         Self {
             segment,
@@ -152,11 +153,11 @@ impl Rounds {
             std::thread::yield_now();
         }
         // Counting naps, not the clock, keeps a suspended and resumed job from timing out.
-        let mut waited = Duration::ZERO;
+        let (mut waited, mut reminders) = (Duration::ZERO, Reminders::default());
         while self.is_behind(peer) {
             if self.sleep_on(&self.segment.seats()[peer]) {
                 waited += NAP;
-                self.check_job(waited)?;
+                self.check_job(waited, &mut reminders)?;
             }
         }
         Ok(())
@@ -171,7 +172,11 @@ impl Rounds {
         woken == Err(rustix::io::Errno::TIMEDOUT)
     }
 
-    fn check_job(&self, waited: Duration) -> std::result::Result<(), String> {
+    fn check_job(
+        &self,
+        waited: Duration,
+        reminders: &mut Reminders,
+    ) -> std::result::Result<(), String> {
         if let Some(cause) = self.segment.first_cause().get() {
             return Err(cause.to_string());
         }
@@ -183,9 +188,13 @@ impl Rounds {
             return Err(format!("rank {rank} finished early, while {waiting}"));
         }
         let late: Vec<_> = (0..seats.len()).filter(|&rank| self.is_behind(rank)).collect();
-        if waited >= self.timeout && !late.is_empty() {
-            let (late, limit, call) = (name_ranks(&late), self.timeout, self.call);
-            return Err(format!("{late} did not reach {call} within {limit:?}: stopped or stuck"));
+        let Some(limit) = self.timeout.filter(|_| !late.is_empty()) else { return Ok(()) };
+        if waited >= limit {
+            return Err(notice::stuck(&name_ranks(&late), self.call, limit));
+        }
+        let is_first_to_wait = (0..self.rank).all(|rank| late.contains(&rank));
+        if reminders.is_due(waited) && is_first_to_wait {
+            notice::warn(notice::waiting(&name_ranks(&late), self.call, waited));
         }
         Ok(())
     }

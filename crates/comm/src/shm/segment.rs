@@ -44,6 +44,7 @@ pub(crate) struct FirstCause {
     claimed: AtomicBool,
     written: AtomicBool,
     exit_code: AtomicU8,
+    is_death: AtomicBool,
     message: Text<{ 32 << 10 }>,
 }
 
@@ -54,13 +55,17 @@ impl FirstCause {
         if first {
             self.message.set(&failure.to_string());
             self.exit_code.store(failure.exit_code(), Relaxed);
+            self.is_death.store(failure.is_death(), Relaxed);
             self.written.store(true, Release);
         }
         first
     }
 
     pub fn get(&self) -> Option<Failure> {
-        let read = || Failure::new(self.message.get()).with_exit_code(self.exit_code.load(Relaxed));
+        let read = || match self.is_death.load(Relaxed) {
+            true => Failure::death(self.message.get()),
+            false => Failure::new(self.message.get()).with_exit_code(self.exit_code.load(Relaxed)),
+        };
         self.written.load(Acquire).then(read)
     }
 }
@@ -119,8 +124,17 @@ impl Layout {
 
 impl Segment {
     pub fn create(ranks: usize) -> io::Result<Self> {
+        Self::lay_out(Self::new_file()?, ranks)
+    }
+
+    pub fn new_file() -> io::Result<OwnedFd> {
         let file = memfd_create("isotrain", MemfdFlags::CLOEXEC)?;
         fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+        Ok(file)
+    }
+
+    /// Gives a new file its size. Every process that shares it may do so, for the same `ranks`.
+    pub fn lay_out(file: OwnedFd, ranks: usize) -> io::Result<Self> {
         ftruncate(&file, Layout::new(ranks).total as u64)?;
         Self::open(file, ranks)
     }

@@ -5,53 +5,79 @@ use std::sync::Arc;
 use isotrain_comm::TreeStack;
 use tch::Tensor;
 
-use crate::variables::{Flat, Gradient, Layout};
+use super::Reduce;
+use crate::variables::{Flat, Gradient, Layout, Run};
 use crate::{ProcessGroup, Result, Shards};
 
 /// The sums of the subtrees that this rank's shards have filled so far.
 pub(super) struct GradientTree {
-    shards: Shards,
+    summing: Summing,
     layout: Arc<Layout>,
     /// Which shards each entry of `sums` covers.
     shape: TreeStack<()>,
     sums: Vec<Gradient>,
+    /// How many of the last `sums` the shard at hand completes, so that each joins the one before.
+    folds: usize,
     spare: Vec<Flat>,
+}
+
+/// How the ranks' partial sums are added.
+#[derive(Clone, Copy)]
+pub(super) struct Summing(usize, Reduce);
+
+impl Summing {
+    pub fn run(self, group: &ProcessGroup, partials: &mut [Tensor], divisor: f64) -> Result<()> {
+        Ok(match self {
+            Self(shards, Reduce::Tree) => group.sum_shards(shards, partials, divisor),
+            Self(_, Reduce::Native) => group.sum_natively(&mut partials[0], divisor),
+        }?)
+    }
 }
 
 impl GradientTree {
     /// `spare` is memory from earlier phases.
-    pub fn new(shards: Shards, layout: &Arc<Layout>, spare: Vec<Flat>) -> Self {
-        let shape = TreeStack::new(shards.count());
-        Self { shards, layout: Arc::clone(layout), shape, sums: Vec::new(), spare }
+    pub fn new(shards: Shards, reduce: Reduce, layout: &Arc<Layout>, spare: Vec<Flat>) -> Self {
+        let (summing, shape) = (Summing(shards.count(), reduce), TreeStack::new(shards.count()));
+        Self { summing, layout: Arc::clone(layout), shape, sums: Vec::new(), folds: 0, spare }
     }
 
-    /// Takes the next shard's gradients as autograd left them. An empty shard has none.
-    pub fn add(&mut self, shard: usize, grads: Vec<Option<Tensor>>) -> Result<()> {
+    pub fn summing(&self) -> Summing {
+        self.summing
+    }
+
+    /// Every slot must then be [`add`](Self::add)ed once, in any order.
+    pub fn begin_shard(&mut self, shard: usize) {
+        self.release_folded();
         let mut merges = 0;
-        self.shape.push(shard..shard + 1, (), |(), ()| merges += 1);
+        match self.summing.1 {
+            Reduce::Tree => self.shape.push(shard..shard + 1, (), |(), ()| merges += 1),
+            Reduce::Native => merges = self.sums.len(),
+        }
         // A right child goes straight into its sibling, and needs no memory of its own.
-        let mut sum = self.sums.pop_if(|_| merges > 0).unwrap_or_else(|| Gradient {
-            values: self.spare.pop().unwrap_or_else(|| Flat::new(&self.layout)),
-            used: vec![false; self.layout.slots.len()],
-        });
-        for (slot, grad) in grads.into_iter().enumerate() {
-            match grad {
-                Some(grad) if grad.is_sparse() => {
-                    // The product lays the values out anew: `to_dense` reads expanded ones as 0.
-                    accumulate(&mut sum, slot, &grad.f_mul_scalar(1)?.f_to_dense(None, false)?)?
-                }
-                Some(grad) => accumulate(&mut sum, slot, &grad)?,
-                None => {}
-            }
+        if merges == 0 {
+            let values = self.spare.pop().unwrap_or_else(|| Flat::new(&self.layout));
+            self.sums.push(Gradient { values, used: vec![false; self.layout.slots.len()] });
         }
-        for mut left in self.sums.split_off(self.sums.len() + 1 - merges.max(1)).into_iter().rev() {
-            for slot in (0..sum.used.len()).filter(|&slot| sum.used[slot]) {
-                accumulate(&mut left, slot, &sum.values.slot(slot)?)?;
-            }
-            self.spare.push(std::mem::replace(&mut sum, left).values);
+        self.folds = merges.saturating_sub(1);
+    }
+
+    /// Takes the shard's gradient of a parameter as autograd left it, if it has one.
+    pub fn add(&mut self, slot: usize, grad: Option<Tensor>) -> Result<()> {
+        let mut carried = match grad {
+            // The product lays the values out anew: `to_dense` reads expanded ones as 0.
+            Some(grad) if grad.is_sparse() => Some(grad.f_mul_scalar(1)?.f_to_dense(None, false)?),
+            dense => dense,
+        };
+        for sum in self.sums.iter_mut().rev().take(self.folds + 1) {
+            carried.map(|grad| accumulate(sum, slot, &grad)).transpose()?;
+            carried = sum.used[slot].then(|| sum.values.slot(slot)).transpose()?;
         }
-        self.sums.push(sum);
         Ok(())
+    }
+
+    fn release_folded(&mut self) {
+        let kept = self.sums.len() - std::mem::take(&mut self.folds);
+        self.spare.extend(self.sums.drain(kept..).map(|sum| sum.values));
     }
 
     /// For each parameter, whether one of this rank's shards used it.
@@ -61,26 +87,51 @@ impl GradientTree {
             .collect()
     }
 
-    /// Finishes the tree with the other ranks, for the parameters that any rank `used`.
+    /// This rank's partial sums of a run, once its last shard has added the run's `slots`.
+    pub fn partials(
+        &self,
+        run: &Run,
+        slots: impl Iterator<Item = usize> + Clone,
+    ) -> Result<Vec<Tensor>> {
+        let partial = |sum: &Gradient| {
+            for slot in slots.clone().filter(|&slot| !sum.used[slot]) {
+                // Only a negative zero leaves every number as it is, like the additions that
+                // `accumulate` skips: -0.0 + 0.0 is 0.0.
+                let unused =
+                    Run { bucket: run.bucket, elements: self.layout.slots[slot].elements.clone() };
+                let _ = sum.values.run(&unused)?.f_fill_(-0.0)?;
+            }
+            sum.values.run(run)
+        };
+        self.sums[..self.sums.len() - self.folds].iter().map(partial).collect()
+    }
+
+    /// Finishes the tree with the other ranks, for the parameters that any rank `used`, unless it
+    /// `is_summed` already.
     ///
     /// Returns the sum over `divisor`, and the memory that is left over.
     pub fn finish(
         mut self,
         group: &ProcessGroup,
         used: Vec<bool>,
+        is_summed: bool,
         divisor: f64,
     ) -> Result<(Gradient, Vec<Flat>)> {
-        for sum in &self.sums {
-            for run in self.layout.runs(|slot| used[slot] && !sum.used[slot]) {
-                // Only a negative zero leaves every number as it is, like the additions that
-                // `accumulate` skips: -0.0 + 0.0 is 0.0.
-                let _ = sum.values.run(&run)?.f_fill_(-0.0)?;
-            }
-        }
         for run in self.layout.runs(|slot| used[slot]) {
-            let mut partials =
-                self.sums.iter().map(|sum| sum.values.run(&run)).collect::<Result<Vec<_>>>()?;
-            group.sum_shards(self.shards.count(), &mut partials, divisor)?;
+            if is_summed {
+                // A sum over one shard only divides, and rounds as any other does.
+                ProcessGroup::single().sum_shards(
+                    1,
+                    &mut [self.sums[0].values.run(&run)?],
+                    divisor,
+                )?;
+                continue;
+            }
+            let is_inside = |slot: &usize| {
+                used[*slot] && run.elements.contains(&self.layout.slots[*slot].elements.start)
+            };
+            let slots = self.layout.buckets[run.bucket].slots.iter().copied().filter(is_inside);
+            self.summing.run(group, &mut self.partials(&run, slots)?, divisor)?;
         }
         let values = self.sums.remove(0).values;
         self.spare.extend(self.sums.into_iter().map(|sum| sum.values));

@@ -2,12 +2,14 @@
 //!
 //! A `replica` runs a `phase` on this rank's shards. It adds their `gradients` along the fixed tree
 //! and keeps their `buffers` apart, and the ranks then exchange `reports` of what each shard found.
+//! On a network, the sum and the last backward pass `overlap`.
 
 mod agreement;
 mod buffers;
 mod gradients;
 mod options;
 mod outputs;
+mod overlap;
 mod phase;
 mod replica;
 mod reports;
@@ -19,7 +21,7 @@ use tch::Tensor;
 use tch::nn::{ModuleT, VarStore};
 
 pub(crate) use agreement::{MISSING, agree, differences, exchange};
-pub use options::{NonFinite, ParallelOptions, Phase};
+pub use options::{NonFinite, ParallelOptions, Phase, Reduce};
 pub use outputs::Outputs;
 pub(crate) use outputs::check_anything_was_read;
 pub(crate) use replica::Replica;

@@ -15,6 +15,19 @@ pub enum NonFinite {
     Skip,
 }
 
+/// In which order the shards' gradients are added.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Reduce {
+    /// Along one fixed tree, so that the bits are the same on any ranks.
+    #[default]
+    Tree,
+    /// A rank's shards one after another, and the hosts as Gloo likes. The bits then depend on
+    /// the ranks, and on where they are.
+    Native,
+}
+
 /// The settings of a [`DataParallel`](crate::DataParallel) model. All ranks must give the same.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ParallelOptions {
@@ -27,6 +40,7 @@ pub struct ParallelOptions {
     pub(crate) precision: Precision,
     pub(crate) non_finite: NonFinite,
     pub(crate) cross_shard: bool,
+    pub(crate) reduce: Reduce,
 }
 
 impl ParallelOptions {
@@ -44,6 +58,7 @@ impl ParallelOptions {
             precision: Precision::Full,
             non_finite: NonFinite::Stop,
             cross_shard: false,
+            reduce: Reduce::Tree,
         }
     }
 
@@ -65,6 +80,11 @@ impl ParallelOptions {
     /// depend on the number of ranks.
     pub fn broadcast_buffers(self, broadcast_buffers: bool) -> Self {
         Self { broadcast_buffers, ..self }
+    }
+
+    /// Sets the order in which gradients are added.
+    pub fn reduce(self, reduce: Reduce) -> Self {
+        Self { reduce, ..self }
     }
 
     /// Sets mixed precision for the forward pass. With fp16 the loss is scaled as in PyTorch, and

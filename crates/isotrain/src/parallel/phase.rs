@@ -1,5 +1,7 @@
 //! Runs a training phase, and deals with one whose numbers are not finite.
 
+use std::sync::Arc;
+
 use isotrain_torch::Autocast;
 use tch::Tensor;
 
@@ -7,7 +9,7 @@ use super::agreement::exchange;
 use super::gradients::GradientTree;
 use super::replica::Draws;
 use super::reports::{RankReport, ShardReport};
-use super::{NonFinite, Phase, Replica};
+use super::{NonFinite, Phase, Replica, overlap};
 use crate::data::ShardBatch;
 use crate::summary::divisor;
 use crate::{Error, Model, Parameters, Result, StepInfo, StepOutput, Summary};
@@ -59,18 +61,50 @@ impl Replica {
         batches: &[ShardBatch<M::Batch>],
     ) -> Result<Summary> {
         let spare = std::mem::take(&mut self.spare_gradients);
-        let mut tree = GradientTree::new(self.shards, self.parameters.layout(), spare);
-        let mut reports = Vec::new();
+        let layout = Arc::clone(self.parameters.layout());
+        let mut tree = GradientTree::new(self.shards, self.options.reduce, &layout, spare);
+        let leaves =
+            || Vec::from_iter(self.parameters.iter().map(|(_, leaf)| leaf.shallow_clone()));
+        let overlap =
+            self.overlaps.then(leaves).map(|leaves| (overlap::pieces(&layout, &leaves), leaves));
+        let overlap = overlap.filter(|(pieces, _)| pieces.len() > 1);
+        let (group, last) = (self.group.clone(), self.shards.local().end - 1);
+
+        let (mut reports, mut sum_is_short) = (Vec::new(), false);
         for (shard, batch) in self.line_up(batches)? {
-            let report = batch.map(|batch| self.train_shard(model, phase, batch)).transpose()?;
-            reports.push(report.unwrap_or_default());
-            tree.add(shard, self.parameters.take_grads()?)?;
+            tree.begin_shard(shard);
+            let mut run = || {
+                batch.map_or(Ok(ShardReport::default()), |batch| {
+                    self.train_shard(model, phase, batch)
+                })
+            };
+            if let Some((pieces, leaves)) = overlap.as_ref().filter(|_| shard == last) {
+                let report;
+                (report, sum_is_short) =
+                    overlap::run_last_shard(&group, &mut tree, (leaves, pieces), run)?;
+                reports.push(report);
+                self.parameters.take_grads()?;
+            } else {
+                reports.push(run()?);
+                let mut grads = self.parameters.take_grads()?.into_iter().enumerate();
+                grads.try_for_each(|(slot, grad)| tree.add(slot, grad))?;
+            }
         }
-        let totals =
-            RankReport { position: self.position(phase), used: tree.used(), shards: reports }
-                .total(&self.group)?;
+        let report = RankReport {
+            position: self.position(phase),
+            used: tree.used(),
+            sum_is_short,
+            shards: reports,
+        };
+        let totals = report.total(&self.group)?;
+        if totals.sum_is_short {
+            // A step can be repeated, since it depends on nothing that it changes.
+            self.overlaps = false;
+            return self.sum_gradients(model, phase, batches);
+        }
+        let divisor = divisor(totals.denominator) * self.loss_scale();
         let (gradient, spare) =
-            tree.finish(&self.group, totals.used, divisor(totals.denominator) * self.loss_scale())?;
+            tree.finish(&self.group, totals.used, overlap.is_some(), divisor)?;
         self.parameters.set_gradient(gradient)?;
         self.spare_gradients = spare;
         Ok(totals.summary)

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::buffers::Buffers;
 
 use super::reports::{RankReport, ShardReport};
-use super::{Outputs, ParallelOptions, Scaler, agree, exchange};
+use super::{Outputs, ParallelOptions, Reduce, Scaler, agree, exchange};
 use crate::data::ShardBatch;
 
 use crate::nested::Nested;
@@ -32,6 +32,8 @@ pub(crate) struct Replica {
     store: Arc<Mutex<Variables>>,
     seed: u64,
     pub(super) skips_in_a_row: u32,
+    /// Whether gradients may leave during the backward pass. It never changes the tree's sum.
+    pub(super) overlaps: bool,
     pub scaler: Option<Scaler>,
     pub(super) buffers: Buffers,
     pub(super) spare_gradients: Vec<Flat>,
@@ -90,6 +92,12 @@ impl Replica {
             );
         }
 
+        if options.reduce == Reduce::Native && group.rank() == 0 {
+            crate::notice::warn(
+                "gradients are added natively, so the result depends on the ranks and their hosts",
+            );
+        }
+
         let drawn =
             Tensor::f_randint(i64::MAX, [], (Kind::Int64, Device::Cpu))?.f_int64_value(&[])?;
         let seed = options.seed.unwrap_or(exchange(group, &drawn)?[0] as u64);
@@ -102,6 +110,8 @@ impl Replica {
         let replica = Self {
             group: group.clone(),
             shards,
+            // Layers that talk across shards need the group for themselves.
+            overlaps: group.host().uses_network() && !options.cross_shard,
             scaler: (options.precision == Precision::Fp16).then(Scaler::default),
             options,
             device,
@@ -147,7 +157,8 @@ impl Replica {
             ("precision", serde_json::json!(precision).as_str().unwrap_or_default().into()),
             ("frozen parameters", frozen.to_string()),
         ];
-        entries.into_iter().map(|(name, value)| (name.into(), value)).collect()
+        let reduce = (self.options.reduce == Reduce::Native).then(|| ("reduce", "native".into()));
+        entries.into_iter().chain(reduce).map(|(name, value)| (name.into(), value)).collect()
     }
 
     pub fn buffer_names(&self) -> Vec<String> {
@@ -228,7 +239,9 @@ impl Replica {
         self.val_batches += 1;
         self.seed_between();
         let position = format!("validation batch {} after step {}", self.val_batches, self.step);
-        Ok(RankReport { position, used: Vec::new(), shards: reports }.total(&self.group)?.summary)
+        Ok(RankReport { position, used: Vec::new(), sum_is_short: false, shards: reports }
+            .total(&self.group)?
+            .summary)
     }
 
     /// What the model gets of a batch: on its device, and without an empty shard's stand-in.

@@ -53,6 +53,8 @@ pub(super) struct RankReport {
     pub position: String,
     /// For each parameter, whether this rank has a gradient. Empty in validation.
     pub used: Vec<bool>,
+    /// Whether a part of a gradient came after the rest had left.
+    pub sum_is_short: bool,
     /// One for each of this rank's shards, empty ones too.
     pub shards: Vec<ShardReport>,
 }
@@ -61,6 +63,7 @@ pub(super) struct Totals {
     pub summary: Summary,
     pub denominator: f64,
     pub used: Vec<bool>,
+    pub sum_is_short: bool,
 }
 
 impl RankReport {
@@ -93,6 +96,7 @@ impl RankReport {
                 ..Summary::default()
             },
             denominator: sum(&|shard| shard.denominator),
+            sum_is_short: ranks.iter().any(|rank| rank.sum_is_short),
             used: (0..self.used.len()).map(anywhere).collect(),
         })
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use isotrain::data::OnError;
 use isotrain::data::images::{Cache, Format, LabelKind, SourceOptions, Split};
-use isotrain::{Curve, NonFinite, Precision, Warmup};
+use isotrain::{Curve, NonFinite, Precision, Reduce, Warmup};
 use serde::{Deserialize, Serialize};
 
 use super::{ModelName, TransformSpec};
@@ -79,6 +79,7 @@ section!(TrainKeys, "a [train] section", {
     shards: Option<usize> = None,
     threads: usize = 1,
     broadcast_buffers: bool = true,
+    reduce: Reduce = Reduce::Tree,
     precision: Precision = Precision::Full,
     on_non_finite: NonFinite = NonFinite::Stop,
     ema_decay: Option<f64> = None,

@@ -1,5 +1,6 @@
 //! Recipes: their `keys`, how they are read (`load`), and which values are allowed (`check`).
 
+mod agree;
 mod check;
 mod error;
 mod keys;

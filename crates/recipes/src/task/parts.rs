@@ -90,6 +90,7 @@ impl Run {
             .seed(*seed)
             .threads(train.threads)
             .broadcast_buffers(train.broadcast_buffers)
+            .reduce(train.reduce)
             .precision(train.precision)
             .on_non_finite(train.on_non_finite);
         let crosses_shards = trains && self.recipe.crosses_shards();

@@ -47,6 +47,7 @@ pub fn train(
     out: &Path,
     options: TrainOptions,
 ) -> Result<Trained> {
+    let recipe = &recipe.agreed(group)?;
     with_task!(recipe, train_as(recipe, group, out, options))
 }
 
@@ -71,6 +72,8 @@ fn train_as<T: Task>(
         input,
     };
     group.master_only(|| T::check_training_data(&run, &data)).transpose()?;
+    // Or a later mistake on another rank could be reported first.
+    group.barrier()?;
     let train = batches::<T>(&run, train, recipe.train_loading())?;
     let val = data.val_dataset()?.map(|val| val_loader::<T>(&run, val)).transpose()?;
     if val.is_none()
@@ -162,8 +165,12 @@ fn announce(Run { recipe, classes, .. }: &Run, group: &ProcessGroup, data: &Data
         TaskName::TextRecognition => format!(" with {} different characters", classes.len() - 1),
         _ => format!(" in {} classes ({})", classes.len(), names.collect::<Vec<_>>().join(", ")),
     };
+    let hosts = match group.host().hosts() {
+        1 => String::new(),
+        count => format!(" of {count} hosts"),
+    };
     tracing::info!(
-        "{} on {samples} images{labels}: batch {} in {} shard(s) on {} rank(s)",
+        "{} on {samples} images{labels}: batch {} in {} shard(s) on {} rank(s){hosts}",
         recipe.model.name.map(|name| name.to_string()).unwrap_or_default(),
         recipe.train.batch_size,
         recipe.shards().unwrap_or(group.world_size()),

@@ -39,8 +39,9 @@ pub struct Misread {
     pub read: String,
 }
 
+/// Spaces at the ends cannot be seen.
 fn text(target: &Target) -> &str {
-    if let Target::Text(text) = target { text } else { "" }
+    if let Target::Text(text) = target { text.trim() } else { "" }
 }
 
 impl Task for TextRecognition {

@@ -62,7 +62,7 @@ impl Labels {
     /// Adds an image's class name or text.
     pub fn push(&mut self, label: &str) -> Result<(), String> {
         if let Targets::Text(texts) = &mut self.targets {
-            texts.push(label);
+            texts.push(composed(label));
             return Ok(());
         }
         if label.trim().is_empty() {

@@ -1,18 +1,25 @@
-//! Every collective, on real processes, against a plain computation of the same thing.
+//! Every collective, on real processes and on every transport, against a plain computation of the same thing.
 
 use std::fmt::Debug;
 
 use half::{bf16, f16};
-use isotrain_comm::{DType, Element, Error, Group, ReduceOp, Result, TreeStack};
-use isotrain_testkit::launcher;
+use isotrain_comm::{Backend, DType, Element, Error, Group, ReduceOp, Result, TreeStack};
+use isotrain_testkit::{launcher, on_hosts, succeed_on_hosts};
+use isotrain_torch::C10d;
 
 /// Around the sizes at which the transport changes method, and several pieces with a ragged end.
 const LENGTHS: [usize; 6] = [0, 1, 1000, 8193, 65_536, 150_001];
 
 fn on_each_world(work: fn(Group) -> Result<()>) {
-    for nproc in [1, 2, 3, 8] {
-        launcher(nproc).run(work).unwrap_or_else(|failure| panic!("{nproc} ranks: {failure}"));
+    let run = |nproc, backend| {
+        let outcome = launcher(nproc).network(&C10d).backend(backend).run(work);
+        outcome.unwrap_or_else(|failure| panic!("{nproc} ranks, {backend:?}: {failure}"));
+    };
+    for hosts in ["aabb", "ababc", "abbb"] {
+        succeed_on_hosts(hosts, || run(1, Backend::Auto));
     }
+    [1, 2, 3, 8].into_iter().for_each(|nproc| run(nproc, Backend::Auto));
+    run(3, Backend::Gloo);
 }
 
 /// Of mixed signs and sizes, so that another order of addition gives other bits.
@@ -157,7 +164,9 @@ fn bytes_of_any_lengths_are_gathered() {
         let root = group.world_size() / 2;
         let gathered = group.gather_bytes(&expected[group.rank()], root)?;
         assert!(gathered == (group.rank() == root).then_some(expected));
-        assert_eq!(group.local_rank(), group.rank());
+        let is_here = |rank: &usize| group.host_names()[*rank] == group.host_names()[group.rank()];
+        assert_eq!(group.local_ranks(), Vec::from_iter((0..group.world_size()).filter(is_here)));
+        assert_eq!(group.local_ranks()[group.local_rank()], group.rank());
         Ok(())
     });
 }
@@ -165,7 +174,7 @@ fn bytes_of_any_lengths_are_gathered() {
 #[test]
 fn a_sum_over_shards_has_the_same_bits_on_any_rank_count() {
     on_each_world(|group| {
-        for (count, length) in [(8, 100), (13, 100), (13, 150_001), (47, 70_000)] {
+        for (count, length) in [(8, 100), (13, 100), (11, 5000), (13, 150_001), (47, 70_000)] {
             let shard = |shard: usize| (0..length).map(move |index| number(shard, index) as f32);
             let mut stack = TreeStack::new(count);
             for index in group.shards(count)?.local() {
@@ -183,6 +192,13 @@ fn a_sum_over_shards_has_the_same_bits_on_any_rank_count() {
                 assert_eq!(actual, tree(&column, |a, b| a + b) / 3.0, "{count} shards, at {index}");
             }
         }
+        let mut values = vec![group.rank() as f64; 10_000];
+        group.sum_natively(
+            DType::F64,
+            bytemuck::cast_slice_mut(&mut values),
+            group.world_size() as f64,
+        )?;
+        assert!(values.iter().all(|&mean| mean == (group.world_size() - 1) as f64 / 2.0));
         Ok(())
     });
 }
@@ -226,4 +242,63 @@ fn wrong_arguments_leave_the_group_working() {
         group.barrier()
     };
     launcher(2).run(work).unwrap();
+}
+
+/// What the hosts print when rank 3 does `fault` while the others sum. Each must print the same.
+fn message_across_hosts(timeout: u64, fault: fn(&Group) -> Result<()>) -> String {
+    let work = |group: Group| match group.rank() {
+        3 => fault(&group),
+        _ => group.all_reduce(&mut [0.0_f32; 4], ReduceOp::Sum),
+    };
+    let launcher = launcher(1).network(&C10d).timeout(std::time::Duration::from_secs(timeout));
+    let outputs = on_hosts("abab", || launcher.run(work).unwrap());
+    assert!(outputs.iter().all(|output| !output.status.success()), "{outputs:?}");
+    let printed =
+        Vec::from_iter(outputs.iter().map(|output| String::from_utf8_lossy(&output.stderr)));
+    assert_eq!(printed[1..], [&*printed[0], "", ""]);
+    printed[0].trim_end().into()
+}
+
+#[test]
+fn a_mismatch_across_hosts_is_told_once_a_host() {
+    assert_eq!(
+        message_across_hosts(600, |group| group.broadcast(&mut [0_u8; 9000], 3)),
+        "error: the ranks disagree at collective 2: ranks 0, 1, 2 called all_reduce(4 × f32, sum); rank 3 called broadcast(9000 × u8, from rank 3)"
+    );
+}
+
+#[test]
+fn a_rank_that_leaves_early_is_named_across_hosts() {
+    assert!(message_across_hosts(600, |_| Ok(())).ends_with("rank 3 called the end of its work"));
+}
+
+#[test]
+fn a_panic_names_its_rank_and_host() {
+    let message = message_across_hosts(600, |_| panic!("out of cheese"));
+    assert!(
+        message.starts_with("error: rank 3 on b: panicked at")
+            && message.ends_with("out of cheese"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_crash_names_its_rank_and_host() {
+    assert_eq!(
+        message_across_hosts(600, |_| std::process::abort()),
+        "error: rank 3 on b was killed, or crashed"
+    );
+}
+
+#[test]
+fn a_stuck_rank_is_named_and_not_the_leader_that_waits_for_it() {
+    let message = message_across_hosts(10, |_| {
+        loop {
+            std::thread::park();
+        }
+    });
+    assert_eq!(
+        message,
+        "error: rank 3 on b did not reach all_reduce(4 × f32, sum) within 10s: stopped or stuck"
+    );
 }

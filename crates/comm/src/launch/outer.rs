@@ -1,0 +1,253 @@
+//! Reads a rank's identity from the variables that another launcher has set.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Failure;
+use super::slurm::first_host;
+use crate::net::{Backend, Master, Meeting};
+
+/// Ranks that are numbered beyond this are surely a mistake.
+const MOST_RANKS: usize = crate::Shards::MAX;
+
+/// torchrun, mpirun, Slurm or whatever else has started this process as one rank of a job.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OuterLauncher {
+    /// As people call it.
+    pub name: &'static str,
+    /// This process's.
+    pub rank: usize,
+    /// The number of ranks.
+    pub world_size: usize,
+    /// What tells the job from others, if all its ranks are on this host.
+    on_one_host: Option<String>,
+    master: Option<Master>,
+}
+
+type Checked<T> = Result<T, String>;
+
+struct Variables<F>(F);
+
+impl<F: Fn(&str) -> Option<String>> Variables<F> {
+    fn text(&self, name: &str) -> Option<String> {
+        self.0(name).map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    fn number<T: FromStr>(&self, name: &str) -> Checked<Option<T>> {
+        let parse = |text: String| {
+            text.parse()
+                .map_err(|_| format!("{name} is `{text}`, which is not a number that it can be"))
+        };
+        self.text(name).map(parse).transpose()
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.text(name).is_some()
+    }
+
+    /// The launcher, and its variables for the rank and the world size.
+    ///
+    /// The innermost comes first: Slurm may start mpirun, and either may start torchrun.
+    fn innermost(&self) -> Option<(&'static str, [&'static str; 2])> {
+        let plain = ["RANK", "WORLD_SIZE"];
+        let several = |name| self.text(name).is_some_and(|count| count != "1");
+        Some(match () {
+            () if self.has("TORCHELASTIC_RUN_ID") => ("torchrun", plain),
+            () if self.has("RANK") && several("WORLD_SIZE") => ("RANK and WORLD_SIZE", plain),
+            () if self.has("OMPI_COMM_WORLD_SIZE") => {
+                ("Open MPI", ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"])
+            }
+            () if self.has("MPI_LOCALNRANKS") => ("MPICH", ["PMI_RANK", "PMI_SIZE"]),
+            // A batch script has SLURM_PROCID too, but only srun makes a step.
+            () if several("SLURM_STEP_NUM_TASKS") => {
+                ("Slurm", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"])
+            }
+            () => return None,
+        })
+    }
+
+    fn job_on_one_host(&self, launcher: &str, world_size: usize) -> Checked<Option<String>> {
+        let all_here = |name| Ok::<_, String>(self.number(name)? == Some(world_size));
+        let slurm_step =
+            || Some(format!("{}.{}", self.text("SLURM_JOB_ID")?, self.text("SLURM_STEP_ID")?));
+        let job = match launcher {
+            "Open MPI" if all_here("OMPI_COMM_WORLD_LOCAL_SIZE")? => {
+                self.text("PMIX_NAMESPACE").or(self.text("OMPI_MCA_ess_base_jobid"))
+            }
+            "MPICH" if all_here("MPI_LOCALNRANKS")? => hydra_process(),
+            "Slurm" if self.number("SLURM_STEP_NUM_NODES")? == Some(1) => slurm_step(),
+            "torchrun" | "RANK and WORLD_SIZE" if all_here("LOCAL_WORLD_SIZE")? => {
+                self.text("MASTER_PORT")
+            }
+            _ => None,
+        };
+        Ok(job.map(|job| format!("{launcher} {job}")))
+    }
+
+    fn master(&self, launcher: &str) -> Checked<Option<Master>> {
+        let nodes = self.text(if launcher == "Slurm" {
+            "SLURM_STEP_NODELIST"
+        } else {
+            "SLURM_JOB_NODELIST"
+        });
+        let host = match (self.text("MASTER_ADDR"), nodes) {
+            (Some(host), _) => host,
+            (None, Some(nodes)) => first_host(&nodes).ok_or(format!(
+                "cannot read Slurm's list of nodes `{nodes}`\nhint: set MASTER_ADDR"
+            ))?,
+            (None, None) => return Ok(None),
+        };
+        // Jobs that share a node get ports of their own, below those that the kernel hands out.
+        let by_job = self.number::<u64>("SLURM_JOB_ID")?.map(|job| {
+            let step =
+                self.number::<u64>("SLURM_STEP_ID").ok().flatten().filter(|_| launcher == "Slurm");
+            20_000 + ((job % 1000) * 10 + step.unwrap_or(0) % 10) as u16
+        });
+        let port = self.number::<std::num::NonZeroU16>("MASTER_PORT")?.map(u16::from).or(by_job);
+        let is_served =
+            self.text("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|text| text == "True");
+        Ok(Some(Master { host, port: port.unwrap_or(Master::USUAL_PORT), is_served }))
+    }
+
+    fn read(&self) -> Checked<Option<OuterLauncher>> {
+        let Some((name, variables)) = self.innermost() else { return Ok(None) };
+        let required = |variable| {
+            self.number::<usize>(variable)?.ok_or(format!("{name} should have set {variable}"))
+        };
+        let [rank, world_size] = [required(variables[0])?, required(variables[1])?];
+        if rank >= world_size || world_size > MOST_RANKS {
+            let [of_rank, of_size] = variables;
+            return Err(format!(
+                "{of_rank} is {rank}, and must be below {of_size}, which is {world_size} and at most {MOST_RANKS}"
+            ));
+        }
+        let on_one_host = self.job_on_one_host(name, world_size)?;
+        Ok(Some(OuterLauncher { name, rank, world_size, on_one_host, master: self.master(name)? }))
+    }
+}
+
+/// MPICH names its job in no variable, but its ranks on a host descend from one process.
+fn hydra_process() -> Option<String> {
+    let field = |process: &str, name: &str| {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    };
+    let mut ancestors =
+        std::iter::successors(field("self", "PPid:"), |process| field(process, "PPid:"));
+    ancestors.find(|process| field(process, "Name:").is_some_and(|name| name.starts_with("hydra")))
+}
+
+impl OuterLauncher {
+    /// Looks at this process's environment. One task of Slurm's is no rank, and may launch its own.
+    pub fn detect() -> Result<Option<Self>, Failure> {
+        Variables(|name: &str| std::env::var(name).ok())
+            .read()
+            .map_err(|problem| Failure::new(problem).with_exit_code(2))
+    }
+
+    pub(super) fn meeting(&self, backend: Backend) -> Result<Meeting, Failure> {
+        match (&self.on_one_host, &self.master) {
+            (Some(job), _) if backend != Backend::Gloo => Ok(Meeting::OnHost(job.clone())),
+            (_, Some(master)) => Ok(Meeting::At(master.clone())),
+            (_, None) => {
+                let how = match self.name {
+                    "Open MPI" => ", as in `mpirun -x MASTER_ADDR=HOST`",
+                    "MPICH" => ", as in `mpiexec -genv MASTER_ADDR HOST`",
+                    _ => "",
+                };
+                let problem = format!(
+                    "{self} does not know where rank 0 is\nhint: set MASTER_ADDR to its host{how}"
+                );
+                Err(Failure::new(problem).with_exit_code(2))
+            }
+        }
+    }
+}
+
+impl fmt::Display for OuterLauncher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {} (from {})", self.rank, self.world_size, self.name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &str) -> Checked<Option<(String, String)>> {
+        let find = |name: &str| {
+            variables
+                .split(' ')
+                .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        };
+        let describe = |found: OuterLauncher| {
+            let meeting = found
+                .meeting(Backend::Auto)
+                .map_or_else(|error| error.to_string(), |meeting| meeting.to_string());
+            (found.to_string(), meeting)
+        };
+        Ok(Variables(find).read()?.map(describe))
+    }
+
+    const STEP: &str = "SLURM_JOB_ID=71234 SLURM_STEP_ID=2 SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NUM_NODES=4 \
+                        SLURM_STEP_NODELIST=gpu[08-10,12] SLURM_JOB_NODELIST=gpu[07-12]";
+
+    #[test]
+    fn the_innermost_launcher_gives_the_rank_and_the_way_to_rank_0() {
+        for (variables, identity, meeting) in [
+            ("", "rank 5 of 8 (from Slurm)", "rank 0 at gpu08, port 22342"),
+            ("SLURM_STEP_NUM_NODES=1", "rank 5 of 8 (from Slurm)", "rank 0 on this host"),
+            ("MASTER_ADDR=ib0 MASTER_PORT=7", "rank 5 of 8 (from Slurm)", "rank 0 at ib0, port 7"),
+            ("PMI_RANK=5 PMI_SIZE=8", "rank 5 of 8 (from Slurm)", "rank 0 at gpu08, port 22342"),
+            (
+                "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2",
+                "rank 1 of 4 (from MPICH)",
+                "rank 0 at gpu07, port 22340",
+            ),
+            (
+                "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3",
+                "rank 2 of 3 (from Open MPI)",
+                "rank 0 at gpu07, port 22340",
+            ),
+            (
+                "TORCHELASTIC_RUN_ID=x RANK=9 WORLD_SIZE=16 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1",
+                "rank 9 of 16 (from torchrun)",
+                "rank 0 at a, port 1",
+            ),
+        ] {
+            assert_eq!(
+                read(&format!("{variables} {STEP}")),
+                Ok(Some((identity.into(), meeting.into()))),
+                "{variables}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_batch_script_or_a_single_task_is_no_rank() {
+        for variables in [
+            "",
+            "SLURM_PROCID=0 SLURM_NTASKS=8",
+            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1",
+            "RANK=0 WORLD_SIZE=1",
+            "RANK=general",
+        ] {
+            assert_eq!(read(variables), Ok(None), "{variables}");
+        }
+    }
+
+    #[test]
+    fn wrong_variables_are_named() {
+        for (variables, start) in [
+            ("RANK=2 WORLD_SIZE=2", "RANK is 2, and must be below WORLD_SIZE"),
+            ("RANK=-1 WORLD_SIZE=2", "RANK is `-1`"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT is `70000`"),
+            ("OMPI_COMM_WORLD_SIZE=2", "Open MPI should have set OMPI_COMM_WORLD_RANK"),
+        ] {
+            assert!(read(variables).unwrap_err().starts_with(start), "{variables}");
+        }
+        let (_, problem) = read("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2").unwrap().unwrap();
+        assert!(problem.ends_with("`mpirun -x MASTER_ADDR=HOST`"), "{problem}");
+    }
+}

@@ -1,0 +1,378 @@
+//! The collectives between nodes: groups of ranks that share memory.
+//!
+//! Only a node's first rank, its leader, uses the network. Every collective starts with a round in
+//! which all ranks compare their calls, and small ones travel in that round.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Traffic, Wire};
+use crate::call::{Call, Signature, describe_mismatch};
+use crate::reduction::{Partial, Plan, Reduction, SpareBlocks, Split};
+use crate::shm::Segment;
+use crate::transport::Transport;
+use crate::{Error, Failure, Result, even_cut};
+
+/// The most bytes of a rank that travel in the first round.
+const INLINE: usize = 2048;
+const WORD: usize = size_of::<u64>();
+/// A signature and a length.
+const HEADER: usize = size_of::<Signature>() + WORD;
+const LONGEST_CALL: usize = 256;
+/// How long a network error waits for the hub to name the dead rank behind it.
+const DEATH_IS_NAMED_WITHIN: Duration = Duration::from_secs(5);
+/// Within a node. The real calls have been compared by then, or are being.
+const INNER: Call = Call::Barrier;
+
+pub(super) struct Hosts {
+    rank: usize,
+    nodes: Vec<Vec<usize>>,
+    /// For each rank, its node and its place there.
+    seats: Vec<(usize, usize)>,
+    local: Box<dyn Transport>,
+    link: Option<Link>,
+    segment: Arc<Segment>,
+    calls_made: u64,
+    inbox: Buffer,
+    /// For the sums of subtrees to which this rank adds nothing.
+    foreign_sums: Vec<Buffer>,
+    spare: SpareBlocks,
+}
+
+/// A leader's wire.
+struct Link {
+    wire: Box<dyn Wire>,
+    traffic: Traffic,
+    segment: Arc<Segment>,
+    rank: usize,
+}
+
+/// Bytes that are aligned for every element type, and kept for the next collective.
+#[derive(Default)]
+struct Buffer(Vec<u64>);
+
+impl Buffer {
+    fn bytes(&mut self, length: usize) -> &mut [u8] {
+        self.0.resize(self.0.len().max(length.div_ceil(WORD)), 0);
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..length]
+    }
+}
+
+fn cut(mut bytes: &mut [u8], lengths: impl Iterator<Item = usize>) -> Vec<&mut [u8]> {
+    lengths.filter_map(|length| bytes.split_off_mut(..length)).collect()
+}
+
+/// Each part after its length.
+fn pack<'a>(parts: impl IntoIterator<Item = &'a Vec<u8>>) -> Vec<u8> {
+    let mut packed = Vec::new();
+    for part in parts {
+        packed.extend((part.len() as u64).to_le_bytes());
+        packed.extend(part);
+    }
+    packed
+}
+
+fn unpack(mut packed: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    std::iter::from_fn(move || {
+        let (length, rest) = packed.split_first_chunk()?;
+        let part;
+        (part, packed) = rest.split_at_checked(u64::from_le_bytes(*length) as usize)?;
+        Some(part.to_vec())
+    })
+}
+
+fn break_job(segment: &Segment, problem: String) -> Error {
+    segment.first_cause().offer(&Failure::new(&problem));
+    Error::Broken(problem)
+}
+
+impl Link {
+    fn exchange(
+        &mut self,
+        mut sends: Vec<(usize, &[u8])>,
+        mut receives: Vec<(usize, &mut [u8])>,
+    ) -> Result<()> {
+        sends.retain(|(_, bytes)| !bytes.is_empty());
+        receives.retain(|(_, bytes)| !bytes.is_empty());
+        self.traffic.messages += sends.len() as u64;
+        self.traffic.bytes += sends.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
+        let outcome = self.wire.exchange(&sends, &mut receives);
+        self.checked(outcome)
+    }
+
+    fn checked(&self, outcome: io::Result<()>) -> Result<()> {
+        outcome.map_err(|error| {
+            std::thread::sleep(DEATH_IS_NAMED_WITHIN);
+            let (rank, host) = (self.rank, super::host_name());
+            break_job(
+                &self.segment,
+                format!("the network failed for rank {rank} on {host}: {error}"),
+            )
+        })
+    }
+}
+
+impl Hosts {
+    /// A leader has a `wire`, on which the peers are the nodes.
+    pub fn new(
+        rank: usize,
+        nodes: Vec<Vec<usize>>,
+        local: Box<dyn Transport>,
+        wire: Option<Box<dyn Wire>>,
+        segment: Arc<Segment>,
+    ) -> Self {
+        let mut seats = vec![(0, 0); nodes.iter().map(Vec::len).sum()];
+        for (node, ranks) in nodes.iter().enumerate() {
+            ranks.iter().enumerate().for_each(|(place, &rank)| seats[rank] = (node, place));
+        }
+        let link = wire.map(|wire| Link {
+            wire,
+            traffic: Traffic::default(),
+            segment: Arc::clone(&segment),
+            rank,
+        });
+        let (inbox, foreign_sums, spare) = Default::default();
+        Self { rank, nodes, seats, local, link, segment, calls_made: 0, inbox, foreign_sums, spare }
+    }
+
+    fn node(&self) -> usize {
+        self.seats[self.rank].0
+    }
+
+    /// Gives every rank's bytes, of at most `room(rank)`, to the ranks of node `to` or of all.
+    fn share(
+        &mut self,
+        own: &[u8],
+        room: impl Fn(usize) -> usize,
+        to: Option<usize>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let (node, wants) = (self.node(), |node| to.is_none_or(|to| to == node));
+        let ours = pack(&self.local.gather_bytes(INNER, own, self.link.is_some())?);
+        let mut packed = Vec::new();
+        if let Some(link) = &mut self.link {
+            let others = || (0..self.nodes.len()).filter(|&other| other != node);
+            let room_of = |other: usize| match wants(node) {
+                true => self.nodes[other].iter().map(|&rank| WORD + room(rank)).sum(),
+                false => 0,
+            };
+            let mut theirs =
+                cut(self.inbox.bytes(others().map(room_of).sum()), others().map(room_of));
+            let sends = others().filter(|&other| wants(other)).map(|other| (other, &ours[..]));
+            link.exchange(
+                sends.collect(),
+                others().zip(theirs.iter_mut().map(|room| &mut **room)).collect(),
+            )?;
+
+            let mut all = vec![Vec::new(); self.seats.len()];
+            for (other, message) in
+                others().zip(theirs.iter().map(|room| &**room)).chain([(node, &ours[..])])
+            {
+                self.nodes[other]
+                    .iter()
+                    .zip(unpack(message))
+                    .for_each(|(&rank, part)| all[rank] = part);
+            }
+            if self.nodes[node].len() == 1 {
+                return Ok(all);
+            }
+            packed = pack(&all);
+        }
+        Ok(unpack(&self.local.gather_bytes(INNER, &packed, true)?[0]).collect())
+    }
+
+    /// Compares the calls. Returns the length of each rank's `payload`, and those that are small.
+    fn begin(&mut self, call: Call, payload: &[u8]) -> Result<(Vec<usize>, Vec<Vec<u8>>)> {
+        if let Some(cause) = self.segment.first_cause().get() {
+            return Err(Error::Broken(cause.to_string()));
+        }
+        self.calls_made += 1;
+        let signature = call.signature().map(u64::to_le_bytes);
+        let inline = if payload.len() <= INLINE { payload } else { &[] };
+        let own =
+            [signature.as_flattened(), &(payload.len() as u64).to_le_bytes(), inline].concat();
+        let mut all = self.share(&own, |_| HEADER + INLINE, None)?;
+        if !all
+            .iter()
+            .all(|theirs| theirs.len() >= HEADER && theirs.starts_with(signature.as_flattened()))
+        {
+            let words = call.to_string();
+            let calls = self.share(
+                &words.as_bytes()[..words.len().min(LONGEST_CALL)],
+                |_| LONGEST_CALL,
+                None,
+            )?;
+            let calls =
+                Vec::from_iter(calls.iter().map(|call| String::from_utf8_lossy(call).into()));
+            return Err(break_job(&self.segment, describe_mismatch(self.calls_made, &calls)));
+        }
+        let length = |theirs: &mut Vec<u8>| {
+            theirs
+                .drain(..HEADER)
+                .rev()
+                .take(WORD)
+                .fold(0, |length, byte| length << 8 | usize::from(byte))
+        };
+        Ok((all.iter_mut().map(length).collect(), all))
+    }
+
+    /// Each leader finishes the tree for its slice of the nodes' `sums`. All slices go to the first.
+    fn reduce_across(
+        link: &mut Link,
+        [node, nodes]: [usize; 2],
+        split: &Split,
+        how: Reduction,
+        sums: &mut [&mut [u8]],
+        (inbox, spare): (&mut Buffer, &mut SpareBlocks),
+    ) -> Result<()> {
+        let length = sums[0].len();
+        let slice = |owner: usize| -> Range<usize> {
+            let blocks = even_cut(length.div_ceil(how.block_bytes()), nodes, owner);
+            length.min(blocks.start * how.block_bytes())..length.min(blocks.end * how.block_bytes())
+        };
+        let (own, others) = (slice(node), || (0..nodes).filter(|&other| other != node));
+        let senders =
+            || others().flat_map(|other| std::iter::repeat_n(other, split.inner[other].len()));
+        let rooms = senders().count() + 1;
+        let mut theirs = cut(inbox.bytes(rooms * own.len()), std::iter::repeat_n(own.len(), rooms));
+        let result = theirs.pop().unwrap_or_default();
+        let sends =
+            others().flat_map(|other| sums.iter().map(move |sum| (other, &sum[slice(other)])));
+        link.exchange(
+            sends.collect(),
+            senders().zip(theirs.iter_mut().map(|room| &mut **room)).collect(),
+        )?;
+
+        let firsts = Vec::from_iter(
+            (0..nodes).map(|sender| senders().take_while(|&other| other < sender).count()),
+        );
+        let input = |Partial { rank: sender, index }| match sender == node {
+            true => &sums[index][own.clone()],
+            false => &*theirs[firsts[sender] + index],
+        };
+        Reduction { plan: &split.outer, ..how }.evaluate(result, input, spare);
+
+        let mut slices = cut(sums[0], (0..nodes).map(|owner| slice(owner).len()));
+        slices.remove(node).copy_from_slice(result);
+        link.exchange(
+            others().map(|other| (other, &*result)).collect(),
+            others().zip(slices).collect(),
+        )
+    }
+}
+
+impl Transport for Hosts {
+    fn barrier(&mut self, call: Call) -> Result<()> {
+        self.begin(call, &[]).map(drop)
+    }
+
+    fn broadcast(&mut self, call: Call, data: &mut [u8], root: usize) -> Result<()> {
+        let (_, small) = self.begin(call, if self.rank == root { data } else { &[] })?;
+        if data.len() <= INLINE {
+            data.copy_from_slice(&small[root]);
+            return Ok(());
+        }
+        let ((source, place), node, nodes) = (self.seats[root], self.node(), self.nodes.len());
+        if node == source {
+            self.local.broadcast(INNER, data, place)?;
+        }
+        if let Some(link) = &mut self.link {
+            // In each round, all leaders that have the data pass it on.
+            let (turn, at) = ((node + nodes - source) % nodes, |turn| (turn + source) % nodes);
+            for reached in (0..).map(|round| 1 << round).take_while(|&reached| reached < nodes) {
+                if turn < reached && turn + reached < nodes {
+                    link.exchange(vec![(at(turn + reached), data)], Vec::new())?;
+                } else if (reached..2 * reached).contains(&turn) {
+                    link.exchange(Vec::new(), vec![(at(turn - reached), data)])?;
+                }
+            }
+        }
+        if node == source { Ok(()) } else { self.local.broadcast(INNER, data, 0) }
+    }
+
+    fn all_gather(&mut self, call: Call, input: &[u8], output: &mut [u8]) -> Result<()> {
+        let parts = self.gather_bytes(call, input, true)?;
+        output
+            .chunks_mut(input.len().max(1))
+            .zip(parts)
+            .for_each(|(room, part)| room.copy_from_slice(&part));
+        Ok(())
+    }
+
+    fn gather_bytes(&mut self, call: Call, input: &[u8], _: bool) -> Result<Vec<Vec<u8>>> {
+        let (lengths, small) = self.begin(call, input)?;
+        let root = if let Call::GatherBytes { root } = call { root } else { None };
+        match lengths.iter().all(|&length| length <= INLINE) {
+            true => Ok(small),
+            false => self.share(input, |rank| lengths[rank], root.map(|root| self.seats[root].0)),
+        }
+    }
+
+    fn all_reduce(&mut self, call: Call, how: Reduction, partials: &mut [&mut [u8]]) -> Result<()> {
+        let length = partials[0].len();
+        if how.plan.most_partials * length <= INLINE {
+            let (_, small) = self.begin(call, &partials.concat())?;
+            let aligned = Vec::from_iter(
+                small.iter().map(|bytes| bytemuck::pod_collect_to_vec::<u8, u64>(bytes)),
+            );
+            let input =
+                |Partial { rank, index }| &bytemuck::cast_slice(&aligned[rank])[index * length..];
+            how.evaluate(partials[0], input, &mut self.spare);
+            return Ok(());
+        }
+        self.begin(call, &[])?;
+        let ((node, place), split) =
+            (self.seats[self.rank], how.plan.split(&self.seats, self.nodes.len()));
+
+        // The subtrees that this node holds whole. Each sum replaces the first of a rank's parts.
+        let subtrees = &split.inner[node];
+        self.foreign_sums.resize_with(self.foreign_sums.len().max(subtrees.len()), Buffer::default);
+        let (mut rest, mut sums) = (&mut *partials, Vec::new());
+        for (plan, foreign) in subtrees.iter().zip(&mut self.foreign_sums) {
+            let mut parts = match rest.split_off_mut(..plan.partials_of(place)) {
+                Some(parts @ [_, ..]) => Vec::from_iter(parts.iter_mut().map(|part| &mut **part)),
+                _ => vec![foreign.bytes(length)],
+            };
+            self.local.all_reduce(INNER, Reduction { plan, divisor: None, ..how }, &mut parts)?;
+            sums.push(parts.swap_remove(0));
+        }
+        // The leader's first part is in the first subtree, so the result lands there.
+        if let Some(link) = &mut self.link {
+            let room = (&mut self.inbox, &mut self.spare);
+            Self::reduce_across(link, [node, self.nodes.len()], &split, how, &mut sums, room)?;
+        }
+        self.local.broadcast(INNER, partials[0], 0)
+    }
+
+    fn sum_natively(&mut self, call: Call, how: Reduction, values: &mut [u8]) -> Result<()> {
+        self.begin(call, &[])?;
+        let plan = &Plan::over_ranks(self.nodes[self.node()].len());
+        self.local.all_reduce(INNER, Reduction { plan, divisor: None, ..how }, &mut [values])?;
+        if let Some(link) = self.link.as_mut().filter(|_| !values.is_empty()) {
+            let outcome = link.wire.sum(how.dtype, values);
+            link.checked(outcome)?;
+            how.divide(values);
+        }
+        self.local.broadcast(INNER, values, 0)
+    }
+
+    fn reduce_scatter(
+        &mut self,
+        call: Call,
+        how: Reduction,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Result<()> {
+        let mut whole = Buffer::default();
+        let whole = whole.bytes(input.len());
+        whole.copy_from_slice(input);
+        self.all_reduce(call, how, &mut [whole])?;
+        output.copy_from_slice(&whole[self.rank * output.len()..][..output.len()]);
+        Ok(())
+    }
+
+    fn traffic(&self) -> Traffic {
+        self.link.as_ref().map(|link| link.traffic).unwrap_or_default()
+    }
+}

@@ -1,0 +1,185 @@
+//! The life of a rank that has a line to the hub: join, work, and end with the others.
+
+use std::fmt::Display;
+use std::fs::OpenOptions;
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+
+use super::hosts::Hosts;
+use super::line::{Note, VERSION, describe_loss};
+use super::rendezvous::{Contact, find_hub};
+use super::roster::{Card, Roster};
+use super::watch::{Exit, Watch};
+use super::{Backend, Meeting, Network};
+use crate::group::Placement;
+use crate::shm::{Segment, SharedMemory};
+use crate::transport::{Alone, Transport};
+use crate::{Failure, Group, catch_panic};
+
+const LONGEST_JOIN: Duration = Duration::from_secs(10 * 60);
+/// By how much a rank outwaits the hub, whose message says more.
+const JOIN_MARGIN: Duration = Duration::from_secs(5);
+
+/// A rank's place in its job.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub rank: usize,
+    pub world_size: usize,
+    pub meeting: Meeting,
+    pub backend: Backend,
+    pub timeout: Duration,
+    pub link_timeout: Duration,
+}
+
+impl Place {
+    pub(super) fn join_limit(&self) -> Duration {
+        self.timeout.min(LONGEST_JOIN)
+    }
+
+    pub(super) fn cannot_reach(&self, why: impl Display) -> Failure {
+        let (rank, host, limit) = (self.rank, super::host_name(), self.join_limit());
+        Failure::new(format!(
+            "rank {rank} on {host} could not reach {} within {limit:?}: {why}",
+            self.meeting
+        ))
+    }
+}
+
+/// Returns once all ranks have done their `work`. If one cannot, this process ends.
+///
+/// The cause then goes to the `supervisor`'s segment, or without one to standard error.
+pub(crate) fn serve(
+    place: &Place,
+    network: Option<&'static dyn Network>,
+    supervisor: Option<Arc<Segment>>,
+    work: impl FnOnce(Group) -> Result<(), Failure>,
+) {
+    let exit = Exit(supervisor);
+    let (contact, roster, memory) =
+        register(place, network).unwrap_or_else(|cause| exit.now(&cause, true));
+    let Contact { line, token, store, server } = contact;
+    let (rank, hosts) = (place.rank, roster.hosts());
+    let who = roster.name(&[rank]);
+    let cannot_join =
+        |error: io::Error| Failure::new(format!("{who} cannot join its job: {error}"));
+
+    // A node is the ranks that exchange data through memory.
+    let nodes = match place.backend {
+        Backend::Gloo => (0..place.world_size).map(|rank| vec![rank]).collect(),
+        _ => hosts.clone(),
+    };
+    let node = nodes.iter().position(|ranks| ranks.contains(&rank)).unwrap_or_default();
+    let segment = open_segment(&roster, &nodes[node])
+        .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
+    let placement = Placement {
+        local_ranks: hosts.iter().find(|ranks| ranks.contains(&rank)).cloned().unwrap_or_default(),
+        host_names: roster.cards.iter().map(|card| card.host.clone()).collect(),
+        hosts: hosts.len(),
+        uses_network: nodes.len() > 1,
+    };
+    let outer_address = roster.outer_address;
+    let watch = Watch::start(line, place, roster, &segment, exit.clone())
+        .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
+
+    let local: Box<dyn Transport> = match nodes[node].iter().position(|&other| other == rank) {
+        // The watch keeps the time, since a rank here may be held up by one elsewhere.
+        Some(seat) if nodes[node].len() > 1 => {
+            Box::new(SharedMemory::new(Arc::clone(&segment), seat, None))
+        }
+        _ => Box::new(Alone),
+    };
+    let connect = || -> io::Result<Box<dyn Transport>> {
+        let Some((store, own)) = store.filter(|_| nodes.len() > 1) else {
+            return if nodes.len() == 1 {
+                Ok(local)
+            } else {
+                Err(io::Error::other(
+                    "its launcher put all ranks on one host, but they cannot share memory\nhint: use --backend gloo",
+                ))
+            };
+        };
+        let address = outer_address.filter(|_| own.is_loopback()).unwrap_or(own);
+        let wire =
+            (nodes[node][0] == rank).then(|| store.connect(&token, node, nodes.len(), address));
+        Ok(Box::new(Hosts::new(rank, nodes, local, wire.transpose()?, Arc::clone(&segment))))
+    };
+    let run = || {
+        let transport = connect().map_err(cannot_join)?;
+        let group = Group::placed(rank, placement, transport, watch.activity());
+        let meet = |name| group.meet(name).map_err(|error| Failure::new(error.to_string()));
+        meet("the start of the job")?;
+        drop((server, memory));
+        let outcome = catch_panic(|| work(group.clone())).flatten();
+        let _ = io::stdout().flush();
+        // A collective, so that a rank that leaves early is a mismatch like any other.
+        let outcome = outcome
+            .map_err(|cause| cause.found_by(&who, hosts.len() > 1))
+            .and_then(|()| meet("the end of its work"));
+        Ok((outcome, group))
+    };
+    // The group lives on meanwhile, since closing its connections would look like a death.
+    match run() {
+        Ok((Ok(()), _group)) => watch.finish(),
+        Ok((Err(cause), _group)) => watch.fail(&cause),
+        Err(cause) => watch.fail(&cause),
+    }
+}
+
+/// Says hello to the hub, and waits for its roster.
+fn register(
+    place: &Place,
+    network: Option<&'static dyn Network>,
+) -> Result<(Contact, Roster, OwnedFd), Failure> {
+    // Rank 0 has a few sockets for each rank. If the limit stays, running out is reported.
+    let files = getrlimit(Resource::Nofile);
+    let _ =
+        setrlimit(Resource::Nofile, rustix::process::Rlimit { current: files.maximum, ..files });
+
+    // On a thread, since whatever else listens at the master's address may never answer.
+    let ((found, finding), own) = (mpsc::channel(), place.clone());
+    let failed = |error: io::Error| {
+        Failure::new(format!("rank {} cannot join its job: {error}", place.rank))
+    };
+    std::thread::Builder::new()
+        .spawn(move || found.send(find_hub(&own, network)).is_ok())
+        .map_err(failed)?;
+    let patience = place.join_limit() + JOIN_MARGIN;
+    let mut contact =
+        finding.recv_timeout(patience).map_err(|_| place.cannot_reach("it does not answer"))??;
+
+    let memory = Segment::new_file().map_err(failed)?;
+    let card = Card::new(place, memory.as_raw_fd());
+    let hello = Note::Hello {
+        token: contact.token.clone(),
+        version: VERSION.into(),
+        who: format!("rank {} on {}", card.rank, card.host),
+        card: serde_json::json!(card),
+    };
+    let lost = |error| describe_loss(&place.meeting.to_string(), &error);
+    contact.line.send(&hello).map_err(lost)?;
+    let began = std::time::Instant::now();
+    while began.elapsed() < patience {
+        match contact.line.receive(Duration::from_secs(1)).map_err(lost)? {
+            Some(Note::Roster(roster)) => return Ok((contact, roster, memory)),
+            Some(Note::Failed { cause, .. }) => return Err(cause),
+            _ => {}
+        }
+    }
+    Err(place.cannot_reach("it does not answer"))
+}
+
+fn open_segment(roster: &Roster, ranks: &[usize]) -> io::Result<Arc<Segment>> {
+    let path = &roster.cards[ranks[0]].memory;
+    let file = OpenOptions::new().read(true).write(true).open(path).map_err(|error| {
+        io::Error::other(format!(
+            "cannot open the memory of rank {}: {error}\nhint: use --backend gloo",
+            ranks[0]
+        ))
+    })?;
+    Segment::lay_out(file.into(), ranks.len()).map(Arc::new)
+}

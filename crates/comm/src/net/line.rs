@@ -1,0 +1,122 @@
+//! A connection between a rank and the hub, which carries a few lines of JSON.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::sockopt;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::roster::Roster;
+use crate::Failure;
+
+pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Far above any roster.
+const LONGEST_NOTE: usize = 64 << 20;
+
+/// `Hello` and `Failed` must stay as they are, so that different releases can say that they differ.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Note {
+    Hello {
+        token: String,
+        version: String,
+        who: String,
+        card: Value,
+    },
+    Roster(Roster),
+    /// From a rank that has been in one collective for a while.
+    Waiting,
+    /// The hub's answer: the ranks that are not waiting.
+    Late(Vec<usize>),
+    /// From a rank that has finished, and from the hub once all have.
+    Done,
+    /// The `silent` ranks are dead or stopped, and cannot report it themselves.
+    Failed {
+        cause: Failure,
+        silent: Vec<usize>,
+    },
+}
+
+pub(super) struct Line {
+    socket: File,
+    unread: Vec<u8>,
+}
+
+impl Line {
+    pub fn new(socket: impl Into<OwnedFd>) -> Self {
+        Self { socket: socket.into().into(), unread: Vec::new() }
+    }
+
+    /// The line breaks once the other host's kernel has been silent for `limit`. That of a stopped
+    /// or busy process still answers.
+    pub fn kept_alive(socket: TcpStream, limit: Duration) -> io::Result<Self> {
+        let every = (limit / 10).clamp(Duration::from_secs(1), Duration::from_secs(10));
+        socket.set_nodelay(true)?;
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, every)?;
+        sockopt::set_tcp_keepintvl(&socket, every)?;
+        sockopt::set_tcp_user_timeout(
+            &socket,
+            limit.as_millis().clamp(1000, i32::MAX as u128) as u32,
+        )?;
+        Ok(Self::new(socket))
+    }
+
+    pub fn send(&mut self, note: &Note) -> io::Result<()> {
+        let mut text = serde_json::to_vec(note)?;
+        text.push(b'\n');
+        self.socket.write_all(&text)
+    }
+
+    /// The next note, if it comes within about `time`. It is an error once the line has ended.
+    pub fn receive(&mut self, time: Duration) -> io::Result<Option<Note>> {
+        loop {
+            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
+                let note = serde_json::from_slice(&self.unread[..end])?;
+                self.unread.drain(..=end);
+                return Ok(Some(note));
+            }
+            if ready(&[self.socket.as_fd()], time)?.is_empty() {
+                return Ok(None);
+            }
+            let mut more = [0; 16 << 10];
+            match self.socket.read(&mut more)? {
+                0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                _ if self.unread.len() > LONGEST_NOTE => {
+                    return Err(io::ErrorKind::InvalidData.into());
+                }
+                count => self.unread.extend(&more[..count]),
+            }
+        }
+    }
+}
+
+impl AsFd for Line {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// The places of the sockets that have something to read, after waiting up to `time` for one.
+pub(super) fn ready(sockets: &[BorrowedFd], time: Duration) -> io::Result<Vec<usize>> {
+    let mut polled =
+        Vec::from_iter(sockets.iter().map(|socket| PollFd::new(socket, PollFlags::IN)));
+    match poll(&mut polled, Some(&time.try_into().map_err(io::Error::other)?)) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => {}
+        Err(error) => return Err(error.into()),
+    }
+    Ok((0..polled.len()).filter(|&at| !polled[at].revents().is_empty()).collect())
+}
+
+/// What it means that the line to `who` has ended with `error`.
+pub(super) fn describe_loss(who: &str, error: &io::Error) -> Failure {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    Failure::death(match error.kind() {
+        UnexpectedEof | ConnectionReset | BrokenPipe => format!("{who} was killed, or crashed"),
+        _ => format!("lost contact with {who}: its host is down, or the link to it is cut"),
+    })
+}

@@ -1,0 +1,22 @@
+//! Jobs whose ranks no single supervisor watches: on several hosts, or under another launcher.
+//!
+//! Each rank `join`s by opening a `line` to the `hub`, a thread of rank 0, which answers with the
+//! `roster`. The lines stay open and idle, so that the kernel reports a dead rank or a cut link,
+//! and each rank's `watch` then ends it with the job's first cause.
+//!
+//! Data never travels on a line. `hosts` moves it through shared memory within a host, and
+//! between hosts over the [`Wire`] that a [`Network`] gives.
+
+mod hosts;
+mod hub;
+mod join;
+mod line;
+mod network;
+mod rendezvous;
+mod roster;
+mod watch;
+
+pub(crate) use join::{Place, serve};
+pub use network::{Backend, Network, Store, Traffic, Wire};
+pub(crate) use rendezvous::{Master, Meeting};
+pub(crate) use roster::host_name;

@@ -1,0 +1,73 @@
+//! What this crate needs from a network library. `isotrain-torch` gives it with c10d.
+
+use std::fmt::Debug;
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+
+use serde::{Deserialize, Serialize};
+
+use crate::DType;
+
+/// How ranks exchange data. It never changes a result.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Backend {
+    /// Shared memory within a host, and Gloo between hosts.
+    #[default]
+    Auto,
+    /// Shared memory. Ranks on several hosts are an error.
+    Shm,
+    /// Gloo, also within a host.
+    Gloo,
+}
+
+/// What a rank has sent to other hosts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Without the network library's own headers.
+    pub bytes: u64,
+    /// Each to one host.
+    pub messages: u64,
+}
+
+/// Opens key-value stores. No call may wait for more than a few minutes.
+pub trait Network: Debug + Sync {
+    /// Serves a new store on `listener`, until the result is dropped.
+    fn serve_store(&self, listener: TcpListener) -> io::Result<Box<dyn Store>>;
+
+    /// Connects to a store that is being served.
+    fn open_store(&self, address: SocketAddr) -> io::Result<Box<dyn Store>>;
+}
+
+/// Where processes leave their addresses for each other.
+pub trait Store: Send {
+    /// Replaces a key's value.
+    fn set(&self, key: &str, value: &str) -> io::Result<()>;
+
+    /// A key's value, if it has one by now.
+    fn get(&self, key: &str) -> io::Result<Option<String>>;
+
+    /// Connects the `count` peers that call this with one `prefix`. This one listens on `address`.
+    fn connect(
+        &self,
+        prefix: &str,
+        peer: usize,
+        count: usize,
+        address: IpAddr,
+    ) -> io::Result<Box<dyn Wire>>;
+}
+
+/// Carries bytes between numbered peers. It waits for a live peer however long that takes.
+pub trait Wire: Send {
+    /// Sends and receives all at once. Messages between two peers keep their order, and one may be
+    /// shorter than the room for it. None is empty.
+    fn exchange(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+    ) -> io::Result<()>;
+
+    /// Adds floating-point values over all peers, in the library's own order.
+    fn sum(&mut self, dtype: DType, values: &mut [u8]) -> io::Result<()>;
+}

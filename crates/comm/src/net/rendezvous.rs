@@ -1,0 +1,262 @@
+//! How a rank finds the hub.
+//!
+//! On one host that is a socket with a name, and no port. Otherwise rank 0 leaves the hub's port in
+//! the master's store, where Gloo's ranks later find each other too.
+
+use std::fmt;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixListener, UnixStream};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::geteuid;
+use serde::{Deserialize, Serialize};
+
+use super::line::Line;
+use super::{Network, Place, Store, hub};
+use crate::{Failure, notice};
+
+/// torchrun's store may outlive a restart, so the value can be stale. Its port is then closed.
+const HUB_KEY: &str = "isotrain/hub";
+const RETRY_EVERY: Duration = Duration::from_millis(50);
+const CONNECT_WITHIN: Duration = Duration::from_secs(3);
+
+/// The address of the store, on rank 0's host.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Master {
+    pub host: String,
+    pub port: u16,
+    /// Whether torchrun's agent serves the store. Otherwise rank 0 does.
+    pub is_served: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Meeting {
+    /// All ranks are on this host, where this tells their job from others.
+    OnHost(String),
+    At(Master),
+}
+
+impl Master {
+    pub const USUAL_PORT: u16 = 29500;
+
+    /// Reads `HOST`, `HOST:PORT` or `[IPV6]:PORT`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (host, port) = match text.trim().rsplit_once(':') {
+            Some((host, port)) if host.ends_with(']') || !host.contains(':') => {
+                (host, port.parse().ok()?)
+            }
+            _ => (text.trim(), Self::USUAL_PORT),
+        };
+        let host = host.trim_matches(['[', ']']).to_owned();
+        let is_name = !host.is_empty() && !host.contains(['/', ' ']);
+        (is_name && port != 0).then_some(Self { host, port, is_served: false })
+    }
+
+    /// On all interfaces, unless loopback is spelled out: many hosts resolve their own name to it.
+    fn listen(&self, port: u16) -> io::Result<TcpListener> {
+        let own = if self.host == "localhost" {
+            Some(Ipv4Addr::LOCALHOST.into())
+        } else {
+            self.host.parse().ok()
+        };
+        match own.filter(IpAddr::is_loopback) {
+            Some(loopback) => TcpListener::bind((loopback, port)),
+            None => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
+                .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))),
+        }
+    }
+
+    fn reach(&self, port: u16) -> io::Result<TcpStream> {
+        let mut outcome = Err(io::ErrorKind::NotFound.into());
+        for address in (self.host.as_str(), port).to_socket_addrs()? {
+            outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_WITHIN));
+        }
+        outcome
+    }
+}
+
+impl fmt::Display for Meeting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OnHost(_) => f.write_str("rank 0 on this host"),
+            Self::At(Master { host, port, .. }) => write!(f, "rank 0 at {host}, port {port}"),
+        }
+    }
+}
+
+/// Where the hub listens until all ranks have come.
+pub(super) enum Door {
+    Unix(UnixListener),
+    Tcp(TcpListener),
+}
+
+impl Door {
+    /// The next line, and this end's address if it comes from another host.
+    pub fn accept(&self, link_timeout: Duration) -> io::Result<Option<(Line, Option<IpAddr>)>> {
+        match self {
+            Self::Unix(listener) => {
+                let (socket, _) = listener.accept()?;
+                Ok(is_own_users(&socket)?.then(|| (Line::new(socket), None)))
+            }
+            Self::Tcp(listener) => {
+                let (socket, _) = listener.accept()?;
+                let address =
+                    Some(socket.local_addr()?.ip().to_canonical()).filter(|own| !own.is_loopback());
+                Ok(Some((Line::kept_alive(socket, link_timeout)?, address)))
+            }
+        }
+    }
+}
+
+impl AsFd for Door {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Unix(listener) => listener.as_fd(),
+            Self::Tcp(listener) => listener.as_fd(),
+        }
+    }
+}
+
+/// A socket without a file has no permissions either.
+fn is_own_users(socket: &UnixStream) -> io::Result<bool> {
+    Ok(socket_peercred(socket)?.uid == geteuid())
+}
+
+fn socket_name(job: &str) -> io::Result<net::SocketAddr> {
+    let job = &job[..job.floor_char_boundary(80)];
+    net::SocketAddr::from_abstract_name(format!("isotrain {} {job}", geteuid().as_raw()))
+}
+
+/// A rank's way to the others.
+pub(super) struct Contact {
+    pub line: Line,
+    /// Tells this start of the job from others.
+    pub token: String,
+    /// With the address by which this host reaches it.
+    pub store: Option<(Box<dyn Store>, IpAddr)>,
+    /// Rank 0's, until all ranks are connected.
+    pub server: Option<Box<dyn Store>>,
+}
+
+pub(super) fn find_hub(place: &Place, network: Option<&dyn Network>) -> Result<Contact, Failure> {
+    let no_network =
+        || Failure::new("several hosts need a network library: use `isotrain::launch_with`");
+    match (&place.meeting, place.rank) {
+        (Meeting::OnHost(job), 0) => {
+            let door = socket_name(job).and_then(|name| UnixListener::bind_addr(&name)).map_err(|error| {
+                Failure::new(format!("cannot start job `{job}` on this host: {error}\nhint: give each job its own MASTER_PORT"))
+            })?;
+            let line = start_hub(Door::Unix(door), job, place)?;
+            Ok(Contact { line, token: job.clone(), store: None, server: None })
+        }
+        (Meeting::OnHost(job), _) => retry(place, || {
+            let socket = UnixStream::connect_addr(&socket_name(job)?)?;
+            is_own_users(&socket)?.then_some(()).ok_or(io::ErrorKind::PermissionDenied)?;
+            Ok(Contact { line: Line::new(socket), token: job.clone(), store: None, server: None })
+        }),
+        (Meeting::At(master), 0) => host_at(master, place, network.ok_or_else(no_network)?),
+        (Meeting::At(master), _) => visit(master, place, network.ok_or_else(no_network)?),
+    }
+}
+
+fn start_hub(door: Door, token: &str, place: &Place) -> Result<Line, Failure> {
+    let start = || {
+        let ((own, hubs), token, place) = (UnixStream::pair()?, token.to_owned(), place.clone());
+        std::thread::Builder::new()
+            .name("hub".into())
+            .spawn(move || hub::serve(door, Line::new(hubs), token, place))?;
+        Ok(Line::new(own))
+    };
+    start()
+        .map_err(|error: io::Error| Failure::new(format!("rank 0 cannot start its job: {error}")))
+}
+
+/// Probes first, since the library's own retries fill the terminal with warnings.
+fn open_store(master: &Master, network: &dyn Network) -> io::Result<(Box<dyn Store>, IpAddr)> {
+    let probe = master.reach(master.port)?;
+    let (there, here): (SocketAddr, _) = (probe.peer_addr()?, probe.local_addr()?.ip());
+    drop(probe);
+    Ok((network.open_store(there)?, here))
+}
+
+fn host_at(master: &Master, place: &Place, network: &dyn Network) -> Result<Contact, Failure> {
+    let (host, port) = (super::host_name(), master.port);
+    let cannot_listen = |error: io::Error| {
+        Failure::new(match error.kind() {
+            io::ErrorKind::AddrInUse => format!(
+                "port {port} is in use on {host}\nhint: choose another, in --master HOST:PORT or MASTER_PORT"
+            ),
+            _ => format!("rank 0 cannot listen on port {port} of {host}: {error}"),
+        })
+    };
+    let serve = || network.serve_store(master.listen(port)?);
+    let server = (!master.is_served).then(serve).transpose().map_err(cannot_listen)?;
+    let door = master.listen(0).map_err(cannot_listen)?;
+    let token =
+        format!("{}-{}", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
+    let announce = || {
+        let (store, address) = open_store(master, network)?;
+        store.set(HUB_KEY, &format!("{} {token}", door.local_addr()?.port()))?;
+        Ok((store, address))
+    };
+    let store = announce().map_err(|error: io::Error| {
+        Failure::new(format!(
+            "rank 0 cannot reach itself at {}, port {port}: {error}\nhint: the master's address must be that of {host}, where rank 0 runs",
+            master.host
+        ))
+    })?;
+    Ok(Contact {
+        line: start_hub(Door::Tcp(door), &token, place)?,
+        token,
+        store: Some(store),
+        server,
+    })
+}
+
+fn visit(master: &Master, place: &Place, network: &dyn Network) -> Result<Contact, Failure> {
+    let mut kept = None;
+    retry(place, || {
+        // A store that has failed is opened anew.
+        let (store, address) = kept.take().map_or_else(|| open_store(master, network), Ok)?;
+        let value = store.get(HUB_KEY)?.unwrap_or_default();
+        let (port, token) = value.split_once(' ').unwrap_or_default();
+        let port = port.parse().map_err(|_| io::Error::other("it has not started"));
+        match port.and_then(|port| master.reach(port)) {
+            Ok(socket) => {
+                let line = Line::kept_alive(socket, place.link_timeout)?;
+                Ok(Contact {
+                    line,
+                    token: token.into(),
+                    store: Some((store, address)),
+                    server: None,
+                })
+            }
+            Err(error) => {
+                kept = Some((store, address));
+                Err(error)
+            }
+        }
+    })
+}
+
+fn retry<T>(place: &Place, mut attempt: impl FnMut() -> io::Result<T>) -> Result<T, Failure> {
+    let (began, limit, mut reminders) =
+        (Instant::now(), place.join_limit(), notice::Reminders::default());
+    loop {
+        match attempt() {
+            Ok(found) => return Ok(found),
+            Err(error) if began.elapsed() > limit => return Err(place.cannot_reach(error)),
+            Err(error) if reminders.is_due(began.elapsed()) => {
+                notice::warn(format!(
+                    "rank {} is waiting for {}: {error}",
+                    place.rank, place.meeting
+                ));
+            }
+            Err(_) => std::thread::sleep(RETRY_EVERY),
+        }
+    }
+}

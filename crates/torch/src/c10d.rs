@@ -1,0 +1,209 @@
+//! The network library: c10d's TCP store and Gloo.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::IntoRawFd;
+use std::ptr;
+
+use isotrain_comm::{DType, Network, Store, Wire};
+
+#[repr(C)]
+struct Message {
+    peer: c_int,
+    bytes: *mut c_void,
+    length: i64,
+}
+
+unsafe extern "C" {
+    fn isotrain_store_open(
+        host: *const c_char,
+        port: u16,
+        listener: c_int,
+        store: *mut *mut c_void,
+    ) -> *const c_char;
+    fn isotrain_store_close(store: *mut c_void);
+    fn isotrain_store_set(
+        store: *const c_void,
+        key: *const c_char,
+        value: *const c_char,
+    ) -> *const c_char;
+    fn isotrain_store_get(
+        store: *const c_void,
+        key: *const c_char,
+        value: *mut *const c_char,
+    ) -> *const c_char;
+    fn isotrain_gloo_open(
+        store: *const c_void,
+        prefix: *const c_char,
+        peer: c_int,
+        count: c_int,
+        address: *const c_char,
+        backend: *mut *mut c_void,
+    ) -> *const c_char;
+    fn isotrain_backend_close(backend: *mut c_void);
+    fn isotrain_exchange(
+        backend: *const c_void,
+        messages: *const Message,
+        count: usize,
+        receives: usize,
+    ) -> *const c_char;
+    fn isotrain_native_sum(
+        backend: *const c_void,
+        values: *mut c_void,
+        count: i64,
+        kind: c_int,
+    ) -> *const c_char;
+}
+
+/// Connects hosts as PyTorch does, and so works with torchrun's store.
+#[derive(Debug)]
+pub struct C10d;
+
+struct TcpStore(*mut c_void);
+
+struct Gloo {
+    backend: *mut c_void,
+    peer: usize,
+    count: usize,
+}
+
+// SAFETY: each owns its C++ object, which is tied to no thread.
+unsafe impl Send for TcpStore {}
+// SAFETY: as above.
+unsafe impl Send for Gloo {}
+
+/// # Safety
+///
+/// As for [`checked`](crate::tensor::checked).
+unsafe fn checked(message: *const c_char) -> io::Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { crate::tensor::checked(message) }.map_err(|error| io::Error::other(error.to_string()))
+}
+
+fn open(address: SocketAddr, listener: Option<TcpListener>) -> io::Result<Box<dyn Store>> {
+    let (host, mut store) = (CString::new(address.ip().to_string())?, ptr::null_mut());
+    let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
+    // SAFETY: `host` outlives the call, and the descriptor is handed over.
+    unsafe { checked(isotrain_store_open(host.as_ptr(), address.port(), listener, &mut store)) }?;
+    Ok(Box::new(TcpStore(store)))
+}
+
+impl Network for C10d {
+    fn serve_store(&self, listener: TcpListener) -> io::Result<Box<dyn Store>> {
+        // The server is its own first client.
+        let mut address = listener.local_addr()?;
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        open(address, Some(listener))
+    }
+
+    fn open_store(&self, address: SocketAddr) -> io::Result<Box<dyn Store>> {
+        open(address, None)
+    }
+}
+
+impl Store for TcpStore {
+    fn set(&self, key: &str, value: &str) -> io::Result<()> {
+        let (key, value) = (CString::new(key)?, CString::new(value)?);
+        // SAFETY: the store is live, and the strings outlive the call.
+        unsafe { checked(isotrain_store_set(self.0, key.as_ptr(), value.as_ptr())) }
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<String>> {
+        let (key, mut value) = (CString::new(key)?, ptr::null());
+        // SAFETY: as above. A value that is not null is a C string, and is copied at once.
+        unsafe {
+            checked(isotrain_store_get(self.0, key.as_ptr(), &mut value))?;
+            Ok((!value.is_null()).then(|| CStr::from_ptr(value).to_string_lossy().into()))
+        }
+    }
+
+    fn connect(
+        &self,
+        prefix: &str,
+        peer: usize,
+        count: usize,
+        address: IpAddr,
+    ) -> io::Result<Box<dyn Wire>> {
+        let (prefix, address) = (CString::new(prefix)?, CString::new(address.to_string())?);
+        let ([own, all], mut backend) =
+            ([peer, count].map(|number| number as c_int), ptr::null_mut());
+        // SAFETY: as above. Gloo checks that the peer is one of the count.
+        unsafe {
+            checked(isotrain_gloo_open(
+                self.0,
+                prefix.as_ptr(),
+                own,
+                all,
+                address.as_ptr(),
+                &mut backend,
+            ))
+        }?;
+        Ok(Box::new(Gloo { backend, peer, count }))
+    }
+}
+
+impl Wire for Gloo {
+    fn exchange(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+    ) -> io::Result<()> {
+        let incoming =
+            receives.iter_mut().map(|(peer, room)| (*peer, room.as_mut_ptr(), room.len()));
+        let outgoing =
+            sends.iter().map(|(peer, bytes)| (*peer, bytes.as_ptr().cast_mut(), bytes.len()));
+        let message = |(peer, bytes, length): (usize, *mut u8, usize)| match peer < self.count
+            && peer != self.peer
+        {
+            true => Ok(Message { peer: peer as c_int, bytes: bytes.cast(), length: length as i64 }),
+            false => Err(io::Error::other(format!("there is no other peer {peer}"))),
+        };
+        let messages = incoming.chain(outgoing).map(message).collect::<io::Result<Vec<_>>>()?;
+        // SAFETY: the slices are borrowed for the call, and only those to receive are written.
+        // Gloo lets go of a buffer before its work is destroyed, also after an error.
+        unsafe {
+            checked(isotrain_exchange(
+                self.backend,
+                messages.as_ptr(),
+                messages.len(),
+                receives.len(),
+            ))
+        }
+    }
+
+    fn sum(&mut self, dtype: DType, values: &mut [u8]) -> io::Result<()> {
+        // The numbers of `c10::ScalarType`.
+        let kind = match dtype {
+            _ if !values.as_ptr().addr().is_multiple_of(dtype.size()) => {
+                return Err(io::Error::other("the values are not aligned"));
+            }
+            DType::F16 => 5,
+            DType::F32 => 6,
+            DType::F64 => 7,
+            DType::BF16 => 15,
+            other => return Err(io::Error::other(format!("{other} is no floating-point type"))),
+        };
+        let count = (values.len() / dtype.size()) as i64;
+        // SAFETY: the slice is aligned, holds `count` values, and is borrowed until the work ends.
+        unsafe {
+            checked(isotrain_native_sum(self.backend, values.as_mut_ptr().cast(), count, kind))
+        }
+    }
+}
+
+impl Drop for TcpStore {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the store, which a back end shares by a count of its own.
+        unsafe { isotrain_store_close(self.0) }
+    }
+}
+
+impl Drop for Gloo {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the back end, and no work is in flight.
+        unsafe { isotrain_backend_close(self.backend) }
+    }
+}
