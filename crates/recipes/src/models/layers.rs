@@ -75,6 +75,7 @@ impl ModuleT for BatchNorm {
 #[derive(Debug)]
 pub(super) struct ConvNorm {
     conv: nn::Conv2D,
+    stride: i64,
     norm: Box<dyn ModuleT>,
 }
 
@@ -116,6 +117,7 @@ impl ConvNorm {
         };
         Self {
             conv: nn::conv2d(conv_path, inputs, outputs, kernel, config),
+            stride,
             norm: batch_norm(norm_path, outputs, across),
         }
     }
@@ -123,6 +125,7 @@ impl ConvNorm {
 
 impl ModuleT for ConvNorm {
     fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
-        self.norm.forward_t(&features.apply(&self.conv), train)
+        let convolved = super::small_maps::convolve(features, &self.conv.ws, self.stride);
+        self.norm.forward_t(&convolved.unwrap_or_else(|| features.apply(&self.conv)), train)
     }
 }

@@ -6,6 +6,7 @@ mod gan;
 mod layers;
 mod lenet;
 mod resnet;
+mod small_maps;
 mod vit;
 
 pub use centernet::CenterNet;
