@@ -1,5 +1,6 @@
 //! `isotrain doctor`.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use isotrain::{Failure, ProcessGroup, ReduceOp};
@@ -40,18 +41,16 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 fn check_ranks(group: &ProcessGroup) -> Result<Vec<String>, Box<dyn std::error::Error>> {
-    let (group, mut hosts) = (group.host(), Vec::<(&str, Vec<String>)>::new());
-    for (rank, name) in group.host_names().iter().enumerate() {
-        match hosts.iter_mut().find(|(known, _)| known == name) {
-            Some((_, ranks)) => ranks.push(rank.to_string()),
-            None => hosts.push((name, vec![rank.to_string()])),
-        }
+    let (group, mut hosts) = (group.host(), BTreeMap::<usize, Vec<String>>::new());
+    // By their first ranks, since containers may share a name.
+    for (rank, first) in group.all_gather(&[group.local_ranks()[0] as i64])?.into_iter().enumerate()
+    {
+        hosts.entry(first as usize).or_default().push(rank.to_string());
     }
-    let mut lines = Vec::from_iter(
-        hosts
-            .iter()
-            .map(|(name, ranks)| format!("host        {name}: rank(s) {}", ranks.join(", "))),
-    );
+    let describe = |(first, ranks): (usize, Vec<String>)| {
+        format!("host        {}: rank(s) {}", group.host_names()[first], ranks.join(", "))
+    };
+    let mut lines = Vec::from_iter(hosts.into_iter().map(describe));
 
     // Every pair of hosts exchanges a slice of this sum.
     let expected = (1..=group.world_size() as i64).sum::<i64>();

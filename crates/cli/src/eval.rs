@@ -3,9 +3,11 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use isotrain::ProcessGroup;
 use isotrain_recipes::{Details, Evaluation, Run, TaskName, Weights};
 use serde_json::json;
 
+use crate::hosts::Hosts;
 use crate::{Outcome, cores, failure, only_for, parse_nproc, print_result, usage_error};
 
 #[derive(clap::Args)]
@@ -27,27 +29,38 @@ pub struct Args {
     /// Print one JSON object, with the details
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    hosts: Hosts,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let mut run = Run::open(&args.run_dir, &args.overrides).map_err(failure)?;
-    only_for(TaskName::Detection, "--coco-results", &args.coco_results, &run)?;
-    args.coco_results.as_deref().map_or(Ok(()), check_replaceable)?;
+    let open = || {
+        let run = Run::open(&args.run_dir, &args.overrides).map_err(failure)?;
+        only_for(TaskName::Detection, "--coco-results", &args.coco_results, &run)?;
+        args.coco_results.as_deref().map_or(Ok(()), check_replaceable).map(|()| run)
+    };
+    if args.hosts.is_part_of_a_job(args.nproc)? {
+        return args.hosts.join(
+            &args.hosts.launcher(args.nproc.unwrap_or(1)),
+            open,
+            |run, group| score(args, &run, group),
+        );
+    }
+    let mut run = open()?;
     // A rank without a shard would have nothing to do.
     let requested = args.nproc.map(|nproc| nproc.min(run.recipe.shards().unwrap_or(nproc)));
     let nproc = run.recipe.settle_ranks(requested, cores()).map_err(usage_error)?;
-    isotrain::launch(nproc, |group| {
-        let evaluation =
-            isotrain_recipes::evaluate(&run, &args.weights, &group).map_err(failure)?;
-        let Some(evaluation) = evaluation else { return Ok(()) };
-        if args.json { print_json(&evaluation) } else { print_table(&evaluation) }?;
-        match (&evaluation.details, &args.coco_results) {
-            (Details::Boxes(details), Some(path)) => {
-                details.write_coco_results(path).map_err(failure)
-            }
-            _ => Ok(()),
-        }
-    })
+    isotrain::launch_with(&args.hosts.launcher(nproc), |group| score(args, &run, &group))
+}
+
+fn score(args: &Args, run: &Run, group: &ProcessGroup) -> Outcome {
+    let evaluation = isotrain_recipes::evaluate(run, &args.weights, group).map_err(failure)?;
+    let Some(evaluation) = evaluation else { return Ok(()) };
+    if args.json { print_json(&evaluation) } else { print_table(&evaluation) }?;
+    match (&evaluation.details, &args.coco_results) {
+        (Details::Boxes(details), Some(path)) => details.write_coco_results(path).map_err(failure),
+        _ => Ok(()),
+    }
 }
 
 /// Only earlier results are replaced, since the annotations' path is easily given by mistake.

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use isotrain::comm::{Backend, OuterLauncher};
-use isotrain::{Failure, Launcher};
+use isotrain::{Failure, Launcher, ProcessGroup};
 
-use crate::usage_error;
+use crate::{Outcome, usage_error};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Hosts")]
@@ -68,6 +68,32 @@ impl Hosts {
             ))),
             outer => Ok(outer),
         }
+    }
+
+    /// Joins a job of several hosts. Each rank does its own `read`, so that all hear of a mistake
+    /// on one host.
+    pub fn join<T>(
+        &self,
+        launcher: &Launcher,
+        read: impl Fn() -> Result<T, Failure>,
+        work: impl FnOnce(T, &ProcessGroup) -> Outcome,
+    ) -> Outcome {
+        // Whoever starts hosts by hand should not have to start them all to learn of a typo.
+        if self.nnodes.is_some()
+            && !Launcher::started_this_process()
+            && let Err(mistake) = read()
+        {
+            tracing::warn!("{mistake}\nwaiting to tell the other hosts");
+        }
+        isotrain::launch_with(launcher, |group| {
+            work(read()?, &group).map_err(|failure| {
+                // The engine's hints count all ranks, and here the flag counts one host's.
+                let message = failure
+                    .to_string()
+                    .replace("use --nproc ", "make the ranks of all hosts together ");
+                Failure::new(message).with_exit_code(failure.exit_code())
+            })
+        })
     }
 
     /// Whether some ranks may be started by others than this process.

@@ -67,7 +67,10 @@ impl RunFolder {
         if resumable.iter().any(|(earlier, _)| recipe.is_as_long_as(earlier)) {
             resumable.retain(|(earlier, _)| recipe.is_as_long_as(earlier));
         }
-        let unused = (1..).map(numbered).filter(|path| path.symlink_metadata().is_err());
+        let is_empty =
+            |path: &Path| path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let unused =
+            (1..).map(numbered).filter(|path| path.symlink_metadata().is_err() || is_empty(path));
         for path in resumable.into_iter().map(|(_, path)| path).chain(unused) {
             if let Some(folder) = Self::lock(&path, recipe)? {
                 return Ok(folder);

@@ -64,9 +64,10 @@ pub fn run(args: &Args) -> Outcome {
             "--max-restarts is for isotrain's own launcher, and this process is {outer}"
         )));
     }
+    let read = || Recipe::load(&args.recipe, &args.overrides).map_err(usage_error);
     if args.hosts.is_part_of_a_job(args.nproc)? {
-        return isotrain::launch_with(&launcher(args.nproc.unwrap_or(1)), |group| {
-            train_on_any_host(args, &group)
+        return args.hosts.join(&launcher(args.nproc.unwrap_or(1)), read, |recipe, group| {
+            train_on_any_host(args, recipe, group)
         });
     }
     if Launcher::started_this_process() {
@@ -75,7 +76,7 @@ pub fn run(args: &Args) -> Outcome {
             train(args, &Recipe::load(&launch_file(&out), &[]).map_err(usage_error)?, &group, &out)
         });
     }
-    let mut recipe = Recipe::load(&args.recipe, &args.overrides).map_err(usage_error)?;
+    let mut recipe = read()?;
     let (out, nproc) = settle(args, &mut recipe, args.nproc)?;
     out.hand_over(&recipe)?;
     let launcher = launcher(nproc).env(OUT_VARIABLE, &out.path);
@@ -105,9 +106,8 @@ fn settle(
     Ok((out, ranks))
 }
 
-/// Each rank reads the recipe, so that all hear of a mistake on one host. Only rank 0 has a folder.
-fn train_on_any_host(args: &Args, group: &ProcessGroup) -> Outcome {
-    let mut recipe = Recipe::load(&args.recipe, &args.overrides).map_err(usage_error)?;
+/// Only rank 0 has a folder.
+fn train_on_any_host(args: &Args, mut recipe: Recipe, group: &ProcessGroup) -> Outcome {
     let settled =
         group.master_only(|| settle(args, &mut recipe, Some(group.world_size()))).transpose()?;
     let mut out = settled

@@ -8,6 +8,7 @@
 //! rank adds what it can with a [`TreeStack`], and [`Group::sum_shards`] finishes the tree, so the
 //! result does not depend on the number of ranks.
 
+mod activity;
 mod call;
 mod dtype;
 mod error;
@@ -27,7 +28,7 @@ pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;
-pub use launch::{Failure, Launcher, MAX_RANKS, OuterLauncher, StopSignals, catch_panic};
+pub use launch::{Failure, Launcher, MAX_RANKS, OuterLauncher, Reprieve, StopSignals, catch_panic};
 pub use net::{Backend, Network, Store, Traffic, Wire};
 pub use shards::{Shards, even_cut};
 pub use tree::{TreeStack, tree_sum};

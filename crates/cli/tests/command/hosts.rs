@@ -90,6 +90,22 @@ fn errors_within_the_deadline(mut children: [Child; 2]) -> [String; 2] {
     finish(children).each_ref().map(only_error)
 }
 
+#[test]
+#[ignore = "needs the right to make network namespaces"]
+fn a_second_rank_0_is_refused_and_leaves_the_job_alone_with_namespaces() {
+    let hosts = Hosts::new();
+    let job = |host, node: &str| {
+        hosts.job(host, 1, &["--nnodes=2", "--master=10.0.0.1", node], &["train.steps=1"])
+    };
+    let mut first = job(0, "--node-rank=0");
+    let mut child = first.command.spawn().unwrap();
+    wait_until(&mut child, || {
+        job(1, "--node-rank=0").fail(1).contains("another rank 0 answers there")
+    });
+    job(1, "--node-rank=1").succeed();
+    assert!(child.wait().unwrap().success());
+}
+
 const ENDLESS: [&str; 4] = [
     "train.shards=4",
     "train.steps=1000000",

@@ -133,7 +133,15 @@ fn each_mistake_in_starting_a_job_has_its_own_message_on_every_host() {
     let fewer = crate::job::photos();
     std::fs::remove_file(fewer.path().join("train/rose/0.png")).unwrap();
     let fewer_data = format!("--set=data.root={}", fewer.path().display());
-    let cases: [(&[&[&str]], &str); 8] = [
+    let cases: [(&[&[&str]], &str); 10] = [
+        (
+            &[&first, &with(second, "--set=model.weights=x.pt")],
+            "`model.weights` is not set on rank 0",
+        ),
+        (
+            &[&with(first, "--set=train.shards=1"), &with(second, "--set=train.shards=1")],
+            "all hosts together 1 or fewer",
+        ),
         (&[&with(first, "--timeout=2s")], "rank 1 of 2 did not join within 2s"),
         (
             &[&with(second, "--timeout=1s")],
@@ -179,6 +187,31 @@ fn each_mistake_in_starting_a_job_has_its_own_message_on_every_host() {
         only_error(&on_loopback(port, &[&first])[0])
             .starts_with(&format!("port {port} is in use on host0"))
     );
+}
+
+#[test]
+fn eval_spans_hosts_only_if_all_have_the_same_run() {
+    let job = Job::lenet(2, &["train.steps=2"]).succeed();
+    let eval = |flag: &str| {
+        let master = format!("--master=127.0.0.1:{}", free_port());
+        let start = |(node, flag)| {
+            let mut command = isotrain();
+            command.arg("eval").arg(&job.runs()[0]).args([
+                "--nnodes=2",
+                "--nproc=1",
+                &master,
+                node,
+                flag,
+            ]);
+            command.env("ISOTRAIN_HOST", node).spawn().unwrap()
+        };
+        [("--node-rank=0", "--json"), ("--node-rank=1", flag)]
+            .map(start)
+            .map(|child| child.wait_with_output().unwrap())
+    };
+    assert_eq!(crate::job::json_lines(&eval("--json")[0].stdout)[0]["loss"], job.last("loss"));
+    assert!(only_error(&eval("--set=data.mean=[5]")[0]).contains("recipes differ: `data.mean`"));
+    assert!(only_error(&eval("--set=train.bach=1")[0]).contains("unknown key `train.bach`"));
 }
 
 #[test]

@@ -345,3 +345,21 @@ fn a_gan_resumes_to_the_same_bits() {
         }
     }
 }
+
+#[test]
+fn an_error_on_any_rank_right_after_a_save_does_not_cut_it_short() {
+    // The second validation batch has daisies 4 and 5 in shard 0, and the last with the first rose in shard 1.
+    for (broken, backend) in [("daisy/4.png", "shm"), ("rose/0.png", "shm"), ("rose/0.png", "gloo")]
+    {
+        let photos = photos();
+        fs::write(photos.path().join("val").join(broken), "no image").unwrap();
+        let mut job = Job::resnet(
+            photos.path(),
+            2,
+            &["train.batch_size=4", "train.steps=1", "checkpoint.every_steps=1"],
+        );
+        job.command.args(["--backend", backend]);
+        assert!(job.fail(1).contains(broken));
+        assert!(job.runs()[0].join("checkpoints/step-00000001").exists(), "{broken}, {backend}");
+    }
+}

@@ -21,8 +21,8 @@ use std::time::Duration;
 pub use failure::Failure;
 pub use outer::OuterLauncher;
 pub use rank::catch_panic;
-pub use signals::StopSignals;
 pub(crate) use signals::StopState;
+pub use signals::{Reprieve, StopSignals};
 
 use crate::net::{self, Master, Meeting, Place};
 use crate::{Backend, Group, Network};
@@ -201,11 +201,15 @@ impl Launcher {
     fn first_place(&self) -> Result<Option<Place>, Failure> {
         let wrong = |problem: String| Failure::new(problem).with_exit_code(2);
         let (count, index, master) = match &self.nodes {
-            Some(Nodes { count, index, .. })
-                if index >= count || *count > crate::Shards::MAX / self.nproc =>
-            {
+            Some(Nodes { count, index, .. }) if index >= count => {
                 return Err(wrong(format!(
-                    "there is no node {index} among {count} of {} ranks each",
+                    "there is no node {index} among {count}: they count from 0"
+                )));
+            }
+            Some(Nodes { count, .. }) if *count > crate::Shards::MAX / self.nproc => {
+                return Err(wrong(format!(
+                    "a job has at most {} ranks, not {count} × {}",
+                    crate::Shards::MAX,
                     self.nproc
                 )));
             }

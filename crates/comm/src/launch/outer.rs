@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Once;
 
 use super::Failure;
 use super::slurm::first_host;
 use crate::net::{Backend, Master, Meeting};
+use crate::notice;
 
 /// Ranks that are numbered beyond this are surely a mistake.
 const MOST_RANKS: usize = crate::Shards::MAX;
@@ -37,7 +39,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
     fn number<T: FromStr>(&self, name: &str) -> Checked<Option<T>> {
         let parse = |text: String| {
             text.parse()
-                .map_err(|_| format!("{name} is `{text}`, which is not a number that it can be"))
+                .map_err(|_| format!("{name} is `{text}`, which is no whole number in its range"))
         };
         self.text(name).map(parse).transpose()
     }
@@ -72,14 +74,16 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         let slurm_step =
             || Some(format!("{}.{}", self.text("SLURM_JOB_ID")?, self.text("SLURM_STEP_ID")?));
         let job = match launcher {
+            "torchrun" | "RANK and WORLD_SIZE" if all_here("LOCAL_WORLD_SIZE")? => {
+                self.text("MASTER_PORT")
+            }
+            // The user's own, who may have put each rank in a container.
+            _ if self.has("MASTER_ADDR") => None,
             "Open MPI" if all_here("OMPI_COMM_WORLD_LOCAL_SIZE")? => {
                 self.text("PMIX_NAMESPACE").or(self.text("OMPI_MCA_ess_base_jobid"))
             }
             "MPICH" if all_here("MPI_LOCALNRANKS")? => hydra_process(),
             "Slurm" if self.number("SLURM_STEP_NUM_NODES")? == Some(1) => slurm_step(),
-            "torchrun" | "RANK and WORLD_SIZE" if all_here("LOCAL_WORLD_SIZE")? => {
-                self.text("MASTER_PORT")
-            }
             _ => None,
         };
         Ok(job.map(|job| format!("{launcher} {job}")))
@@ -92,6 +96,9 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             "SLURM_JOB_NODELIST"
         });
         let host = match (self.text("MASTER_ADDR"), nodes) {
+            (Some(host), _) if host.matches(':').count() == 1 => {
+                return Err(format!("MASTER_ADDR is `{host}`, but a port belongs in MASTER_PORT"));
+            }
             (Some(host), _) => host,
             (None, Some(nodes)) => first_host(&nodes).ok_or(format!(
                 "cannot read Slurm's list of nodes `{nodes}`\nhint: set MASTER_ADDR"
@@ -111,7 +118,17 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
     }
 
     fn read(&self) -> Checked<Option<OuterLauncher>> {
-        let Some((name, variables)) = self.innermost() else { return Ok(None) };
+        let Some((name, variables)) = self.innermost() else {
+            if self.has("MASTER_ADDR") && self.has("WORLD_SIZE") && !self.has("RANK") {
+                static ONCE: Once = Once::new();
+                ONCE.call_once(|| {
+                    notice::warn(
+                        "WORLD_SIZE is set without RANK, so this process joins no job".into(),
+                    )
+                });
+            }
+            return Ok(None);
+        };
         let required = |variable| {
             self.number::<usize>(variable)?.ok_or(format!("{name} should have set {variable}"))
         };
@@ -198,7 +215,11 @@ mod tests {
         for (variables, identity, meeting) in [
             ("", "rank 5 of 8 (from Slurm)", "rank 0 at gpu08, port 22342"),
             ("SLURM_STEP_NUM_NODES=1", "rank 5 of 8 (from Slurm)", "rank 0 on this host"),
-            ("MASTER_ADDR=ib0 MASTER_PORT=7", "rank 5 of 8 (from Slurm)", "rank 0 at ib0, port 7"),
+            (
+                "MASTER_ADDR=ib0 MASTER_PORT=7 SLURM_STEP_NUM_NODES=1",
+                "rank 5 of 8 (from Slurm)",
+                "rank 0 at ib0, port 7",
+            ),
             ("PMI_RANK=5 PMI_SIZE=8", "rank 5 of 8 (from Slurm)", "rank 0 at gpu08, port 22342"),
             (
                 "PMI_RANK=1 PMI_SIZE=4 MPI_LOCALNRANKS=2",
@@ -243,6 +264,7 @@ mod tests {
             ("RANK=2 WORLD_SIZE=2", "RANK is 2, and must be below WORLD_SIZE"),
             ("RANK=-1 WORLD_SIZE=2", "RANK is `-1`"),
             ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=70000", "MASTER_PORT is `70000`"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=a:7", "MASTER_ADDR is `a:7`"),
             ("OMPI_COMM_WORLD_SIZE=2", "Open MPI should have set OMPI_COMM_WORLD_RANK"),
         ] {
             assert!(read(variables).unwrap_err().starts_with(start), "{variables}");

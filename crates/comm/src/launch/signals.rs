@@ -15,12 +15,16 @@ use crate::shm::Segment;
 /// Tools that signal both a process and its group send two at once, which is not a second Ctrl-C.
 const ECHO: Duration = Duration::from_millis(100);
 
+/// With the time that it takes to notice a lost host, this keeps a job's end within 15 seconds.
+const LONGEST_REPRIEVE: Duration = Duration::from_secs(3);
+
 /// Whether the job can stop in good order, and whether it has been asked to.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct StopState {
     listeners: AtomicUsize,
     requested: AtomicBool,
+    reprieves: AtomicUsize,
 }
 
 impl StopState {
@@ -31,8 +35,11 @@ impl StopState {
 
 /// The job that this process launches or belongs to. Its processes share one state.
 static JOB: Mutex<Option<Arc<Segment>>> = Mutex::new(None);
-static ALONE: StopState =
-    StopState { listeners: AtomicUsize::new(0), requested: AtomicBool::new(false) };
+static ALONE: StopState = StopState {
+    listeners: AtomicUsize::new(0),
+    requested: AtomicBool::new(false),
+    reprieves: AtomicUsize::new(0),
+};
 
 fn with_state<R>(read: impl FnOnce(&StopState) -> R) -> R {
     let job = JOB.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
@@ -96,6 +103,39 @@ impl Drop for StopSignals {
     fn drop(&mut self) {
         let _ = with_state(|state| {
             state.listeners.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
+        });
+    }
+}
+
+/// While this lives, a failure of the job ends this host's ranks up to 3 seconds later.
+///
+/// It is for work that should not be cut short, such as writing a checkpoint.
+#[derive(Debug)]
+pub struct Reprieve(());
+
+impl Reprieve {
+    /// Starts one.
+    pub fn begin() -> Self {
+        with_state(|state| state.reprieves.fetch_add(1, Relaxed));
+        Self(())
+    }
+
+    /// Returns once none is left, or their time is up, or nothing is left to wait for.
+    pub(crate) fn wait(mut is_worth_it: impl FnMut() -> bool) {
+        let began = Instant::now();
+        while with_state(|state| state.reprieves.load(Relaxed) > 0)
+            && began.elapsed() < LONGEST_REPRIEVE
+            && is_worth_it()
+        {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+impl Drop for Reprieve {
+    fn drop(&mut self) {
+        let _ = with_state(|state| {
+            state.reprieves.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
         });
     }
 }

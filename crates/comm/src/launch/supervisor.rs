@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
 use super::rank::PLACE_VARIABLE;
 use super::ticket::Ticket;
-use super::{Failure, Launcher, signals};
+use super::{Failure, Launcher, Reprieve, signals};
 use crate::net::{Place, host_name};
 use crate::notice;
 use crate::shm::Segment;
@@ -69,6 +69,8 @@ fn start_and_watch(launcher: &Launcher, first: Option<Place>) -> io::Result<Resu
         ranks.0.push(start(launcher, ticket, place)?);
     }
     let outcome = watch(&mut ranks, &segment, first.as_ref());
+    // It is the first rank that writes.
+    Reprieve::wait(|| matches!(ranks.0[0].try_wait(), Ok(None)));
     if outcome.is_err() && first.is_some() {
         std::thread::sleep(TELL_OTHER_HOSTS);
     }

@@ -3,17 +3,15 @@
 //! Only a node's first rank, its leader, uses the network. Every collective starts with a round in
 //! which all ranks compare their calls, and small ones travel in that round.
 
-use std::io;
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
+use super::link::{Buffer, Link, break_job, cut};
 use super::{Traffic, Wire};
 use crate::call::{Call, Signature, describe_mismatch};
-use crate::reduction::{Partial, Plan, Reduction, SpareBlocks, Split};
+use crate::reduction::{Partial, Plan, Reduction, SpareBlocks};
 use crate::shm::Segment;
 use crate::transport::Transport;
-use crate::{Error, Failure, Result, even_cut};
+use crate::{Error, Result};
 
 /// The most bytes of a rank that travel in the first round.
 const INLINE: usize = 2048;
@@ -21,8 +19,6 @@ const WORD: usize = size_of::<u64>();
 /// A signature and a length.
 const HEADER: usize = size_of::<Signature>() + WORD;
 const LONGEST_CALL: usize = 256;
-/// How long a network error waits for the hub to name the dead rank behind it.
-const DEATH_IS_NAMED_WITHIN: Duration = Duration::from_secs(5);
 /// Within a node. The real calls have been compared by then, or are being.
 const INNER: Call = Call::Barrier;
 
@@ -39,29 +35,6 @@ pub(super) struct Hosts {
     /// For the sums of subtrees to which this rank adds nothing.
     foreign_sums: Vec<Buffer>,
     spare: SpareBlocks,
-}
-
-/// A leader's wire.
-struct Link {
-    wire: Box<dyn Wire>,
-    traffic: Traffic,
-    segment: Arc<Segment>,
-    rank: usize,
-}
-
-/// Bytes that are aligned for every element type, and kept for the next collective.
-#[derive(Default)]
-struct Buffer(Vec<u64>);
-
-impl Buffer {
-    fn bytes(&mut self, length: usize) -> &mut [u8] {
-        self.0.resize(self.0.len().max(length.div_ceil(WORD)), 0);
-        &mut bytemuck::cast_slice_mut(&mut self.0)[..length]
-    }
-}
-
-fn cut(mut bytes: &mut [u8], lengths: impl Iterator<Item = usize>) -> Vec<&mut [u8]> {
-    lengths.filter_map(|length| bytes.split_off_mut(..length)).collect()
 }
 
 /// Each part after its length.
@@ -83,37 +56,6 @@ fn unpack(mut packed: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     })
 }
 
-fn break_job(segment: &Segment, problem: String) -> Error {
-    segment.first_cause().offer(&Failure::new(&problem));
-    Error::Broken(problem)
-}
-
-impl Link {
-    fn exchange(
-        &mut self,
-        mut sends: Vec<(usize, &[u8])>,
-        mut receives: Vec<(usize, &mut [u8])>,
-    ) -> Result<()> {
-        sends.retain(|(_, bytes)| !bytes.is_empty());
-        receives.retain(|(_, bytes)| !bytes.is_empty());
-        self.traffic.messages += sends.len() as u64;
-        self.traffic.bytes += sends.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
-        let outcome = self.wire.exchange(&sends, &mut receives);
-        self.checked(outcome)
-    }
-
-    fn checked(&self, outcome: io::Result<()>) -> Result<()> {
-        outcome.map_err(|error| {
-            std::thread::sleep(DEATH_IS_NAMED_WITHIN);
-            let (rank, host) = (self.rank, super::host_name());
-            break_job(
-                &self.segment,
-                format!("the network failed for rank {rank} on {host}: {error}"),
-            )
-        })
-    }
-}
-
 impl Hosts {
     /// A leader has a `wire`, on which the peers are the nodes.
     pub fn new(
@@ -127,12 +69,8 @@ impl Hosts {
         for (node, ranks) in nodes.iter().enumerate() {
             ranks.iter().enumerate().for_each(|(place, &rank)| seats[rank] = (node, place));
         }
-        let link = wire.map(|wire| Link {
-            wire,
-            traffic: Traffic::default(),
-            segment: Arc::clone(&segment),
-            rank,
-        });
+        let link =
+            wire.map(|wire| Link::new(wire, seats[rank].0, nodes.len(), Arc::clone(&segment)));
         let (inbox, foreign_sums, spare) = Default::default();
         Self { rank, nodes, seats, local, link, segment, calls_made: 0, inbox, foreign_sums, spare }
     }
@@ -216,50 +154,6 @@ impl Hosts {
         };
         Ok((all.iter_mut().map(length).collect(), all))
     }
-
-    /// Each leader finishes the tree for its slice of the nodes' `sums`. All slices go to the first.
-    fn reduce_across(
-        link: &mut Link,
-        [node, nodes]: [usize; 2],
-        split: &Split,
-        how: Reduction,
-        sums: &mut [&mut [u8]],
-        (inbox, spare): (&mut Buffer, &mut SpareBlocks),
-    ) -> Result<()> {
-        let length = sums[0].len();
-        let slice = |owner: usize| -> Range<usize> {
-            let blocks = even_cut(length.div_ceil(how.block_bytes()), nodes, owner);
-            length.min(blocks.start * how.block_bytes())..length.min(blocks.end * how.block_bytes())
-        };
-        let (own, others) = (slice(node), || (0..nodes).filter(|&other| other != node));
-        let senders =
-            || others().flat_map(|other| std::iter::repeat_n(other, split.inner[other].len()));
-        let rooms = senders().count() + 1;
-        let mut theirs = cut(inbox.bytes(rooms * own.len()), std::iter::repeat_n(own.len(), rooms));
-        let result = theirs.pop().unwrap_or_default();
-        let sends =
-            others().flat_map(|other| sums.iter().map(move |sum| (other, &sum[slice(other)])));
-        link.exchange(
-            sends.collect(),
-            senders().zip(theirs.iter_mut().map(|room| &mut **room)).collect(),
-        )?;
-
-        let firsts = Vec::from_iter(
-            (0..nodes).map(|sender| senders().take_while(|&other| other < sender).count()),
-        );
-        let input = |Partial { rank: sender, index }| match sender == node {
-            true => &sums[index][own.clone()],
-            false => &*theirs[firsts[sender] + index],
-        };
-        Reduction { plan: &split.outer, ..how }.evaluate(result, input, spare);
-
-        let mut slices = cut(sums[0], (0..nodes).map(|owner| slice(owner).len()));
-        slices.remove(node).copy_from_slice(result);
-        link.exchange(
-            others().map(|other| (other, &*result)).collect(),
-            others().zip(slices).collect(),
-        )
-    }
 }
 
 impl Transport for Hosts {
@@ -273,21 +167,11 @@ impl Transport for Hosts {
             data.copy_from_slice(&small[root]);
             return Ok(());
         }
-        let ((source, place), node, nodes) = (self.seats[root], self.node(), self.nodes.len());
+        let ((source, place), node) = (self.seats[root], self.node());
         if node == source {
             self.local.broadcast(INNER, data, place)?;
         }
-        if let Some(link) = &mut self.link {
-            // In each round, all leaders that have the data pass it on.
-            let (turn, at) = ((node + nodes - source) % nodes, |turn| (turn + source) % nodes);
-            for reached in (0..).map(|round| 1 << round).take_while(|&reached| reached < nodes) {
-                if turn < reached && turn + reached < nodes {
-                    link.exchange(vec![(at(turn + reached), data)], Vec::new())?;
-                } else if (reached..2 * reached).contains(&turn) {
-                    link.exchange(Vec::new(), vec![(at(turn - reached), data)])?;
-                }
-            }
-        }
+        self.link.iter_mut().try_for_each(|link| link.broadcast(data, source))?;
         if node == source { Ok(()) } else { self.local.broadcast(INNER, data, 0) }
     }
 
@@ -339,8 +223,7 @@ impl Transport for Hosts {
         }
         // The leader's first part is in the first subtree, so the result lands there.
         if let Some(link) = &mut self.link {
-            let room = (&mut self.inbox, &mut self.spare);
-            Self::reduce_across(link, [node, self.nodes.len()], &split, how, &mut sums, room)?;
+            link.reduce(&split, how, &mut sums, &mut self.inbox, &mut self.spare)?;
         }
         self.local.broadcast(INNER, partials[0], 0)
     }
@@ -350,8 +233,7 @@ impl Transport for Hosts {
         let plan = &Plan::over_ranks(self.nodes[self.node()].len());
         self.local.all_reduce(INNER, Reduction { plan, divisor: None, ..how }, &mut [values])?;
         if let Some(link) = self.link.as_mut().filter(|_| !values.is_empty()) {
-            let outcome = link.wire.sum(how.dtype, values);
-            link.checked(outcome)?;
+            link.sum_natively(how.dtype, values)?;
             how.divide(values);
         }
         self.local.broadcast(INNER, values, 0)

@@ -104,8 +104,13 @@ pub(crate) fn serve(
             };
         };
         let address = outer_address.filter(|_| own.is_loopback()).unwrap_or(own);
-        let wire =
-            (nodes[node][0] == rank).then(|| store.connect(&token, node, nodes.len(), address));
+        let hint = |error| {
+            io::Error::other(format!(
+                "{error}\nhint: the other hosts must reach this one at {address}, or else on the interface that GLOO_SOCKET_IFNAME names"
+            ))
+        };
+        let wire = (nodes[node][0] == rank)
+            .then(|| store.connect(&token, node, nodes.len(), address).map_err(hint));
         Ok(Box::new(Hosts::new(rank, nodes, local, wire.transpose()?, Arc::clone(&segment))))
     };
     let run = || {

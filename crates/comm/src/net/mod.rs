@@ -5,12 +5,13 @@
 //! and each rank's `watch` then ends it with the job's first cause.
 //!
 //! Data never travels on a line. `hosts` moves it through shared memory within a host, and
-//! between hosts over the [`Wire`] that a [`Network`] gives.
+//! between hosts over a `link`: the [`Wire`] that a [`Network`] gives.
 
 mod hosts;
 mod hub;
 mod join;
 mod line;
+mod link;
 mod network;
 mod rendezvous;
 mod roster;

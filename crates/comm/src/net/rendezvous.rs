@@ -200,12 +200,19 @@ fn host_at(master: &Master, place: &Place, network: &dyn Network) -> Result<Cont
         format!("{}-{}", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
     let announce = || {
         let (store, address) = open_store(master, network)?;
+        if let Some(server) = &server {
+            server.set(&token, "")?;
+            // Nothing answers a `set`, so only this shows that it has been done.
+            server.get(&token)?;
+            let elsewhere = || io::Error::other("another rank 0 answers there");
+            store.get(&token)?.ok_or_else(elsewhere)?;
+        }
         store.set(HUB_KEY, &format!("{} {token}", door.local_addr()?.port()))?;
         Ok((store, address))
     };
     let store = announce().map_err(|error: io::Error| {
         Failure::new(format!(
-            "rank 0 cannot reach itself at {}, port {port}: {error}\nhint: the master's address must be that of {host}, where rank 0 runs",
+            "rank 0 cannot reach itself at {}, port {port}: {error}\nhint: the master's address must be that of {host}, where rank 0 runs, and no other host may have --node-rank 0",
             master.host
         ))
     })?;

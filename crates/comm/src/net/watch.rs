@@ -9,10 +9,10 @@ use std::time::Duration;
 use super::Place;
 use super::line::{Line, Note, describe_loss};
 use super::roster::Roster;
-use crate::Failure;
-use crate::group::Activity;
+use crate::activity::Activity;
 use crate::notice::{self, Reminders};
 use crate::shm::Segment;
+use crate::{Failure, Reprieve};
 
 const TICK: Duration = Duration::from_millis(50);
 const ASK_EVERY: Duration = Duration::from_secs(1);
@@ -32,6 +32,7 @@ impl Exit {
             None if speaks => notice::last_words(cause),
             None => std::thread::sleep(HEAD_START),
         }
+        Reprieve::wait(|| true);
         // `exit` would run C++ destructors under the threads that are still computing.
         signal_hook::low_level::exit(cause.exit_code().into())
     }
@@ -147,7 +148,7 @@ impl Watcher {
                 let cause = format!(
                     "all ranks are in {call}, and it did not finish within {limit:?}: a link between two hosts is cut or too slow"
                 );
-                self.report(Failure::new(cause), late)
+                self.report(Failure::death(cause), late)
             }
             (true, false) => self.report(Failure::new(notice::stuck(&who, call, limit)), late),
             (false, false) if self.speaks(&late) => {

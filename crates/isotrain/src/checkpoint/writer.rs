@@ -2,6 +2,7 @@
 
 use std::thread::{self, JoinHandle};
 
+use isotrain_comm::Reprieve;
 use tch::Tensor;
 
 use super::{Checkpoint, Store, WEIGHTS};
@@ -24,7 +25,9 @@ impl Writer {
     pub fn start(&mut self, checkpoint: Checkpoint, may_be_infinite: Vec<String>) -> Result<()> {
         self.wait()?;
         let (store, keep_last) = (self.store.clone(), self.keep_last);
+        let reprieve = Reprieve::begin();
         let write = move || {
+            let _until_written = reprieve;
             check_numbers(&checkpoint, &may_be_infinite)?;
             store.commit(&checkpoint, keep_last)
         };

@@ -110,12 +110,13 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
 
     pub fn run(mut self) -> Result<Finished<M>> {
         let outcome = self.train_to_the_end();
-        // All ranks find this together, and the first to leave would cut rank 0's write short.
-        if let Err(Error::NonFinite(_)) = &outcome {
-            self.folder.as_mut().map_or(Ok(()), |(writer, _)| writer.wait())?;
+        // An error must not cut short the checkpoint that came before it.
+        let written = self.folder.as_mut().map_or(Ok(()), |(writer, _)| writer.wait());
+        // All ranks find this one together, so the others can wait for as long as that takes.
+        if let (Err(Error::NonFinite(_)), Ok(())) = (&outcome, &written) {
             self.runner.state.group().barrier()?;
         }
-        outcome?;
+        outcome.and(written)?;
         let Runner { model, state, .. } = self.runner;
         Ok(Finished {
             net: DataParallel { model, replica: state.replica },

@@ -7,8 +7,7 @@ use serde_json::Value;
 use super::Recipe;
 
 /// These may differ from host to host. The runner compares the data itself.
-const HOSTS_OWN_KEYS: [&str; 5] =
-    ["data.root", "data.images", "data.val_root", "data.workers", "model.weights"];
+const HOSTS_OWN_KEYS: [&str; 4] = ["data.root", "data.images", "data.val_root", "data.workers"];
 
 impl Recipe {
     /// This recipe with what rank 0 alone settles, or else an error that gives the first difference.
@@ -22,7 +21,9 @@ impl Recipe {
         let mut recipe = self.clone();
         recipe.train.shards =
             recipe.train.shards.or(of_first("train.shards").as_u64().map(|shards| shards as usize));
-        recipe.model.weights = of_first("model.weights").as_str().map(Into::into);
+        // Only rank 0 reads them, so others need not have them. But they must not expect any in vain.
+        recipe.model.weights =
+            of_first("model.weights").as_str().map(Into::into).or(recipe.model.weights);
         let differs = |(key, own): &(String, Value)| {
             !HOSTS_OWN_KEYS.contains(&key.as_str()) && of_first(key) != own
         };

@@ -22,6 +22,7 @@ pub fn evaluate(run: &Run, weights: &Weights, group: &ProcessGroup) -> Result<Op
     if run.recipe.task() == TaskName::Generation {
         return Err(crate::gan::only_samples());
     }
+    let run = &Run { recipe: run.recipe.agreed(group)?, ..run.clone() };
     with_task!(run.recipe, evaluate_as(run, weights, group))
 }
 

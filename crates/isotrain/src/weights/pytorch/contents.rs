@@ -9,8 +9,11 @@ use super::pickle::{Id, Node, damaged};
 
 const DEEPEST: usize = 64;
 const MOST_DIMENSIONS: usize = 64;
-/// A value that is referred to twice is spelled out twice, up to about this many bytes in all.
-const MOST_BYTES: usize = 2 << 30;
+/// A value that is referred to twice is spelled out twice, up to so many times the pickle's size.
+const MOST_GROWTH: usize = 128;
+const ALLOWED_BYTES: [usize; 2] = [64 << 20, 2 << 30];
+/// A longer key is no name, and would be repeated in the place of all that it holds.
+const LONGEST_KEY: usize = 512;
 
 #[derive(Debug)]
 pub(super) enum Item {
@@ -26,7 +29,10 @@ pub(super) enum Item {
 
 impl Item {
     pub fn of(container: &Container) -> io::Result<Self> {
-        Sorter { container, path: Vec::new(), bytes_left: MOST_BYTES }.item(container.pickle.root)
+        let [least, most] = ALLOWED_BYTES;
+        let bytes_left = container.pickle.bytes.saturating_mul(MOST_GROWTH).clamp(least, most);
+        Sorter { container, path: Vec::new(), place_bytes: 0, bytes_left }
+            .item(container.pickle.root)
     }
 
     pub fn children(&self) -> Vec<(String, &Self)> {
@@ -52,20 +58,23 @@ struct Sorter<'a> {
     container: &'a Container,
     /// From the root to the value at hand.
     path: Vec<Id>,
+    /// The length of its dotted name.
+    place_bytes: usize,
     bytes_left: usize,
 }
 
 impl Sorter<'_> {
     fn spend(&mut self, bytes: usize) -> io::Result<()> {
         let left = self.bytes_left.checked_sub(bytes);
-        self.bytes_left =
-            left.ok_or_else(|| damaged("its values take over 2 GiB when they are spelled out"))?;
+        self.bytes_left = left.ok_or_else(|| {
+            damaged("its values are too many when the shared ones are spelled out")
+        })?;
         Ok(())
     }
 
     fn item(&mut self, id: Id) -> io::Result<Item> {
         let pickle = &self.container.pickle;
-        self.spend(size_of::<Item>() + pickle.text(id).map_or(0, str::len))?;
+        self.spend(size_of::<Item>() + self.place_bytes + pickle.text(id).map_or(0, str::len))?;
         if self.path.len() == DEEPEST || self.path.contains(&id) {
             return Ok(Item::Other("nested too deeply, or within itself".into()));
         }
@@ -100,9 +109,16 @@ impl Sorter<'_> {
         let pickle = &self.container.pickle;
         let entry = |&[key, value]: &[Id; 2]| {
             self.spend(size_of::<Item>() + pickle.text(key).map_or(0, str::len))?;
-            Ok(match pickle.key(key) {
-                Some(key) => (key, self.item(value)?),
-                None => ("?".into(), Item::Other("a key that is neither text nor a number".into())),
+            Ok(match pickle.key(key).filter(|key| key.len() <= LONGEST_KEY) {
+                Some(key) => {
+                    self.place_bytes += key.len();
+                    let item = self.item(value)?;
+                    self.place_bytes -= key.len();
+                    (key, item)
+                }
+                None => {
+                    ("?".into(), Item::Other("a key that is neither a name nor a number".into()))
+                }
             })
         };
         pickle.entries(dict).iter().map(entry).collect()
@@ -111,6 +127,8 @@ impl Sorter<'_> {
     fn object(&mut self, maker: Id, arguments: &[Id], state: Id) -> io::Result<Item> {
         let pickle = &self.container.pickle;
         let name = pickle.text(maker).unwrap_or("an object");
+        // For searching it.
+        self.spend(pickle.entries(state).len())?;
         match (name, arguments) {
             (
                 "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2",

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::io;
 
-/// At 32 bytes each, and far above any honest file.
-const MOST_VALUES: usize = 1 << 25;
+/// Each can take up to about 50 bytes of memory. A model has a few thousand.
+const MOST_CODES: usize = 1 << 24;
 
 pub(super) type Id = usize;
 
@@ -73,6 +73,8 @@ fn text(bytes: &[u8]) -> Node {
 pub(super) struct Pickle {
     pub nodes: Vec<Node>,
     pub root: Id,
+    /// How many it was read from.
+    pub bytes: usize,
 }
 
 const NONE: Id = 0;
@@ -80,19 +82,22 @@ const NONE: Id = 0;
 impl Pickle {
     /// Reads up to the pickle's end, in any binary protocol.
     pub fn read(input: &mut &[u8]) -> io::Result<Self> {
-        let pickle = Self { nodes: vec![Node::None], root: NONE };
+        let pickle = Self { nodes: vec![Node::None], root: NONE, bytes: input.len() };
         let mut machine =
             Machine { pickle, stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() };
-        loop {
+        for _ in 0..MOST_CODES {
             match take(input, 1)?[0] {
-                b'.' => return Ok(Self { root: machine.pop()?, ..machine.pickle }),
+                b'.' => {
+                    return Ok(Self {
+                        root: machine.pop()?,
+                        bytes: machine.pickle.bytes - input.len(),
+                        ..machine.pickle
+                    });
+                }
                 code => machine.step(code, input)?,
             }
-            let sizes = [machine.pickle.nodes.len(), machine.stack.len(), machine.marks.len()];
-            if sizes.iter().any(|&size| size > MOST_VALUES) {
-                return Err(damaged(format!("it has over {MOST_VALUES} values")));
-            }
         }
+        Err(damaged(format!("its pickle has over {MOST_CODES} instructions")))
     }
 
     /// Of anything but a list, there are none.
