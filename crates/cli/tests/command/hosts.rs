@@ -95,7 +95,12 @@ fn errors_within_the_deadline(mut children: [Child; 2]) -> [String; 2] {
 fn a_second_rank_0_is_refused_and_leaves_the_job_alone_with_namespaces() {
     let hosts = Hosts::new();
     let job = |host, node: &str| {
-        hosts.job(host, 1, &["--nnodes=2", "--master=10.0.0.1", node], &["train.steps=1"])
+        hosts.job(
+            host,
+            1,
+            &["--nnodes=2", "--nproc", "1", "--master=10.0.0.1", node],
+            &["train.steps=1"],
+        )
     };
     let mut first = job(0, "--node-rank=0");
     let mut child = first.command.spawn().unwrap();
