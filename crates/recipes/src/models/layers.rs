@@ -75,7 +75,6 @@ impl ModuleT for BatchNorm {
 #[derive(Debug)]
 pub(super) struct ConvNorm {
     conv: nn::Conv2D,
-    stride: i64,
     norm: Box<dyn ModuleT>,
 }
 
@@ -117,7 +116,6 @@ impl ConvNorm {
         };
         Self {
             conv: nn::conv2d(conv_path, inputs, outputs, kernel, config),
-            stride,
             norm: batch_norm(norm_path, outputs, across),
         }
     }
@@ -125,7 +123,6 @@ impl ConvNorm {
 
 impl ModuleT for ConvNorm {
     fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
-        let convolved = super::small_maps::convolve(features, &self.conv.ws, self.stride);
-        self.norm.forward_t(&convolved.unwrap_or_else(|| features.apply(&self.conv)), train)
+        self.norm.forward_t(&features.apply(&self.conv), train)
     }
 }

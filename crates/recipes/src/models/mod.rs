@@ -6,7 +6,6 @@ mod gan;
 mod layers;
 mod lenet;
 mod resnet;
-mod small_maps;
 mod vit;
 
 pub use centernet::CenterNet;
