@@ -12,7 +12,7 @@ export FASHION_MNIST
 CARGO_FLAGS = --release --locked --workspace
 SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
 
-.PHONY: build demo test bench lint setup compile python
+.PHONY: build demo test bench gpu-bundle lint setup compile python
 .NOTPARALLEL:
 
 build: setup compile
@@ -35,23 +35,27 @@ demo: compile
 # Tests that need outside data, programs or rights are marked as ignored, and run by name if they can.
 WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION_MNIST)),with_full_fashion_mnist) \
 	$(if $(shell command -v chromium),with_chromium) $(if $(shell command -v mpirun.openmpi),with_open_mpi) \
-	$(if $(shell command -v mpiexec.mpich),with_mpich) $(shell unshare --net ip link 2>&1 | grep -q lo: && echo with_namespaces)
+	$(if $(shell command -v mpiexec.mpich),with_mpich) $(shell unshare --net ip link 2>&1 | grep -q lo: && echo with_namespaces) \
+	$(if $(wildcard .libtorch/lib/libtorch_cuda.so),with_cuda_build)
 
 test: build
 	@echo "==> Building and running the tests (about 15 minutes on 2 cores)" >&2
 	cargo test $(CARGO_FLAGS)
-ifneq ($(strip $(WITH_DATA)),)
-	cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA)
-endif
+	$(if $(strip $(WITH_DATA)),cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA))
 ifneq ($(ISOTRAIN_TEST_DATA),)
 	@if target/release/isotrain weights fetch hf:timm/resnet18.a1_in1k; then \
 		cargo test $(CARGO_FLAGS) --tests -- --ignored with_pretrained; \
 	else echo "==> Skipping the tests that need pretrained weights" >&2; fi
 endif
+	@$(PYTHON) scripts/gpu_bundle.py
+	PYTHON=.venv/bin/python target/gpu-bundle/run --cpu --rounds 1 library:: ascend
 
 bench: build
 	@echo "==> Benchmarking beside PyTorch (about 30 minutes; run nothing else meanwhile)" >&2
 	.venv/bin/python bench/compare.py $(BENCH_FLAGS)
+
+gpu-bundle: python
+	@$(if $(TORCH),,$(SETUP) &&) $(PYTHON) scripts/gpu_bundle.py --torch "$(TORCH)"
 
 lint: setup
 	cargo fmt --all --check

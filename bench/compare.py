@@ -1,14 +1,12 @@
 """Runs isotrain and PyTorch in turn on the same work, and prints the median of each ratio."""
 
 import argparse
-import itertools
 import os
 import shutil
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from hosts import MASTER, can_make_hosts, two_hosts
@@ -24,42 +22,8 @@ from processes import (
     run_together,
     torchrun,
 )
-from results import Comparison, say
-
-
-@dataclass
-class Training:
-    name: str
-    recipe: str
-    settings: dict[str, object]
-    warm_up: int
-    steps: int
-
-    def command(self, nproc: int, out: Path) -> Command:
-        shutil.rmtree(out, ignore_errors=True)
-        # The peer neither validates nor saves, so here both wait for the end.
-        lengths = ["train.steps", "val.every_steps", "checkpoint.every_steps"]
-        settings: dict[str, object] = dict.fromkeys(lengths, self.steps)
-        settings |= {"log.every_steps": self.warm_up, "train.shards": nproc} | self.settings
-        overrides = [f"--set={key}={value}" for key, value in settings.items()]
-        return isotrain(
-            "train", ROOT / "recipes" / self.recipe, "--nproc", nproc, "--out", out, *overrides
-        )
-
-    def samples_per_s(self, nproc: int, out: Path) -> float:
-        run(self.command(nproc, out))
-        return self.logged_speed(out)
-
-    def logged_speed(self, out: Path) -> float:
-        lines = [line for line in json_lines((out / "log.jsonl").read_text()) if "lr" in line]
-        timed = [
-            (before, line)
-            for before, line in itertools.pairwise(lines)
-            if line["step"] > self.warm_up
-        ]
-        weights = [line["step"] - before["step"] for before, line in timed]
-        rates: list[float] = [line["samples_per_s"] for _, line in timed]
-        return statistics.harmonic_mean(rates, weights)
+from results import Comparison, print_table, say
+from training import Training
 
 
 Options = tuple[str, ...]
@@ -232,9 +196,9 @@ def main() -> None:
         say("Leaving out the loader: it needs --photos, a folder of class folders")
     if "allreduce" in args.only:
         results += compare_all_reduce(args.nproc, args.rounds)
-    print(f"| Work on {args.nproc} ranks | isotrain | PyTorch | Better by (median) | Range |")
-    print("| --- | --- | --- | --- | --- |")
-    print("\n".join(result.row() for result in results), *remarks, sep="\n\n")
+    print_table(args.nproc, results)
+    for remark in remarks:
+        print(f"\n{remark}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -19,6 +20,13 @@ class Comparison:
         ours, peer = (f"{median:,.{0 if median >= 100 else 1}f} {self.unit}" for median in medians)
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
         return f"| {self.work} | {ours} | {peer} | {statistics.median(ratios):.2f}× | {spread} |"
+
+
+def print_table(nproc: int, results: Iterable[Comparison]) -> None:
+    print(f"| Work on {nproc} rank(s) | isotrain | PyTorch | Better by (median) | Range |")
+    print("| --- | --- | --- | --- | --- |")
+    for result in results:
+        print(result.row(), flush=True)
 
 
 def say(message: str) -> None:

@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +26,8 @@ REQUIREMENTS = ROOT / "requirements.txt"
 INSTALLED = VENV / "isotrain-installed.txt"
 # Present only while pip runs, or after it was cut short.
 INSTALLING = VENV / "isotrain-installing"
+# Each release of tch fits one version of torch.
+TCH = {"2.11": "0.24.0", "2.12": "0.25.0", "2.13": "0.26.0", "2.15": "0.27.0"}
 
 
 class SetupError(Exception):
@@ -46,27 +49,39 @@ def check_tools() -> None:
         compiler: "install a C++20 compiler, such as Debian's g++",
     }
     missing = [f"{tool} is missing: {fix}" for tool, fix in tools.items() if not shutil.which(tool)]
-    if sys.platform != "linux":
-        missing.append("isotrain runs on Linux only")
+    if sys.platform not in ("linux", "darwin"):
+        missing.append("isotrain runs on Linux and macOS only")
     if missing:
         raise SetupError("\n       ".join(missing))
 
 
-def check_libtorch(folder: Path) -> None:
-    pinned = re.findall(r"^torch==(\S+)", REQUIREMENTS.read_text(), re.MULTILINE)[0]
+def libtorch_version(folder: Path) -> str:
     headers = [
         "include/torch/headeronly/version.h",
         "include/torch/csrc/api/include/torch/version.h",
     ]
     text = "".join((folder / name).read_text() for name in headers if (folder / name).exists())
     found = ".".join(re.findall(r"#define TORCH_VERSION_(?:MAJOR|MINOR|PATCH) (\d+)", text))
-    if not found or not (folder / "lib" / "libtorch_cpu.so").exists():
+    if not found or not any(folder.glob("lib/libtorch_cpu.*")):
         raise SetupError(
             f"{folder} is not a libtorch: it needs include/ and lib/\n"
             "hint: LIBTORCH is an unpacked libtorch, or the torch folder in site-packages"
         )
-    if found != pinned:
-        raise SetupError(f"{folder} is libtorch {found}, and isotrain needs {pinned}")
+    return found
+
+
+def tch_for(version: str) -> str:
+    if tch := TCH.get(".".join(version.split(".")[:2])):
+        return tch
+    raise SetupError(f"isotrain builds against torch {', '.join(TCH)}, and not {version}")
+
+
+def match_tch(workspace: Path, version: str) -> None:
+    tch = tch_for(version)
+    if f'name = "tch"\nversion = "{tch}"' not in (workspace / "Cargo.lock").read_text():
+        say(f"Choosing tch {tch} for torch {version}, in {workspace / 'Cargo.lock'}")
+        update = ["cargo", "update", "--quiet", "tch", "--precise", tch]
+        subprocess.run(update, cwd=workspace, check=True)
 
 
 def venv_packages() -> Path:
@@ -92,7 +107,9 @@ def make_venv(own_torch: Path | None) -> None:
     pointer = venv_packages() / "own-torch.pth"
     pointer.unlink(missing_ok=True)
     extension = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
-    if own_torch and (own_torch / extension).exists():
+    # The oracles are pinned, so another version would be installed over.
+    is_pinned = own_torch and f"torch=={libtorch_version(own_torch)}\n" in REQUIREMENTS.read_text()
+    if own_torch and is_pinned and (own_torch / extension).exists():
         say(f"Installing test tools into .venv, using the torch in {own_torch} (about a minute)")
         pointer.write_text(f"{own_torch.parent}\n")
     else:
@@ -131,24 +148,20 @@ def set_up(libtorch: str, needs_venv: bool) -> None:
     )
     own = chosen if chosen and not chosen.is_relative_to(VENV.resolve()) else None
     if own:
-        check_libtorch(own)
+        tch_for(libtorch_version(own))
     if (needs_venv or not own) and not venv_is_ready(own):
         make_venv(own)
     folder = own or (venv_packages() / "torch").resolve()
-    check_libtorch(folder)
+    match_tch(ROOT, libtorch_version(folder))
     point_link_at(folder)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--libtorch", default="", help="a libtorch to use in place of the wheel")
-    parser.add_argument("--venv", action="store_true", help="make .venv even with --libtorch")
-    args = parser.parse_args()
+def run_setup(work: Callable[[], None]) -> int:
     try:
         with REQUIREMENTS.open() as lock:
             # A second make in this checkout waits here.
             fcntl.flock(lock, fcntl.LOCK_EX)
-            set_up(args.libtorch, args.venv)
+            work()
     except (SetupError, OSError, subprocess.CalledProcessError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -156,6 +169,14 @@ def main() -> int:
         print("\ninterrupted: run make again to go on", file=sys.stderr)
         return 130
     return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--libtorch", default="", help="a libtorch to use in place of the wheel")
+    parser.add_argument("--venv", action="store_true", help="make .venv even with --libtorch")
+    args = parser.parse_args()
+    return run_setup(lambda: set_up(args.libtorch, args.venv))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,12 @@ import argparse
 import gzip
 import itertools
 import json
+import os
 import tempfile
 import time
 import tomllib
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,9 @@ def open_dataset(data: dict[str, Any], scratch: Path) -> Any:
     return datasets.FashionMNIST(scratch, transform=transforms.Compose(to_input))
 
 
-def endless_batches(dataset: Any, batch_size: int, workers: int) -> Iterator[list[torch.Tensor]]:
+def endless_batches(
+    dataset: Any, batch_size: int, workers: int, pinned: bool
+) -> Iterator[list[torch.Tensor]]:
     sampler: DistributedSampler[Any] = DistributedSampler(dataset, drop_last=True)
     loader = DataLoader(
         dataset,
@@ -42,10 +46,17 @@ def endless_batches(dataset: Any, batch_size: int, workers: int) -> Iterator[lis
         drop_last=True,
         num_workers=workers,
         persistent_workers=workers > 0,
+        pin_memory=pinned,
     )
     for epoch in itertools.count():
         sampler.set_epoch(epoch)
         yield from loader
+
+
+def choose_kernels(deterministic: bool) -> None:
+    torch.use_deterministic_algorithms(deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = not deterministic
 
 
 def main() -> None:
@@ -53,33 +64,46 @@ def main() -> None:
     parser.add_argument("recipe", type=Path)
     parser.add_argument("--workers", type=int, required=True)
     parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     recipe = tomllib.loads(args.recipe.read_text())
     batch_size, steps = recipe["train"]["batch_size"], recipe["train"]["steps"]
     warm_up = recipe["log"]["every_steps"]
 
-    dist.init_process_group("gloo")
+    device, on_gpu = torch.device(args.device), args.device == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        choose_kernels(recipe["train"]["deterministic"])
+    dist.init_process_group("nccl" if on_gpu else "gloo")
     torch.set_num_threads(recipe["train"]["threads"])
     with tempfile.TemporaryDirectory() as scratch:
         dataset = open_dataset(recipe["data"], Path(scratch))
     layout = torch.channels_last if args.channels_last else torch.contiguous_format
     model = build(recipe["model"]["name"], len(dataset.classes))
-    model = model.to(memory_format=layout)
+    model = model.to(device).to(memory_format=layout)
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     keys = ["lr", "momentum", "nesterov", "weight_decay"]
     settings = {key: recipe["optimizer"][key] for key in keys}
     optimizer = torch.optim.SGD(model.parameters(), fused=True, **settings)
 
-    batches = endless_batches(dataset, batch_size // dist.get_world_size(), args.workers)
-    start = time.perf_counter()
-    for step, (images, labels) in enumerate(itertools.islice(batches, steps), start=1):
+    def now() -> float:
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    batches = endless_batches(dataset, batch_size // dist.get_world_size(), args.workers, on_gpu)
+    start, is_mixed = now(), recipe["train"]["precision"] == "bf16"
+    for step, batch in enumerate(itertools.islice(batches, steps), start=1):
+        images, labels = (tensor.to(device, non_blocking=True) for tensor in batch)
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(images.to(memory_format=layout)), labels)
+        with torch.autocast(device.type, torch.bfloat16) if is_mixed else nullcontext():
+            logits = model(images.to(memory_format=layout))
+            loss = torch.nn.functional.cross_entropy(logits, labels)
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         if step == warm_up:
-            start = time.perf_counter()
-    rate = (steps - warm_up) * batch_size / (time.perf_counter() - start)
+            start = now()
+    rate = (steps - warm_up) * batch_size / (now() - start)
     if dist.get_rank() == 0:
         print(json.dumps({"samples_per_s": rate}))
     dist.destroy_process_group()

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use isotrain::{Failure, ProcessGroup, ReduceOp};
+use isotrain::tch::Kind;
+use isotrain::{Device, Failure, ProcessGroup, ReduceOp};
 
+use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
-use crate::{Outcome, cores, parse_nproc, print_result};
+use crate::{Outcome, cores, failure, parse_nproc, print_result};
 
 const TEST_VALUES: usize = 1 << 20;
 
@@ -15,6 +17,8 @@ pub struct Args {
     /// Start this many processes, and check that they reach each other. Another launcher's are always checked
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: Option<usize>,
+    #[command(flatten)]
+    device: DeviceFlags,
     #[command(flatten)]
     hosts: Hosts,
 }
@@ -26,18 +30,56 @@ pub fn run(args: &Args) -> Outcome {
         None => "none",
     };
     isotrain::launch_with(&args.hosts.launcher(args.nproc.unwrap_or(1)), |group| {
+        let device = args.device.open()?.for_rank(&group).map_err(failure)?;
+        let accelerators =
+            isotrain::devices().into_iter().skip(1).map(|device| format!("; {device}"));
+        let nccl = if isotrain::has_nccl() { ", nccl" } else { "" };
         let [own, libtorch] = [env!("CARGO_PKG_VERSION"), isotrain::libtorch_version()];
         let mut lines = vec![
             format!("isotrain    {own}, on libtorch {libtorch}"),
-            format!("devices     cpu: {} core(s), {}", cores(), std::env::consts::ARCH),
-            "transports  shm, gloo".into(),
+            format!(
+                "devices     cpu: {} core(s), {}{}",
+                cores(),
+                std::env::consts::ARCH,
+                String::from_iter(accelerators)
+            ),
+            format!(
+                "transports  {}gloo{nccl}",
+                if cfg!(target_os = "linux") { "shm, " } else { "" }
+            ),
             format!("launcher    {launcher}"),
         ];
         if group.world_size() > 1 {
             lines.extend(check_ranks(&group).map_err(|error| Failure::new(error.to_string()))?);
         }
+        lines.extend(check_device(&group, device).map_err(failure)?);
         group.master_only(|| print_result(lines.join("\n"))).unwrap_or(Ok(()))
     })
+}
+
+fn check_device(group: &ProcessGroup, device: Device) -> isotrain::Result<Option<String>> {
+    device.make_current()?;
+    let detour = group.connect(device)?;
+    if device.is_cpu() {
+        return Ok(None);
+    }
+    let mut values =
+        device.zeros(&[TEST_VALUES as i64], Kind::Float)?.f_fill_(group.rank() as f64 + 1.0)?;
+    group.all_reduce(&mut values, ReduceOp::Sum)?;
+    let (ranks, kind) = (group.world_size(), device.kind());
+    if values.f_ne((ranks * (ranks + 1) / 2) as f64)?.f_any()?.f_int64_value(&[])? != 0 {
+        return Err(isotrain::Error::other(format!("a sum on {kind} came out wrong")));
+    }
+    let through = match (group.is_connected(device), detour) {
+        (true, _) if kind == "cuda" => ", through NCCL".into(),
+        (true, _) => ", through the plug-in's back end".into(),
+        (false, _) if ranks == 1 => String::new(),
+        (false, why) => format!(
+            ", through the host's memory{}",
+            why.map(|why| format!(": {why}")).unwrap_or_default()
+        ),
+    };
+    Ok(Some(format!("check       {ranks} rank(s) add on {kind}{through}")))
 }
 
 fn check_ranks(group: &ProcessGroup) -> Result<Vec<String>, Box<dyn std::error::Error>> {

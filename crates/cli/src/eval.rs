@@ -7,6 +7,7 @@ use isotrain::ProcessGroup;
 use isotrain_recipes::{Details, Evaluation, Run, TaskName, Weights};
 use serde_json::json;
 
+use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
 use crate::{Outcome, cores, failure, only_for, parse_nproc, print_result, usage_error};
 
@@ -17,7 +18,7 @@ pub struct Args {
     /// last, best, ema, or the path of a checkpoint or a file of weights
     #[arg(long, default_value = "last")]
     weights: Weights,
-    /// Processes to use, which changes no score [default: cores / train.threads, at most train.shards]
+    /// Processes to use, which changes no score [default: the GPUs, or cores / train.threads; at most train.shards]
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: Option<usize>,
     /// Replace a value of the run's recipe, as in --set data.root=TEST_SET
@@ -29,6 +30,8 @@ pub struct Args {
     /// Print one JSON object, with the details
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    device: DeviceFlags,
     #[command(flatten)]
     hosts: Hosts,
 }
@@ -49,12 +52,17 @@ pub fn run(args: &Args) -> Outcome {
     let mut run = open()?;
     // A rank without a shard would have nothing to do.
     let requested = args.nproc.map(|nproc| nproc.min(run.recipe.shards().unwrap_or(nproc)));
-    let nproc = run.recipe.settle_ranks(requested, cores()).map_err(usage_error)?;
+    let nproc = run
+        .recipe
+        .settle_ranks(requested, args.device.open()?.count(), cores())
+        .map_err(usage_error)?;
     isotrain::launch_with(&args.hosts.launcher(nproc), |group| score(args, &run, &group))
 }
 
 fn score(args: &Args, run: &Run, group: &ProcessGroup) -> Outcome {
-    let evaluation = isotrain_recipes::evaluate(run, &args.weights, group).map_err(failure)?;
+    let mut run = run.clone();
+    run.device = args.device.open()?.for_rank(group).map_err(failure)?;
+    let evaluation = isotrain_recipes::evaluate(&run, &args.weights, group).map_err(failure)?;
     let Some(evaluation) = evaluation else { return Ok(()) };
     if args.json { print_json(&evaluation) } else { print_table(&evaluation) }?;
     match (&evaluation.details, &args.coco_results) {

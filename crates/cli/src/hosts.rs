@@ -20,7 +20,7 @@ pub struct Hosts {
     /// The address of host 0. The port is 29500 unless given
     #[arg(long, value_name = "HOST[:PORT]", requires = "nnodes")]
     master: Option<String>,
-    /// How the processes exchange data [default: shm within a host, gloo between hosts]
+    /// How the processes exchange data [default: shm within a host, gloo between hosts, nccl between GPUs]
     #[arg(long)]
     backend: Option<BackendName>,
     /// How long to wait for a process that is alive, but stopped or stuck
@@ -35,6 +35,7 @@ pub struct Hosts {
 enum BackendName {
     Shm,
     Gloo,
+    Nccl,
 }
 
 fn parse_time(text: &str) -> Result<Duration, &'static str> {
@@ -47,6 +48,7 @@ impl Hosts {
         let backend = self.backend.map_or(Backend::Auto, |name| match name {
             BackendName::Shm => Backend::Shm,
             BackendName::Gloo => Backend::Gloo,
+            BackendName::Nccl => Backend::Nccl,
         });
         let launcher = Launcher::new(nproc)
             .backend(backend)

@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use clap::ValueEnum;
 use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, WEIGHTS_FILE};
 use isotrain_recipes::{Recipe, Run, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
+use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
 use crate::run_folder::{RunFolder, launch_file};
 use crate::{Outcome, cores, failure, parse_nproc, print_result, usage_error};
@@ -23,7 +23,7 @@ const LAUNCHED_VARIABLE: &str = "ISOTRAIN_LAUNCHED_MILLIS";
 pub struct Args {
     /// A TOML file, such as recipes/fashion-mnist.toml
     recipe: PathBuf,
-    /// Processes to train on, on this host. With train.shards set, the result is the same on any number [default: cores / train.threads, at most train.shards]
+    /// Processes to train on, on this host. With train.shards set, the result is the same on any number [default: the GPUs, or cores / train.threads; at most train.shards]
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: Option<usize>,
     /// The run's folder. If it holds this run, the run is resumed [default: one under runs/]
@@ -41,20 +41,13 @@ pub struct Args {
     /// Resume although the data has changed, as after removing a broken image
     #[arg(long)]
     new_data: bool,
-    /// Where the model computes
-    #[arg(long, value_name = "D", default_value = "cpu")]
-    device: Device,
+    #[command(flatten)]
+    device: DeviceFlags,
     #[command(flatten)]
     hosts: Hosts,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Device {
-    Cpu,
-}
-
 pub fn run(args: &Args) -> Outcome {
-    let Device::Cpu = args.device;
     let launcher = |nproc| {
         let launched = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string();
         args.hosts.launcher(nproc).max_restarts(args.max_restarts).env(LAUNCHED_VARIABLE, launched)
@@ -64,7 +57,8 @@ pub fn run(args: &Args) -> Outcome {
             "--max-restarts is for isotrain's own launcher, and this process is {outer}"
         )));
     }
-    let read = || Recipe::load(&args.recipe, &args.overrides).map_err(usage_error);
+    let read =
+        || args.device.open().and(Recipe::load(&args.recipe, &args.overrides).map_err(usage_error));
     if args.hosts.is_part_of_a_job(args.nproc)? {
         return args.hosts.join(&launcher(args.nproc.unwrap_or(1)), read, |recipe, group| {
             train_on_any_host(args, recipe, group)
@@ -97,7 +91,8 @@ fn settle(
         recipe.adopt_shards(&earlier);
     }
     let shards_were_open = recipe.shards().is_none();
-    let ranks = recipe.settle_ranks(ranks, cores()).map_err(usage_error)?;
+    let ranks =
+        recipe.settle_ranks(ranks, args.device.open()?.count(), cores()).map_err(usage_error)?;
     if shards_were_open {
         tracing::warn!(
             "`train.shards` is not set, so it is {ranks} for this run: set it to get these weights with another --nproc"
@@ -120,6 +115,10 @@ fn train_on_any_host(args: &Args, mut recipe: Recipe, group: &ProcessGroup) -> O
 
 fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outcome {
     let mut options = TrainOptions::default();
+    options.device = args.device.open()?.for_rank(group).map_err(failure)?;
+    if args.device.is_unset() && group.is_master() && isotrain::has_gpu_driver() {
+        tracing::info!("training on the CPU: --device cuda uses this host's GPUs");
+    }
     (options.reshard, options.new_data) = (args.reshard, args.new_data);
     let launched = env::var(LAUNCHED_VARIABLE).ok().and_then(|seconds| seconds.parse().ok());
     options.launched =

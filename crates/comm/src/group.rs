@@ -1,13 +1,15 @@
-use std::fmt;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use crate::activity::Activity;
 use crate::call::{Call, Name, Values};
+use crate::net::Master;
 use crate::reduction::{Plan, Reduction};
 use crate::transport::{Alone, Transport};
-use crate::{DType, Element, Error, ReduceOp, Result, Shards, Traffic};
+use crate::{Backend, DType, Element, Error, ReduceOp, Result, Shards, Traffic};
 
 /// The ranks of a job, as seen from one of them. Clones are handles to the same group.
 ///
@@ -44,17 +46,25 @@ pub(crate) struct Placement {
     pub host_names: Vec<String>,
     pub hosts: usize,
     pub uses_network: bool,
+    pub backend: Backend,
+    /// Where rank 0's host is reached.
+    pub master: Master,
 }
 
 impl Group {
     /// A world of one, in which every collective works and nothing is sent.
     pub fn single() -> Self {
-        Self::on_one_host(0, 1, Box::new(Alone))
+        Self::alone(Backend::Auto)
+    }
+
+    pub(crate) fn alone(backend: Backend) -> Self {
+        Self::on_one_host(0, 1, backend, Box::new(Alone))
     }
 
     pub(crate) fn on_one_host(
         rank: usize,
         world_size: usize,
+        backend: Backend,
         transport: Box<dyn Transport>,
     ) -> Self {
         let placement = Placement {
@@ -62,6 +72,8 @@ impl Group {
             host_names: vec![crate::net::host_name(); world_size],
             hosts: 1,
             uses_network: false,
+            backend,
+            master: Master::loopback(),
         };
         Self::placed(rank, placement, transport, Arc::default())
     }
@@ -115,6 +127,29 @@ impl Group {
     /// Whether any data goes through a network library, and not only through shared memory.
     pub fn uses_network(&self) -> bool {
         self.0.placement.uses_network
+    }
+
+    /// What the launcher was asked for.
+    pub fn backend(&self) -> Backend {
+        self.0.placement.backend
+    }
+
+    /// Gives another library a place to meet. Every rank must call it.
+    ///
+    /// `open` gets the address of a new port on rank 0's host: first on rank 0, with its listener.
+    pub fn meet_at_new_port<R>(
+        &self,
+        open: impl Fn(SocketAddr, Option<TcpListener>) -> io::Result<R>,
+    ) -> io::Result<R> {
+        let master = &self.0.placement.master;
+        let (mut port, mut served) = ([0], None);
+        if self.rank() == 0 {
+            let listener = master.listen(0)?;
+            port[0] = listener.local_addr()?.port().into();
+            served = Some(open(master.reach(port[0] as u16)?.peer_addr()?, Some(listener))?);
+        }
+        self.broadcast::<i32>(&mut port, 0).map_err(io::Error::other)?;
+        served.map_or_else(|| open(master.reach(port[0] as u16)?.peer_addr()?, None), Ok)
     }
 
     /// What this rank has sent through the network so far, apart from native sums.
@@ -220,20 +255,31 @@ impl Group {
         partials: &mut [&mut [u8]],
         divisor: f64,
     ) -> Result<()> {
-        if !dtype.is_float() {
-            return Err(Error::MeanOf(dtype));
-        }
-        let dealt = self.shards(shards)?;
-        let expected = dealt.subtrees(self.rank()).len();
-        if partials.len() != expected || partials.iter().any(|sum| sum.len() != partials[0].len()) {
-            let problem = format!("sum_shards needs {expected} partial sums of one length");
-            return Err(Error::Argument(problem));
-        }
+        let dealt = self.check_partials(shards, dtype, partials.iter().map(|sum| sum.len()))?;
         partials.iter().try_for_each(|partial| values(dtype, partial).map(drop))?;
         let call = Call::SumShards { values: values(dtype, partials[0])?, shards };
         let plan = Plan::new(&dealt, self.world_size());
         let how = Reduction { plan: &plan, dtype, op: ReduceOp::Sum, divisor: Some(divisor) };
         self.run(call, |transport, call| transport.all_reduce(call, how, partials))
+    }
+
+    /// Checks the arguments of [`sum_shards`](Self::sum_shards), given each partial sum's length.
+    pub fn check_partials(
+        &self,
+        shards: usize,
+        dtype: DType,
+        lengths: impl Iterator<Item = usize>,
+    ) -> Result<Shards> {
+        if !dtype.is_float() {
+            return Err(Error::MeanOf(dtype));
+        }
+        let (dealt, lengths) = (self.shards(shards)?, Vec::from_iter(lengths));
+        let expected = dealt.subtrees(self.rank()).len();
+        if lengths.len() != expected || lengths.iter().any(|&length| length != lengths[0]) {
+            let problem = format!("sum_shards needs {expected} partial sums of one length");
+            return Err(Error::Argument(problem));
+        }
+        Ok(dealt)
     }
 
     /// Adds floating-point values over the ranks in the network library's own order, and divides

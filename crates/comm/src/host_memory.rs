@@ -2,14 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::ffi::OsStr;
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 
 use crate::Group;
 
@@ -26,22 +26,21 @@ impl HostMemory {
     /// Every rank of `group` must call this, with the same number of `words`.
     pub fn new(group: &Group, words: usize) -> io::Result<Self> {
         let length = words.max(1).saturating_mul(size_of::<AtomicU64>());
-        let create = || -> io::Result<File> {
-            let file = File::from(memfd_create("isotrain-host", MemfdFlags::CLOEXEC)?);
-            fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-            file.set_len(length as u64).map(|()| file)
-        };
-        let own = (group.local_rank() == 0).then(create).transpose()?;
-        let descriptor = own.as_ref().map_or(-1, AsRawFd::as_raw_fd);
-        let offer = [std::process::id().into(), descriptor.into(), length as i64];
-        let offers = group.all_gather::<i64>(&offer).map_err(io::Error::other)?;
-        let offers = offers.as_chunks::<3>().0;
-        if let Some(rank) = offers.iter().position(|offer| offer[2] != offers[0][2]) {
+        let own = (group.local_rank() == 0).then(crate::unnamed_file).transpose()?;
+        own.iter().try_for_each(|(file, _)| file.set_len(length as u64))?;
+        let lengths = group.all_gather(&[length as i64]).map_err(io::Error::other)?;
+        if let Some(rank) = lengths.iter().position(|&theirs| theirs != lengths[0]) {
             return Err(io::Error::other(format!("ranks 0 and {rank} see different data")));
         }
-        let [process, descriptor, _] = offers[group.local_ranks()[0]];
-        let path = format!("/proc/{process}/fd/{descriptor}");
-        let file = own.map_or_else(|| OpenOptions::new().read(true).write(true).open(path), Ok)?;
+        let path = own.as_ref().map_or(&[][..], |(_, path)| path.as_os_str().as_bytes());
+        let paths = group.all_gather_bytes(path).map_err(io::Error::other)?;
+        let file = match own {
+            Some((file, _)) => file,
+            None => OpenOptions::new()
+                .read(true)
+                .write(true)
+                .open(OsStr::from_bytes(&paths[group.local_ranks()[0]]))?,
+        };
         // The maker must keep its descriptor until all have opened it.
         group.barrier().map_err(io::Error::other)?;
         Ok(Self { words: MmapOptions::new().len(length).map_raw(&file)?, file })

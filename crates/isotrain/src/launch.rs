@@ -1,6 +1,6 @@
 use std::error::Error;
 
-use crate::{Failure, Launcher, ProcessGroup};
+use crate::{Device, Failure, Launcher, ProcessGroup};
 
 /// Runs `work` on `nproc` processes of this host, and returns once all have ended.
 ///
@@ -35,12 +35,14 @@ where
     E: Into<Box<dyn Error>>,
 {
     isotrain_torch::prepare_process();
-    launcher.clone().network(&isotrain_torch::C10d).run(|group| {
+    launcher.clone().network(&isotrain_torch::C10d).run(|group| -> Result<(), Box<dyn Error>> {
+        let group = ProcessGroup::from(group);
         tch::set_num_threads(1);
-        tch::manual_seed(0);
-        work(group.into()).map_err(|error| match error.into().downcast::<crate::Error>() {
+        Device::CPU.seed(0)?;
+        work(group.clone()).map_err(|error| match error.into().downcast::<crate::Error>() {
             Ok(own) => Failure::new(own.to_string()).with_exit_code(own.exit_code()).into(),
             Err(other) => other,
-        })
+        })?;
+        Ok(group.disconnect()?)
     })
 }

@@ -32,6 +32,7 @@
 pub mod checkpoint;
 pub mod cross_shard;
 pub mod data;
+mod device;
 mod error;
 pub mod files;
 pub mod hooks;
@@ -48,9 +49,13 @@ mod supervised;
 mod variables;
 pub mod weights;
 
+pub use device::{DeviceChoice, devices, wrap_distributed_model, wrap_non_distributed_model};
 pub use error::{Error, INTERRUPTED, Result};
 pub use isotrain_comm::{self as comm, Failure, Launcher, ReduceOp, Shards};
-pub use isotrain_torch::{Precision, ProcessGroup, libtorch_version};
+pub use isotrain_torch::{
+    Device, Precision, ProcessGroup, has_gpu_driver, has_nccl, libtorch_version,
+    load_device_plugin, load_nccl,
+};
 pub use launch::{launch, launch_with};
 pub use model::{Model, StepFn, StepInfo, StepOutput};
 pub use nested::{Nested, OnHost, PerSample, Value};

@@ -26,7 +26,7 @@ impl Metric for TopK {
         let (logits, labels) =
             (outputs.concat("logits")?, outputs.concat("labels")?.f_unsqueeze(1)?);
         let own = logits.f_gather(1, &labels, false)?;
-        let classes = Tensor::f_arange(logits.size2()?.1, (Kind::Int64, logits.device()))?;
+        let classes = Tensor::f_arange(logits.size2()?.1, (Kind::Int64, tch::Device::Cpu))?;
         let tied_and_lower =
             logits.f_eq_tensor(&own)?.f_logical_and(&classes.f_lt_tensor(&labels)?)?;
         let ahead = logits.f_gt_tensor(&own)?.f_logical_or(&tied_and_lower)?.f_sum_dim_intlist(

@@ -5,7 +5,7 @@ use std::fmt;
 use tch::nn::ModuleT;
 use tch::{Kind, Reduction, Tensor};
 
-use crate::{Error, Model, Result, StepInfo, StepOutput};
+use crate::{Device, Error, Model, Result, StepInfo, StepOutput};
 
 /// Trains a module from inputs to logits with cross-entropy, and logs `accuracy`.
 ///
@@ -62,7 +62,7 @@ impl<M: ModuleT> Classifier<M> {
         let weights = self
             .class_weights
             .as_ref()
-            .map(|weights| weights.f_to_device(logits.device())?.f_to_kind(logits.f_kind()?))
+            .map(|weights| Device::of(&logits).place(&weights.f_to_kind(logits.f_kind()?)?))
             .transpose()?;
         // No label is ignored, so that every sample counts in the denominator.
         let loss = logits.f_cross_entropy_loss(

@@ -6,7 +6,9 @@ use isotrain::checkpoint::Checkpoint;
 use isotrain::files::{load_tensors, read_json, write_atomically};
 use isotrain::hooks::Ema;
 use isotrain::weights::WeightFile;
-use isotrain::{BEST_WEIGHTS_FILE, EMA_WEIGHTS_FILE, Error, NamedTensors, Result, WEIGHTS_FILE};
+use isotrain::{
+    BEST_WEIGHTS_FILE, Device, EMA_WEIGHTS_FILE, Error, NamedTensors, Result, WEIGHTS_FILE,
+};
 
 use crate::detect::RESULTS_FILE;
 use crate::gan::SAMPLES_FOLDER;
@@ -31,6 +33,8 @@ pub struct Run {
     pub(crate) data_classes: Vec<String>,
     /// The fingerprint of the validation images, if they were taken from the training images.
     pub(crate) held_out: Option<u64>,
+    /// Where the model computes in this process. It is not stored.
+    pub device: Device,
 }
 
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -104,7 +108,15 @@ impl Run {
                 folder.display()
             )));
         }
-        Ok(Self { folder: folder.into(), recipe, classes, input, data_classes, held_out })
+        Ok(Self {
+            folder: folder.into(),
+            recipe,
+            classes,
+            input,
+            data_classes,
+            held_out,
+            device: Device::CPU,
+        })
     }
 
     pub(crate) fn write(&self) -> Result<()> {

@@ -246,7 +246,8 @@ fn files_as_windows_saves_them_read_the_same() {
 fn the_rank_count_follows_cores_threads_and_shards() {
     let settle = |overrides: &[&str], requested, cores| {
         let mut recipe = parse(SOUND, overrides).unwrap();
-        let ranks = recipe.settle_ranks(requested, cores).map_err(|error| error.to_string())?;
+        let ranks =
+            recipe.settle_ranks(requested, None, cores).map_err(|error| error.to_string())?;
         Ok::<_, String>((ranks, resolved(&recipe)["train"]["shards"].as_integer().unwrap()))
     };
     assert_eq!(settle(&[], None, 6), Ok((6, 6)));

@@ -1,10 +1,13 @@
 //! Helpers that the workspace's tests share: real ranks, Python oracles and test data.
 
+mod device;
+
 use std::ffi::OsStr;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+pub use device::{mock_plugin, test_device};
 use isotrain_comm::{Launcher, OuterLauncher};
 
 /// A launcher whose ranks run the calling test alone.
@@ -62,9 +65,10 @@ pub fn succeed_on_hosts(hosts: &str, launch: impl FnOnce()) {
     assert!(outputs.iter().all(|output| output.status.success()), "on {hosts}: {outputs:?}");
 }
 
-/// A path from the root of the repository.
+/// A path from the root of the repository, or of the bundle that `ISOTRAIN_TEST_ROOT` names.
 pub fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("a crate in crates/").join(path)
+    let own = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("a crate in crates/");
+    std::env::var_os("ISOTRAIN_TEST_ROOT").map_or(own.into(), PathBuf::from).join(path)
 }
 
 /// A path in the folder that `ISOTRAIN_TEST_DATA` names.

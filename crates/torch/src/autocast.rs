@@ -1,10 +1,14 @@
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
+use tch::Kind;
+
+use crate::tensor::{checked, scalar_type};
+use crate::{Device, Result};
 
 unsafe extern "C" {
-    fn isotrain_set_cpu_autocast(scalar_type: c_int) -> c_int;
+    fn isotrain_set_autocast(device: i8, scalar_type: c_int, before: *mut c_int) -> *const c_char;
 }
 
 /// The type in which a forward pass does its matrix products and convolutions.
@@ -20,34 +24,36 @@ pub enum Precision {
     Fp16,
 }
 
-/// libtorch's mixed precision on the CPU, for this thread, while this value lives.
+/// libtorch's mixed precision on one kind of device, for this thread, while this value lives.
 #[derive(Debug)]
 pub struct Autocast {
+    device: Device,
     before: Option<c_int>,
     stays_on_its_thread: PhantomData<*const ()>,
 }
 
+fn replace(device: Device, scalar_type: c_int) -> Result<c_int> {
+    let mut before = -1;
+    // SAFETY: sets thread-local flags of libtorch, to a valid type or to none.
+    unsafe { checked(isotrain_set_autocast(device.kind, scalar_type, &mut before)) }?;
+    Ok(before)
+}
+
 impl Autocast {
     /// Does nothing for [`Precision::Full`].
-    pub fn enter(precision: Precision) -> Self {
-        // The numbers of `at::ScalarType`.
-        let scalar_type = match precision {
+    pub fn enter(precision: Precision, device: Device) -> Result<Self> {
+        let before = match precision {
             Precision::Full => None,
-            Precision::Bf16 => Some(15),
-            Precision::Fp16 => Some(5),
+            Precision::Bf16 => Some(replace(device, scalar_type(Kind::BFloat16)?)?),
+            Precision::Fp16 => Some(replace(device, scalar_type(Kind::Half)?)?),
         };
-        // SAFETY: sets thread-local flags of libtorch, to a valid type.
-        let before =
-            scalar_type.map(|scalar_type| unsafe { isotrain_set_cpu_autocast(scalar_type) });
-        Self { before, stays_on_its_thread: PhantomData }
+        Ok(Self { device, before, stays_on_its_thread: PhantomData })
     }
 }
 
 impl Drop for Autocast {
     fn drop(&mut self) {
-        if let Some(before) = self.before {
-            // SAFETY: restores what the same call returned on this thread.
-            unsafe { isotrain_set_cpu_autocast(before) };
-        }
+        // Cannot fail for a device on which it worked before.
+        let _ = self.before.map(|before| replace(self.device, before));
     }
 }

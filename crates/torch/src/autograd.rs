@@ -8,7 +8,7 @@ use tch::Tensor;
 use torch_sys::C_tensor;
 
 use crate::Result;
-use crate::tensor::checked;
+use crate::tensor::made;
 
 type Work = Box<dyn Fn(&mut Tensor, usize) -> Result<()> + Send + Sync>;
 type Apply = unsafe extern "C" fn(*mut c_void, *mut C_tensor, i64) -> *const c_char;
@@ -54,11 +54,8 @@ pub fn self_adjoint(
     work: impl Fn(&mut Tensor, usize) -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let work = Box::into_raw(Box::<Work>::new(Box::new(work)));
-    let mut output = std::ptr::null_mut();
-    // SAFETY: `input` is live. The shim owns `work` from here on, also if it fails. On success
-    // `output` is a new `at::Tensor` on the heap, which is what tch's `Tensor` owns.
+    // SAFETY: `input` is live. The shim owns `work` from here on, also if it fails.
     unsafe {
-        checked(isotrain_self_adjoint(input.as_ptr(), work.cast(), apply, release, &mut output))?;
-        Ok(Tensor::from_ptr(output))
+        made(|output| isotrain_self_adjoint(input.as_ptr(), work.cast(), apply, release, output))
     }
 }

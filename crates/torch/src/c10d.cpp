@@ -1,4 +1,4 @@
-// c10d's TCP store and its Gloo back end.
+// c10d's TCP store, its Gloo back end, and collectives on any back end.
 
 #include <chrono>
 #include <cstdlib>
@@ -109,6 +109,50 @@ const char* isotrain_native_sum(const Backend* backend, void* values, int64_t co
     c10d::AllreduceOptions options;
     options.timeout = kForEver;
     (*backend)->allreduce(tensors, options)->wait();
+  });
+}
+
+// `open` is the `isotrain_device_backend` of a library. The caller owns `*backend`.
+const char* isotrain_backend_open(void (*open)(const Store&, int, int, Backend&), const Store* store, int rank, int size,
+                                  Backend** backend) noexcept {
+  return guarded([&] {
+    Backend opened;
+    open(*store, rank, size, opened);
+    TORCH_CHECK(opened, "the library gave no back end");
+    *backend = new Backend(opened);
+  });
+}
+
+const char* isotrain_backend_shut_down(const Backend* backend) noexcept {
+  return guarded([&] { (*backend)->shutdown(); });
+}
+
+// On a device, `wait` holds up the current stream and not the host.
+
+const char* isotrain_broadcast(const Backend* backend, const at::Tensor* tensor, int root) noexcept {
+  return guarded([&] {
+    std::vector tensors{*tensor};
+    (*backend)->broadcast(tensors, {.rootRank = root})->wait();
+  });
+}
+
+const char* isotrain_all_gather(const Backend* backend, at::Tensor* output, at::Tensor* input) noexcept {
+  return guarded([&] { (*backend)->_allgather_base(*output, *input)->wait(); });
+}
+
+// `received` and `sent` have a length for each rank.
+const char* isotrain_all_to_all(const Backend* backend, at::Tensor* output, const int64_t* received, at::Tensor* input,
+                                const int64_t* sent, size_t ranks) noexcept {
+  return guarded([&] {
+    std::vector outputs(received, received + ranks), inputs(sent, sent + ranks);
+    (*backend)->alltoall_base(*output, *input, outputs, inputs)->wait();
+  });
+}
+
+const char* isotrain_all_sum(const Backend* backend, const at::Tensor* tensor) noexcept {
+  return guarded([&] {
+    std::vector tensors{*tensor};
+    (*backend)->allreduce(tensors)->wait();
   });
 }
 

@@ -41,7 +41,7 @@ unsafe extern "C" {
         address: *const c_char,
         backend: *mut *mut c_void,
     ) -> *const c_char;
-    fn isotrain_backend_close(backend: *mut c_void);
+    pub(crate) fn isotrain_backend_close(backend: *mut c_void);
     fn isotrain_exchange(
         backend: *const c_void,
         messages: *const Message,
@@ -60,7 +60,7 @@ unsafe extern "C" {
 #[derive(Debug)]
 pub struct C10d;
 
-struct TcpStore(*mut c_void);
+pub(crate) struct TcpStore(pub *mut c_void);
 
 struct Gloo {
     backend: *mut c_void,
@@ -81,26 +81,26 @@ unsafe fn checked(message: *const c_char) -> io::Result<()> {
     unsafe { crate::tensor::checked(message) }.map_err(|error| io::Error::other(error.to_string()))
 }
 
-fn open(address: SocketAddr, listener: Option<TcpListener>) -> io::Result<Box<dyn Store>> {
+/// With a `listener`, this is the store's server, and its own first client.
+pub(crate) fn open(address: SocketAddr, listener: Option<TcpListener>) -> io::Result<TcpStore> {
     let (host, mut store) = (CString::new(address.ip().to_string())?, ptr::null_mut());
     let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
     // SAFETY: `host` outlives the call, and the descriptor is handed over.
     unsafe { checked(isotrain_store_open(host.as_ptr(), address.port(), listener, &mut store)) }?;
-    Ok(Box::new(TcpStore(store)))
+    Ok(TcpStore(store))
 }
 
 impl Network for C10d {
     fn serve_store(&self, listener: TcpListener) -> io::Result<Box<dyn Store>> {
-        // The server is its own first client.
         let mut address = listener.local_addr()?;
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        open(address, Some(listener))
+        Ok(Box::new(open(address, Some(listener))?))
     }
 
     fn open_store(&self, address: SocketAddr) -> io::Result<Box<dyn Store>> {
-        open(address, None)
+        Ok(Box::new(open(address, None)?))
     }
 }
 

@@ -2,7 +2,7 @@
 //! is in this crate.
 //!
 //! [`TensorExt`] reaches into autograd and storage, [`ProcessGroup`] runs collectives on tensors,
-//! [`self_adjoint`] makes one differentiable, [`C10d`] connects hosts, and
+//! [`self_adjoint`] makes one differentiable, [`C10d`] connects hosts, [`Device`] places tensors, and
 //! [`prepare_process`] sets a process up for training.
 
 #![allow(unsafe_code)]
@@ -10,7 +10,9 @@
 mod autocast;
 mod autograd;
 mod c10d;
+mod device;
 mod error;
+mod fused;
 mod gradient_hooks;
 mod group;
 mod process;
@@ -19,8 +21,13 @@ mod tensor;
 pub use autocast::{Autocast, Precision};
 pub use autograd::self_adjoint;
 pub use c10d::C10d;
+pub use device::libraries::{
+    has_gpu_driver, has_nccl, load_cuda, load_device_plugin, load_nccl, other_accelerators,
+};
+pub use device::{Device, Mark, Reading, SideStream};
 pub use error::{Error, Result};
+pub use fused::Fused;
 pub use gradient_hooks::with_gradient_hooks;
 pub use group::ProcessGroup;
 pub use process::{libtorch_version, prepare_process};
-pub use tensor::{TensorExt, float_tensor};
+pub use tensor::TensorExt;

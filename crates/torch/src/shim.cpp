@@ -9,8 +9,8 @@
 
 #include "guarded.h"
 
-static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 15,
-              "isotrain needs libtorch 2.15: run `make setup`, or point LIBTORCH at that version");
+static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR >= 11 && TORCH_VERSION_MINOR <= 15,
+              "isotrain needs libtorch 2.11 to 2.15: run `make setup`, or point LIBTORCH at one");
 
 namespace {
 
@@ -139,15 +139,17 @@ void isotrain_unwatch_grad(const at::Tensor* leaf) noexcept {
 
 const char* isotrain_libtorch_version() noexcept { return TORCH_VERSION; }
 
-// Turns autocast on for this thread, with `type`, or off if `type` is negative. Returns what it was.
-int isotrain_set_cpu_autocast(int type) noexcept {
-  using namespace at::autocast;
-  const int before = is_autocast_enabled(at::kCPU) ? static_cast<int>(get_autocast_dtype(at::kCPU)) : -1;
-  set_autocast_enabled(at::kCPU, type >= 0);
-  if (type >= 0) set_autocast_dtype(at::kCPU, static_cast<at::ScalarType>(type));
-  // Cached casts of the weights would outlive the next update, and join the shards' graphs.
-  clear_cache();
-  return before;
+// Turns autocast on for this thread, with `type`, or off if `type` is negative. Gives what it was.
+const char* isotrain_set_autocast(int8_t device_type, int type, int* before) noexcept {
+  return guarded([&] {
+    using namespace at::autocast;
+    const auto device = static_cast<at::DeviceType>(device_type);
+    *before = is_autocast_enabled(device) ? static_cast<int>(get_autocast_dtype(device)) : -1;
+    set_autocast_enabled(device, type >= 0);
+    if (type >= 0) set_autocast_dtype(device, static_cast<at::ScalarType>(type));
+    // Cached casts of the weights would outlive the next update, and join the shards' graphs.
+    clear_cache();
+  });
 }
 
 void isotrain_omit_cpp_traces() noexcept {

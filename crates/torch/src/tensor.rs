@@ -1,10 +1,10 @@
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
 
 use crate::error::without_cpp_trace;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 unsafe extern "C" {
     fn isotrain_identity(tensor: *const C_tensor) -> *const c_void;
@@ -43,6 +43,9 @@ pub trait TensorExt {
 
     /// A copy in memory of its own, outside autograd.
     fn snapshot(&self) -> Result<Tensor>;
+
+    /// A [`snapshot`](Self::snapshot) on the CPU, which takes none of a device's memory.
+    fn host_snapshot(&self) -> Result<Tensor>;
 
     /// A copy of the values, in row-major order.
     fn to_bytes(&self) -> Result<Vec<u8>>;
@@ -92,6 +95,14 @@ impl TensorExt for Tensor {
         Ok(copy)
     }
 
+    fn host_snapshot(&self) -> Result<Tensor> {
+        if Device::of(self).is_cpu() {
+            self.snapshot()
+        } else {
+            Device::CPU.place(&self.f_detach()?)
+        }
+    }
+
     fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.numel() * self.f_kind()?.elt_size_in_bytes()];
         self.f_copy_data_u8(&mut bytes, self.numel())?;
@@ -99,21 +110,38 @@ impl TensorExt for Tensor {
     }
 }
 
-/// A new CPU tensor of zeros that `fill` has changed in place, and what `fill` returned.
-pub fn float_tensor<R>(shape: &[i64], fill: impl FnOnce(&mut [f32]) -> R) -> Result<(Tensor, R)> {
-    let tensor = Tensor::f_empty(shape, (Kind::Float, Device::Cpu))?;
-    let (start, length) = (tensor.data_ptr().cast::<f32>(), tensor.numel());
-    let values = match length {
-        0 => &mut [][..],
-        // SAFETY: the tensor is new, contiguous, aligned and not yet shared, and outlives the
-        // slice. Its memory is initialised before the slice is made.
-        _ => unsafe {
-            start.write_bytes(0, length);
-            std::slice::from_raw_parts_mut(start, length)
-        },
-    };
-    let outcome = fill(values);
-    Ok((tensor, outcome))
+/// The number of a `c10::ScalarType`.
+pub(crate) fn scalar_type(kind: Kind) -> Result<c_int> {
+    use Kind::*;
+    let first = [
+        Uint8,
+        Int8,
+        Int16,
+        Int,
+        Int64,
+        Half,
+        Float,
+        Double,
+        ComplexHalf,
+        ComplexFloat,
+        ComplexDouble,
+        Bool,
+    ];
+    let number = first.iter().position(|&other| other == kind).or((kind == BFloat16).then_some(15));
+    number
+        .map(|number| number as c_int)
+        .ok_or_else(|| Error::Tensor(format!("{kind:?} tensors are not supported")))
+}
+
+/// # Safety
+///
+/// `make` calls a function of the shim that, unless it fails, stores a new `at::Tensor` there.
+pub(crate) unsafe fn made(
+    make: impl FnOnce(*mut *mut C_tensor) -> *const c_char,
+) -> Result<Tensor> {
+    let mut tensor = std::ptr::null_mut();
+    // SAFETY: the caller's promise. tch's `Tensor` owns an `at::Tensor` on the heap.
+    unsafe { checked(make(&mut tensor)).map(|()| Tensor::from_ptr(tensor)) }
 }
 
 /// # Safety

@@ -12,6 +12,7 @@ use isotrain_recipes::{Detected, Guess, Prediction, Predictor, Run, TaskName, We
 use serde_json::json;
 use spreadsheet::as_text;
 
+use crate::device::DeviceFlags;
 use crate::{Outcome, failure, only_for, print_result, usage_error};
 
 const MIN_SCORE: f64 = 0.3;
@@ -43,6 +44,8 @@ pub struct Args {
     /// Print a table for a spreadsheet
     #[arg(long, conflicts_with = "json")]
     csv: bool,
+    #[command(flatten)]
+    device: DeviceFlags,
 }
 
 fn parse_score(text: &str) -> Result<f64, &'static str> {
@@ -51,7 +54,7 @@ fn parse_score(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let run = Run::open(&args.run_dir, &[]).map_err(failure)?;
+    let mut run = Run::open(&args.run_dir, &[]).map_err(failure)?;
     let task = run.recipe.task();
     only_for(TaskName::Classification, "--top-k", &args.top_k, &run)?;
     only_for(TaskName::Detection, "--min-score", &args.min_score, &run)?;
@@ -61,7 +64,8 @@ pub fn run(args: &Args) -> Outcome {
     files.retain(|file| {
         !file.to_string_lossy().ends_with(DRAWN_ENDING) || args.images.contains(file)
     });
-    crate::alone(|_| {
+    crate::alone(|group| {
+        run.device = args.device.open()?.for_rank(&group).map_err(failure)?;
         let predictor = Predictor::new(run, &args.weights).map_err(failure)?;
         let mut drawings = args.draw.as_deref().map(Drawings::new).transpose()?;
         if args.csv {

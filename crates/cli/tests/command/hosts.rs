@@ -29,14 +29,21 @@ impl Hosts {
         let number = MADE.fetch_add(1, Ordering::Relaxed);
         let hosts =
             Self(NAMES.map(|name| format!("isotrain-{}-{number}-{name}", std::process::id())));
-        let [first, second] = &hosts.0;
-        hosts.0.iter().for_each(|host| ip(&format!("netns add {host}")));
-        ip(&format!("link add eth0 netns {first} type veth peer name eth0 netns {second}"));
-        for (host, number) in hosts.0.iter().zip(1..) {
-            ip(&format!("-n {host} address add 10.0.0.{number}/24 dev eth0"));
-            ["lo", "eth0"].iter().for_each(|link| ip(&format!("-n {host} link set {link} up")));
+        for host in &hosts.0 {
+            ip(&format!("netns add {host}"));
+            ip(&format!("-n {host} link set lo up"));
         }
+        hosts.link("eth0", 0);
         hosts
+    }
+
+    fn link(&self, name: &str, network: u8) {
+        let [first, second] = &self.0;
+        ip(&format!("link add {name} netns {first} type veth peer name {name} netns {second}"));
+        for (host, number) in self.0.iter().zip(1..) {
+            ip(&format!("-n {host} address add 10.0.{network}.{number}/24 dev {name}"));
+            ip(&format!("-n {host} link set {name} up"));
+        }
     }
 
     /// A job with a folder of its own, so that the hosts share no file but the recipe and the data.
@@ -184,6 +191,21 @@ fn a_killed_rank_0_or_a_cut_link_ends_both_hosts_with_namespaces() {
     let [first, second] = errors_within_the_deadline(children);
     assert!(first.starts_with("lost contact with rank") && first.contains("on beta"), "{first}");
     assert!(second.starts_with("lost contact with rank 0 on alpha"), "{second}");
+}
+
+#[test]
+#[ignore = "needs the right to make network namespaces"]
+fn a_cut_link_that_only_the_data_takes_names_both_hosts_with_namespaces() {
+    let hosts = Hosts::new();
+    hosts.link("fast", 1);
+    let mut jobs = hosts.two_of_two(&[], &ENDLESS);
+    jobs.iter_mut().for_each(|job| _ = job.command.env("GLOO_SOCKET_IFNAME", "fast"));
+    let children = start_and_train(&mut jobs, 1);
+    ip(&format!("-n {} address flush dev fast", hosts.0[1]));
+    assert_eq!(
+        errors_within_the_deadline(children),
+        ["the link between rank 0 on alpha and rank 2 on beta is cut"; 2]
+    );
 }
 
 #[test]

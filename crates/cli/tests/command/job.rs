@@ -11,9 +11,17 @@ use tempfile::TempDir;
 
 /// The binary, with no variable exported but the one that keeps it out of the user's cache.
 pub fn isotrain() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_isotrain"));
-    command.env_clear().stdout(Stdio::piped()).stderr(Stdio::piped());
-    command.env("ISOTRAIN_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
+    let is_bundled = std::env::var_os("ISOTRAIN_TEST_ROOT").is_some();
+    let mut command = Command::new(if is_bundled {
+        repository("target/release/isotrain")
+    } else {
+        env!("CARGO_BIN_EXE_isotrain").into()
+    });
+    // A bundle's script has set where libtorch, the drivers and the cache are.
+    if !is_bundled {
+        command.env_clear().env("ISOTRAIN_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
+    }
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 

@@ -174,7 +174,7 @@ impl Launcher {
             None => (self.nproc, nodes, self.max_restarts) == (1, 1, 0),
         };
         match (outer, self.nproc) {
-            _ if is_alone => rank::catch_panic(|| work(Group::single()))?,
+            _ if is_alone => rank::catch_panic(|| work(Group::alone(self.backend)))?,
             (None, 0 | TOO_MANY..) => Err(Failure::new(format!(
                 "nproc must be from 1 to {MAX_RANKS}, not {}",
                 self.nproc
@@ -214,7 +214,7 @@ impl Launcher {
                 )));
             }
             Some(Nodes { count: count @ 2.., index, master }) => (*count, *index, master.clone()),
-            _ if self.backend == Backend::Gloo => {
+            _ if self.backend == Backend::Gloo || !crate::os::SHARES_MEMORY => {
                 let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
                     .and_then(|probe| probe.local_addr());
                 (

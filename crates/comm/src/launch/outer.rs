@@ -165,7 +165,9 @@ impl OuterLauncher {
 
     pub(super) fn meeting(&self, backend: Backend) -> Result<Meeting, Failure> {
         match (&self.on_one_host, &self.master) {
-            (Some(job), _) if backend != Backend::Gloo => Ok(Meeting::OnHost(job.clone())),
+            (Some(job), _) if backend != Backend::Gloo && crate::os::SHARES_MEMORY => {
+                Ok(Meeting::OnHost(job.clone()))
+            }
             (_, Some(master)) => Ok(Meeting::At(master.clone())),
             (_, None) => {
                 let how = match self.name {

@@ -8,7 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Once};
 
-use rustix::process::{Signal, getpid, kill_process, set_parent_process_death_signal};
+use rustix::process::{Signal, getpid, kill_process};
 
 use super::ticket::Ticket;
 use super::{Failure, Launcher};
@@ -33,7 +33,8 @@ pub(super) fn serve(
         std::process::exit(0)
     }
     let transport = SharedMemory::new(Arc::clone(&segment), ticket.rank, Some(launcher.timeout));
-    let group = Group::on_one_host(ticket.rank, ticket.world_size, Box::new(transport));
+    let group =
+        Group::on_one_host(ticket.rank, ticket.world_size, launcher.backend, Box::new(transport));
     let outcome = catch_panic(|| work(group)).flatten();
     let _ = io::stdout().flush();
     match outcome {
@@ -57,7 +58,7 @@ fn join(ticket: Ticket) -> io::Result<(Arc<Segment>, Option<Place>)> {
         .name("lifeline".into())
         .spawn(move || die_with_launcher(lifeline.into(), &watched, ticket.launcher))?;
     // From here that thread ends the rank, and says why. A stopped rank must be woken to do so.
-    set_parent_process_death_signal(Some(Signal::CONT))?;
+    crate::os::on_parents_death(Signal::CONT)?;
     let place = std::env::var(PLACE_VARIABLE).ok().map(|text| serde_json::from_str(&text));
     Ok((segment, place.transpose()?))
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
+use rustix::process::{Pid, Signal, getppid};
 
 const VARIABLE: &str = "ISOTRAIN_TICKET";
 
@@ -31,7 +31,7 @@ impl Ticket {
         command.env(VARIABLE, format!("{launcher} {rank} {world_size} {segment} {lifeline}"));
         let prepare = move || {
             // Covers the time until the rank watches the lifeline.
-            set_parent_process_death_signal(Some(Signal::KILL))?;
+            crate::os::on_parents_death(Signal::KILL)?;
             if !self.is_for_this_process() {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }

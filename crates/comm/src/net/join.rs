@@ -1,9 +1,8 @@
 //! The life of a rank that has a line to the hub: join, work, and end with the others.
 
 use std::fmt::Display;
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use super::line::{Note, VERSION, describe_loss};
 use super::rendezvous::{Contact, find_hub};
 use super::roster::{Card, Roster};
 use super::watch::{Exit, Watch};
-use super::{Backend, Meeting, Network};
+use super::{Backend, Master, Meeting, Network, tripwire};
 use crate::group::Placement;
 use crate::shm::{Segment, SharedMemory};
 use crate::transport::{Alone, Transport};
@@ -81,8 +80,14 @@ pub(crate) fn serve(
         host_names: roster.cards.iter().map(|card| card.host.clone()).collect(),
         hosts: hosts.len(),
         uses_network: nodes.len() > 1,
+        backend: place.backend,
+        master: match &place.meeting {
+            Meeting::At(master) => master.clone(),
+            Meeting::OnHost(_) => Master::loopback(),
+        },
     };
     let outer_address = roster.outer_address;
+    let leaders = Vec::from_iter(hosts.iter().map(|ranks| roster.name(&ranks[..1])));
     let watch = Watch::start(line, place, roster, &segment, exit.clone())
         .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
 
@@ -111,7 +116,14 @@ pub(crate) fn serve(
         };
         let wire = (nodes[node][0] == rank)
             .then(|| store.connect(&token, node, nodes.len(), address).map_err(hint));
-        Ok(Box::new(Hosts::new(rank, nodes, local, wire.transpose()?, Arc::clone(&segment))))
+        let wire = wire.transpose()?;
+        if let Some(host) =
+            hosts.iter().position(|ranks| ranks[0] == rank).filter(|_| hosts.len() > 1)
+        {
+            let own = tripwire::End { store: &*store, token: &token, host, address };
+            own.lay(leaders, place.link_timeout, Arc::clone(&segment)).map_err(hint)?;
+        }
+        Ok(Box::new(Hosts::new(rank, nodes, local, wire, Arc::clone(&segment))))
     };
     let run = || {
         let transport = connect().map_err(cannot_join)?;
@@ -139,7 +151,7 @@ pub(crate) fn serve(
 fn register(
     place: &Place,
     network: Option<&'static dyn Network>,
-) -> Result<(Contact, Roster, OwnedFd), Failure> {
+) -> Result<(Contact, Roster, File), Failure> {
     // Rank 0 has a few sockets for each rank. If the limit stays, running out is reported.
     let files = getrlimit(Resource::Nofile);
     let _ =
@@ -157,8 +169,8 @@ fn register(
     let mut contact =
         finding.recv_timeout(patience).map_err(|_| place.cannot_reach("it does not answer"))??;
 
-    let memory = Segment::new_file().map_err(failed)?;
-    let card = Card::new(place, memory.as_raw_fd());
+    let (memory, path) = crate::unnamed_file().map_err(failed)?;
+    let card = Card::new(place, path);
     let hello = Note::Hello {
         token: contact.token.clone(),
         version: VERSION.into(),

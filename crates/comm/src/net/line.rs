@@ -59,10 +59,7 @@ impl Line {
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, every)?;
         sockopt::set_tcp_keepintvl(&socket, every)?;
-        sockopt::set_tcp_user_timeout(
-            &socket,
-            limit.as_millis().clamp(1000, i32::MAX as u128) as u32,
-        )?;
+        crate::os::give_up_after(&socket, limit)?;
         Ok(Self::new(socket))
     }
 
@@ -112,11 +109,16 @@ pub(super) fn ready(sockets: &[BorrowedFd], time: Duration) -> io::Result<Vec<us
     Ok((0..polled.len()).filter(|&at| !polled[at].revents().is_empty()).collect())
 }
 
+/// Whether the other end's kernel has answered that its process is gone.
+pub(super) fn is_closed(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
+}
+
 /// What it means that the line to `who` has ended with `error`.
 pub(super) fn describe_loss(who: &str, error: &io::Error) -> Failure {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    Failure::death(match error.kind() {
-        UnexpectedEof | ConnectionReset | BrokenPipe => format!("{who} was killed, or crashed"),
-        _ => format!("lost contact with {who}: its host is down, or the link to it is cut"),
+    Failure::death(match is_closed(error) {
+        true => format!("{who} was killed, or crashed"),
+        false => format!("lost contact with {who}: its host is down, or the link to it is cut"),
     })
 }

@@ -2,7 +2,8 @@
 //!
 //! Each rank `join`s by opening a `line` to the `hub`, a thread of rank 0, which answers with the
 //! `roster`. The lines stay open and idle, so that the kernel reports a dead rank or a cut link,
-//! and each rank's `watch` then ends it with the job's first cause.
+//! and each rank's `watch` then ends it with the job's first cause. A `tripwire` does the same for
+//! the links that no line crosses.
 //!
 //! Data never travels on a line. `hosts` moves it through shared memory within a host, and
 //! between hosts over a `link`: the [`Wire`] that a [`Network`] gives.
@@ -15,6 +16,7 @@ mod link;
 mod network;
 mod rendezvous;
 mod roster;
+mod tripwire;
 mod watch;
 
 pub(crate) use join::{Place, serve};

@@ -12,13 +12,15 @@ use crate::DType;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Backend {
-    /// Shared memory within a host, and Gloo between hosts.
+    /// Shared memory within a host, Gloo between hosts, and a device's own library between devices.
     #[default]
     Auto,
-    /// Shared memory. Ranks on several hosts are an error.
+    /// Shared memory, also for a device's tensors. Ranks on several hosts are an error.
     Shm,
-    /// Gloo, also within a host.
+    /// Gloo, also within a host, and for a device's tensors.
     Gloo,
+    /// Like `Auto`, but it is an error if NCCL cannot carry the gradients.
+    Nccl,
 }
 
 /// What a rank has sent to other hosts.

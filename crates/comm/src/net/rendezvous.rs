@@ -7,16 +7,14 @@ use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use rustix::net::sockopt::socket_peercred;
-use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
 use super::line::Line;
 use super::{Network, Place, Store, hub};
+use crate::os::{self, is_own_users};
 use crate::{Failure, notice};
 
 /// torchrun's store may outlive a restart, so the value can be stale. Its port is then closed.
@@ -43,6 +41,10 @@ pub(crate) enum Meeting {
 impl Master {
     pub const USUAL_PORT: u16 = 29500;
 
+    pub fn loopback() -> Self {
+        Self { host: Ipv4Addr::LOCALHOST.to_string(), port: Self::USUAL_PORT, is_served: false }
+    }
+
     /// Reads `HOST`, `HOST:PORT` or `[IPV6]:PORT`.
     pub fn parse(text: &str) -> Option<Self> {
         let (host, port) = match text.trim().rsplit_once(':') {
@@ -57,7 +59,7 @@ impl Master {
     }
 
     /// On all interfaces, unless loopback is spelled out: many hosts resolve their own name to it.
-    fn listen(&self, port: u16) -> io::Result<TcpListener> {
+    pub fn listen(&self, port: u16) -> io::Result<TcpListener> {
         let own = if self.host == "localhost" {
             Some(Ipv4Addr::LOCALHOST.into())
         } else {
@@ -70,7 +72,7 @@ impl Master {
         }
     }
 
-    fn reach(&self, port: u16) -> io::Result<TcpStream> {
+    pub fn reach(&self, port: u16) -> io::Result<TcpStream> {
         let mut outcome = Err(io::ErrorKind::NotFound.into());
         for address in (self.host.as_str(), port).to_socket_addrs()? {
             outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_WITHIN));
@@ -121,16 +123,6 @@ impl AsFd for Door {
     }
 }
 
-/// A socket without a file has no permissions either.
-fn is_own_users(socket: &UnixStream) -> io::Result<bool> {
-    Ok(socket_peercred(socket)?.uid == geteuid())
-}
-
-fn socket_name(job: &str) -> io::Result<net::SocketAddr> {
-    let job = &job[..job.floor_char_boundary(80)];
-    net::SocketAddr::from_abstract_name(format!("isotrain {} {job}", geteuid().as_raw()))
-}
-
 /// A rank's way to the others.
 pub(super) struct Contact {
     pub line: Line,
@@ -147,14 +139,14 @@ pub(super) fn find_hub(place: &Place, network: Option<&dyn Network>) -> Result<C
         || Failure::new("several hosts need a network library: use `isotrain::launch_with`");
     match (&place.meeting, place.rank) {
         (Meeting::OnHost(job), 0) => {
-            let door = socket_name(job).and_then(|name| UnixListener::bind_addr(&name)).map_err(|error| {
+            let door = os::listen_for(job).map_err(|error| {
                 Failure::new(format!("cannot start job `{job}` on this host: {error}\nhint: give each job its own MASTER_PORT"))
             })?;
             let line = start_hub(Door::Unix(door), job, place)?;
             Ok(Contact { line, token: job.clone(), store: None, server: None })
         }
         (Meeting::OnHost(job), _) => retry(place, || {
-            let socket = UnixStream::connect_addr(&socket_name(job)?)?;
+            let socket = os::connect_to(job)?;
             is_own_users(&socket)?.then_some(()).ok_or(io::ErrorKind::PermissionDenied)?;
             Ok(Contact { line: Line::new(socket), token: job.clone(), store: None, server: None })
         }),

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -20,7 +19,6 @@ pub(super) struct Card {
     pub world_size: usize,
     pub backend: Backend,
     pub host: String,
-    /// Equal for processes that can open each other's descriptors, and reach the same networks.
     machine: String,
     /// An empty memory file. That of a host's first rank becomes the host's segment.
     pub memory: PathBuf,
@@ -32,17 +30,14 @@ pub(crate) fn host_name() -> String {
 }
 
 impl Card {
-    pub fn new(place: &Place, memory: RawFd) -> Self {
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let spaces = ["pid", "net"]
-            .map(|kind| std::fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default());
+    pub fn new(place: &Place, memory: PathBuf) -> Self {
         Self {
             rank: place.rank,
             world_size: place.world_size,
             backend: place.backend,
             host: host_name(),
-            machine: format!("{} {spaces:?} {}", boot.trim(), rustix::process::geteuid().as_raw()),
-            memory: format!("/proc/{}/fd/{memory}", std::process::id()).into(),
+            machine: crate::os::machine(),
+            memory,
         }
     }
 }

@@ -146,7 +146,7 @@ impl Watcher {
         match (is_over, late.is_empty()) {
             (true, true) => {
                 let cause = format!(
-                    "all ranks are in {call}, and it did not finish within {limit:?}: a link between two hosts is cut or too slow"
+                    "all ranks are in {call}, and it did not finish within {limit:?}: a link between two hosts is too slow"
                 );
                 self.report(Failure::death(cause), late)
             }

@@ -11,12 +11,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use rustix::thread::futex;
-
 use super::segment::{Header, Seat, Segment};
 use crate::call::{Call, describe_mismatch, name_ranks};
 use crate::notice::{self, Reminders};
-use crate::{Error, Failure, Result};
+use crate::{Error, Failure, Result, os};
 
 /// How often a wait looks before it gives up its core.
 const SPINS: usize = 200;
@@ -129,8 +127,7 @@ impl Rounds {
         // Sequential consistency with `sleep_on`: it sees the new round, or is counted here.
         seat.round.store(self.round.wrapping_add(1), SeqCst);
         if seat.sleepers.load(SeqCst) > 0 {
-            // A failed wake-up only costs the sleeper the rest of its nap.
-            let _ = futex::wake(&seat.round, futex::Flags::empty(), i32::MAX as u32);
+            os::wake_all(&seat.round);
         }
         (0..self.world_size()).try_for_each(|peer| self.wait_for(peer))?;
         self.round = self.round.wrapping_add(1);
@@ -165,11 +162,10 @@ impl Rounds {
 
     /// Returns whether the nap ran its full length.
     fn sleep_on(&self, seat: &Seat) -> bool {
-        let nap = futex::Timespec { tv_sec: 0, tv_nsec: NAP.as_nanos() as _ };
         seat.sleepers.fetch_add(1, SeqCst);
-        let woken = futex::wait(&seat.round, futex::Flags::empty(), self.round, Some(&nap));
+        let ran_out = os::sleep_on(&seat.round, self.round, NAP);
         seat.sleepers.fetch_sub(1, SeqCst);
-        woken == Err(rustix::io::Errno::TIMEDOUT)
+        ran_out
     }
 
     fn check_job(

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, Mode, fchmod, fstat, ftruncate, memfd_create};
+use rustix::fs::{fstat, ftruncate};
 
 use crate::Failure;
 use crate::launch::StopState;
@@ -124,13 +124,7 @@ impl Layout {
 
 impl Segment {
     pub fn create(ranks: usize) -> io::Result<Self> {
-        Self::lay_out(Self::new_file()?, ranks)
-    }
-
-    pub fn new_file() -> io::Result<OwnedFd> {
-        let file = memfd_create("isotrain", MemfdFlags::CLOEXEC)?;
-        fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-        Ok(file)
+        Self::lay_out(crate::unnamed_file()?.0.into(), ranks)
     }
 
     /// Gives a new file its size. Every process that shares it may do so, for the same `ranks`.

@@ -47,6 +47,11 @@ impl ImageBatch {
         self.normalize
     }
 
+    /// Whether the values are just the samples' bytes, normalised: none is mixed or padded.
+    pub fn is_plain(&self) -> bool {
+        self.mixing.is_none() && self.samples.iter().all(|sample| sample.image.size() == self.size)
+    }
+
     /// Writes the normalised and mixed values in the order of [`shape`](Self::shape).
     ///
     /// Smaller images are padded with zeros at the right and the bottom.

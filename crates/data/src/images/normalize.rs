@@ -33,6 +33,16 @@ impl Normalize {
         self.channels
     }
 
+    /// Each channel's mean.
+    pub fn mean(&self) -> &[f32] {
+        &self.mean[..self.channels]
+    }
+
+    /// Each channel's standard deviation.
+    pub fn std(&self) -> &[f32] {
+        &self.std[..self.channels]
+    }
+
     /// The byte that a channel's value came from.
     pub fn undo(&self, channel: usize, value: f32) -> u8 {
         ((value * self.std[channel % 3] + self.mean[channel % 3]) * 255.0).round() as u8

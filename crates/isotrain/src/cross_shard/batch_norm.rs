@@ -2,7 +2,7 @@ use tch::nn::{self, ModuleT};
 use tch::{Kind, Tensor};
 
 use super::CrossShard;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// Batch norm with the statistics of all shards' samples together, and PyTorch's variables.
 ///
@@ -66,8 +66,8 @@ impl SyncBatchNorm {
         let spread = |by_channel: &Tensor| by_channel.f_view([1, channels, 1]);
 
         // The count travels with the sums, in a type that holds it exactly.
-        let own_count =
-            Tensor::f_full([1], input.numel() as i64 / channels, (Kind::Double, input.device()))?;
+        let own_count = Device::of(input)
+            .place(&Tensor::f_from_slice(&[(input.numel() as i64 / channels) as f64])?)?;
         let sums = Tensor::f_cat(&[by_channel(&values)?.f_to_kind(Kind::Double)?, own_count], 0)?;
         let sums = self.across.sum(&self.name, &sums)?;
         let count = sums.f_double_value(&[channels])?;

@@ -14,7 +14,7 @@ pub use stddev::MinibatchStdDev;
 use tch::Tensor;
 
 use crate::parallel::exchange;
-use crate::{Error, ProcessGroup, ReduceOp, Result};
+use crate::{Device, Error, ProcessGroup, ReduceOp, Result};
 
 /// Collectives for use inside a step, with derivatives of any order.
 ///
@@ -75,10 +75,7 @@ impl CrossShard {
         // Adding zeros is exact, and the sum's backward pass is the one that a gather needs.
         let own = &rows[self.group.rank()];
         let zeros = |count| {
-            tensor.f_new_zeros(
-                [&[count], &shapes[0][1..]].concat(),
-                (tensor.f_kind()?, tensor.device()),
-            )
+            Device::of(tensor).zeros(&[&[count], &shapes[0][1..]].concat(), tensor.f_kind()?)
         };
         let spread = Tensor::f_cat(&[&zeros(own.start)?, tensor, &zeros(total - own.end)?], 0)?;
         Ok(Gathered { all: self.sum(name, &spread)?, rows })

@@ -121,7 +121,7 @@ fn stack(tensors: &[Tensor], padded: usize, value: f64) -> crate::Result<Tensor>
         return Ok(Tensor::f_stack(tensors, 0)?);
     }
     shape.insert(0, tensors.len() as i64);
-    let batch = Tensor::f_full(shape, value, (kind, tensors[0].device()))?;
+    let batch = crate::Device::of(&tensors[0]).zeros(&shape, kind)?.f_fill_(value)?;
     for (row, tensor) in (0..).zip(tensors) {
         let mut sides = (0..).zip(tensor.size());
         let narrow = |part: Tensor, (dim, side)| part.f_narrow(dim, 0, side);

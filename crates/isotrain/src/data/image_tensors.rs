@@ -1,22 +1,54 @@
 //! Turns an [`ImageBatch`] into tensors, for use with [`Dataset::map`](super::Dataset::map).
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::images::{Affine, BoundingBox, ImageBatch, Sample, Target};
 use super::{Error, Result, from_torch};
+use crate::Device;
 use crate::nested::{Nested, OnHost, PerSample, Visitor};
 
-fn pixels(batch: &ImageBatch) -> Result<Tensor> {
+/// An accelerator gets the bytes, which are a quarter of the values, and normalises them itself.
+fn pixels(batch: &ImageBatch, device: Device) -> Result<Tensor> {
     let shape = batch.shape().map(|size| size as i64);
-    let (tensor, written) = isotrain_torch::float_tensor(&shape, |out| batch.write_pixels(out))
-        .map_err(|error| Error::other(format!("a batch of shape {shape:?}: {error}")))?;
-    written.map(|()| tensor)
+    let failed = |error| Error::other(format!("a batch of shape {shape:?}: {error}"));
+    if !device.is_cpu() && batch.is_plain() {
+        return normalised_on(device, batch, shape).map_err(failed);
+    }
+    let (tensor, written) = device.staged(&shape, |out| batch.write_pixels(out)).map_err(failed)?;
+    written.and_then(|()| device.place(&tensor).map_err(failed))
+}
+
+fn normalised_on(
+    device: Device,
+    batch: &ImageBatch,
+    [samples, channels, height, width]: [i64; 4],
+) -> isotrain_torch::Result<Tensor> {
+    let (bytes, ()) = device.staged(&[samples, height, width, channels], |out: &mut [u8]| {
+        let rooms = out.chunks_mut((height * width * channels) as usize);
+        rooms
+            .zip(batch.samples())
+            .for_each(|(room, sample)| room.copy_from_slice(sample.image.pixels()));
+    })?;
+    let normalize = batch.normalize();
+    let constants = Tensor::f_from_slice(&[normalize.mean(), normalize.std()].concat())?;
+    let constants = device.place(&constants.f_view([2, channels, 1, 1])?)?;
+    let mut values =
+        device.place(&bytes)?.f_permute([0, 3, 1, 2])?.f_contiguous()?.f_to_kind(Kind::Float)?;
+    Ok(values.f_div_scalar_(255.0)?.f_sub_(&constants.f_get(0)?)?.f_div_(&constants.f_get(1)?)?)
 }
 
 /// Gives the images and labels that a [`Classifier`](crate::Classifier) of so many classes takes.
 ///
 /// The labels are class numbers or, if the data set mixes samples, each class's share.
 pub fn class_tensors(classes: usize) -> impl Fn(ImageBatch) -> Result<(Tensor, Tensor)> {
+    class_tensors_on(Device::CPU, classes)
+}
+
+/// [`class_tensors`], with the images normalised on `device` while it works on earlier steps.
+pub fn class_tensors_on(
+    device: Device,
+    classes: usize,
+) -> impl Fn(ImageBatch) -> Result<(Tensor, Tensor)> {
     move |batch| {
         let labels = match batch.may_mix() {
             true => Tensor::f_from_slice(&batch.class_shares(classes)?)
@@ -25,7 +57,7 @@ pub fn class_tensors(classes: usize) -> impl Fn(ImageBatch) -> Result<(Tensor, T
                 Tensor::f_from_slice(&Vec::from_iter(batch.classes()?.into_iter().map(i64::from)))
             }
         };
-        Ok((pixels(&batch)?, labels.map_err(from_torch)?))
+        Ok((pixels(&batch, device)?, labels.map_err(from_torch)?))
     }
 }
 
@@ -63,6 +95,11 @@ pub struct ImageInfo {
 impl ImageTensors {
     /// Normalises the images, and sorts the boxes.
     pub fn new(batch: ImageBatch) -> Result<Self> {
+        Self::on(Device::CPU, batch)
+    }
+
+    /// The same, with the images normalised on `device` while it works on earlier steps.
+    pub fn on(device: Device, batch: ImageBatch) -> Result<Self> {
         let each = |crowd: bool, convert: fn(Vec<&BoundingBox>) -> _| {
             let of = |sample: &Sample| {
                 convert(sample.target.boxes().iter().filter(|one| one.crowd == crowd).collect())
@@ -79,7 +116,7 @@ impl ImageTensors {
             mapping: sample.mapping,
         };
         Ok(Self {
-            images: pixels(&batch)?,
+            images: pixels(&batch, device)?,
             boxes: each(false, edges)?,
             box_classes: each(false, classes)?,
             crowd_boxes: each(true, edges)?,

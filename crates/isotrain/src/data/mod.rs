@@ -5,15 +5,15 @@ mod image_tensors;
 mod tensor_dataset;
 
 pub use collate::{Field, Fields, collate};
-pub use image_tensors::{ImageInfo, ImageTensors, class_tensors};
+pub use image_tensors::{ImageInfo, ImageTensors, class_tensors, class_tensors_on};
 pub use isotrain_data::*;
 pub use tensor_dataset::TensorDataset;
 
 use crate::ProcessGroup;
 use crate::parallel::exchange;
 
-fn from_torch(error: tch::TchError) -> Error {
-    Error::other(isotrain_torch::Error::from(error))
+fn from_torch(error: impl Into<isotrain_torch::Error>) -> Error {
+    Error::other(error.into())
 }
 
 /// What all ranks replaced or left out in the step that `batches` last yielded.

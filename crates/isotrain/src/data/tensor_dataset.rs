@@ -41,8 +41,9 @@ impl Dataset for TensorDataset {
 
     fn collate(&self, rows: Vec<i64>) -> Result<Self::Batch> {
         let tensors = self.tensors.lock().map_err(Error::other)?;
-        let pick = |all: &Tensor| {
-            all.f_index_select(0, &Tensor::f_from_slice(&rows)?.f_to_device(all.device())?)
+        let pick = |all: &Tensor| -> isotrain_torch::Result<Tensor> {
+            Ok(all
+                .f_index_select(0, &crate::Device::of(all).place(&Tensor::f_from_slice(&rows)?)?)?)
         };
         Ok((pick(&tensors.0).map_err(from_torch)?, pick(&tensors.1).map_err(from_torch)?))
     }

@@ -52,6 +52,10 @@ impl EarlyStopping {
 }
 
 impl Hook for EarlyStopping {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn describe(&self) -> Option<String> {
         Some(format!(
             "early stopping on {}, patience {}, min delta {}",

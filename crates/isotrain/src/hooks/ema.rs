@@ -1,3 +1,6 @@
+use isotrain_torch::TensorExt;
+use tch::Tensor;
+
 use crate::checkpoint::Checkpoint;
 use crate::runner::copy_of;
 use crate::{EMA_WEIGHTS_FILE, Error, Hook, Result, RunState, files};
@@ -21,6 +24,10 @@ impl Ema {
 }
 
 impl Hook for Ema {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn describe(&self) -> Option<String> {
         Some(format!("moving average with decay {}", self.decay))
     }
@@ -33,7 +40,7 @@ impl Hook for Ema {
             )));
         }
         if run.group().is_master() && run.average.is_none() {
-            run.average = Some(copy_of(run.weights())?);
+            run.average = Some(copy_of(run.weights(), Tensor::snapshot)?);
         }
         Ok(())
     }
@@ -52,7 +59,7 @@ impl Hook for Ema {
 
     fn on_save(&mut self, run: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
         let Some(average) = &run.average else { return Ok(()) };
-        checkpoint.put_tensors(Self::TENSORS, copy_of(average)?)
+        checkpoint.put_tensors(Self::TENSORS, copy_of(average, Tensor::host_snapshot)?)
     }
 
     fn on_load(&mut self, run: &mut RunState, checkpoint: &Checkpoint) -> Result<()> {
@@ -63,7 +70,7 @@ impl Hook for Ema {
             .tensors(Self::TENSORS)
             .ok_or_else(|| Error::invalid("the checkpoint lacks the moving average"))?;
         // In the model's own memory order, which may decide how a kernel rounds.
-        let average = copy_of(run.weights())?;
+        let average = copy_of(run.weights(), Tensor::snapshot)?;
         files::copy_tensors(run.average.insert(average), saved)
     }
 

@@ -90,6 +90,10 @@ impl JsonLog {
 }
 
 impl Hook for JsonLog {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn priority(&self) -> u8 {
         super::PRIORITY
     }

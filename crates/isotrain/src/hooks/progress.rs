@@ -94,6 +94,10 @@ fn duration(seconds: f64) -> String {
 }
 
 impl Hook for Progress {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn priority(&self) -> u8 {
         super::PRIORITY
     }

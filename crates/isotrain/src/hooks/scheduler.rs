@@ -69,6 +69,10 @@ impl Scheduler {
 }
 
 impl Hook for Scheduler {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn priority(&self) -> u8 {
         10
     }

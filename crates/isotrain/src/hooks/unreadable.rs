@@ -47,6 +47,10 @@ impl UnreadableLog {
 }
 
 impl Hook for UnreadableLog {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn priority(&self) -> u8 {
         super::PRIORITY
     }

@@ -12,15 +12,15 @@ use std::ops::Range;
 
 use isotrain_comm::even_cut;
 use isotrain_torch::TensorExt;
-use tch::{Device, Tensor};
+use tch::Tensor;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use containers::{OnHost, PerSample};
 pub use convert::{HostArray, to_cpu};
 pub use value::Value;
-pub(crate) use value::scalar;
+pub(crate) use value::{check_scalar, scalar};
 
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// A structure with tensors at any depth.
 ///
@@ -116,11 +116,11 @@ pub fn map_tensors<T: Nested>(
 }
 
 /// Moves every tensor to `device`. Tensors that are there already are shared, not copied.
-pub fn to_device<T: Nested>(value: &T, device: Device) -> Result<T> {
-    map_tensors(value, |tensor| match tensor.defined() {
-        true => Ok(tensor.f_to_device(device)?),
-        false => Ok(Tensor::new()),
-    })
+///
+/// The host does not wait for a copy from the CPU: see [`Device::place`].
+pub fn to_device<T: Nested>(value: &T, device: impl Into<Device>) -> Result<T> {
+    let device = device.into();
+    map_tensors(value, |tensor| Ok(device.place(tensor)?))
 }
 
 /// Cuts a batch into `parts` along `dim`, without copying. The first parts take any remainder.

@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::Value;
 use crate::parallel::exchange;
 use crate::summary::divisor;
-use crate::{Error, NamedTensors, ProcessGroup, ReduceOp, Result, files};
+use crate::{Device, Error, NamedTensors, ProcessGroup, ReduceOp, Result, files};
 
 impl Value {
     /// Reduces each number and tensor over the ranks that have one at the same place.
@@ -50,7 +50,7 @@ impl Value {
                 .collect();
             let result = combine(path, &parts, op)?;
             Ok(Some(match leaf {
-                Self::Tensor(_) => Self::Tensor(result.f_to_device(own.device())?),
+                Self::Tensor(_) => Self::Tensor(Device::of(own).place(&result)?),
                 _ => Self::Tensor(result).to_scalars()?,
             }))
         })

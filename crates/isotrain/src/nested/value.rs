@@ -35,10 +35,13 @@ impl Value {
 }
 
 pub(crate) fn scalar(tensor: &Tensor) -> Result<f64> {
+    check_scalar(tensor)?;
+    Ok(tensor.f_double_value(&vec![0; tensor.dim()])?)
+}
+
+pub(crate) fn check_scalar(tensor: &Tensor) -> Result<()> {
     match tensor.defined().then(|| tensor.size()) {
-        Some(shape) if shape.iter().all(|&size| size == 1) => {
-            Ok(tensor.f_double_value(&vec![0; shape.len()])?)
-        }
+        Some(shape) if shape.iter().all(|&size| size == 1) => Ok(()),
         Some(shape) => {
             Err(Error::invalid(format!("expected one number, not a tensor of shape {shape:?}")))
         }

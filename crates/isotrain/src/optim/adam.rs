@@ -1,4 +1,7 @@
-use isotrain_torch::TensorExt;
+use std::collections::hash_map::{Entry, HashMap};
+
+use isotrain_torch::{Fused, TensorExt};
+use tch::{Kind, Tensor};
 
 use super::state::State;
 use super::{Optimizer, ParamGroups, check_not_negative};
@@ -61,7 +64,7 @@ impl Adam {
 
 impl Optimizer for Adam {
     fn step(&mut self, parameters: &Parameters) -> Result<()> {
-        let Self { beta1, beta2, .. } = *self;
+        let Self { lr, beta1, beta2, eps, weight_decay, decoupled, .. } = *self;
         check_not_negative("Adam", &[("lr", self.lr), ("weight_decay", self.weight_decay)])?;
         // Padding and unused rows would divide zero by zero.
         if self.eps.is_nan() || self.eps as f32 <= 0.0 {
@@ -74,6 +77,28 @@ impl Optimizer for Adam {
         }
         let multipliers = self.groups.resolve(parameters.layout())?;
         let memory = self.state.begin_update(parameters)?;
+        if parameters.fuses {
+            let settings = |slot: usize| {
+                let (lr, decay) =
+                    (lr * multipliers[slot].lr, weight_decay * multipliers[slot].decay);
+                (
+                    Fused::Adam { lr, betas: [beta1, beta2], eps, decay, decoupled },
+                    memory.updates[slot],
+                )
+            };
+            let mut counts = HashMap::new();
+            return parameters.update_fused(settings, |piece, updates| {
+                let count = match counts.entry(updates) {
+                    Entry::Occupied(known) => Tensor::shallow_clone(known.get()),
+                    Entry::Vacant(new) => new
+                        .insert(
+                            parameters.layout().device.zeros(&[], Kind::Float)?.f_fill_(updates)?,
+                        )
+                        .shallow_clone(),
+                };
+                Ok(vec![memory.values[0].run(piece)?, memory.values[1].run(piece)?, count])
+            });
+        }
         let settings = |slot: usize| (multipliers[slot], memory.updates[slot] as f64);
         parameters.for_each_piece(settings, |piece, (scale, updates), mut gradient| {
             let (lr, decay) = (self.lr * scale.lr, self.weight_decay * scale.decay);

@@ -40,6 +40,12 @@ pub trait Optimizer {
 
     /// The settings in words. A run refuses to resume if they have changed.
     fn describe(&self) -> String;
+
+    /// Whether the device itself leaves out a step whose gradient is not finite.
+    #[doc(hidden)]
+    fn is_fused(&self, _: &Parameters) -> bool {
+        false
+    }
 }
 
 fn check_not_negative(optimizer: &str, settings: &[(&str, f64)]) -> Result<()> {
@@ -51,7 +57,7 @@ fn check_not_negative(optimizer: &str, settings: &[(&str, f64)]) -> Result<()> {
     }
 }
 
-/// The methods that only pass through to the fields `lr`, `state` and the named momentum.
+/// The methods that only pass through, to the fields `lr`, `state` and the named momentum.
 macro_rules! common_methods {
     ($momentum:ident) => {
         fn lr(&self) -> f64 {
@@ -68,6 +74,10 @@ macro_rules! common_methods {
 
         fn set_momentum(&mut self, momentum: f64) {
             self.$momentum = momentum;
+        }
+
+        fn is_fused(&self, parameters: &Parameters) -> bool {
+            parameters.fuses
         }
 
         fn state(&self) -> Result<NamedTensors> {

@@ -1,4 +1,4 @@
-use isotrain_torch::TensorExt;
+use isotrain_torch::{Fused, TensorExt};
 
 use super::state::State;
 use super::{Optimizer, ParamGroups, check_not_negative};
@@ -57,7 +57,18 @@ impl Optimizer for Sgd {
             &[("lr", self.lr), ("momentum", self.momentum), ("weight_decay", self.weight_decay)],
         )?;
         let multipliers = self.groups.resolve(parameters.layout())?;
+        let Self { lr, momentum, nesterov, weight_decay, .. } = *self;
         let [velocities] = &self.state.begin_update(parameters)?.values;
+        if parameters.fuses {
+            let settings = |slot: usize| {
+                let (lr, decay) =
+                    (lr * multipliers[slot].lr, weight_decay * multipliers[slot].decay);
+                (Fused::Sgd { lr, momentum, decay, nesterov }, ())
+            };
+            return parameters.update_fused(settings, |piece, ()| {
+                (momentum != 0.0).then(|| velocities.run(piece)).into_iter().collect()
+            });
+        }
         parameters.for_each_piece(
             |slot| multipliers[slot],
             |piece, scale, mut direction| {

@@ -67,7 +67,10 @@ impl<const N: usize> State<N> {
                 .zip(&memory.values)
                 .filter(|(_, values)| values.is_allocated(index))
             {
-                state.insert(format!("{}.{name}", slot.name()), values.slot(index)?.snapshot()?);
+                state.insert(
+                    format!("{}.{name}", slot.name()),
+                    values.slot(index)?.host_snapshot()?,
+                );
             }
         }
         Ok(state)

@@ -1,5 +1,7 @@
 //! Keeps what one shard writes to the buffers, such as batch-norm statistics, from the others.
 
+use tch::Tensor;
+
 use crate::variables::{Flat, Housed};
 use crate::{ProcessGroup, Result};
 
@@ -45,6 +47,11 @@ impl Buffers {
 
     pub fn end_phase(&mut self) -> Result<()> {
         if self.has_kept { self.live.values.copy_from(&self.kept) } else { Ok(()) }
+    }
+
+    /// [`end_phase`](Self::end_phase), unless the device finds `hold` to be true.
+    pub fn end_phase_unless(&mut self, hold: &Tensor) -> Result<()> {
+        if self.has_kept { self.live.values.copy_unless(hold, &self.kept) } else { Ok(()) }
     }
 
     /// Gives every rank the buffers of rank 0, which runs shard 0.

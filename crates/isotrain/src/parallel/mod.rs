@@ -2,7 +2,7 @@
 //!
 //! A `replica` runs a `phase` on this rank's shards. It adds their `gradients` along the fixed tree
 //! and keeps their `buffers` apart, and the ranks then exchange `reports` of what each shard found.
-//! On a network, the sum and the last backward pass `overlap`.
+//! On a network or a GPU, the sum and the last backward pass `overlap`.
 
 mod agreement;
 mod buffers;
@@ -24,12 +24,13 @@ pub(crate) use agreement::{MISSING, agree, differences, exchange};
 pub use options::{NonFinite, ParallelOptions, Phase, Reduce};
 pub use outputs::Outputs;
 pub(crate) use outputs::check_anything_was_read;
+pub(crate) use phase::Unchecked;
 pub(crate) use replica::Replica;
 pub(crate) use scaler::Scaler;
 
 use crate::data::{Loader, ShardBatch, gather_unreadable};
 use crate::{
-    Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, Summary, nested, notice,
+    Device, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, Summary, nested, notice,
 };
 
 /// A model that is trained by all ranks together, to bits that do not depend on their number.
@@ -47,7 +48,7 @@ pub struct DataParallel<M> {
 }
 
 impl<M> DataParallel<M> {
-    /// Wraps `model`, whose variables are those of `vs`.
+    /// Wraps `model`, whose variables are those of `vs`, on the device where they are.
     pub fn new(
         model: M,
         vs: &VarStore,
@@ -60,6 +61,11 @@ impl<M> DataParallel<M> {
     /// The wrapped model.
     pub fn model(&self) -> &M {
         &self.model
+    }
+
+    /// Where the variables are, and where batches are moved.
+    pub fn device(&self) -> Device {
+        self.replica.device
     }
 
     /// What an [`Optimizer`](crate::Optimizer) updates.
@@ -103,7 +109,8 @@ impl<M: ModuleT> DataParallel<M> {
     pub fn forward(&self, inputs: &Tensor) -> Result<Tensor> {
         let inputs = nested::to_device(inputs, self.replica.device)?;
         let _no_grad = tch::no_grad_guard();
-        let _autocast = isotrain_torch::Autocast::enter(self.replica.options.precision);
+        let _autocast =
+            isotrain_torch::Autocast::enter(self.replica.options.precision, self.device())?;
         Ok(self.model.forward_t(&inputs, false))
     }
 }

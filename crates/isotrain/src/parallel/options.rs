@@ -23,7 +23,7 @@ pub enum Reduce {
     /// Along one fixed tree, so that the bits are the same on any ranks.
     #[default]
     Tree,
-    /// A rank's shards one after another, and the hosts as Gloo likes. The bits then depend on
+    /// A rank's shards one after another, and the ranks as Gloo or NCCL likes. The bits then depend on
     /// the ranks, and on where they are.
     Native,
 }
@@ -41,6 +41,7 @@ pub struct ParallelOptions {
     pub(crate) non_finite: NonFinite,
     pub(crate) cross_shard: bool,
     pub(crate) reduce: Reduce,
+    pub(crate) deterministic: bool,
 }
 
 impl ParallelOptions {
@@ -59,6 +60,7 @@ impl ParallelOptions {
             non_finite: NonFinite::Stop,
             cross_shard: false,
             reduce: Reduce::Tree,
+            deterministic: true,
         }
     }
 
@@ -85,6 +87,13 @@ impl ParallelOptions {
     /// Sets the order in which gradients are added.
     pub fn reduce(self, reduce: Reduce) -> Self {
         Self { reduce, ..self }
+    }
+
+    /// Whether a GPU runs only kernels that repeat their bits, as it does by default.
+    ///
+    /// Otherwise it runs the fastest ones, and no two runs need agree. This holds for the process.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
     }
 
     /// Sets mixed precision for the forward pass. With fp16 the loss is scaled as in PyTorch, and

@@ -1,15 +1,18 @@
-//! Sums the gradient over the network while a rank's last backward pass is still running.
+//! Sums the gradient over the network, or between devices, while a rank's last backward pass is still running.
 
 use std::sync::mpsc;
 
+use isotrain_torch::{Mark, SideStream};
 use tch::Tensor;
 
 use super::gradients::GradientTree;
 use crate::variables::{Layout, Run};
-use crate::{ProcessGroup, Result};
+use crate::{Device, ProcessGroup, Result};
 
 /// Large enough to hide a message's latency, and small enough for the first to leave early.
 const PIECE_BYTES: usize = 4 << 20;
+/// A piece is cut into a slice for each peer, and smaller slices would be all latency.
+const SLICE_BYTES: usize = 256 << 10;
 
 /// Neighbouring parameters whose gradients leave together.
 pub(super) struct Piece {
@@ -18,7 +21,10 @@ pub(super) struct Piece {
 }
 
 /// From the last parameter to the first, as gradients mostly arrive. All ranks have the same.
-pub(super) fn pieces(layout: &Layout, parameters: &[Tensor]) -> Vec<Piece> {
+pub(super) fn pieces(group: &ProcessGroup, layout: &Layout, parameters: &[Tensor]) -> Vec<Piece> {
+    let peers =
+        if group.is_connected(layout.device) { group.world_size() } else { group.host().hosts() };
+    let enough = PIECE_BYTES.max(peers * SLICE_BYTES);
     let (mut pieces, mut bytes) = (Vec::<Piece>::new(), 0);
     for (index, slot) in layout
         .slots
@@ -30,7 +36,7 @@ pub(super) fn pieces(layout: &Layout, parameters: &[Tensor]) -> Vec<Piece> {
         let adjoins = |piece: &&mut Piece| {
             (piece.run.bucket, piece.run.elements.start) == (slot.bucket, slot.elements.end)
         };
-        match pieces.last_mut().filter(adjoins).filter(|_| bytes < PIECE_BYTES) {
+        match pieces.last_mut().filter(adjoins).filter(|_| bytes < enough) {
             Some(piece) => {
                 piece.run.elements.start = slot.elements.start;
                 piece.slots.push(index);
@@ -55,7 +61,8 @@ struct Departures<'a> {
     parameters: Vec<Tensor>,
     added: Vec<bool>,
     came_twice: bool,
-    leaving: mpsc::Sender<Vec<Tensor>>,
+    leaving: mpsc::Sender<(Vec<Tensor>, Mark)>,
+    device: Device,
 }
 
 impl Departures<'_> {
@@ -68,8 +75,9 @@ impl Departures<'_> {
         while let Some((piece, rest)) = self.waiting.split_first()
             && piece.slots.iter().all(|&slot| self.added[slot])
         {
+            let partials = self.tree.partials(&piece.run, piece.slots.iter().copied())?;
             // If the thread has failed, it has the error.
-            let _ = self.leaving.send(self.tree.partials(&piece.run, piece.slots.iter().copied())?);
+            let _ = self.leaving.send((partials, Mark::now(self.device)?));
             self.waiting = rest;
         }
         Ok(())
@@ -86,9 +94,15 @@ pub(super) fn run_last_shard<R>(
     (parameters, pieces): (&[Tensor], &[Piece]),
     shard: impl FnOnce() -> Result<R>,
 ) -> Result<(R, bool)> {
-    let ((leaving, arriving), summing) = (mpsc::channel::<Vec<Tensor>>(), tree.summing());
-    let sum = move || {
-        arriving.into_iter().try_for_each(|mut partials| summing.run(group, &mut partials, 1.0))
+    let ((leaving, arriving), summing) = (mpsc::channel::<(Vec<Tensor>, Mark)>(), tree.summing());
+    let device = Device::of(&parameters[0]);
+    let sum = move || -> Result<Mark> {
+        let _beside_the_backward_pass = SideStream::enter(device)?;
+        for (mut partials, written) in arriving {
+            written.follow()?;
+            summing.run(group, &mut partials, 1.0)?;
+        }
+        Ok(Mark::now(device)?)
     };
     let compute = || -> Result<_> {
         let (own, added) =
@@ -100,6 +114,7 @@ pub(super) fn run_last_shard<R>(
             added,
             came_twice: false,
             leaving,
+            device,
         };
         let arrived = |slot| {
             departures.add(slot).map_err(|error| isotrain_torch::Error::Tensor(error.to_string()))
@@ -113,5 +128,7 @@ pub(super) fn run_last_shard<R>(
         Ok((result, departures.came_twice))
     };
     let (summed, computed) = group.host().alongside(sum, compute);
-    computed.and_then(|computed| summed.map(|()| computed))
+    let computed = computed?;
+    summed?.follow()?;
+    Ok(computed)
 }

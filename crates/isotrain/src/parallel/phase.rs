@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use isotrain_torch::Autocast;
+use isotrain_torch::{Autocast, Reading};
 use tch::Tensor;
 
 use super::agreement::exchange;
@@ -11,11 +11,22 @@ use super::replica::Draws;
 use super::reports::{RankReport, ShardReport};
 use super::{NonFinite, Phase, Replica, overlap};
 use crate::data::ShardBatch;
+use crate::nested::scalar;
 use crate::summary::divisor;
 use crate::{Error, Model, Parameters, Result, StepInfo, StepOutput, Summary};
 
 /// Beyond this the weights are at fault, not the batches, and skipping would go on for ever.
 const MOST_SKIPS_IN_A_ROW: u32 = 30;
+
+/// A phase whose numbers the host has not looked at.
+pub(crate) struct Unchecked {
+    /// The finished steps and phases before it.
+    position: (u64, u64),
+    report: RankReport,
+    /// As far as it was known without waiting for a device.
+    summary: Summary,
+    norm: Reading,
+}
 
 impl Replica {
     pub fn train<M: Model>(
@@ -24,14 +35,10 @@ impl Replica {
         phase: &Phase,
         batches: &[ShardBatch<M::Batch>],
     ) -> Result<Summary> {
-        self.check_inventory()?;
-        self.parameters.housed.bring_home()?;
-        self.buffers.bring_home()?;
-        self.spare_gradients.extend(self.parameters.clear_gradient()?);
-        let _resting = Resting::outside(phase, &self.parameters)?;
-        self.buffers.begin_phase()?;
-        let mut summary = self.sum_gradients(model, phase, batches)?;
-        if summary.loss().is_finite() && self.parameters.gradient_norm()?.is_finite() {
+        let _resting = self.begin_phase(phase)?;
+        let (unchecked, _) = self.sum_gradients(model, phase, batches)?;
+        let (mut summary, is_sound) = self.read(unchecked)?;
+        if is_sound {
             self.buffers.end_phase()?;
             self.skips_in_a_row = 0;
             self.scaler.iter_mut().for_each(|scaler| scaler.after_sound_phase());
@@ -41,32 +48,94 @@ impl Replica {
             if !(summary.loss().is_finite()
                 && self.scaler.as_mut().is_some_and(|scaler| scaler.back_off()))
             {
-                self.report_non_finite(model, phase, batches)?;
+                self.report_non_finite(model, phase, batches, summary.loss())?;
                 summary.means.clear();
             }
             summary.skipped = 1;
         }
+        self.end_phase().map(|()| summary)
+    }
+
+    /// Whether nothing that the host decides depends on a phase's numbers, but for ending the run.
+    pub fn can_run_ahead(&self) -> bool {
+        !self.device.is_cpu() && self.scaler.is_none() && self.options.non_finite == NonFinite::Stop
+    }
+
+    /// Like [`train`](Self::train), without waiting for the device. [`check`](Self::check) must follow.
+    ///
+    /// From a gradient that is not finite on, the device itself keeps the variables as they are.
+    pub fn train_ahead<M: Model>(
+        &mut self,
+        model: &M,
+        phase: &Phase,
+        batches: &[ShardBatch<M::Batch>],
+    ) -> Result<Unchecked> {
+        let _resting = self.begin_phase(phase)?;
+        let (unchecked, norm) = self.sum_gradients(model, phase, batches)?;
+        self.buffers.end_phase_unless(&self.parameters.hold_unless_finite(&norm)?)?;
+        self.end_phase().map(|()| unchecked)
+    }
+
+    /// Waits for a phase that ran ahead, and fails if its numbers are not finite.
+    pub fn check<M: Model>(
+        &mut self,
+        unchecked: Unchecked,
+        model: &M,
+        phase: &Phase,
+        batches: &[ShardBatch<M::Batch>],
+    ) -> Result<Summary> {
+        let (step, phases) = unchecked.position;
+        let (summary, is_sound) = self.read(unchecked)?;
+        if !is_sound {
+            self.set_step(step);
+            self.phases = phases;
+            let _resting = self.begin_phase(phase)?;
+            self.report_non_finite(model, phase, batches, summary.loss())?;
+        }
+        Ok(summary)
+    }
+
+    fn begin_phase(&mut self, phase: &Phase) -> Result<Resting> {
+        self.check_inventory()?;
+        self.parameters.housed.bring_home()?;
+        self.buffers.bring_home()?;
+        self.spare_gradients.extend(self.parameters.clear_gradient()?);
+        self.buffers.begin_phase()?;
+        Resting::outside(phase, &self.parameters)
+    }
+
+    fn end_phase(&mut self) -> Result<()> {
         if self.options.broadcast_buffers {
             self.buffers.broadcast(&self.group)?;
         }
         self.phases += 1;
         self.seed_between();
-        Ok(summary)
+        Ok(())
     }
 
+    /// A phase's values, and whether its loss and its gradient are finite.
+    fn read(&self, Unchecked { report, summary, norm, .. }: Unchecked) -> Result<(Summary, bool)> {
+        let summary = if self.device.is_cpu() { summary } else { report.read(&self.group)? };
+        let is_sound = summary.loss().is_finite() && scalar(&norm.finish()?)?.is_finite();
+        Ok((summary, is_sound))
+    }
+
+    /// Also returns the gradient's norm, on the device.
     fn sum_gradients<M: Model>(
         &mut self,
         model: &M,
         phase: &Phase,
         batches: &[ShardBatch<M::Batch>],
-    ) -> Result<Summary> {
+    ) -> Result<(Unchecked, Tensor)> {
         let spare = std::mem::take(&mut self.spare_gradients);
         let layout = Arc::clone(self.parameters.layout());
         let mut tree = GradientTree::new(self.shards, self.options.reduce, &layout, spare);
         let leaves =
             || Vec::from_iter(self.parameters.iter().map(|(_, leaf)| leaf.shallow_clone()));
-        let overlap =
-            self.overlaps.then(leaves).map(|leaves| (overlap::pieces(&layout, &leaves), leaves));
+        let overlap = self
+            .overlaps
+            .then(leaves)
+            .map(|leaves| (overlap::pieces(&self.group, &layout, &leaves), leaves));
         let overlap = overlap.filter(|(pieces, _)| pieces.len() > 1);
         let (group, last) = (self.group.clone(), self.shards.local().end - 1);
 
@@ -107,7 +176,11 @@ impl Replica {
             tree.finish(&self.group, totals.used, overlap.is_some(), divisor)?;
         self.parameters.set_gradient(gradient)?;
         self.spare_gradients = spare;
-        Ok(totals.summary)
+        let (position, norm) = ((self.step(), self.phases), self.parameters.measure_gradient()?);
+        Ok((
+            Unchecked { position, report, summary: totals.summary, norm: Reading::start(&norm)? },
+            norm,
+        ))
     }
 
     fn position(&self, phase: &Phase) -> String {
@@ -132,7 +205,7 @@ impl Replica {
         let data = self.input(batch)?;
         self.seed(Draws::Phase(self.phases, shard));
         let report = tch::with_grad(|| {
-            let autocast = Autocast::enter(self.options.precision);
+            let autocast = Autocast::enter(self.options.precision, self.device)?;
             let output = model.train_step(&data, &info)?;
             drop(autocast);
             let report = ShardReport::new(&output, samples)?;
@@ -157,10 +230,11 @@ impl Replica {
         model: &M,
         phase: &Phase,
         batches: &[ShardBatch<M::Batch>],
+        total_loss: f64,
     ) -> Result<()> {
         let mut findings = Vec::new();
         for batch in batches {
-            let loss = self.train_shard(model, phase, batch)?.loss();
+            let loss = self.train_shard(model, phase, batch)?.loss()?;
             let mut what = (!loss.is_finite()).then(|| format!("the loss is {loss}"));
             for (grad, (name, _)) in
                 self.parameters.take_grads()?.iter().zip(self.parameters.iter())
@@ -178,7 +252,8 @@ impl Replica {
         }
         let findings = exchange(&self.group, &findings)?.concat();
         let finding = match &findings[..] {
-            [] => "the gradient overflows".to_owned(),
+            [] if total_loss.is_finite() => "the gradient overflows".to_owned(),
+            [] => format!("the loss is {total_loss}"),
             [only] => only.clone(),
             [first, others @ ..] => {
                 format!("{first}, and {} more shard(s) went wrong", others.len())

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use isotrain_torch::{Autocast, Precision};
 use tch::nn::{VarStore, Variables};
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::buffers::Buffers;
@@ -17,8 +17,8 @@ use crate::data::ShardBatch;
 use crate::nested::Nested;
 use crate::variables::{Description, Flat, Housed, Inventory};
 use crate::{
-    Error, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, StepInfo, Summary, files,
-    nested,
+    Device, Error, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, StepInfo,
+    Summary, files, nested,
 };
 
 #[derive(Debug)]
@@ -99,19 +99,24 @@ impl Replica {
         }
 
         let drawn =
-            Tensor::f_randint(i64::MAX, [], (Kind::Int64, Device::Cpu))?.f_int64_value(&[])?;
+            Tensor::f_randint(i64::MAX, [], (Kind::Int64, tch::Device::Cpu))?.f_int64_value(&[])?;
         let seed = options.seed.unwrap_or(exchange(group, &drawn)?[0] as u64);
-        let device = inventory.device().unwrap_or(vs.device());
+        let device = inventory.device().unwrap_or(vs.device().into());
+        prepare(device, group, &options)?;
         let cap = (options.bucket_cap_mb * f64::from(1 << 20)) as usize;
         let mut parameters = Parameters::new(Housed::new(inventory.parameters, cap, device)?);
         let mut buffers = Buffers::new(Housed::new(inventory.buffers, cap, device)?);
         parameters.housed.values.broadcast(group)?;
         buffers.broadcast(group)?;
+        let sends_slowly = match device.is_cpu() {
+            true => group.host().uses_network(),
+            false => group.world_size() > 1 || group.is_connected(device),
+        };
         let replica = Self {
             group: group.clone(),
             shards,
             // Layers that talk across shards need the group for themselves.
-            overlaps: group.host().uses_network() && !options.cross_shard,
+            overlaps: sends_slowly && !options.cross_shard,
             scaler: (options.precision == Precision::Fp16).then(Scaler::default),
             options,
             device,
@@ -229,7 +234,7 @@ impl Replica {
                 StepInfo { step: self.step, phase: "val", shard, samples: batch.indices.len() };
             let data = self.input(batch)?;
             self.seed(Draws::Validation(self.val_batches, shard));
-            let _autocast = Autocast::enter(self.options.precision);
+            let _autocast = Autocast::enter(self.options.precision, self.device)?;
             let output = model.val_step(&data, &info)?;
             reports.push(ShardReport::new(&output, info.samples)?);
             local_outputs.push((&batch.indices[..], output.outputs));
@@ -239,9 +244,8 @@ impl Replica {
         self.val_batches += 1;
         self.seed_between();
         let position = format!("validation batch {} after step {}", self.val_batches, self.step);
-        Ok(RankReport { position, used: Vec::new(), sum_is_short: false, shards: reports }
-            .total(&self.group)?
-            .summary)
+        RankReport { position, used: Vec::new(), sum_is_short: false, shards: reports }
+            .read(&self.group)
     }
 
     /// What the model gets of a batch: on its device, and without an empty shard's stand-in.
@@ -285,6 +289,25 @@ impl Replica {
         };
         // A hash, since the CPU generator ignores a seed's high 32 bits.
         let key = [self.seed, self.step, kind, first, second].map(u64::to_le_bytes);
-        tch::manual_seed(xxh3_64(key.as_flattened()) as i64);
+        let seed = xxh3_64(key.as_flattened());
+        // Wrapping has shown that the device has a generator.
+        let _ = Device::CPU.seed(seed).and(self.device.seed(seed));
     }
+}
+
+fn prepare(device: Device, group: &ProcessGroup, options: &ParallelOptions) -> Result<()> {
+    agree(group, "devices", &[("device".into(), device.kind())].into())?;
+    device.make_current()?;
+    device.seed(0)?;
+    device.choose_kernels(options.deterministic);
+    let detour = group.connect(device).map_err(|error| Error::Setting(error.to_string()))?;
+    if let Some(why) = detour.filter(|_| group.is_master()) {
+        crate::notice::warn(format!(
+            "gradients travel through the host's memory, which is slower: {why}"
+        ));
+    }
+    if !options.deterministic && !device.is_cpu() && group.is_master() {
+        crate::notice::warn("the fastest kernels are on, so no two runs need give the same bits");
+    }
+    Ok(())
 }

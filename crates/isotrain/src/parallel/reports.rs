@@ -2,22 +2,56 @@
 
 use indexmap::{IndexMap, IndexSet};
 use isotrain_comm::tree_sum;
+use isotrain_torch::Reading;
 use serde::{Deserialize, Serialize};
+use tch::Tensor;
 
 use super::agreement::exchange;
-use crate::nested::scalar;
-use crate::{Error, Mean, ProcessGroup, Result, StepOutput, Summary};
+use crate::nested::{check_scalar, scalar};
+use crate::{Device, Error, Mean, ProcessGroup, Result, StepOutput, Summary, Value};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct ShardReport {
     samples: usize,
     denominator: f64,
     means: IndexMap<String, Mean>,
+    /// The totals that a device has yet to deliver: each one's place, value and scale.
+    #[serde(skip)]
+    unread: Vec<(usize, Reading, f64)>,
 }
 
 impl ShardReport {
-    pub fn loss(&self) -> f64 {
-        self.means.get("loss").map_or(0.0, Mean::value)
+    pub fn loss(mut self) -> Result<f64> {
+        self.read().map(|()| self.means.get("loss").map_or(0.0, Mean::value))
+    }
+
+    fn read(&mut self) -> Result<()> {
+        for (place, reading, scale) in self.unread.drain(..) {
+            self.means[place].total = scalar(&reading.finish()?)? * scale;
+        }
+        Ok(())
+    }
+
+    /// The value of a tensor on the CPU. That of any other is read later.
+    fn value_of(&mut self, tensor: &Tensor, scale: f64) -> Result<f64> {
+        check_scalar(tensor)?;
+        if Device::of(tensor).is_cpu() {
+            return scalar(tensor);
+        }
+        if scale != 0.0 {
+            self.unread.push((self.means.len(), Reading::start(tensor)?, scale));
+        }
+        Ok(0.0)
+    }
+
+    fn record(&mut self, name: &str, value: Result<f64>, scale: f64, count: f64) -> Result<()> {
+        let value = value.map_err(|error| Error::invalid(format!("`{name}`: {error}")))?;
+        // A mean of nothing is NaN, and must not spoil the other shards' values.
+        let total = if scale == 0.0 { 0.0 } else { value * scale };
+        match self.means.insert(name.to_owned(), Mean { total, count }) {
+            None => Ok(()),
+            Some(_) => Err(Error::invalid(format!("a step logged `{name}` twice"))),
+        }
     }
 
     pub fn new(output: &StepOutput, samples: usize) -> Result<Self> {
@@ -27,23 +61,19 @@ impl ShardReport {
                 "a step's denominator must be 0 or more, not {denominator}"
             )));
         }
-        let mut means = IndexMap::new();
-        let mut record = |name: &str, value: Result<f64>, scale: f64, count: f64| {
-            let value = value.map_err(|error| Error::invalid(format!("`{name}`: {error}")))?;
-            // A mean of nothing is NaN, and must not spoil the other shards' values.
-            let total = if scale == 0.0 { 0.0 } else { value * scale };
-            match means.insert(name.to_owned(), Mean { total, count }) {
-                None => Ok(()),
-                Some(_) => Err(Error::invalid(format!("a step logged `{name}` twice"))),
-            }
-        };
+        let mut report = Self { samples, denominator, ..Self::default() };
         if let Some(loss) = &output.loss {
-            record("loss", scalar(loss), output.loss_scale, denominator)?;
+            let value = report.value_of(loss, output.loss_scale);
+            report.record("loss", value, output.loss_scale, denominator)?;
         }
         for logged in &output.logs {
-            record(&logged.name, logged.value.number(), logged.scale, logged.count)?;
+            let value = match &logged.value {
+                Value::Tensor(tensor) => report.value_of(tensor, logged.scale),
+                other => other.number(),
+            };
+            report.record(&logged.name, value, logged.scale, logged.count)?;
         }
-        Ok(Self { samples, denominator, means })
+        Ok(report)
     }
 }
 
@@ -67,8 +97,15 @@ pub(super) struct Totals {
 }
 
 impl RankReport {
-    pub fn total(self, group: &ProcessGroup) -> Result<Totals> {
-        let ranks = exchange(group, &self)?;
+    /// Waits for the device's values, and adds up all ranks'.
+    pub fn read(mut self, group: &ProcessGroup) -> Result<Summary> {
+        self.shards.iter_mut().try_for_each(ShardReport::read)?;
+        Ok(self.total(group)?.summary)
+    }
+
+    /// Values that are still on a device count as zero.
+    pub fn total(&self, group: &ProcessGroup) -> Result<Totals> {
+        let ranks = exchange(group, self)?;
         if let Some(rank) = ranks.iter().position(|theirs| theirs.position != ranks[0].position) {
             let (first, other) = (&ranks[0].position, &ranks[rank].position);
             return Err(Error::invalid(format!(

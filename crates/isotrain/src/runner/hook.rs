@@ -40,6 +40,14 @@ pub trait Hook {
         None
     }
 
+    /// Whether, at a training step, the hook needs that step's own values or may stop the run.
+    ///
+    /// If no hook does, the host runs a step ahead of a GPU, and a step's values come in with the
+    /// next one's. They are on time at each logged step, checkpoint and end of an epoch.
+    fn waits_for_steps(&self) -> bool {
+        true
+    }
+
     /// Adds the hook's state to a checkpoint. What rank 0 adds is written.
     fn on_save(&mut self, run: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
         Ok(())

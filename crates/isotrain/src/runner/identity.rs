@@ -17,6 +17,9 @@ pub(crate) struct Identity {
     /// What the runner sees for itself.
     pub engine: Description,
     pub data: Description,
+    /// The kind of device, unless it is the CPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
 }
 
 /// Changes that the user has accepted, although they change the run's bits.
@@ -83,6 +86,12 @@ impl Identity {
             notice::warn(
                 "going on with other shards or data: the bits will differ from an unbroken run's",
             );
+        }
+        if self.device != earlier.device {
+            let [before, now] = [earlier, self].map(|run| run.device.as_deref().unwrap_or("cpu"));
+            notice::warn(format!(
+                "the run was on {before}, and goes on on {now}: the bits will differ from an unbroken run's"
+            ));
         }
         if self.steps > earlier.steps {
             notice::info(format!(

@@ -1,6 +1,7 @@
 //! The runner: how one is set up (here), its loop (`session`), and its way into and out of
 //! checkpoints (`resume`).
 
+mod ahead;
 mod hook;
 mod identity;
 mod resume;

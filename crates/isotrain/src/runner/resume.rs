@@ -1,6 +1,7 @@
 //! Turns a runner's state into a checkpoint, and back.
 
 use isotrain_torch::TensorExt;
+use tch::Tensor;
 
 use super::{Identity, Runner};
 use crate::checkpoint::{Checkpoint, Manifest, OptimizerSettings};
@@ -31,6 +32,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
         );
         Identity {
             shards: replica.shards.count(),
+            device: (!replica.device.is_cpu()).then(|| replica.device.kind()),
             settings: self.options.settings.clone(),
             engine,
             data,
@@ -64,7 +66,11 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
             log_buffer: state.log_buffer.clone(),
         };
         let is_master = state.group().is_master();
-        let weights = if is_master { copy_of(state.weights())? } else { NamedTensors::new() };
+        let weights = if is_master {
+            copy_of(state.weights(), Tensor::host_snapshot)?
+        } else {
+            NamedTensors::new()
+        };
         let mut checkpoint = Checkpoint::new(manifest, weights);
         for (index, update) in state.updates.iter().enumerate().filter(|_| is_master) {
             checkpoint.put_tensors(&optimizer_file(index), update.optimizer.state()?)?;
@@ -110,6 +116,9 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     }
 }
 
-pub(crate) fn copy_of(tensors: &NamedTensors) -> Result<NamedTensors> {
-    tensors.iter().map(|(name, tensor)| Ok((name.clone(), tensor.snapshot()?))).collect()
+pub(crate) fn copy_of(
+    tensors: &NamedTensors,
+    copy: fn(&Tensor) -> isotrain_torch::Result<Tensor>,
+) -> Result<NamedTensors> {
+    tensors.iter().map(|(name, tensor)| Ok((name.clone(), copy(tensor)?))).collect()
 }

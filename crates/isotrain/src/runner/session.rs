@@ -4,13 +4,14 @@ use std::time::{Instant, SystemTime};
 
 use isotrain_comm::StopSignals;
 
+use super::ahead::{QueuedStep, may_run_ahead};
 use super::timing::Stopwatch;
 use super::update::join_phases;
 use super::work_dir::{self, Claim};
 use super::workflow::Workflow;
 use super::{Finished, Identity, Runner, WEIGHTS_FILE};
 use crate::checkpoint::{Best, Files, Store, Writer};
-use crate::data::{Batches, gather_unreadable};
+use crate::data::{Batches, ShardBatch, gather_unreadable};
 use crate::hooks::{JsonLog, Progress, UnreadableLog};
 use crate::parallel::{agree, check_anything_was_read, exchange};
 use crate::{DataParallel, Error, Hook, Model, NonFinite, Outputs, ReduceOp, Result, notice};
@@ -26,6 +27,8 @@ pub(super) struct Session<M: Model> {
     interruption: Option<&'static str>,
     /// Whether a step or a validation has happened since the last checkpoint.
     unsaved: bool,
+    runs_ahead: bool,
+    queued: Option<QueuedStep<M::Batch>>,
     /// Rank 0's.
     folder: Option<(Writer, Claim)>,
 }
@@ -48,6 +51,8 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let mut job = identity.engine.clone();
         job.extend(identity.settings.clone().into_iter().chain(identity.data.clone()));
         job.insert("length".into(), format!("{} steps", runner.state.max_steps()));
+        job.insert("log_every".into(), options.log_every.to_string());
+        job.insert("checkpoint_every".into(), format!("{:?}", options.checkpoint_every));
         agree(&group, "runs", &job)?;
 
         let mut started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -73,6 +78,8 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let signals = runner.state.work_dir().map(|_| StopSignals::catch()).transpose()?;
         let (stopwatch, unsaved) = (Stopwatch::start(&group), checkpoint.is_none());
         let session = Self {
+            runs_ahead: may_run_ahead(&runner.state, &runner.hooks)?,
+            queued: None,
             runner,
             identity,
             workflow,
@@ -143,7 +150,9 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
             if self.validation_is_due() && self.interruption.is_none() {
                 self.validate()?;
             }
-            let leaves = self.is_finished() || self.interruption.is_some();
+            // After an interruption, one more step brings the queued one's values to the hooks.
+            let leaves =
+                self.is_finished() || (self.interruption.is_some() && self.queued.is_none());
             let state = &self.runner.state;
             if self.unsaved && (leaves || state.best.is_some_and(|best| best.step == state.step()))
             {
@@ -183,22 +192,56 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         self.runner.state.unreadable = gather_unreadable(self.runner.state.group(), batches)?;
 
         self.runner.call(Hook::before_train_step)?;
-        let Runner { state, model, .. } = &mut self.runner;
-        let summaries =
-            state.updates.iter_mut().map(|update| update.run(&mut state.replica, model, &batch));
-        let summaries = summaries.collect::<Result<_>>()?;
-        state.finish_step(join_phases(&state.updates, summaries));
+        if self.runs_ahead { self.queue_step(batch) } else { self.run_step(&batch) }?;
+        let state = &mut self.runner.state;
         state.step_time = self.stopwatch.lap(state.group())?;
         self.unsaved = true;
         self.runner.call(Hook::after_train_step)?;
         self.agree_on_stopping(true)?;
 
-        let state = &self.runner.state;
-        if state.step_in_epoch() == state.steps_per_epoch() || state.is_over() {
+        if self.ends_epoch() {
+            self.read_queued()?;
             self.runner.call(Hook::after_train_epoch)?;
             self.agree_on_stopping(true)?;
         }
         Ok(())
+    }
+
+    fn ends_epoch(&self) -> bool {
+        let state = &self.runner.state;
+        state.step_in_epoch() == state.steps_per_epoch() || state.is_over()
+    }
+
+    fn run_step(&mut self, batch: &[ShardBatch<M::Batch>]) -> Result<()> {
+        let Runner { state, model, .. } = &mut self.runner;
+        let summaries =
+            state.updates.iter_mut().map(|update| update.run(&mut state.replica, model, batch));
+        let summaries = summaries.collect::<Result<_>>()?;
+        state.finish_step(join_phases(&state.updates, summaries));
+        Ok(())
+    }
+
+    fn queue_step(&mut self, batch: Vec<ShardBatch<M::Batch>>) -> Result<()> {
+        let step = QueuedStep::queue(&mut self.runner.state, &self.runner.model, batch)?;
+        self.runner.state.count_step();
+        self.read_queued()?;
+        self.queued = Some(step);
+        let Runner { state, options, .. } = &self.runner;
+        // What a hook on one rank alone has asked for counts only once all have agreed.
+        let is_needed_now = state.step().is_multiple_of(options.log_every)
+            || state.step() >= state.max_steps()
+            || state.step_in_epoch() == state.steps_per_epoch()
+            || self.workflow.validates_after(state.step())
+            || self.checkpoint_is_due()
+            || self.interruption.is_some();
+        if is_needed_now { self.read_queued() } else { Ok(()) }
+    }
+
+    fn read_queued(&mut self) -> Result<()> {
+        let Runner { state, model, .. } = &mut self.runner;
+        self.queued
+            .take()
+            .map_or(Ok(()), |step| step.read(state, model).map(|summary| state.record(summary)))
     }
 
     /// The time limit counts only after a training step, so that every start makes some progress.

@@ -161,7 +161,7 @@ impl RunState {
         self.pass().steps
     }
 
-    /// The values of the last finished step.
+    /// The values of the last finished step, unless no hook [waits](crate::Hook::waits_for_steps) for them.
     pub fn step_summary(&self) -> &Summary {
         &self.step_summary
     }
@@ -262,17 +262,31 @@ impl RunState {
         self.replica.set_step(self.step());
     }
 
-    /// Counts a step of the current mode.
-    pub(super) fn finish_step(&mut self, mut summary: Summary) {
-        summary.unreadable = self.unreadable.len();
-        let pass = if self.mode == Mode::Train { &mut self.train } else { &mut self.val };
-        pass.step += 1;
-        pass.summary.absorb(&summary);
+    /// Counts a step of the current mode, whose values are known.
+    pub(super) fn finish_step(&mut self, summary: Summary) {
+        self.count_step();
+        self.record(Summary { unreadable: self.unreadable.len(), ..summary });
+    }
+
+    pub(super) fn count_step(&mut self) {
+        self.step_summary = Summary::default();
         if self.mode == Mode::Train {
+            self.train.step += 1;
             self.replica.set_step(self.step() + 1);
-            self.log_buffer.push(summary.clone());
             self.validated = false;
+        } else {
+            self.val.step += 1;
         }
-        self.step_summary = summary;
+    }
+
+    /// Takes the values of the oldest counted step that had none.
+    pub(super) fn record(&mut self, summary: Summary) {
+        self.step_summary.absorb(&summary);
+        if self.mode == Mode::Train {
+            self.train.summary.absorb(&summary);
+            self.log_buffer.push(summary);
+        } else {
+            self.val.summary.absorb(&summary);
+        }
     }
 }

@@ -1,6 +1,9 @@
+use isotrain_torch::Reading;
+
 use crate::data::ShardBatch;
+use crate::nested::scalar;
 use crate::parallel::Replica;
-use crate::{Model, Optimizer, Phase, Result, Summary};
+use crate::{Model, Optimizer, Parameters, Phase, Result, Summary};
 
 /// One phase of a runner's step: a loss, the clipping of its gradient, and an optimizer.
 ///
@@ -36,14 +39,17 @@ impl Update {
     ) -> Result<Summary> {
         let mut summary = replica.train(model, &self.phase, batch)?;
         if summary.skipped() == 0 {
-            let parameters = &replica.parameters;
-            self.clip_value.map(|limit| parameters.clip_gradient_value(limit)).transpose()?;
-            if let Some(max_norm) = self.clip_norm {
-                summary.set("grad_norm", parameters.clip_gradient_norm(max_norm)?);
-            }
-            self.optimizer.step(parameters)?;
+            note_norm(&mut summary, self.apply(&replica.parameters)?)?;
         }
         Ok(summary)
+    }
+
+    /// Clips and steps. Returns the gradient's norm, if that is limited.
+    pub(super) fn apply(&mut self, parameters: &Parameters) -> Result<Option<Reading>> {
+        self.clip_value.map(|limit| parameters.clip_gradient_value(limit)).transpose()?;
+        let norm = self.clip_norm.map(|limit| parameters.clip_to_norm(limit)).transpose()?;
+        self.optimizer.step(parameters)?;
+        Ok(norm.as_ref().map(Reading::start).transpose()?)
     }
 
     pub(super) fn describe(&self) -> String {
@@ -61,6 +67,13 @@ impl<O: Optimizer + 'static> From<O> for Update {
     fn from(optimizer: O) -> Self {
         Self::new(Phase::default(), optimizer)
     }
+}
+
+pub(super) fn note_norm(summary: &mut Summary, norm: Option<Reading>) -> Result<()> {
+    if let Some(norm) = norm {
+        summary.set("grad_norm", scalar(&norm.finish()?)?);
+    }
+    Ok(())
 }
 
 /// With several phases, each value is named `PHASE.NAME`, and `loss` is the sum of the losses.

@@ -7,7 +7,7 @@ use isotrain_torch::TensorExt;
 use tch::Tensor;
 
 use super::{Layout, Run};
-use crate::{Error, ProcessGroup, Result};
+use crate::{Device, Error, ProcessGroup, Result};
 
 /// One value for each element of a layout, zero at first.
 ///
@@ -46,7 +46,7 @@ impl Flat {
 
     pub fn bucket(&self, index: usize) -> Result<Tensor> {
         let bucket = &self.layout.buckets[index];
-        let zeros = || Ok(Tensor::f_zeros([bucket.length], (bucket.kind, self.layout.device))?);
+        let zeros = || Ok(self.layout.device.zeros(&[bucket.length], bucket.kind)?);
         Ok(get_or_make(&self.buckets[index], zeros)?.shallow_clone())
     }
 
@@ -74,6 +74,14 @@ impl Flat {
             .try_for_each(|index| Ok(self.bucket(index)?.f_copy_(&source.bucket(index)?)?))
     }
 
+    /// [`copy_from`](Self::copy_from), unless the device finds `hold` to be true.
+    pub fn copy_unless(&mut self, hold: &Tensor, source: &Self) -> Result<()> {
+        (0..self.buckets.len()).try_for_each(|index| {
+            let mut own = self.bucket(index)?;
+            Ok(own.f_copy_(&own.f_where_self(hold, &source.bucket(index)?)?)?)
+        })
+    }
+
     /// Takes the values of rank 0, one bucket at a time.
     pub fn broadcast(&mut self, group: &ProcessGroup) -> Result<()> {
         (0..self.buckets.len())
@@ -90,7 +98,7 @@ pub(crate) struct Housed {
 }
 
 impl Housed {
-    pub fn new(named: Vec<(Vec<String>, Tensor)>, cap: usize, device: tch::Device) -> Result<Self> {
+    pub fn new(named: Vec<(Vec<String>, Tensor)>, cap: usize, device: Device) -> Result<Self> {
         let values = Flat::new(&Arc::new(Layout::new(&named, cap, device)));
         let address = |slot| Ok(values.slot(slot)?.data_ptr().addr());
         let addresses = (0..named.len()).map(address).collect::<Result<_>>()?;

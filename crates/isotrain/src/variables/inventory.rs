@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use isotrain_torch::TensorExt;
 use tch::nn::VarStore;
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use super::NamedTensors;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// Each variable's name, and in words everything about it that ranks must agree on.
 pub(crate) type Description = BTreeMap<String, String>;
@@ -67,7 +67,7 @@ impl Inventory {
                 )));
             }
         }
-        match self.all.values().map(Tensor::device).collect::<HashSet<_>>() {
+        match self.all.values().map(Device::of).collect::<HashSet<_>>() {
             devices if devices.len() <= 1 => Ok(()),
             devices => {
                 Err(Error::invalid(format!("the variables are on several devices: {devices:?}")))
@@ -76,7 +76,7 @@ impl Inventory {
     }
 
     pub fn device(&self) -> Option<Device> {
-        self.all.values().next().map(Tensor::device)
+        self.all.values().next().map(Device::of)
     }
 
     pub fn describe(&self) -> Description {

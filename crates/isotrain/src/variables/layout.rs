@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
+
+use crate::Device;
 
 /// libtorch aligns its own tensors like this, and its kernels may round differently otherwise.
 const ALIGNMENT: usize = 64;
@@ -123,9 +125,9 @@ mod tests {
 
     fn layout(tensors: &[(i64, Kind)], cap: usize) -> Layout {
         let named = |&(length, kind): &(i64, Kind)| {
-            (vec![String::new()], Tensor::zeros([length], (kind, Device::Cpu)))
+            (vec![String::new()], Tensor::zeros([length], (kind, tch::Device::Cpu)))
         };
-        Layout::new(&tensors.iter().map(named).collect::<Vec<_>>(), cap, Device::Cpu)
+        Layout::new(&tensors.iter().map(named).collect::<Vec<_>>(), cap, Device::CPU)
     }
 
     #[test]

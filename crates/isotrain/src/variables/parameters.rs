@@ -1,13 +1,15 @@
 use std::sync::Arc;
 
-use isotrain_torch::TensorExt;
-use tch::{Device, Kind, Tensor};
+use isotrain_torch::{Fused, TensorExt};
+use tch::{Kind, Tensor};
 
 use super::{Flat, Housed, Layout, Run};
 use crate::{Error, Result};
 
 /// On the CPU, the several operations of an update run on pieces that stay in the core's cache.
 const PIECE: usize = 1 << 15;
+/// Elsewhere only the libraries' 32-bit lengths limit a piece.
+const LARGEST_PIECE: usize = 1 << 30;
 
 /// A sum of gradients over some shards.
 #[derive(Debug)]
@@ -25,11 +27,21 @@ pub(crate) struct Gradient {
 pub struct Parameters {
     pub(crate) housed: Housed,
     gradient: Option<Gradient>,
+    /// Whether updates are libtorch's fused ones.
+    pub(crate) fuses: bool,
+    /// On the device: 1 once a gradient that the host has not yet seen was not finite.
+    hold: Option<Tensor>,
 }
 
 impl Parameters {
     pub(crate) fn new(housed: Housed) -> Self {
-        Self { housed, gradient: None }
+        let device = housed.values.layout().device;
+        Self {
+            housed,
+            gradient: None,
+            fuses: !device.is_cpu() && Fused::runs_on(device),
+            hold: None,
+        }
     }
 
     /// Each parameter and its name, frozen ones included. A tied one comes once.
@@ -43,7 +55,13 @@ impl Parameters {
 
     /// The L2 norm of the whole gradient.
     pub fn gradient_norm(&self) -> Result<f64> {
-        let mut squares = 0.0;
+        Ok(self.measure_gradient()?.f_double_value(&[])?)
+    }
+
+    /// [`gradient_norm`](Self::gradient_norm), without waiting for the device.
+    pub(crate) fn measure_gradient(&self) -> Result<Tensor> {
+        let device = self.layout().device;
+        let (mut on_host, mut on_device) = (0.0, device.zeros(&[], Kind::Float)?);
         self.for_each_piece(
             |_| (),
             |_, (), piece| {
@@ -52,24 +70,31 @@ impl Parameters {
                 } else {
                     piece.f_to_kind(Kind::Float)?
                 };
-                squares += piece.f_dot(&piece)?.f_double_value(&[])?;
+                let squares = piece.f_dot(&piece)?;
+                match device.is_cpu() {
+                    true => on_host += squares.f_double_value(&[])?,
+                    false => on_device = on_device.f_add(&squares)?,
+                }
                 Ok(())
             },
         )?;
-        Ok(squares.sqrt())
+        Ok(if device.is_cpu() { f64::sqrt(on_host).into() } else { on_device.f_sqrt()? })
     }
 
     /// Scales the gradient down to a norm of at most `max_norm`, and returns the norm that it had.
     pub fn clip_gradient_norm(&self, max_norm: f64) -> Result<f64> {
+        Ok(self.clip_to_norm(max_norm)?.f_double_value(&[])?)
+    }
+
+    /// [`clip_gradient_norm`](Self::clip_gradient_norm), without waiting for the device.
+    pub(crate) fn clip_to_norm(&self, max_norm: f64) -> Result<Tensor> {
         check_limit(max_norm)?;
-        let norm = self.gradient_norm()?;
+        let norm = self.measure_gradient()?;
         // PyTorch's formula.
-        let scale = max_norm / (norm + 1e-6);
-        if scale < 1.0 {
-            self.for_each_piece(
-                |_| (),
-                |_, (), mut piece| Ok(piece.f_mul_scalar_(scale).map(drop)?),
-            )?;
+        let scale =
+            norm.f_full_like(max_norm)?.f_div(&norm.f_add_scalar(1e-6)?)?.f_clamp_max(1.0)?;
+        if !self.layout().device.is_cpu() || scale.f_double_value(&[])? < 1.0 {
+            self.for_each_piece(|_| (), |_, (), mut piece| Ok(piece.f_mul_(&scale).map(drop)?))?;
         }
         Ok(norm)
     }
@@ -91,7 +116,7 @@ impl Parameters {
         mut visit: impl FnMut(&Run, K, Tensor) -> Result<()>,
     ) -> Result<()> {
         let Some(gradient) = &self.gradient else { return Ok(()) };
-        let size = if self.layout().device == Device::Cpu { PIECE } else { 1 << 40 };
+        let size = if self.layout().device.is_cpu() { PIECE } else { LARGEST_PIECE };
         for (Run { bucket, elements }, settings) in
             self.layout().runs_by(|slot| gradient.used[slot].then(|| settings(slot)))
         {
@@ -101,6 +126,43 @@ impl Parameters {
             }
         }
         Ok(())
+    }
+
+    /// Makes the fused update that `settings` gives for each parameter that has a gradient.
+    ///
+    /// `state` gives what follows the weights and the gradient in a piece's row.
+    pub(crate) fn update_fused<K: PartialEq + Copy>(
+        &self,
+        settings: impl Fn(usize) -> (Fused, K),
+        mut state: impl FnMut(&Run, K) -> Result<Vec<Tensor>>,
+    ) -> Result<()> {
+        // One launch takes all pieces that have the same settings and type.
+        let mut launches: Vec<(_, Vec<Vec<Tensor>>)> = Vec::new();
+        self.for_each_piece(settings, |piece, (update, detail), gradient| {
+            let key = (update, gradient.f_kind()?);
+            let mut row = vec![self.housed.values.run(piece)?, gradient];
+            row.extend(state(piece, detail)?);
+            match launches.iter_mut().find(|(other, _)| *other == key) {
+                Some((_, rows)) => rows.push(row),
+                None => launches.push((key, vec![row])),
+            }
+            Ok(())
+        })?;
+        launches
+            .iter()
+            .try_for_each(|((update, _), rows)| Ok(update.apply(rows, self.hold.as_ref())?))
+    }
+
+    /// Has the device leave out all further fused updates, if `norm` turns out not to be finite.
+    ///
+    /// Returns whether it will, as a tensor there.
+    pub(crate) fn hold_unless_finite(&mut self, norm: &Tensor) -> Result<Tensor> {
+        let mut holds = norm.f_isfinite()?.f_logical_not()?;
+        if let Some(earlier) = &self.hold {
+            holds = holds.f_logical_or(earlier)?;
+        }
+        self.hold = Some(holds.f_to_kind(Kind::Float)?);
+        Ok(holds)
     }
 
     /// Empties every `grad()`, and gives back the memory of the last gradient.

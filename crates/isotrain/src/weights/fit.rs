@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use super::classes::head_number;
 use super::{ClassMap, LoadOptions, Outcome};
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// The values for the model's tensor and how they came about, or `None` for a mismatch.
 pub(super) fn fit(
@@ -83,8 +83,7 @@ fn map_classes(
         )));
     }
     let (to, from): (Vec<_>, Vec<_>) = pairs().map(|(to, from)| (to as i64, from as i64)).unzip();
-    let indices =
-        |all: &[i64], like: &Tensor| Tensor::f_from_slice(all)?.f_to_device(like.device());
+    let indices = |all: &[i64], like: &Tensor| Device::of(like).place(&Tensor::f_from_slice(all)?);
     let (mut values, mut shape) = (own.snapshot()?, own.size());
     if !to.is_empty() {
         shape[dim] = to.len() as i64;
@@ -92,7 +91,7 @@ fn map_classes(
         let Some((picked, _)) = fit_shape(key, &picked, &shape, options)? else {
             return Ok(None);
         };
-        let picked = picked.f_to_device(own.device())?.f_to_kind(own.f_kind()?)?;
+        let picked = Device::of(own).place(&picked)?.f_to_kind(own.f_kind()?)?;
         values = values.f_index_copy(dim as i64, &indices(&to, own)?, &picked)?;
     }
     Ok(Some((values, Outcome::ClassMapped { matched: to.len(), classes })))

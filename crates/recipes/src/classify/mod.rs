@@ -6,10 +6,11 @@ pub(crate) use details::Mistake;
 pub use details::{ClassDetails, ClassScore};
 use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, LabelKind, Source};
-use isotrain::data::{self, ImageTensors, class_tensors};
+use isotrain::data::{self, ImageTensors, class_tensors_on};
 use isotrain::metrics::{Metric, PrecisionRecall, TopK};
+use isotrain::nested::to_cpu;
 use isotrain::tch::{Kind, Tensor, nn};
-use isotrain::{Classifier, DataParallel, Error, Outputs, Result};
+use isotrain::{Classifier, DataParallel, Device, Error, Outputs, Result};
 
 use crate::data::unset;
 use crate::models::BuiltIn;
@@ -39,8 +40,12 @@ impl Task for Classification {
         }
     }
 
-    fn tensors(batch: ImageBatch, classes: usize) -> data::Result<(Tensor, Tensor)> {
-        class_tensors(classes)(batch)
+    fn tensors(
+        batch: ImageBatch,
+        classes: usize,
+        device: Device,
+    ) -> data::Result<(Tensor, Tensor)> {
+        class_tensors_on(device, classes)(batch)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Self::Model> {
@@ -69,7 +74,8 @@ impl Task for Classification {
         net: &DataParallel<Self::Model>,
         image: &ImageTensors,
     ) -> Result<Prediction> {
-        let scores = net.forward(&image.images)?.f_softmax(1, Kind::Double)?.f_squeeze_dim(0)?;
+        let scores =
+            to_cpu(&net.forward(&image.images)?)?.f_softmax(1, Kind::Double)?.f_squeeze_dim(0)?;
         let scores = run.classes.iter().zip(Vec::<f64>::try_from(scores)?);
         let mut guesses =
             Vec::from_iter(scores.map(|(label, score)| Guess { label: label.clone(), score }));

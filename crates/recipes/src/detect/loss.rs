@@ -2,7 +2,7 @@
 
 use isotrain::data::ImageTensors;
 use isotrain::tch::{Kind, Tensor};
-use isotrain::{Result, StepOutput};
+use isotrain::{Device, Result, StepOutput};
 
 use crate::models::CenterNet;
 
@@ -35,7 +35,7 @@ impl Loss {
             unreachable!("one cut gives two parts")
         };
         let size = batch.info.0[image].unpadded_size.map(|side| side as f32);
-        let size = Tensor::f_from_slice(&size)?.f_to_device(map.device())?;
+        let size = Device::of(map).place(&Tensor::f_from_slice(&size)?)?;
 
         let bells = bells(boxes, &middles, &size)?;
         let rows = classes.f_unsqueeze(1)?.f_expand_as(&bells)?;

@@ -15,7 +15,7 @@ use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{BoundingBox, Image, ImageBatch, LabelKind, Source};
 use isotrain::data::{self, ImageTensors};
 use isotrain::tch::nn;
-use isotrain::{DataParallel, Error, Outputs, Result};
+use isotrain::{DataParallel, Device, Error, Outputs, Result};
 use serde::Serialize;
 
 use crate::data::canvas::{encode_png, mark, zoomed};
@@ -69,8 +69,8 @@ impl Task for Detection {
         }
     }
 
-    fn tensors(batch: ImageBatch, _: usize) -> data::Result<ImageTensors> {
-        ImageTensors::new(batch)
+    fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<ImageTensors> {
+        ImageTensors::on(device, batch)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Detector> {

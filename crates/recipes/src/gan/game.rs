@@ -3,7 +3,7 @@
 use isotrain::cross_shard::{CrossShard, MinibatchStdDev};
 use isotrain::tch::nn::{self, ModuleT};
 use isotrain::tch::{Kind, Tensor};
-use isotrain::{Error, Model, Result, StepInfo, StepOutput};
+use isotrain::{Device, Error, Model, Result, StepInfo, StepOutput};
 
 use crate::models::{Discriminator, Generator};
 use crate::{Recipe, Run};
@@ -97,7 +97,9 @@ impl Model for Game {
             )));
         }
         // The engine seeds this draw, and only the phase's own part takes gradients.
-        let latents = Tensor::f_randn([images, self.latent_size], (Kind::Float, real.device()))?;
+        let latents = Device::of(real)
+            .zeros(&[images, self.latent_size], Kind::Float)?
+            .f_normal_(0.0, 1.0)?;
         let on_fake = self.judge(&self.generator.forward_t(&latents, true))?;
         match info.phase {
             DISCRIMINATOR => self.discriminator_step(real, &on_fake, info),

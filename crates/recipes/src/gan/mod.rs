@@ -8,7 +8,7 @@ use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, Source};
 use isotrain::data::{self, ImageTensors};
 use isotrain::tch::{Tensor, nn};
-use isotrain::{DataParallel, Error, Outputs, Phase, Result, Runner};
+use isotrain::{DataParallel, Device, Error, Outputs, Phase, Result, Runner};
 use samples::SampleGrids;
 pub use samples::{SAMPLES_FOLDER, sample};
 
@@ -30,8 +30,8 @@ impl Task for Generation {
         Ok(Vec::new())
     }
 
-    fn tensors(batch: ImageBatch, _: usize) -> data::Result<Tensor> {
-        Ok(ImageTensors::new(batch)?.images)
+    fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<Tensor> {
+        Ok(ImageTensors::on(device, batch)?.images)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Game> {

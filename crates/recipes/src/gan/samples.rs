@@ -92,6 +92,10 @@ impl SampleGrids {
 }
 
 impl Hook for SampleGrids {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn after_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
         let Some(folder) = run.work_dir().filter(|_| run.group().is_master()) else {
             return Ok(());

@@ -2,7 +2,7 @@ use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, Init, ModuleT};
 use isotrain::tch::{Kind, Tensor};
 
-use super::layers::{ConvNorm, channels_last, conv};
+use super::layers::{ConvNorm, arange_beside, channels_last, conv};
 
 const STEM: i64 = 16;
 /// The channels at strides of 4, 8, 16 and 32 pixels.
@@ -64,8 +64,7 @@ impl CenterNet {
     /// The x and the y of each cell's middle in a map like this one, as `[2, rows, columns]`.
     pub(crate) fn cell_middles(map: &Tensor) -> Tensor {
         let size = map.size();
-        let along =
-            |cells| (Tensor::arange(cells, (Kind::Float, map.device())) + 0.5) * Self::STRIDE;
+        let along = |cells| (arange_beside(map, cells, Kind::Float) + 0.5) * Self::STRIDE;
         let (ys, xs) = (along(size[size.len() - 2]), along(size[size.len() - 1]));
         Tensor::stack(&Tensor::meshgrid_indexing(&[xs, ys], "xy"), 0)
     }

@@ -2,7 +2,7 @@ use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, ModuleT};
 use isotrain::tch::{Kind, Tensor};
 
-use super::layers::{ConvNorm, channels_last, default_init, linear};
+use super::layers::{ConvNorm, arange_beside, beside, channels_last, default_init, linear};
 
 /// Each block's channels and stride, and the height and width of its pooling.
 const BLOCKS: [(i64, i64, [i64; 2]); 4] =
@@ -61,7 +61,7 @@ impl Crnn {
         let lengths = Vec::from_iter(widths.iter().copied().map(Self::frames));
         let frames = lengths.iter().copied().max().unwrap_or(1);
         let [widths, lengths] =
-            [widths, &lengths].map(|each| Tensor::from_slice(each).to_device(images.device()));
+            [widths, &lengths].map(|each| beside(images, &Tensor::from_slice(each)));
 
         // Negative padding cuts off what no line fills.
         let images = images.constant_pad_nd([0, frames * Self::FRAME_WIDTH - images.size()[3]]);
@@ -73,8 +73,7 @@ impl Crnn {
             }
             features = zero_beyond(&features.relu(), &(&lengths * (features.size()[3] / frames)));
         }
-        let sequence =
-            features.adaptive_avg_pool2d([ROWS, frames]).flatten(1, 2).permute([2, 0, 1]);
+        let sequence = pool_rows(&features).flatten(1, 2).permute([2, 0, 1]);
 
         let [forward, backward] = &self.lstm;
         let backward = reverse(&lstm(&reverse(&sequence, &lengths), backward), &lengths);
@@ -82,21 +81,35 @@ impl Crnn {
     }
 }
 
+/// Adaptive average pooling of the height, whose own backward pass is not deterministic on CUDA.
+fn pool_rows(features: &Tensor) -> Tensor {
+    let height = features.size()[2];
+    let row = |row: i64| {
+        let (start, end) = (row * height / ROWS, ((row + 1) * height + ROWS - 1) / ROWS);
+        features.slice(2, start, end, 1).mean_dim(2, true, None)
+    };
+    Tensor::cat(&Vec::from_iter((0..ROWS).map(row)), 2)
+}
+
 fn zero_beyond(features: &Tensor, widths: &Tensor) -> Tensor {
-    let columns = Tensor::arange(features.size()[3], (Kind::Int64, features.device()));
+    let columns = arange_beside(features, features.size()[3], Kind::Int64);
     features * columns.lt_tensor(&widths.view([widths.size()[0], 1, 1, 1])).to_kind(features.kind())
 }
 
 /// Turns each line around within its own length, so that its padding stays last.
 fn reverse(sequence: &Tensor, lengths: &Tensor) -> Tensor {
-    let frames = Tensor::arange(sequence.size()[0], (Kind::Int64, sequence.device())).unsqueeze(1);
+    let frames = arange_beside(sequence, sequence.size()[0], Kind::Int64).unsqueeze(1);
     let sources = (lengths - 1_i64 - &frames).where_self(&frames.lt_tensor(lengths), &frames);
     sequence.gather(0, &sources.unsqueeze(2).expand_as(sequence), false)
 }
 
 fn lstm(sequence: &Tensor, weights: &[Tensor; 4]) -> Tensor {
-    let start =
-        Tensor::zeros([1, sequence.size()[1], HIDDEN], (sequence.kind(), sequence.device()));
+    let start = sequence
+        .narrow(0, 0, 1)
+        .narrow(2, 0, 1)
+        .expand([1, -1, HIDDEN], false)
+        .zeros_like()
+        .contiguous();
     // Without dropout, training mode only keeps what the backward pass needs.
     sequence.lstm(&[&start, &start], &weights.each_ref(), true, 1, 0.0, true, false, false).0
 }

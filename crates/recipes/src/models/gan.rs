@@ -3,7 +3,7 @@ use isotrain::tch::Tensor;
 use isotrain::tch::nn::{self, ModuleT};
 use isotrain::{Error, Result};
 
-use super::layers::{batch_norm, channels_last, conv, default_init, linear};
+use super::layers::{batch_norm, beside, channels_last, conv, default_init, linear};
 
 const FINEST_CHANNELS: i64 = 32;
 const MOST_CHANNELS: i64 = 256;
@@ -109,7 +109,7 @@ impl Discriminator {
     /// The logits, of `[images]`. It fails if the batch cannot be cut into the deviation's groups.
     pub fn judge(&self, images: &Tensor) -> Result<Tensor> {
         // tch's leaky ReLU has a fixed slope.
-        let slope = Tensor::f_from_slice(&[SLOPE])?.f_to_device(images.device())?;
+        let slope = beside(images, &Tensor::f_from_slice(&[SLOPE])?);
         let leaky = |map: Tensor| map.prelu(&slope);
         let features =
             self.blocks.iter().fold(channels_last(images), |map, conv| leaky(map.apply(conv)));

@@ -1,8 +1,9 @@
 //! Layers that start, and are saved, as PyTorch's are. tch's defaults differ.
 
+use isotrain::Device;
 use isotrain::cross_shard::{CrossShard, SyncBatchNorm};
 use isotrain::tch::nn::{self, Init, ModuleT};
-use isotrain::tch::{Kind, Tensor};
+use isotrain::tch::{self, Kind, Tensor};
 
 /// PyTorch's default for the weights and biases of linear and convolutional layers.
 pub(super) fn default_init(fan_in: i64) -> Init {
@@ -33,8 +34,18 @@ pub(super) fn conv(
     nn::conv2d(path, inputs, outputs, kernel, config)
 }
 
+/// The numbers below `count`, where `other` is. tch cannot name a plug-in's device.
+pub(super) fn arange_beside(other: &Tensor, count: i64, kind: Kind) -> Tensor {
+    beside(other, &Tensor::arange(count, (kind, tch::Device::Cpu)))
+}
+
+/// A copy of `tensor` where `other` is. Like tch's own methods, it panics on an error.
+pub(super) fn beside(other: &Tensor, tensor: &Tensor) -> Tensor {
+    Device::of(other).place(tensor).unwrap_or_else(|error| panic!("{error}"))
+}
+
 /// The same values with each pixel's channels together, which later layers keep and are faster on.
-pub(super) fn channels_last(images: &Tensor) -> Tensor {
+pub(crate) fn channels_last(images: &Tensor) -> Tensor {
     let by_pixel = images.permute([0, 2, 3, 1]);
     by_pixel.flatten(0, -1).view(&by_pixel.size()[..]).permute([0, 3, 1, 2])
 }

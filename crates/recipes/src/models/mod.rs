@@ -13,6 +13,7 @@ pub use crnn::Crnn;
 pub use gan::{Discriminator, Generator};
 use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, ModuleT};
+pub(crate) use layers::channels_last;
 pub use lenet::LeNet;
 pub use resnet::{Depth, ResNet};
 pub use vit::ViT;

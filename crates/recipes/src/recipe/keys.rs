@@ -80,6 +80,7 @@ section!(TrainKeys, "a [train] section", {
     threads: usize = 1,
     broadcast_buffers: bool = true,
     reduce: Reduce = Reduce::Tree,
+    deterministic: bool = true,
     precision: Precision = Precision::Full,
     on_non_finite: NonFinite = NonFinite::Stop,
     ema_decay: Option<f64> = None,

@@ -13,7 +13,7 @@ use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, LabelKind, Source};
 use isotrain::data::{self, ImageTensors};
 use isotrain::tch::nn;
-use isotrain::{DataParallel, Error, Model, Outputs, Phase, Result, Runner};
+use isotrain::{DataParallel, Device, Error, Model, Outputs, Phase, Result, Runner};
 pub use predict::{Guess, Prediction, Predictor};
 pub use train::{TrainOptions, Trained, train};
 
@@ -32,7 +32,11 @@ pub(crate) trait Task: 'static {
     }
 
     /// Runs on the loader's threads.
-    fn tensors(batch: ImageBatch, classes: usize) -> data::Result<<Self::Model as Model>::Batch>;
+    fn tensors(
+        batch: ImageBatch,
+        classes: usize,
+        device: Device,
+    ) -> data::Result<<Self::Model as Model>::Batch>;
 
     /// `across` is given in training, if the recipe has layers that talk across shards.
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Self::Model>;

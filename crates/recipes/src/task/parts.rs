@@ -3,11 +3,15 @@
 use isotrain::data::images::ImageDataset;
 use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError, SampleKey};
 use isotrain::files::copy_tensors;
-use isotrain::tch::{self, Device, nn};
-use isotrain::{DataParallel, Error, Model, NamedTensors, ParallelOptions, ProcessGroup, Result};
+use isotrain::tch::{self, nn};
+use isotrain::{
+    DataParallel, Device, Error, Model, NamedTensors, ParallelOptions, Precision, ProcessGroup,
+    Result,
+};
 
 use super::{Task, with_task};
 use crate::data::loader;
+use crate::models::channels_last;
 use crate::{Recipe, Run, Weights};
 
 type Batches<T> = Loader<<<T as Task>::Model as Model>::Batch>;
@@ -30,8 +34,8 @@ pub(super) fn batches<T: Task>(
     dataset: ImageDataset,
     options: LoaderOptions,
 ) -> Result<Batches<T>> {
-    let classes = run.classes.len();
-    loader(dataset.map(move |batch| T::tensors(batch, classes)), options)
+    let (classes, device) = (run.classes.len(), run.device);
+    loader(dataset.map(move |batch| T::tensors(batch, classes, device)), options)
 }
 
 /// Loads the first batch, so that a mistake shows before training and not after an epoch of it.
@@ -84,19 +88,28 @@ impl Run {
     ) -> Result<DataParallel<T::Model>> {
         let Recipe { seed, model, train, .. } = &self.recipe;
         // libtorch's generator takes only 32 bits, so the high ones are folded in.
-        tch::manual_seed((seed ^ seed >> 32) as i64);
-        let vs = nn::VarStore::new(Device::Cpu);
+        Device::CPU.seed(seed ^ seed >> 32)?;
+        let vs = nn::VarStore::new(tch::Device::Cpu);
         let mut options = ParallelOptions::new(train.shards.unwrap_or(group.world_size()))
             .seed(*seed)
             .threads(train.threads)
             .broadcast_buffers(train.broadcast_buffers)
             .reduce(train.reduce)
+            .deterministic(train.deterministic)
             .precision(train.precision)
             .on_non_finite(train.on_non_finite);
         let crosses_shards = trains && self.recipe.crosses_shards();
         let across = crosses_shards.then(|| options.cross_shard(group)).transpose()?;
         let built = T::model(self, &vs.root(), across.as_ref())?;
         model.freeze.iter().try_for_each(|prefix| isotrain::freeze(&vs, prefix))?;
-        DataParallel::new(built, &vs, group, options)
+        // cuDNN's half-precision convolutions are fastest so, and the features follow the weights.
+        if !self.device.is_cpu() && train.precision != Precision::Full {
+            for mut kernel in
+                vs.trainable_variables().into_iter().filter(|weight| weight.dim() == 4)
+            {
+                kernel.f_set_data(&channels_last(&kernel.f_detach()?))?;
+            }
+        }
+        isotrain::wrap_distributed_model(built, &vs, &self.device.into(), group, options)
     }
 }

@@ -7,8 +7,8 @@ use isotrain::data::images::Source;
 use isotrain::hooks::{EarlyStopping, Ema, Scheduler};
 use isotrain::metrics::Goal;
 use isotrain::{
-    Adam, Curve, Error, Hook, Length, Outputs, ParamGroups, Phase, ProcessGroup, Result, RunState,
-    Runner, Schedule, Sgd, Stage, Summary, Update,
+    Adam, Curve, Device, Error, Hook, Length, Outputs, ParamGroups, Phase, ProcessGroup, Result,
+    RunState, Runner, Schedule, Sgd, Stage, Summary, Update,
 };
 
 use super::parts::{batches, input_shape, val_loader};
@@ -28,6 +28,8 @@ pub struct TrainOptions {
     pub new_data: bool,
     /// When `train.time_limit` began to count, if before this call.
     pub launched: Option<SystemTime>,
+    /// Where this rank computes: see [`DeviceChoice::for_rank`](isotrain::DeviceChoice::for_rank).
+    pub device: Device,
 }
 
 /// The scores of a finished run.
@@ -70,6 +72,7 @@ fn train_as<T: Task>(
         data_classes: data.splits.classes.clone(),
         held_out: data.held_out(),
         input,
+        device: options.device,
     };
     group.master_only(|| T::check_training_data(&run, &data)).transpose()?;
     // Or a later mistake on another rank could be reported first.
@@ -149,7 +152,7 @@ fn train_as<T: Task>(
     })
 }
 
-fn announce(Run { recipe, classes, .. }: &Run, group: &ProcessGroup, data: &Data) {
+fn announce(Run { recipe, classes, device, .. }: &Run, group: &ProcessGroup, data: &Data) {
     data.announce();
     let samples = data.splits.train.len();
     if data.splits.val.is_none() && recipe.task() != TaskName::Generation {
@@ -169,8 +172,9 @@ fn announce(Run { recipe, classes, .. }: &Run, group: &ProcessGroup, data: &Data
         1 => String::new(),
         count => format!(" of {count} hosts"),
     };
+    let device = if device.is_cpu() { String::new() } else { format!(", with {}", device.kind()) };
     tracing::info!(
-        "{} on {samples} images{labels}: batch {} in {} shard(s) on {} rank(s){hosts}",
+        "{} on {samples} images{labels}: batch {} in {} shard(s) on {} rank(s){hosts}{device}",
         recipe.model.name.map(|name| name.to_string()).unwrap_or_default(),
         recipe.train.batch_size,
         recipe.shards().unwrap_or(group.world_size()),
@@ -217,6 +221,10 @@ fn schedulers(Recipe { schedule: keys, .. }: &Recipe) -> impl Iterator<Item = Sc
 struct Record(Run);
 
 impl Hook for Record {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {
         run.group().master_only(|| self.0.write()).unwrap_or(Ok(()))
     }
@@ -230,6 +238,10 @@ struct RecordDetails {
 }
 
 impl Hook for RecordDetails {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
         let write = || {
             (self.score)(&self.run, &*self.source, run.val_outputs())?

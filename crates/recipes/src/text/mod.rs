@@ -8,7 +8,7 @@ use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, LabelKind, Source, Target};
 use isotrain::data::{self, Dataset, ImageTensors, SampleKey};
 use isotrain::tch::nn;
-use isotrain::{DataParallel, Error, Outputs, Result};
+use isotrain::{DataParallel, Device, Error, Outputs, Result};
 use reader::Reader;
 use serde::{Deserialize, Serialize};
 
@@ -84,8 +84,8 @@ impl Task for TextRecognition {
         Ok(())
     }
 
-    fn tensors(batch: ImageBatch, _: usize) -> data::Result<ImageTensors> {
-        ImageTensors::new(batch)
+    fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<ImageTensors> {
+        ImageTensors::on(device, batch)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Reader> {

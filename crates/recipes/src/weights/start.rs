@@ -126,6 +126,10 @@ fn adapt(key: &str, saved: &Tensor, shape: &[i64], sides: [i64; 2]) -> Result<Op
 }
 
 impl Hook for StartingWeights {
+    fn waits_for_steps(&self) -> bool {
+        false
+    }
+
     /// Before any hook copies the weights.
     fn priority(&self) -> u8 {
         0

@@ -1,0 +1,96 @@
+"""Packs the command, the device tests and a benchmark, for a machine with PyTorch and no Rust."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setup import LINK, ROOT, SetupError, libtorch_version, match_tch, run_setup, say, tch_for
+
+BUNDLE = ROOT / "target" / "gpu-bundle"
+LARGEST = 25_000_000
+RUN = """#!/bin/sh
+exec "${PYTHON:-python3}" "$(dirname "$0")/bench/run_bundle.py" "$@"
+"""
+
+
+def install_torch(workspace: Path, version: str) -> Path:
+    venv, done = workspace / "venv", workspace / "venv" / "isotrain-installed.txt"
+    if not done.exists():
+        say(f"Installing torch {version} into {venv} (a 3 GB download)")
+        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+        packages = [f"torch=={version}", "nvidia-cuda-crt==13.0.*", "numpy", "torchvision"]
+        subprocess.run([venv / "bin/pip", "install", "--quiet", *packages], check=True)
+        done.touch()
+    return next(venv.glob("lib/python*/site-packages/torch"))
+
+
+def mirror(version: str) -> Path:
+    """The same sources with a lock file and a build of their own, so that the usual ones stay."""
+    workspace = ROOT / "target" / f"torch-{version}"
+    workspace.mkdir(parents=True, exist_ok=True)
+    for name in ["Cargo.toml", "crates", "data", "examples", "recipes", "tests"]:
+        if not (workspace / name).is_symlink():
+            (workspace / name).symlink_to(Path("../..", name))
+    shutil.copy(ROOT / "Cargo.lock", workspace)
+    match_tch(workspace, version)
+    return workspace
+
+
+def build(workspace: Path, libtorch: Path) -> dict[str, Path]:
+    """Returns each file's place in the bundle, and where it was built."""
+    say("Building the command and the device tests (the first time, about 12 minutes on 2 cores)")
+    variables = os.environ | {"LIBTORCH": str(libtorch)}
+    cargo = ["cargo", "test", "--release", "--locked", "--workspace", "--test=devices", "--no-run"]
+    cargo.append("--message-format=json-render-diagnostics")
+    lines = subprocess.check_output(cargo, cwd=workspace, env=variables, text=True).splitlines()
+    built = [message for message in map(json.loads, lines) if message.get("executable")]
+    programs = {message["target"]["name"]: Path(message["executable"]) for message in built}
+    say("Trying the build, which also compiles the tests' plug-in")
+    subprocess.run([programs["devices"], "library::wrapping"], env=variables, check=True)
+    return {
+        "target/release/isotrain": programs["isotrain"],
+        "device-tests": programs["devices"],
+        "libmock.so": programs["devices"].with_name("libmock.so"),
+    }
+
+
+def pack(programs: dict[str, Path], version: str) -> int:
+    shutil.rmtree(BUNDLE, ignore_errors=True)
+    for folder in ["bench", "data", "recipes"]:
+        shutil.copytree(
+            ROOT / folder, BUNDLE / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for place, program in programs.items():
+        (BUNDLE / place).parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["strip", "-o", BUNDLE / place, program], check=True)
+    (BUNDLE / "torch-version").write_text(f"{version}\n")
+    (BUNDLE / "run").write_text(RUN)
+    (BUNDLE / "run").chmod(0o755)
+    return sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
+
+
+def bundle(version: str) -> None:
+    own = libtorch_version(LINK) if LINK.exists() else None
+    if own and version in ("", own):
+        version, workspace, libtorch = own, ROOT, LINK
+    else:
+        tch_for(version or "(none)")
+        workspace = mirror(version)
+        libtorch = install_torch(workspace, version)
+    size = pack(build(workspace, libtorch), version)
+    if size >= LARGEST:
+        raise SetupError(f"{BUNDLE} has grown to {size / 1e6:.1f} MB")
+    print(f"{BUNDLE} ({size / 1e6:.1f} MB): start its `run` on a machine with torch {version}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--torch", default="", help="its version there [default: that of this build]"
+    )
+    chosen = parser.parse_args().torch
+    sys.exit(run_setup(lambda: bundle(chosen)))
