@@ -16,6 +16,7 @@ SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
 .NOTPARALLEL:
 
 build: setup compile
+	@$(PYTHON) scripts/package.py
 
 python:
 	@command -v $(PYTHON) >/dev/null || { echo "error: $(PYTHON) is missing: install Python 3" >&2; exit 1; }
@@ -47,6 +48,7 @@ ifneq ($(ISOTRAIN_TEST_DATA),)
 		cargo test $(CARGO_FLAGS) --tests -- --ignored with_pretrained; \
 	else echo "==> Skipping the tests that need pretrained weights" >&2; fi
 endif
+	.venv/bin/python -m pytest
 	@$(PYTHON) scripts/gpu_bundle.py
 	PYTHON=.venv/bin/python target/gpu-bundle/run --cpu --rounds 1 library:: ascend
 

@@ -25,7 +25,6 @@ from processes import (
 from results import Comparison, print_table, say
 from training import Training
 
-
 Options = tuple[str, ...]
 
 
@@ -62,6 +61,26 @@ def compare_training(
         for _ in range(min(rounds, 3))
     ]
     yield Comparison(f"{work.name}: memory", "MB", False, memory)
+
+
+def compare_python(work: Training, nproc: int, rounds: int, scratch: Path) -> Comparison:
+    name = f"{work.name}, from Python, beside mmengine"
+    say(f"{name}: finding its best settings, then {rounds} rounds")
+    out = scratch / "run"
+    run(work.command(nproc, out))
+    recipe = str(shutil.copy(out / "recipe.toml", scratch))
+    launch = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
+
+    def ours() -> float:
+        shutil.rmtree(out)
+        run([*launch, str(ROOT / "bench/python_lenet.py"), recipe, str(out)])
+        return work.logged_speed(out)
+
+    def theirs(options: Options) -> float:
+        return float(run(torchrun(nproc, "mmengine_train", recipe, *options))[0]["samples_per_s"])
+
+    best = fastest_options(theirs)
+    return Comparison(name, "images/s", True, [(ours(), theirs(best)) for _ in range(rounds)])
 
 
 def compare_across_hosts(
@@ -164,7 +183,17 @@ def trainings(only: list[str], photos: Path | None) -> Iterator[Training]:
 
 
 def main() -> None:
-    parts = ["lenet", "resnet", "hosts", "allreduce", "saving", "drift", "loader", "index"]
+    parts = [
+        "lenet",
+        "resnet",
+        "python",
+        "hosts",
+        "allreduce",
+        "saving",
+        "drift",
+        "loader",
+        "index",
+    ]
     test_data = os.environ.get("ISOTRAIN_TEST_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
@@ -179,6 +208,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for work in trainings(args.only, args.photos):
             results += compare_training(work, args.nproc, args.rounds, Path(scratch))
+        for work in trainings(["lenet"] if "python" in args.only else [], None):
+            results.append(compare_python(work, args.nproc, args.rounds, Path(scratch)))
         if "hosts" in args.only and can_make_hosts():
             for work in trainings(["resnet"], args.photos):
                 results.append(compare_across_hosts(work, args.link, args.rounds, Path(scratch)))

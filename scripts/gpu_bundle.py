@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from setup import LINK, ROOT, SetupError, libtorch_version, match_tch, run_setup, say, tch_for
+from setup import LINK, ROOT, SetupError, libtorch_version, mirror, run_setup, say
 
 BUNDLE = ROOT / "target" / "gpu-bundle"
 LARGEST = 25_000_000
@@ -26,18 +26,6 @@ def install_torch(workspace: Path, version: str) -> Path:
         subprocess.run([venv / "bin/pip", "install", "--quiet", *packages], check=True)
         done.touch()
     return next(venv.glob("lib/python*/site-packages/torch"))
-
-
-def mirror(version: str) -> Path:
-    """The same sources with a lock file and a build of their own, so that the usual ones stay."""
-    workspace = ROOT / "target" / f"torch-{version}"
-    workspace.mkdir(parents=True, exist_ok=True)
-    for name in ["Cargo.toml", "crates", "data", "examples", "recipes", "tests"]:
-        if not (workspace / name).is_symlink():
-            (workspace / name).symlink_to(Path("../..", name))
-    shutil.copy(ROOT / "Cargo.lock", workspace)
-    match_tch(workspace, version)
-    return workspace
 
 
 def build(workspace: Path, libtorch: Path) -> dict[str, Path]:
@@ -78,8 +66,7 @@ def bundle(version: str) -> None:
     if own and version in ("", own):
         version, workspace, libtorch = own, ROOT, LINK
     else:
-        tch_for(version or "(none)")
-        workspace = mirror(version)
+        workspace = mirror(version or "(none)")
         libtorch = install_torch(workspace, version)
     size = pack(build(workspace, libtorch), version)
     if size >= LARGEST:

@@ -22,6 +22,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 LINK = ROOT / ".libtorch"
 REQUIREMENTS = ROOT / "requirements.txt"
+OPENMMLAB = ROOT / "requirements-openmmlab.txt"
 # What was last installed in full.
 INSTALLED = VENV / "isotrain-installed.txt"
 # Present only while pip runs, or after it was cut short.
@@ -84,13 +85,32 @@ def match_tch(workspace: Path, version: str) -> None:
         subprocess.run(update, cwd=workspace, check=True)
 
 
+def mirror(version: str) -> Path:
+    """The same sources with a lock file and a build of their own, so that the usual ones stay."""
+    tch_for(version)
+    workspace = ROOT / "target" / f"torch-{version}"
+    workspace.mkdir(parents=True, exist_ok=True)
+    # Copies keep their times, so cargo builds only what has changed.
+    for folder in [".cargo", "crates", "data", "examples", "python", "recipes", "tests"]:
+        shutil.rmtree(workspace / folder, ignore_errors=True)
+        built = shutil.ignore_patterns("__pycache__", "*.so")
+        shutil.copytree(ROOT / folder, workspace / folder, ignore=built)
+    for file in [*ROOT.glob("Cargo.*"), *ROOT.glob("LICENSE-*"), ROOT / "README.md"]:
+        shutil.copy2(file, workspace)
+    project = re.sub(r"torch==[\d.]+", f"torch=={version}", (ROOT / "pyproject.toml").read_text())
+    (workspace / "pyproject.toml").write_text(project)
+    match_tch(workspace, version)
+    return workspace
+
+
 def venv_packages() -> Path:
     code = "import sysconfig; print(sysconfig.get_path('purelib'))"
     return Path(subprocess.check_output([PYTHON, "-c", code], text=True).strip())
 
 
 def wanted(own_torch: Path | None) -> str:
-    return f"# torch from: {own_torch or 'the wheel'}\n{REQUIREMENTS.read_text()}"
+    packages = REQUIREMENTS.read_text() + OPENMMLAB.read_text()
+    return f"# torch from: {own_torch or 'the wheel'}\n{packages}"
 
 
 def venv_is_ready(own_torch: Path | None) -> bool:
@@ -118,7 +138,9 @@ def make_venv(own_torch: Path | None) -> None:
     redo = ["--ignore-installed"] if INSTALLING.exists() else []
     INSTALLED.unlink(missing_ok=True)
     INSTALLING.touch()
-    if not succeeds(PYTHON, "-m", "pip", "install", *redo, "-r", REQUIREMENTS):
+    pip: list[str | Path] = [PYTHON, "-m", "pip", "install", *redo]
+    alone = ["--no-deps", "--no-build-isolation"]
+    if not (succeeds(*pip, "-r", REQUIREMENTS) and succeeds(*pip, *alone, "-r", OPENMMLAB)):
         raise SetupError("pip failed, for the reason above; run make again to retry")
     INSTALLED.write_text(wanted(own_torch))
     INSTALLING.unlink()

@@ -16,7 +16,7 @@ const PLAIN_PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct RecipeArgs {
-    /// A TOML file. Only its seed, its [data] section and its batch matter here
+    /// A TOML file, or a shipped recipe's name. Only its seed, its [data] section and its batch matter here
     recipe: PathBuf,
     /// Replace a value of the recipe, as in --set data.root=PHOTOS
     #[arg(long = "set", value_name = "KEY=VALUE")]

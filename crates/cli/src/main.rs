@@ -6,6 +6,8 @@ mod device;
 mod doctor;
 mod eval;
 mod hosts;
+mod init;
+mod launch;
 mod messages;
 mod predict;
 mod report;
@@ -39,6 +41,10 @@ struct Cli {
 enum Command {
     /// Train the model of a recipe, or resume that run
     Train(train::Args),
+    /// Copy a shipped recipe to a file, to edit it
+    Init(init::Args),
+    /// Run a Python script on several processes
+    Launch(launch::Args),
     /// Score a run's weights on the validation data
     Eval(eval::Args),
     /// Classify images, read their text or find objects in them, with a run's weights
@@ -67,6 +73,8 @@ fn main() -> ExitCode {
     messages::show_on_stderr();
     let outcome = match cli.command {
         Command::Train(args) => train::run(&args),
+        Command::Init(args) => init::run(&args),
+        Command::Launch(args) => launch::run(&args),
         Command::Eval(args) => eval::run(&args),
         Command::Predict(args) => predict::run(&args),
         Command::Sample(args) => sample::run(&args),

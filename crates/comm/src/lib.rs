@@ -29,7 +29,9 @@ pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;
-pub use launch::{Failure, Launcher, MAX_RANKS, OuterLauncher, Reprieve, StopSignals, catch_panic};
+pub use launch::{
+    Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Reprieve, StopSignals, catch_panic,
+};
 pub use net::{Backend, Network, Store, Traffic, Wire};
 pub use os::unnamed_file;
 pub use shards::{Shards, even_cut};

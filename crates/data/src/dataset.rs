@@ -60,6 +60,10 @@ pub trait Dataset: Send + Sync + 'static {
     /// Joins the samples of one shard, at least one.
     fn collate(&self, samples: Vec<Self::Sample>) -> Result<Self::Batch>;
 
+    /// Says that a shard's batch of these samples will soon be read, for a data set that loads ahead
+    /// by its own means.
+    fn expect(&self, _keys: &[SampleKey]) {}
+
     /// Each sample's group. With groups, a shuffling loader never mixes two in a shard's batch.
     fn groups(&self) -> Option<Vec<u32>> {
         None
@@ -116,6 +120,10 @@ where
 
     fn collate(&self, samples: Vec<D::Sample>) -> Result<B> {
         (self.convert)(self.inner.collate(samples)?)
+    }
+
+    fn expect(&self, keys: &[SampleKey]) {
+        self.inner.expect(keys);
     }
 
     fn groups(&self) -> Option<Vec<u32>> {

@@ -35,6 +35,8 @@ pub(crate) trait Fetch<B>: Send + Sync {
     /// `keys` are one shard's, at least one.
     fn fetch(&self, keys: &[SampleKey]) -> Result<Fetched<B>>;
 
+    fn expect(&self, keys: &[SampleKey]);
+
     fn fingerprint(&self) -> u64;
 }
 
@@ -92,6 +94,10 @@ impl<D: Dataset> Fetch<D::Batch> for Fetcher<D> {
             let indices: Vec<_> = keys.iter().map(|key| key.index).collect();
             Err(Error::other(format!("on samples {indices:?}, the data set {panic}")))
         })
+    }
+
+    fn expect(&self, keys: &[SampleKey]) {
+        self.dataset.expect(keys);
     }
 
     fn fingerprint(&self) -> u64 {

@@ -44,6 +44,7 @@ impl<B: Send + 'static> Workers<B> {
     }
 
     pub fn request(&self, samples: Vec<SampleKey>) -> Pending<B> {
+        self.shared.fetcher.expect(&samples);
         let Some(jobs) = &self.jobs else { return Pending::Deferred(samples) };
         let (reply, result) = sync_channel(1);
         // Cannot fail, since `shared` holds the other end.

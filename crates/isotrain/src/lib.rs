@@ -64,6 +64,7 @@ pub use parallel::{DataParallel, NonFinite, Outputs, ParallelOptions, Phase, Red
 pub use runner::{
     BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, Finished, Hook, LOG_FILE, Length,
     Mode, RUN_FILE, RunState, Runner, Stage, TimeSplit, UNREADABLE_FILE, Update, WEIGHTS_FILE,
+    shards_of_run,
 };
 pub use summary::{LogBuffer, Mean, Summary};
 pub use supervised::{Classifier, Supervised};

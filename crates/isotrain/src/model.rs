@@ -21,6 +21,11 @@ pub trait Model {
         let _ = (batch, info);
         Err(Error::invalid("validation was asked for, but the model has no val_step"))
     }
+
+    /// Runs the backward pass of a training step's loss, which the engine has scaled.
+    fn backward(&self, loss: &Tensor) -> Result<()> {
+        Ok(loss.f_backward()?)
+    }
 }
 
 /// A model whose steps are one function, which finds `"val"` as the phase in validation.

@@ -16,6 +16,7 @@ mod fused;
 mod gradient_hooks;
 mod group;
 mod process;
+pub mod python;
 mod tensor;
 
 pub use autocast::{Autocast, Precision};
@@ -28,6 +29,6 @@ pub use device::{Device, Mark, Reading, SideStream};
 pub use error::{Error, Result};
 pub use fused::Fused;
 pub use gradient_hooks::with_gradient_hooks;
-pub use group::ProcessGroup;
+pub use group::{Collectives, ProcessGroup};
 pub use process::{libtorch_version, prepare_process};
 pub use tensor::TensorExt;

@@ -14,7 +14,13 @@ static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR >= 11 && TORCH_VER
 
 namespace {
 
-void release_storage(void* storage) { delete static_cast<c10::Storage*>(storage); }
+struct Lodging {
+  c10::Storage home;
+  // NumPy keeps a bare pointer to the memory of a tensor that it shares.
+  at::DataPtr former;
+};
+
+void release_lodging(void* lodging) { delete static_cast<Lodging*>(lodging); }
 
 // A Rust closure that changes a tensor in place. Autograd's graphs share it.
 struct Work : torch::CustomClassHolder {
@@ -65,6 +71,15 @@ const void* isotrain_identity(const at::Tensor* tensor) noexcept {
   return tensor->unsafeGetTensorImpl();
 }
 
+// The caller owns `*out`.
+const char* isotrain_share(c10::TensorImpl* impl, at::Tensor** out) noexcept {
+  return guarded([&] { *out = new at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl)); });
+}
+
+const char* isotrain_wrap(void* (*wrap)(const at::TensorBase&), const at::Tensor* tensor, void** object) noexcept {
+  return guarded([&] { *object = wrap(*tensor); });
+}
+
 bool isotrain_is_leaf(const at::Tensor* tensor) noexcept {
   bool leaf = false;
   guarded([&] { leaf = tensor->is_leaf(); });
@@ -91,9 +106,10 @@ const char* isotrain_move_into(const at::Tensor* tensor, const at::Tensor* home)
                                home->is_non_overlapping_and_dense();
     if (fills_storage && !tensor->storage().is_alias_of(home->storage())) {
       // Changing the storage, not the tensor, takes existing views of the tensor along.
-      auto* keep_alive = new c10::Storage(home->storage());
-      tensor->storage().set_data_ptr_noswap(
-          at::DataPtr(home->data_ptr(), keep_alive, release_storage, home->device()));
+      auto* lodging = new Lodging{home->storage(), {}};
+      at::DataPtr former =
+          tensor->storage().set_data_ptr(at::DataPtr(home->data_ptr(), lodging, release_lodging, home->device()));
+      if (!tensor->storage().resizable()) lodging->former = std::move(former);
     } else {
       tensor->set_data(*home);
     }

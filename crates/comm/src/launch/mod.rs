@@ -15,16 +15,17 @@ mod ticket;
 use std::error::Error;
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, TcpListener};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 pub use failure::Failure;
 pub use outer::OuterLauncher;
-pub use rank::catch_panic;
+pub use rank::{Rank, catch_panic};
 pub(crate) use signals::StopState;
 pub use signals::{Reprieve, StopSignals};
 
-use crate::net::{self, Master, Meeting, Place};
+use crate::net::{Master, Meeting, Place};
 use crate::{Backend, Group, Network};
 use ticket::Ticket;
 
@@ -53,6 +54,7 @@ pub struct Launcher {
     link_timeout: Duration,
     timeout: Duration,
     max_restarts: usize,
+    program: Option<PathBuf>,
     args: Option<Vec<OsString>>,
     env: Vec<(OsString, OsString)>,
 }
@@ -76,6 +78,7 @@ impl Launcher {
             link_timeout: Duration::from_secs(10),
             timeout: Duration::from_secs(30 * 60),
             max_restarts: 0,
+            program: None,
             args: None,
             env: Vec::new(),
         }
@@ -163,7 +166,8 @@ impl Launcher {
     {
         let work = |group| work(group).map_err(|error| Failure::from_error(&*error.into()));
         if let Some(ticket) = Ticket::from_env() {
-            rank::serve(ticket, self, work);
+            Rank::with_ticket(ticket, self.network).run(work)?;
+            std::process::exit(0)
         }
         static LAUNCHED: AtomicBool = AtomicBool::new(false);
         let launched_before = self.args.is_none() && LAUNCHED.swap(true, Ordering::Relaxed);
@@ -174,21 +178,54 @@ impl Launcher {
             None => (self.nproc, nodes, self.max_restarts) == (1, 1, 0),
         };
         match (outer, self.nproc) {
-            _ if is_alone => rank::catch_panic(|| work(Group::alone(self.backend)))?,
-            (None, 0 | TOO_MANY..) => Err(Failure::new(format!(
-                "nproc must be from 1 to {MAX_RANKS}, not {}",
-                self.nproc
-            ))),
+            _ if is_alone => Rank::alone(self.backend).run(work),
+            (None, 0 | TOO_MANY..) => self.check_nproc(),
             _ if launched_before => Err(Failure::new(
                 "this program has launched before, and new ranks would repeat that first launch\n\
                  hint: do all the work inside one launch, or set Launcher::args",
             )),
             (None, _) => supervisor::supervise(self),
             (Some(outer), _) => {
-                let place = self.place(outer.rank, outer.world_size, outer.meeting(self.backend)?);
-                net::serve(&place, self.network, None, work);
-                if place.rank == 0 { Ok(()) } else { std::process::exit(0) }
+                self.join_under(&outer)?.run(work)?;
+                if outer.rank == 0 { Ok(()) } else { std::process::exit(0) }
             }
+        }
+    }
+
+    /// Like [`run`](Self::run), but the ranks run `program` with the [`args`](Self::args).
+    ///
+    /// Each can [`join`](Self::join) the job, and also finds the variables that torchrun sets.
+    pub fn run_program(mut self, program: impl Into<PathBuf>) -> Result<(), Failure> {
+        self.check_nproc()?;
+        self.program = Some(program.into());
+        self.args.get_or_insert_default();
+        supervisor::supervise(&self)
+    }
+
+    /// Makes this process the rank that a launcher started it as, or else a world of one.
+    ///
+    /// It is for a program whose work is no single function, such as an interpreter.
+    pub fn join(&self) -> Result<Rank, Failure> {
+        if let Some(ticket) = Ticket::from_env() {
+            return Ok(Rank::with_ticket(ticket, self.network));
+        }
+        let outer = if self.joins_outer { OuterLauncher::detect()? } else { None };
+        outer.map_or(Ok(Rank::alone(self.backend)), |outer| self.join_under(&outer))
+    }
+
+    /// [`join`](Self::join), as the rank that `outer` says.
+    pub fn join_under(&self, outer: &OuterLauncher) -> Result<Rank, Failure> {
+        if outer.world_size == 1 {
+            return Ok(Rank::alone(self.backend));
+        }
+        let place = self.place(outer.rank, outer.world_size, outer.meeting(self.backend)?);
+        Ok(Rank::at(&place, self.network, None))
+    }
+
+    fn check_nproc(&self) -> Result<(), Failure> {
+        match self.nproc {
+            1..=MAX_RANKS => Ok(()),
+            nproc => Err(Failure::new(format!("nproc must be from 1 to {MAX_RANKS}, not {nproc}"))),
         }
     }
 
@@ -215,16 +252,9 @@ impl Launcher {
             }
             Some(Nodes { count: count @ 2.., index, master }) => (*count, *index, master.clone()),
             _ if self.backend == Backend::Gloo || !crate::os::SHARES_MEMORY => {
-                let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
-                    .and_then(|probe| probe.local_addr());
-                (
-                    1,
-                    0,
-                    free.map_err(|error| {
-                        Failure::new(format!("cannot find a free port: {error}"))
-                    })?
-                    .to_string(),
-                )
+                let port = free_port()
+                    .map_err(|error| Failure::new(format!("cannot find a free port: {error}")))?;
+                (1, 0, format!("{}:{port}", Ipv4Addr::LOCALHOST))
             }
             _ => return Ok(None),
         };
@@ -233,4 +263,8 @@ impl Launcher {
         })?;
         Ok(Some(self.place(index * self.nproc, count * self.nproc, Meeting::At(parsed))))
     }
+}
+
+fn free_port() -> std::io::Result<u16> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
 }

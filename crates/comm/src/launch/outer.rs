@@ -163,6 +163,31 @@ impl OuterLauncher {
             .map_err(|problem| Failure::new(problem).with_exit_code(2))
     }
 
+    /// A rank of a job that the program has put together itself. Rank 0 listens at `master`.
+    ///
+    /// If all ranks are on this host, `on_one_host` tells their job from others, and no port is opened.
+    pub fn new(
+        name: &'static str,
+        (rank, world_size): (usize, usize),
+        master: &str,
+        on_one_host: Option<String>,
+    ) -> Result<Self, Failure> {
+        match Master::parse(master) {
+            Some(master) if rank < world_size && world_size <= MOST_RANKS => {
+                Ok(Self { name, rank, world_size, on_one_host, master: Some(master) })
+            }
+            _ => Err(Failure::new(format!(
+                "there can be no rank {rank} of {world_size}, with rank 0 at `{master}`"
+            ))
+            .with_exit_code(2)),
+        }
+    }
+
+    /// A text that is equal for processes that count as being on one host.
+    pub fn machine() -> String {
+        format!("{} {}", crate::net::host_name(), crate::os::machine())
+    }
+
     pub(super) fn meeting(&self, backend: Backend) -> Result<Meeting, Failure> {
         match (&self.on_one_host, &self.master) {
             (Some(job), _) if backend != Backend::Gloo && crate::os::SHARES_MEMORY => {

@@ -10,42 +10,90 @@ use std::sync::{Arc, Once};
 
 use rustix::process::{Signal, getpid, kill_process};
 
+use super::Failure;
 use super::ticket::Ticket;
-use super::{Failure, Launcher};
-use crate::net::{self, Place};
+use crate::net::{Member, Place};
 use crate::shm::{Segment, SharedMemory};
-use crate::{Group, notice};
+use crate::{Backend, Group, Network, notice};
 
 /// Set beside the ticket, if the job has more ranks than this launcher's or uses the network.
 pub(super) const PLACE_VARIABLE: &str = "ISOTRAIN_PLACE";
 
-pub(super) fn serve(
-    ticket: Ticket,
-    launcher: &Launcher,
-    work: impl FnOnce(Group) -> Result<(), Failure>,
-) -> ! {
-    let (segment, place) = join(ticket).unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "error: rank {} cannot join its job: {error}", ticket.rank);
-        std::process::exit(1)
-    });
-    if let Some(place) = place {
-        net::serve(&place, launcher.network, Some(segment), work);
-        std::process::exit(0)
+/// This process as one rank of a job, from [`Launcher::join`](super::Launcher::join).
+///
+/// It must [`leave`](Self::leave) before it exits, or the others may take it for dead.
+pub struct Rank {
+    group: Group,
+    tie: Tie,
+}
+
+enum Tie {
+    Alone,
+    Supervisor(Arc<Segment>),
+    Hub(Member),
+}
+
+impl Rank {
+    pub(super) fn alone(backend: Backend) -> Self {
+        Self { group: Group::alone(backend), tie: Tie::Alone }
     }
-    let transport = SharedMemory::new(Arc::clone(&segment), ticket.rank, Some(launcher.timeout));
-    let group =
-        Group::on_one_host(ticket.rank, ticket.world_size, launcher.backend, Box::new(transport));
-    let outcome = catch_panic(|| work(group)).flatten();
-    let _ = io::stdout().flush();
-    match outcome {
-        Ok(()) => {
-            segment.seats()[ticket.rank].left.store(true, Ordering::Release);
-            std::process::exit(0)
-        }
-        Err(failure) => {
-            segment.first_cause().offer(&failure.found_by(&format!("rank {}", ticket.rank), false));
+
+    pub(super) fn at(
+        place: &Place,
+        network: Option<&'static dyn Network>,
+        supervisor: Option<Arc<Segment>>,
+    ) -> Self {
+        let (member, group) = Member::join(place, network, supervisor);
+        Self { group, tie: Tie::Hub(member) }
+    }
+
+    pub(super) fn with_ticket(ticket: Ticket, network: Option<&'static dyn Network>) -> Self {
+        let Ticket { rank, world_size, backend, timeout, .. } = ticket;
+        let (segment, place) = join(ticket).unwrap_or_else(|error| {
+            let _ = writeln!(io::stderr(), "error: rank {rank} cannot join its job: {error}");
             std::process::exit(1)
+        });
+        if let Some(place) = place {
+            return Self::at(&place, network, Some(segment));
         }
+        let transport = SharedMemory::new(Arc::clone(&segment), rank, Some(timeout));
+        let group = Group::on_one_host(rank, world_size, backend, Box::new(transport));
+        Self { group, tie: Tie::Supervisor(segment) }
+    }
+
+    /// The job's ranks.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// Tells the job how this rank's work went.
+    ///
+    /// A failure is returned only if no launcher and no other rank is there to take it. Otherwise
+    /// it ends all ranks, and this process with them.
+    pub fn leave(self, outcome: Result<(), Failure>) -> Result<(), Failure> {
+        let _ = io::stdout().flush();
+        let rank = self.group.rank();
+        match (self.tie, outcome) {
+            (Tie::Alone, outcome) => return outcome,
+            (Tie::Hub(member), outcome) => member.leave(&self.group, outcome),
+            (Tie::Supervisor(segment), Ok(())) => {
+                segment.seats()[rank].left.store(true, Ordering::Release);
+            }
+            (Tie::Supervisor(segment), Err(failure)) => {
+                segment.first_cause().offer(&failure.found_by(&format!("rank {rank}"), false));
+                // `exit` would run C++ destructors under threads that may still be computing.
+                signal_hook::low_level::exit(1)
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn run(
+        self,
+        work: impl FnOnce(Group) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let outcome = catch_panic(|| work(self.group.clone())).flatten();
+        self.leave(outcome)
     }
 }
 

@@ -41,6 +41,8 @@ static ALONE: StopState = StopState {
     reprieves: AtomicUsize::new(0),
 };
 
+static LEFT_TO_THE_PROGRAM: AtomicBool = AtomicBool::new(false);
+
 fn with_state<R>(read: impl FnOnce(&StopState) -> R) -> R {
     let job = JOB.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
     read(job.as_ref().map_or(&ALONE, |segment| segment.stop_state()))
@@ -88,9 +90,23 @@ pub struct StopSignals(());
 impl StopSignals {
     /// Starts to catch the signals.
     pub fn catch() -> io::Result<Self> {
-        listen()?;
+        if !LEFT_TO_THE_PROGRAM.load(Relaxed) {
+            listen()?;
+        }
         with_state(|state| state.listeners.fetch_add(1, Relaxed));
         Ok(Self(()))
+    }
+
+    /// Keeps this process's handlers as they are, for an interpreter that has its own.
+    ///
+    /// Those then call [`set_received`](Self::set_received).
+    pub fn leave_to_the_program() {
+        LEFT_TO_THE_PROGRAM.store(true, Relaxed);
+    }
+
+    /// Asks the job to stop, or forgets a request that has been met.
+    pub fn set_received(received: bool) {
+        with_state(|state| state.requested.store(received, Relaxed));
     }
 
     /// Whether one has come. Ranks may see it at different steps, and must agree before they act.

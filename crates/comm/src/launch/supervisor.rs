@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 use super::rank::PLACE_VARIABLE;
 use super::ticket::Ticket;
 use super::{Failure, Launcher, Reprieve, signals};
-use crate::net::{Place, host_name};
+use crate::net::{Master, Meeting, Place, host_name};
 use crate::notice;
 use crate::shm::Segment;
 
@@ -57,6 +57,7 @@ fn start_and_watch(launcher: &Launcher, first: Option<Place>) -> io::Result<Resu
     signals::listen()?;
     let (lifeline, _open_while_we_live) = io::pipe()?;
     let mut ranks = Ranks(Vec::new());
+    let own_port = launcher.program.as_ref().map(|_| super::free_port()).transpose()?;
     for rank in 0..launcher.nproc {
         let ticket = Ticket {
             launcher: std::process::id(),
@@ -64,9 +65,11 @@ fn start_and_watch(launcher: &Launcher, first: Option<Place>) -> io::Result<Resu
             world_size: launcher.nproc,
             segment: segment.file().as_raw_fd(),
             lifeline: lifeline.as_raw_fd(),
+            backend: launcher.backend,
+            timeout: launcher.timeout,
         };
         let place = first.clone().map(|first| Place { rank: first.rank + rank, ..first });
-        ranks.0.push(start(launcher, ticket, place)?);
+        ranks.0.push(start(launcher, ticket, place, own_port)?);
     }
     let outcome = watch(&mut ranks, &segment, first.as_ref());
     // It is the first rank that writes.
@@ -81,8 +84,42 @@ fn start_and_watch(launcher: &Launcher, first: Option<Place>) -> io::Result<Resu
     }))
 }
 
-fn start(launcher: &Launcher, ticket: Ticket, place: Option<Place>) -> io::Result<Child> {
-    let mut command = Command::new(std::env::current_exe()?);
+/// What torchrun sets, so that a program can also make a group of `torch.distributed`.
+fn torch_variables(
+    ticket: Ticket,
+    place: Option<&Place>,
+    own_port: u16,
+) -> [(&'static str, String); 6] {
+    let (rank, world_size) =
+        place.map_or((ticket.rank, ticket.world_size), |place| (place.rank, place.world_size));
+    let (host, port) = match place.map(|place| &place.meeting) {
+        // The job itself may still need the master's own port.
+        Some(Meeting::At(master)) if world_size > ticket.world_size => {
+            (master.host.clone(), master.port.wrapping_add(1))
+        }
+        _ => (Master::loopback().host, own_port),
+    };
+    [
+        ("RANK", rank.to_string()),
+        ("WORLD_SIZE", world_size.to_string()),
+        ("LOCAL_RANK", ticket.rank.to_string()),
+        ("LOCAL_WORLD_SIZE", ticket.world_size.to_string()),
+        ("MASTER_ADDR", host),
+        ("MASTER_PORT", port.to_string()),
+    ]
+}
+
+/// `own_port` is a free one, if the ranks are another program.
+fn start(
+    launcher: &Launcher,
+    ticket: Ticket,
+    place: Option<Place>,
+    own_port: Option<u16>,
+) -> io::Result<Child> {
+    let mut command =
+        Command::new(launcher.program.clone().map_or_else(std::env::current_exe, Ok)?);
+    command
+        .envs(own_port.into_iter().flat_map(|port| torch_variables(ticket, place.as_ref(), port)));
     match &launcher.args {
         Some(args) => command.args(args),
         None => command.args(std::env::args_os().skip(1)),

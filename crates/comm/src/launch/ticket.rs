@@ -7,13 +7,17 @@ use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, getppid};
+use serde::{Deserialize, Serialize};
+
+use crate::Backend;
 
 const VARIABLE: &str = "ISOTRAIN_TICKET";
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Ticket {
     pub launcher: u32,
     pub rank: usize,
@@ -21,21 +25,22 @@ pub(super) struct Ticket {
     pub segment: RawFd,
     /// The read end of a pipe that closes when the launcher ends.
     pub lifeline: RawFd,
+    pub backend: Backend,
+    pub timeout: Duration,
 }
 
 impl Ticket {
     /// Hands the ticket to the process that `command` starts. The descriptors must stay open
     /// until then.
     pub fn give_to(self, command: &mut Command) {
-        let Self { launcher, rank, world_size, segment, lifeline } = self;
-        command.env(VARIABLE, format!("{launcher} {rank} {world_size} {segment} {lifeline}"));
+        command.env(VARIABLE, serde_json::json!(self).to_string());
         let prepare = move || {
             // Covers the time until the rank watches the lifeline.
             crate::os::on_parents_death(Signal::KILL)?;
             if !self.is_for_this_process() {
                 return Err(io::ErrorKind::BrokenPipe.into());
             }
-            for fd in [segment, lifeline] {
+            for fd in [self.segment, self.lifeline] {
                 // SAFETY: the launcher keeps both descriptors open while it starts the ranks.
                 fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty())?;
             }
@@ -46,15 +51,7 @@ impl Ticket {
     }
 
     pub fn from_env() -> Option<Self> {
-        let text = std::env::var(VARIABLE).ok()?;
-        let mut words = text.split(' ');
-        let ticket = Self {
-            launcher: words.next()?.parse().ok()?,
-            rank: words.next()?.parse().ok()?,
-            world_size: words.next()?.parse().ok()?,
-            segment: words.next()?.parse().ok()?,
-            lifeline: words.next()?.parse().ok()?,
-        };
+        let ticket: Self = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
         // A program that a rank starts inherits the variable, but is not a rank.
         ticket.is_for_this_process().then_some(ticket)
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
+use std::io;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use super::{Backend, Master, Meeting, Network, tripwire};
 use crate::group::Placement;
 use crate::shm::{Segment, SharedMemory};
 use crate::transport::{Alone, Transport};
-use crate::{Failure, Group, catch_panic};
+use crate::{Failure, Group};
 
 const LONGEST_JOIN: Duration = Duration::from_secs(10 * 60);
 /// By how much a rank outwaits the hub, whose message says more.
@@ -49,102 +49,118 @@ impl Place {
     }
 }
 
-/// Returns once all ranks have done their `work`. If one cannot, this process ends.
+/// A rank that has joined. If any rank fails, this process ends.
 ///
 /// The cause then goes to the `supervisor`'s segment, or without one to standard error.
-pub(crate) fn serve(
-    place: &Place,
-    network: Option<&'static dyn Network>,
-    supervisor: Option<Arc<Segment>>,
-    work: impl FnOnce(Group) -> Result<(), Failure>,
-) {
-    let exit = Exit(supervisor);
-    let (contact, roster, memory) =
-        register(place, network).unwrap_or_else(|cause| exit.now(&cause, true));
-    let Contact { line, token, store, server } = contact;
-    let (rank, hosts) = (place.rank, roster.hosts());
-    let who = roster.name(&[rank]);
-    let cannot_join =
-        |error: io::Error| Failure::new(format!("{who} cannot join its job: {error}"));
+pub(crate) struct Member {
+    watch: Watch,
+    who: String,
+}
 
-    // A node is the ranks that exchange data through memory.
-    let nodes = match place.backend {
-        Backend::Gloo => (0..place.world_size).map(|rank| vec![rank]).collect(),
-        _ => hosts.clone(),
-    };
-    let node = nodes.iter().position(|ranks| ranks.contains(&rank)).unwrap_or_default();
-    let segment = open_segment(&roster, &nodes[node])
-        .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
-    let placement = Placement {
-        local_ranks: hosts.iter().find(|ranks| ranks.contains(&rank)).cloned().unwrap_or_default(),
-        host_names: roster.cards.iter().map(|card| card.host.clone()).collect(),
-        hosts: hosts.len(),
-        uses_network: nodes.len() > 1,
-        backend: place.backend,
-        master: match &place.meeting {
-            Meeting::At(master) => master.clone(),
-            Meeting::OnHost(_) => Master::loopback(),
-        },
-    };
-    let outer_address = roster.outer_address;
-    let leaders = Vec::from_iter(hosts.iter().map(|ranks| roster.name(&ranks[..1])));
-    let watch = Watch::start(line, place, roster, &segment, exit.clone())
-        .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
+impl Member {
+    /// Returns once all ranks have joined.
+    pub fn join(
+        place: &Place,
+        network: Option<&'static dyn Network>,
+        supervisor: Option<Arc<Segment>>,
+    ) -> (Self, Group) {
+        let exit = Exit(supervisor);
+        let (contact, roster, memory) =
+            register(place, network).unwrap_or_else(|cause| exit.now(&cause, true));
+        let Contact { line, token, store, server } = contact;
+        let (rank, hosts) = (place.rank, roster.hosts());
+        let who = roster.name(&[rank]);
+        let cannot_join =
+            |error: io::Error| Failure::new(format!("{who} cannot join its job: {error}"));
 
-    let local: Box<dyn Transport> = match nodes[node].iter().position(|&other| other == rank) {
-        // The watch keeps the time, since a rank here may be held up by one elsewhere.
-        Some(seat) if nodes[node].len() > 1 => {
-            Box::new(SharedMemory::new(Arc::clone(&segment), seat, None))
-        }
-        _ => Box::new(Alone),
-    };
-    let connect = || -> io::Result<Box<dyn Transport>> {
-        let Some((store, own)) = store.filter(|_| nodes.len() > 1) else {
-            return if nodes.len() == 1 {
-                Ok(local)
-            } else {
-                Err(io::Error::other(
-                    "its launcher put all ranks on one host, but they cannot share memory\nhint: use --backend gloo",
+        // A node is the ranks that exchange data through memory.
+        let nodes = match place.backend {
+            Backend::Gloo => (0..place.world_size).map(|rank| vec![rank]).collect(),
+            _ => hosts.clone(),
+        };
+        let node = nodes.iter().position(|ranks| ranks.contains(&rank)).unwrap_or_default();
+        let segment = open_segment(&roster, &nodes[node])
+            .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
+        let placement = Placement {
+            local_ranks: hosts
+                .iter()
+                .find(|ranks| ranks.contains(&rank))
+                .cloned()
+                .unwrap_or_default(),
+            host_names: roster.cards.iter().map(|card| card.host.clone()).collect(),
+            hosts: hosts.len(),
+            uses_network: nodes.len() > 1,
+            backend: place.backend,
+            master: match &place.meeting {
+                Meeting::At(master) => master.clone(),
+                Meeting::OnHost(_) => Master::loopback(),
+            },
+        };
+        let outer_address = roster.outer_address;
+        let leaders = Vec::from_iter(hosts.iter().map(|ranks| roster.name(&ranks[..1])));
+        let watch = Watch::start(line, place, roster, &segment, exit.clone())
+            .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
+
+        let local: Box<dyn Transport> = match nodes[node].iter().position(|&other| other == rank) {
+            // The watch keeps the time, since a rank here may be held up by one elsewhere.
+            Some(seat) if nodes[node].len() > 1 => {
+                Box::new(SharedMemory::new(Arc::clone(&segment), seat, None))
+            }
+            _ => Box::new(Alone),
+        };
+        let connect = || -> io::Result<Box<dyn Transport>> {
+            let Some((store, own)) = store.filter(|_| nodes.len() > 1) else {
+                return if nodes.len() == 1 {
+                    Ok(local)
+                } else {
+                    Err(io::Error::other(
+                        "its launcher put all ranks on one host, but they cannot share memory\nhint: use --backend gloo",
+                    ))
+                };
+            };
+            let address = outer_address.filter(|_| own.is_loopback()).unwrap_or(own);
+            let hint = |error| {
+                io::Error::other(format!(
+                    "{error}\nhint: the other hosts must reach this one at {address}, or else on the interface that GLOO_SOCKET_IFNAME names"
                 ))
             };
+            let wire = (nodes[node][0] == rank)
+                .then(|| store.connect(&token, node, nodes.len(), address).map_err(hint));
+            let wire = wire.transpose()?;
+            if let Some(host) =
+                hosts.iter().position(|ranks| ranks[0] == rank).filter(|_| hosts.len() > 1)
+            {
+                let own = tripwire::End { store: &*store, token: &token, host, address };
+                own.lay(leaders, place.link_timeout, Arc::clone(&segment)).map_err(hint)?;
+            }
+            Ok(Box::new(Hosts::new(rank, nodes, local, wire, Arc::clone(&segment))))
         };
-        let address = outer_address.filter(|_| own.is_loopback()).unwrap_or(own);
-        let hint = |error| {
-            io::Error::other(format!(
-                "{error}\nhint: the other hosts must reach this one at {address}, or else on the interface that GLOO_SOCKET_IFNAME names"
-            ))
+        let group = match connect() {
+            Ok(transport) => Group::placed(rank, placement, transport, watch.activity()),
+            Err(error) => watch.fail(&cannot_join(error)),
         };
-        let wire = (nodes[node][0] == rank)
-            .then(|| store.connect(&token, node, nodes.len(), address).map_err(hint));
-        let wire = wire.transpose()?;
-        if let Some(host) =
-            hosts.iter().position(|ranks| ranks[0] == rank).filter(|_| hosts.len() > 1)
-        {
-            let own = tripwire::End { store: &*store, token: &token, host, address };
-            own.lay(leaders, place.link_timeout, Arc::clone(&segment)).map_err(hint)?;
+        if let Err(cause) = meet(&group, "the start of the job") {
+            watch.fail(&cause)
         }
-        Ok(Box::new(Hosts::new(rank, nodes, local, wire, Arc::clone(&segment))))
-    };
-    let run = || {
-        let transport = connect().map_err(cannot_join)?;
-        let group = Group::placed(rank, placement, transport, watch.activity());
-        let meet = |name| group.meet(name).map_err(|error| Failure::new(error.to_string()));
-        meet("the start of the job")?;
         drop((server, memory));
-        let outcome = catch_panic(|| work(group.clone())).flatten();
-        let _ = io::stdout().flush();
-        // A collective, so that a rank that leaves early is a mismatch like any other.
-        let outcome = outcome
-            .map_err(|cause| cause.found_by(&who, hosts.len() > 1))
-            .and_then(|()| meet("the end of its work"));
-        Ok((outcome, group))
-    };
-    // The group lives on meanwhile, since closing its connections would look like a death.
-    match run() {
-        Ok((Ok(()), _group)) => watch.finish(),
-        Ok((Err(cause), _group)) => watch.fail(&cause),
-        Err(cause) => watch.fail(&cause),
+        (Self { watch, who }, group)
     }
+
+    /// Returns once all ranks have succeeded.
+    ///
+    /// The group lives on meanwhile, since closing its connections would look like a death.
+    pub fn leave(self, group: &Group, outcome: Result<(), Failure>) {
+        let outcome = outcome.map_err(|cause| cause.found_by(&self.who, group.hosts() > 1));
+        // A collective, so that a rank that leaves early is a mismatch like any other.
+        match outcome.and_then(|()| meet(group, "the end of its work")) {
+            Ok(()) => self.watch.finish(),
+            Err(cause) => self.watch.fail(&cause),
+        }
+    }
+}
+
+fn meet(group: &Group, name: &str) -> Result<(), Failure> {
+    group.meet(name).map_err(|error| Failure::new(error.to_string()))
 }
 
 /// Says hello to the hub, and waits for its roster.

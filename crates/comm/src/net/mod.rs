@@ -19,7 +19,7 @@ mod roster;
 mod tripwire;
 mod watch;
 
-pub(crate) use join::{Place, serve};
+pub(crate) use join::{Member, Place};
 pub use network::{Backend, Network, Store, Traffic, Wire};
 pub(crate) use rendezvous::{Master, Meeting};
 pub(crate) use roster::host_name;

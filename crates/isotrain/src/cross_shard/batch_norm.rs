@@ -37,15 +37,8 @@ impl SyncBatchNorm {
     /// [`forward_t`](ModuleT::forward_t), which panics where this fails.
     pub fn try_forward(&self, input: &Tensor, train: bool) -> Result<Tensor> {
         let nn::BatchNorm { running_mean, running_var, ws, bs, .. } = &self.plain;
-        let (nn::BatchNormConfig { momentum, eps, cudnn_enabled, .. }, shape) =
-            (self.config, input.size());
-        let channels = running_mean.numel() as i64;
-        if shape.get(1) != Some(&channels) {
-            return Err(Error::invalid(format!(
-                "`{}` needs {channels} channels, and got {shape:?}",
-                self.name
-            )));
-        }
+        let nn::BatchNormConfig { momentum, eps, cudnn_enabled, .. } = self.config;
+        check_channels(&self.name, input, running_mean.numel() as i64)?;
         if !train {
             let (mean, variance) = (Some(running_mean), Some(running_var));
             return Ok(input.f_batch_norm(
@@ -59,6 +52,44 @@ impl SyncBatchNorm {
                 cudnn_enabled,
             )?);
         }
+        let running = Some([running_mean, running_var]);
+        let norm = Norm { running, affine: ws.as_ref().zip(bs.as_ref()), momentum, eps };
+        let output = self.across.batch_norm(&self.name, input, norm)?;
+        let _ = self.num_batches_tracked.f_detach()?.f_add_scalar_(1)?;
+        Ok(output)
+    }
+}
+
+/// The variables and settings of a batch norm, for [`CrossShard::batch_norm`].
+#[derive(Debug, Clone, Copy)]
+pub struct Norm<'a> {
+    /// The mean and the variance that are updated.
+    pub running: Option<[&'a Tensor; 2]>,
+    /// The weight and the bias.
+    pub affine: Option<(&'a Tensor, &'a Tensor)>,
+    /// The share of this batch in the running values.
+    pub momentum: f64,
+    /// What is added to the variance.
+    pub eps: f64,
+}
+
+fn check_channels(name: &str, input: &Tensor, channels: i64) -> Result<()> {
+    match input.size() {
+        shape if shape.get(1) == Some(&channels) && channels > 0 => Ok(()),
+        shape => {
+            Err(Error::invalid(format!("`{name}` needs {channels} channels, and got {shape:?}")))
+        }
+    }
+}
+
+impl CrossShard {
+    /// What [`SyncBatchNorm`] does in training, with variables that are kept elsewhere.
+    pub fn batch_norm(&self, name: &str, input: &Tensor, norm: Norm) -> Result<Tensor> {
+        let (Norm { running, affine, momentum, eps }, shape) = (norm, input.size());
+        let variable = running.map(|[mean, _]| mean).or(affine.map(|(weight, _)| weight));
+        let channels =
+            variable.map(|variable| variable.numel() as i64).or(shape.get(1).copied()).unwrap_or(1);
+        check_channels(name, input, channels)?;
         let kind = if input.f_kind()? == Kind::Double { Kind::Double } else { Kind::Float };
         let values =
             input.f_to_kind(kind)?.f_reshape([shape[0], channels, shape[2..].iter().product()])?;
@@ -69,24 +100,23 @@ impl SyncBatchNorm {
         let own_count = Device::of(input)
             .place(&Tensor::f_from_slice(&[(input.numel() as i64 / channels) as f64])?)?;
         let sums = Tensor::f_cat(&[by_channel(&values)?.f_to_kind(Kind::Double)?, own_count], 0)?;
-        let sums = self.across.sum(&self.name, &sums)?;
+        let sums = self.sum(name, &sums)?;
         let count = sums.f_double_value(&[channels])?;
         let mean = sums.f_narrow(0, 0, channels)?.f_div_scalar(count)?.f_to_kind(kind)?;
         // A second exchange, since the mean of squares less the squared mean would cancel.
         let centred = values.f_sub(&spread(&mean)?)?;
-        let squares = self.across.sum(&self.name, &by_channel(&centred.f_square()?)?)?;
+        let squares = self.sum(name, &by_channel(&centred.f_square()?)?)?;
         let scale = squares.f_div_scalar(count)?.f_add_scalar(eps)?.f_rsqrt()?;
 
         for (running, now) in
-            [(running_mean, mean), (running_var, squares.f_div_scalar(count - 1.0)?)]
+            running.into_iter().flatten().zip([mean, squares.f_div_scalar(count - 1.0)?])
         {
             let _ = running
                 .f_detach()?
                 .f_lerp_(&now.f_detach()?.f_to_kind(running.f_kind()?)?, momentum)?;
         }
-        let _ = self.num_batches_tracked.f_detach()?.f_add_scalar_(1)?;
-        let output = match (ws, bs) {
-            (Some(weight), Some(bias)) => {
+        let output = match affine {
+            Some((weight, bias)) => {
                 spread(bias)?.f_addcmul(&centred, &spread(&scale.f_mul(weight)?)?)?
             }
             _ => centred.f_mul(&spread(&scale)?)?,

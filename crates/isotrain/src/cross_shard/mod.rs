@@ -9,7 +9,7 @@ mod stddev;
 
 use std::ops::Range;
 
-pub use batch_norm::SyncBatchNorm;
+pub use batch_norm::{Norm, SyncBatchNorm};
 pub use stddev::MinibatchStdDev;
 use tch::Tensor;
 

@@ -40,6 +40,7 @@ pub struct ParallelOptions {
     pub(crate) precision: Precision,
     pub(crate) non_finite: NonFinite,
     pub(crate) cross_shard: bool,
+    pub(crate) whole_stand_ins: bool,
     pub(crate) reduce: Reduce,
     pub(crate) deterministic: bool,
 }
@@ -59,6 +60,7 @@ impl ParallelOptions {
             precision: Precision::Full,
             non_finite: NonFinite::Stop,
             cross_shard: false,
+            whole_stand_ins: false,
             reduce: Reduce::Tree,
             deterministic: true,
         }
@@ -118,6 +120,14 @@ impl ParallelOptions {
         }
         self.cross_shard = true;
         Ok(CrossShard { group: group.clone() })
+    }
+
+    /// Like [`cross_shard`](Self::cross_shard), for a step that calls collectives of another library.
+    ///
+    /// A loader's shard without samples then keeps its stand-in sample, since such a step may not
+    /// take an empty batch. Where [`StepInfo::samples`](crate::StepInfo) is 0, the step must count nothing.
+    pub fn foreign_collectives(&mut self, group: &ProcessGroup) -> Result<()> {
+        self.cross_shard(group).map(|_| self.whole_stand_ins = true)
     }
 
     /// Sets the most MiB in a flat bucket of variables. The default is 25.

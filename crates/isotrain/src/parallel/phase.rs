@@ -209,7 +209,7 @@ impl Replica {
             let output = model.train_step(&data, &info)?;
             drop(autocast);
             let report = ShardReport::new(&output, samples)?;
-            backward(output, self.loss_scale(), self.options.cross_shard).map(|()| report)
+            backward(model, output, self.loss_scale(), self.options.cross_shard).map(|()| report)
         })?;
         if samples == 1
             && let Some(variance) = self.buffers.spoiled_variance()?
@@ -278,13 +278,18 @@ fn is_finite(tensor: &Tensor) -> Result<bool> {
     Ok(tensor.f_isfinite()?.f_all()?.f_int64_value(&[])? != 0)
 }
 
-fn backward(output: StepOutput, loss_scale: f64, others_wait: bool) -> Result<()> {
+fn backward(
+    model: &impl Model,
+    output: StepOutput,
+    loss_scale: f64,
+    others_wait: bool,
+) -> Result<()> {
     let loss = output.loss.ok_or_else(|| Error::invalid("a training step must return a loss"))?;
     match output.loss_scale * loss_scale {
         // A constant, or a mean of nothing: this shard adds zero.
         scale if (scale == 0.0 && !others_wait) || !loss.requires_grad() => Ok(()),
-        1.0 => Ok(loss.f_backward()?),
-        scale => Ok(loss.f_mul_scalar(scale)?.f_backward()?),
+        1.0 => model.backward(&loss),
+        scale => model.backward(&loss.f_mul_scalar(scale)?),
     }
 }
 

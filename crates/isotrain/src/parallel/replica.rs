@@ -252,7 +252,11 @@ impl Replica {
     pub(super) fn input<B: Nested>(&self, batch: &ShardBatch<B>) -> Result<B> {
         let data = nested::to_device(&batch.data, self.device)?;
         // The second half of at most one sample is none.
-        if batch.indices.is_empty() { nested::cut(&data, 2, 1, self.options.dim) } else { Ok(data) }
+        if batch.indices.is_empty() && !self.options.whole_stand_ins {
+            nested::cut(&data, 2, 1, self.options.dim)
+        } else {
+            Ok(data)
+        }
     }
 
     pub(super) fn line_up<'b, B>(&self, batches: &'b [ShardBatch<B>]) -> Result<Vec<Turn<'b, B>>> {

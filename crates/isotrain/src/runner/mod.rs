@@ -23,7 +23,7 @@ pub use timing::TimeSplit;
 pub use update::Update;
 pub use work_dir::{
     BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, UNREADABLE_FILE,
-    WEIGHTS_FILE,
+    WEIGHTS_FILE, shards_of_run,
 };
 pub use workflow::Stage;
 
@@ -203,6 +203,14 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     pub fn setting(mut self, name: &str, value: impl ToString) -> Self {
         self.options.settings.insert(name.into(), value.to_string());
         self
+    }
+
+    /// Has a new run begin after so many steps, which another program has trained.
+    ///
+    /// The data and the schedules go on from there. Load the weights and the optimizers' state first.
+    pub fn start_after(mut self, steps: u64) -> Self {
+        self.state.go_to(steps);
+        self.setting("first step", steps.saturating_add(1))
     }
 
     /// Sets data of your own that goes into every checkpoint.

@@ -103,11 +103,9 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
             update.optimizer.set_lr(settings.lr);
             update.optimizer.set_momentum(settings.momentum);
         }
-        state.replica.set_step(manifest.step);
-        state.replica.scaler = manifest.scaler;
         // From the step, since new data may have changed the length of an epoch.
-        state.epoch = manifest.step.div_ceil(state.steps_per_epoch());
-        state.train.step = manifest.step - state.epoch.saturating_sub(1) * state.steps_per_epoch();
+        state.go_to(manifest.step);
+        state.replica.scaler = manifest.scaler;
         state.train.summary = manifest.epoch_summary;
         (state.validated, state.stop) = (manifest.validated, manifest.stopped);
         (state.best, state.validation) = (manifest.best, manifest.validation);

@@ -241,6 +241,12 @@ impl RunState {
         self.stop || self.step() >= self.max_steps
     }
 
+    pub(super) fn go_to(&mut self, step: u64) {
+        self.replica.set_step(step);
+        self.epoch = step.div_ceil(self.train.steps);
+        self.train.step = step - self.epoch.saturating_sub(1) * self.train.steps;
+    }
+
     pub(super) fn begin_epoch_if_due(&mut self) -> bool {
         let due = self.step().is_multiple_of(self.train.steps);
         if due {

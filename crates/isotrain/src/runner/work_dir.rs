@@ -34,6 +34,11 @@ struct RunFile {
     identity: Identity,
 }
 
+/// The number of shards of the run in a work folder, if it holds one.
+pub fn shards_of_run(folder: &Path) -> Option<usize> {
+    files::read_json::<RunFile>(&folder.join(RUN_FILE)).ok().map(|run| run.identity.shards)
+}
+
 /// No other job can use the folder while this lives. A killed process gives it up by itself.
 pub(super) struct Claim {
     _lock: File,

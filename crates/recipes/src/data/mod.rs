@@ -8,7 +8,7 @@ mod speed;
 use std::sync::Arc;
 
 pub(crate) use canvas::encode_png;
-pub(crate) use generated::{Generated, SCHEME as GENERATED_SCHEME};
+pub(crate) use generated::{Generated, SAMPLE_ROOT, SCHEME as GENERATED_SCHEME};
 use isotrain::data::images::{
     self, Cache, CheckReport, DecodeOptions, Format, ImageDataset, LabelKind, Normalize, Source,
     SourceOptions, Splits,
@@ -152,7 +152,9 @@ impl Data {
     /// Logs what the user should know about the data.
     pub fn announce(&self) {
         let Self { splits, recipe, .. } = self;
-        if let Some(Ok(Some(set))) = recipe.data_root().map(Generated::named) {
+        if let Some(Ok(Some(set))) = recipe.data_root().map(Generated::named)
+            && set.is_drawn()
+        {
             tracing::info!("these images are generated, and are in {}", set.folder().display());
         }
         splits.notices.iter().for_each(|notice| tracing::warn!("{notice}"));

@@ -12,6 +12,10 @@ impl RecipeError {
     pub(super) fn new(place: impl Display, problem: impl Display) -> Self {
         Self { place: place.to_string(), problem: problem.to_string() }
     }
+
+    pub(super) fn at(self, place: &str) -> Self {
+        Self::new(place, self.problem)
+    }
 }
 
 /// A problem whose place in the file or on the command line is yet to be looked up.

@@ -7,7 +7,7 @@ use isotrain::data::decode_text;
 use toml::de::DeTable;
 use toml::{Table, Value};
 
-use super::RecipeError;
+use super::{Recipe, RecipeError};
 
 pub(super) const EXTENDS: &str = "extends";
 /// Keys whose values are paths. On the command line they are text, even if they look like numbers.
@@ -44,7 +44,7 @@ pub(super) fn read(text: &str, path: &Path) -> Result<(Table, Vec<Layer>), Recip
             }) {
                 return Err(wrong(format!("`{EXTENDS}` leads back to {}", path.display())));
             }
-            let text = read_text(&path)
+            let text = read_text(&path, base.as_ref())
                 .map_err(|error| wrong(format!("`{EXTENDS}`: {}: {error}", path.display())))?;
             layers.push(Layer { path, text });
         }
@@ -120,7 +120,17 @@ impl Layer {
     }
 }
 
-pub(super) fn read_text(path: &Path) -> io::Result<String> {
+/// Unless there is a file at `path`, the `name` that led there may be a shipped recipe's.
+pub(super) fn read_text(path: &Path, name: &Path) -> io::Result<String> {
+    if let Some(text) = name.to_str().filter(|_| !path.is_file()).and_then(Recipe::shipped) {
+        return Ok(text);
+    }
+    if !path.exists() && name.file_stem() == Some(name.as_os_str()) {
+        let names = Vec::from_iter(Recipe::shipped_names()).join(", ");
+        return Err(io::Error::other(format!(
+            "there is no such file, and the shipped recipes are {names}"
+        )));
+    }
     let mut bytes = Vec::new();
     std::fs::File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_BYTES {
@@ -131,7 +141,8 @@ pub(super) fn read_text(path: &Path) -> io::Result<String> {
 
 /// Makes a path absolute, so that the resolved recipe works from any folder.
 pub(super) fn anchor(path: &str, base: &Path) -> String {
-    let schemes = [crate::weights::HUB_SCHEME, crate::data::GENERATED_SCHEME];
+    let schemes =
+        [crate::weights::HUB_SCHEME, crate::data::GENERATED_SCHEME, crate::data::SAMPLE_ROOT];
     if path.is_empty() || schemes.iter().any(|scheme| path.starts_with(scheme)) {
         return path.into();
     }

@@ -14,6 +14,7 @@ const CURVE_KEYS: [&str; 2] = ["lr", "momentum"];
 impl Recipe {
     /// Reads and checks a recipe, after applying each `KEY=VALUE` of `overrides`.
     ///
+    /// If there is no such file, `path` may be a [shipped](Self::shipped_names) recipe's name.
     /// A relative path starts from the folder of the file that gives it, or from the current
     /// folder if an override does.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self, RecipeError> {
@@ -32,6 +33,14 @@ impl Recipe {
         Self::build(&read(path)?, path, overrides, |recipe| {
             recipe.check_data().and_then(|()| recipe.check_data_paths())
         })
+    }
+
+    /// A recipe of nothing but these keys of `[data]`. Messages name the `place` that they are from.
+    pub fn of_data(keys: &serde_json::Value, place: &str) -> Result<Self, RecipeError> {
+        let text = toml::to_string(&serde_json::json!({"data": keys}))
+            .map_err(|error| RecipeError::new(place, error))?;
+        let check = |recipe: &Self| recipe.check_data().and_then(|()| recipe.check_data_paths());
+        Self::build(&text, Path::new(""), &[], check).map_err(|error| error.at(place))
     }
 
     /// For a run whose data may be gone.
@@ -81,7 +90,7 @@ impl Recipe {
 }
 
 fn read(path: &Path) -> Result<String, RecipeError> {
-    layers::read_text(path).map_err(|error| RecipeError::new(path.display(), error))
+    layers::read_text(path, path).map_err(|error| RecipeError::new(path.display(), error))
 }
 
 /// The section and its key, without a path into the key's value.

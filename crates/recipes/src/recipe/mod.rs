@@ -7,6 +7,7 @@ mod keys;
 mod layers;
 mod load;
 mod names;
+mod shipped;
 mod suggest;
 mod transforms;
 

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_NOW};
 
@@ -30,6 +31,9 @@ const ASCEND: [&str; 2] = [
     "_ZN7c10_npu6option9SetOptionERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES8_",
 ];
 
+/// If not, a vendor's device came with its Python package, which starts it.
+static HAS_PLUGIN: AtomicBool = AtomicBool::new(false);
+
 fn open(path: impl AsRef<OsStr>, flags: i32) -> std::result::Result<&'static Library, String> {
     // SAFETY: loading runs the library's code, which is libtorch's, ours, or what the user named.
     let opened = unsafe { Library::open(Some(path), flags) };
@@ -49,16 +53,35 @@ pub fn load_device_plugin(path: &Path) -> Result<()> {
         true => Err("the path is empty".into()),
         false => open(file, RTLD_NOW | RTLD_GLOBAL),
     };
+    HAS_PLUGIN.store(true, Ordering::Relaxed);
     loaded.map(drop).map_err(|error| {
         Error::Tensor(format!("cannot load the device plug-in {}: {error}", path.display()))
     })
 }
 
-fn gpu_library() -> Option<PathBuf> {
+fn beside_libtorch(name: &str) -> PathBuf {
     // SAFETY: the shim returns the loader's own string, which lives as long as libtorch.
     let own = unsafe { CStr::from_ptr(isotrain_libtorch_file()) };
-    let beside = |name| Path::new(OsStr::from_bytes(own.to_bytes())).with_file_name(name);
-    ["libtorch_cuda.so", "libtorch_hip.so"].map(beside).into_iter().find(|path| path.exists())
+    Path::new(OsStr::from_bytes(own.to_bytes())).with_file_name(name)
+}
+
+fn gpu_library() -> Option<PathBuf> {
+    ["libtorch_cuda.so", "libtorch_hip.so"]
+        .map(beside_libtorch)
+        .into_iter()
+        .find(|path| path.exists())
+}
+
+/// `THPVariable_Wrap(const at::TensorBase&)`, if Python has loaded it.
+pub(crate) fn python_wrapper() -> Result<*mut c_void> {
+    const NAME: &str = "_Z16THPVariable_WrapRKN2at10TensorBaseE";
+    static LOADED: OnceLock<Option<usize>> = OnceLock::new();
+    let find = || {
+        let file = beside_libtorch(&format!("libtorch_python{}", std::env::consts::DLL_SUFFIX));
+        Some(symbol(open(file, RTLD_LAZY | libc::RTLD_NOLOAD).ok()?, NAME)?.expose_provenance())
+    };
+    let found = LOADED.get_or_init(find).map(std::ptr::with_exposed_provenance_mut);
+    found.ok_or_else(|| Error::Tensor("PyTorch's Python side is not loaded".into()))
 }
 
 /// Whether this host has NVIDIA's or AMD's driver. It loads nothing of libtorch.
@@ -124,7 +147,7 @@ pub(crate) fn backend_maker(device: Device) -> Result<*mut c_void> {
 
 /// Does what a vendor's Python package would do before a device's first use.
 pub(super) fn start(device: Device) -> Result<()> {
-    if device.kind() == "npu" {
+    if device.kind() == "npu" && HAS_PLUGIN.load(Ordering::Relaxed) {
         let [Some(init), Some(set_option)] = ASCEND.map(|name| symbol(&Library::this(), name))
         else {
             return Err(Error::Tensor(

@@ -1,6 +1,7 @@
 //! A device's own c10d back end, such as NCCL, which moves tensors without the host.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::fmt::Debug;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use isotrain_comm::Group;
@@ -9,7 +10,7 @@ use torch_sys::C_tensor;
 
 use crate::c10d::{self, isotrain_backend_close};
 use crate::tensor::checked;
-use crate::{Device, Error, Result};
+use crate::{Error, Result};
 
 unsafe extern "C" {
     fn isotrain_backend_open(
@@ -41,12 +42,31 @@ unsafe extern "C" {
     fn isotrain_all_sum(backend: *const c_void, tensor: *const C_tensor) -> *const c_char;
 }
 
-/// Its collectives take flat tensors, are queued on the current stream, and compare no calls.
+/// What moves one device's tensors between the ranks.
 ///
+/// The collectives take flat tensors, are queued on the current stream, and need compare no calls.
+pub trait Collectives: Debug + Send + Sync {
+    /// Replaces the values with those of rank `root`.
+    fn broadcast(&self, values: &Tensor, root: usize) -> Result<()>;
+
+    /// `input` may be this rank's part of `output`.
+    fn all_gather(&self, output: &Tensor, input: &Tensor) -> Result<()>;
+
+    /// Each tensor comes with the length of each rank's part of it.
+    fn all_to_all(&self, output: (&Tensor, &[i64]), input: (&Tensor, &[i64])) -> Result<()>;
+
+    /// Adds in place, in any order.
+    fn sum(&self, values: &Tensor) -> Result<()>;
+
+    /// Every rank calls this at its end.
+    fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
 /// Dropping it leaks the back end, whose destructor may wait for ranks that have failed.
 #[derive(Debug)]
 pub(super) struct Link {
-    pub device: Device,
     backend: Mutex<Backend>,
 }
 
@@ -58,7 +78,7 @@ unsafe impl Send for Backend {}
 
 impl Link {
     /// Every rank must call this. `maker` is a library's `isotrain_device_backend`.
-    pub fn open(group: &Group, device: Device, maker: *mut c_void) -> Result<Self> {
+    pub fn open(group: &Group, maker: *mut c_void) -> Result<Self> {
         let failed =
             |error| Error::Tensor(format!("the ranks' devices cannot be connected: {error}"));
         let store = group.meet_at_new_port(c10d::open).map_err(failed)?;
@@ -72,25 +92,26 @@ impl Link {
             // Other ranks' back ends may use the server until their last moment.
             std::mem::forget(store);
         }
-        Ok(Self { device, backend: Backend(backend).into() })
+        Ok(Self { backend: Backend(backend).into() })
     }
 
     fn backend(&self) -> MutexGuard<'_, Backend> {
         self.backend.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
 
-    pub fn broadcast(&self, values: &Tensor, root: usize) -> Result<()> {
+impl Collectives for Link {
+    fn broadcast(&self, values: &Tensor, root: usize) -> Result<()> {
         // SAFETY: the back end and the tensor are live, and c10d checks the arguments.
         unsafe { checked(isotrain_broadcast(self.backend().0, values.as_ptr(), root as c_int)) }
     }
 
-    pub fn all_gather(&self, output: &Tensor, input: &Tensor) -> Result<()> {
+    fn all_gather(&self, output: &Tensor, input: &Tensor) -> Result<()> {
         // SAFETY: as above.
         unsafe { checked(isotrain_all_gather(self.backend().0, output.as_ptr(), input.as_ptr())) }
     }
 
-    /// Each tensor comes with the length of each rank's part of it.
-    pub fn all_to_all(
+    fn all_to_all(
         &self,
         (output, received): (&Tensor, &[i64]),
         (input, sent): (&Tensor, &[i64]),
@@ -110,14 +131,12 @@ impl Link {
         }
     }
 
-    /// In the library's own order.
-    pub fn sum(&self, values: &Tensor) -> Result<()> {
+    fn sum(&self, values: &Tensor) -> Result<()> {
         // SAFETY: as above.
         unsafe { checked(isotrain_all_sum(self.backend().0, values.as_ptr())) }
     }
 
-    /// Every rank must call this.
-    pub fn close(self) -> Result<()> {
+    fn close(self: Box<Self>) -> Result<()> {
         // SAFETY: this value owns the back end, and is not used again.
         unsafe {
             checked(isotrain_backend_shut_down(self.backend().0))?;

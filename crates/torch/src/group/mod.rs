@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use isotrain_comm::{Backend, DType, Group, ReduceOp};
+pub use link::Collectives;
 use link::Link;
 use on_host::{edit, produce};
 use tch::{Kind, Tensor};
@@ -20,7 +21,13 @@ use crate::{Device, Error, Result, TensorExt};
 /// The rules are those of [`Group`], which [`host`](Self::host) gives for slices and bytes. The
 /// collectives are outside autograd.
 #[derive(Debug, Clone)]
-pub struct ProcessGroup(Group, Arc<Mutex<Option<Arc<Link>>>>);
+pub struct ProcessGroup(Group, Arc<Mutex<Option<Arc<Connection>>>>);
+
+#[derive(Debug)]
+struct Connection {
+    device: Device,
+    link: Box<dyn Collectives>,
+}
 
 impl From<Group> for ProcessGroup {
     fn from(group: Group) -> Self {
@@ -110,9 +117,14 @@ impl ProcessGroup {
                 return Ok(Some("ranks share a device".into()));
             }
         }
-        let link = Link::open(&self.0, device, maker?)?;
-        *self.1.lock().unwrap_or_else(PoisonError::into_inner) = Some(link.into());
+        self.connect_through(device, Link::open(&self.0, maker?)?);
         Ok(None)
+    }
+
+    /// Has tensors on `device` travel by `link`, whose ranks are this group's. Every rank must call it.
+    pub fn connect_through(&self, device: Device, link: impl Collectives + 'static) {
+        let connection = Connection { device, link: Box::new(link) };
+        *self.1.lock().unwrap_or_else(PoisonError::into_inner) = Some(connection.into());
     }
 
     /// Whether tensors on `device` travel by its own back end.
@@ -123,13 +135,13 @@ impl ProcessGroup {
     /// Undoes [`connect`](Self::connect). Every rank must call it, as `isotrain::launch` does.
     pub fn disconnect(&self) -> Result<()> {
         let link = self.1.lock().unwrap_or_else(PoisonError::into_inner).take();
-        link.and_then(Arc::into_inner).map_or(Ok(()), |link| {
+        link.and_then(Arc::into_inner).map_or(Ok(()), |Connection { link, .. }| {
             self.0.meet("the end of its work")?;
             link.close()
         })
     }
 
-    fn link(&self, device: Device) -> Option<Arc<Link>> {
+    fn link(&self, device: Device) -> Option<Arc<Connection>> {
         self.1
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -144,16 +156,16 @@ impl ProcessGroup {
         &self,
         call: impl FnOnce(String) -> String,
         tensors: &[Tensor],
-        collective: impl FnOnce(&Link, &[Tensor]) -> Result<()>,
+        collective: impl FnOnce(&dyn Collectives, &[Tensor]) -> Result<()>,
     ) -> Result<bool> {
-        let Some(link) = self.link(Device::of(&tensors[0])) else { return Ok(false) };
+        let Some(connection) = self.link(Device::of(&tensors[0])) else { return Ok(false) };
         let flatten = |tensor| Ok(dense(tensor)?.f_contiguous()?.f_view(-1)?);
         let flat = tensors.iter().map(flatten).collect::<Result<Vec<_>>>()?;
         let values =
-            format!("{} × {} on {}", flat[0].numel(), dtype(&flat[0])?, link.device.kind());
+            format!("{} × {} on {}", flat[0].numel(), dtype(&flat[0])?, connection.device.kind());
         self.0.meet(&call(values))?;
         if flat[0].numel() > 0 {
-            collective(&link, &flat)?;
+            collective(&*connection.link, &flat)?;
         }
         if !tensors[0].is_contiguous() {
             tensors[0].f_detach()?.f_copy_(&flat[0].f_view_as(&tensors[0])?)?;
@@ -182,7 +194,7 @@ impl ProcessGroup {
     pub fn all_reduce(&self, tensor: &mut Tensor, op: ReduceOp) -> Result<()> {
         let (dtype, ranks) = (dtype(tensor)?, self.world_size());
         let tensors = std::slice::from_mut(tensor);
-        if Device::of(&tensors[0]).is_cpu() {
+        if self.travels_as_it_lies(&tensors[0]) {
             return edit(tensors, |bytes| self.0.all_reduce_raw(dtype, bytes[0], op));
         }
         if op == ReduceOp::Mean && !dtype.is_float() {
@@ -190,7 +202,7 @@ impl ProcessGroup {
         }
         let (shards, call) =
             (self.0.shards(ranks)?, |values| format!("all_reduce({values}, {op})"));
-        let reduce = |link: &Link, flat: &[Tensor]| {
+        let reduce = |link: &dyn Collectives, flat: &[Tensor]| {
             on_device::reduce(link, (self.rank(), ranks), shards, flat, op)
         };
         if !self.is_alone_with(&tensors[0])? && !self.over_link(call, tensors, reduce)? {
@@ -210,7 +222,8 @@ impl ProcessGroup {
             });
         }
         let all = device.empty(&shape, tensor.f_kind()?, false)?;
-        let gather = |link: &Link, flat: &[Tensor]| link.all_gather(&all.f_view(-1)?, &flat[0]);
+        let gather =
+            |link: &dyn Collectives, flat: &[Tensor]| link.all_gather(&all.f_view(-1)?, &flat[0]);
         self.over_link(
             |values| format!("all_gather({values})"),
             &[dense(tensor)?.f_contiguous()?],
@@ -231,7 +244,7 @@ impl ProcessGroup {
                 )));
             }
         }
-        if Device::of(tensor).is_cpu() {
+        if self.travels_as_it_lies(tensor) {
             return produce(tensor, &shape, |input, output| {
                 self.0.reduce_scatter_raw(dtype, input, output, op)
             });
@@ -252,14 +265,14 @@ impl ProcessGroup {
                 )));
             }
         };
-        if Device::of(&partials[0]).is_cpu() {
+        if self.travels_as_it_lies(&partials[0]) {
             return edit(partials, |bytes| self.0.sum_shards(shards, dtype, bytes, divisor));
         }
         let dealt = self.0.check_partials(shards, dtype, partials.iter().map(Tensor::numel))?;
         let (place, call) = ((self.rank(), self.world_size()), |values| {
             format!("sum of {shards} shards({values})")
         });
-        let reduce = |link: &Link, flat: &[Tensor]| {
+        let reduce = |link: &dyn Collectives, flat: &[Tensor]| {
             on_device::reduce(link, place, dealt, flat, ReduceOp::Sum)
         };
         if !self.is_alone_with(&partials[0])? && !self.over_link(call, partials, reduce)? {
@@ -278,6 +291,10 @@ impl ProcessGroup {
             true => divide(&tensors[0], divisor),
             false => edit(tensors, |bytes| self.0.sum_natively(dtype, bytes[0], divisor)),
         }
+    }
+
+    fn travels_as_it_lies(&self, tensor: &Tensor) -> bool {
+        Device::of(tensor).is_cpu() && !self.is_connected(Device::CPU)
     }
 
     /// Whether a device's tensor can stay where it is, since there is nobody to send it to.

@@ -3,8 +3,8 @@
 use isotrain_comm::{ReduceOp, Shards, TreeStack};
 use tch::Tensor;
 
-use super::link::Link;
-use crate::{Error, Result};
+use super::Collectives;
+use crate::{Device, Error, Result};
 
 fn combine(op: ReduceOp, left: &Tensor, right: &Tensor) -> Result<Tensor> {
     Ok(match op {
@@ -16,13 +16,14 @@ fn combine(op: ReduceOp, left: &Tensor, right: &Tensor) -> Result<Tensor> {
 
 /// `partials` are this rank's flat subtrees of `shards`. The result replaces the first.
 pub(super) fn reduce(
-    link: &Link,
+    link: &dyn Collectives,
     (rank, ranks): (usize, usize),
     shards: Shards,
     partials: &[Tensor],
     op: ReduceOp,
 ) -> Result<()> {
     let (length, kind) = (partials[0].numel(), partials[0].f_kind()?);
+    let device = Device::of(&partials[0]);
     let width = length.div_ceil(ranks);
     let slice = |owner: usize| length.saturating_sub(owner * width).min(width) as i64;
     let subtrees = Vec::from_iter((0..ranks).map(|rank| shards.subtrees(rank)));
@@ -35,7 +36,7 @@ pub(super) fn reduce(
         let received = Vec::from_iter((0..ranks).map(|sender| if_it_has_one(sender, slice(rank))));
         let sent = Vec::from_iter((0..ranks).map(|owner| if_it_has_one(rank, slice(owner))));
         let input = partials.get(turn).unwrap_or(&partials[0]).f_narrow(0, 0, sent.iter().sum())?;
-        let inbox = link.device.empty(&[received.iter().sum()], kind, false)?;
+        let inbox = device.empty(&[received.iter().sum()], kind, false)?;
         link.all_to_all((&inbox, &received), (&input, &sent))?;
         let parts = subtrees.iter().zip(inbox.f_split_with_sizes(&received, 0)?);
         leaves.extend(parts.filter_map(|(own, part)| Some((own.get(turn)?.clone(), part))));
@@ -48,7 +49,7 @@ pub(super) fn reduce(
     let (_, own) = tree.into_subtrees().next().ok_or(Error::Tensor("there is no shard".into()))?;
 
     // The last slices are short, and a gather needs equal ones.
-    let all = link.device.empty(&[(width * ranks) as i64], kind, false)?;
+    let all = device.empty(&[(width * ranks) as i64], kind, false)?;
     let room = all.f_narrow(0, (rank * width) as i64, width as i64)?;
     room.f_narrow(0, 0, slice(rank))?.f_copy_(&own?)?;
     link.all_gather(&all, &room)?;

@@ -1,6 +1,6 @@
-//! Small data sets that are drawn on first use, so that a recipe runs with nothing to download.
+//! Small data sets that are drawn or unpacked on first use, so that a recipe runs with nothing to download.
 //!
-//! They are ordinary files in the cache folder. Each image follows from its number alone.
+//! They are ordinary files in the cache folder. Each drawn image follows from its number alone.
 
 mod lines;
 mod shapes;
@@ -18,20 +18,43 @@ use super::encode_png;
 
 pub(crate) const SCHEME: &str = "generated:";
 
+pub(crate) const SAMPLE_ROOT: &str = "bundled:fashion-mnist";
+
 pub(crate) struct Generated {
     name: &'static str,
     /// Raised whenever the images change, so that old copies are not taken for new ones.
     version: u32,
-    /// For training and for validation.
-    images: [usize; 2],
-    /// Writes a split's images and their labels.
-    write: fn(&Split) -> io::Result<()>,
+    contents: Contents,
+}
+
+enum Contents {
+    /// The images for training and for validation, and what writes a split with its labels.
+    Drawn([usize; 2], fn(&Split) -> io::Result<()>),
+    Files(&'static [(&'static str, &'static [u8])]),
 }
 
 const SETS: &[Generated] = &[
-    Generated { name: "lines", version: 1, images: [6000, 500], write: lines::write },
-    Generated { name: "shapes", version: 1, images: [2000, 200], write: shapes::write },
+    Generated { name: "lines", version: 1, contents: Contents::Drawn([6000, 500], lines::write) },
+    Generated { name: "shapes", version: 1, contents: Contents::Drawn([2000, 200], shapes::write) },
 ];
+
+macro_rules! sample_files {
+    ($($name:literal),*) => {
+        &[$(($name, include_bytes!(concat!("../../../../../data/fashion-mnist-sample/", $name)))),*]
+    };
+}
+
+static SAMPLE: Generated = Generated {
+    name: "fashion-mnist-sample",
+    version: 1,
+    contents: Contents::Files(sample_files!(
+        "LICENSE",
+        "t10k-images-idx3-ubyte.gz",
+        "t10k-labels-idx1-ubyte.gz",
+        "train-images-idx3-ubyte.gz",
+        "train-labels-idx1-ubyte.gz"
+    )),
+};
 
 struct Split<'a> {
     root: &'a Path,
@@ -72,12 +95,19 @@ pub(super) fn locate(path: &Path) -> Result<PathBuf> {
 impl Generated {
     /// `None` for an ordinary path.
     pub fn named(path: &Path) -> std::result::Result<Option<&'static Self>, String> {
+        if path == SAMPLE_ROOT {
+            return Ok(Some(&SAMPLE));
+        }
         let Some(name) = path.to_str().and_then(|path| path.strip_prefix(SCHEME)) else {
             return Ok(None);
         };
         let known = || Vec::from_iter(SETS.iter().map(|set| set.name)).join(" and ");
         let set = SETS.iter().find(|set| set.name == name);
         set.map(Some).ok_or_else(|| format!("the generated sets are {}, not `{name}`", known()))
+    }
+
+    pub fn is_drawn(&self) -> bool {
+        matches!(self.contents, Contents::Drawn(..))
     }
 
     pub fn folder(&self) -> PathBuf {
@@ -95,11 +125,19 @@ impl Generated {
         if folder.exists() {
             return Ok(());
         }
-        let ([train, val], root) = (self.images, &folder.with_extension("partial"));
-        tracing::info!("generating {} images of {}", train + val, self.name);
-        for (name, numbers) in [("train", 0..train), ("val", train..train + val)] {
-            fs::create_dir_all(root.join(name))?;
-            (self.write)(&Split { root, name, numbers })?;
+        let root = &folder.with_extension("partial");
+        fs::create_dir_all(root)?;
+        match self.contents {
+            Contents::Files(files) => {
+                files.iter().try_for_each(|(name, bytes)| fs::write(root.join(name), bytes))?
+            }
+            Contents::Drawn([train, val], write) => {
+                tracing::info!("generating {} images of {}", train + val, self.name);
+                for (name, numbers) in [("train", 0..train), ("val", train..train + val)] {
+                    fs::create_dir_all(root.join(name))?;
+                    write(&Split { root, name, numbers })?;
+                }
+            }
         }
         fs::rename(root, folder)
     }

@@ -1,0 +1,87 @@
+"""A Python hook, as the engine calls it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from . import _checks as check
+from . import _state
+from ._hooks import Priority
+from ._native import Progress
+
+STAGES = [
+    f"{when}_{mode}_{what}"
+    for when in ["before", "after"]
+    for mode in ["train", "val"]
+    for what in ["epoch", "iter"]
+]
+POINTS = ["before_run", "after_run", *STAGES]
+# mmcv's hooks that do what the engine does, and the runner's argument for it.
+REPLACED = {
+    "OptimizerHook": "grad_clip, precision and shards",
+    "CheckpointHook": "checkpoint_every and keep_last",
+    "LoggerHook": "log_every",
+    "IterTimerHook": "log_every",
+    "EvalHook": "metrics and keep_best",
+    "DistSamplerSeedHook": "loader",
+}
+
+
+def _mmcv_classes(hook: object) -> list[str]:
+    return [kind.__name__ for kind in type(hook).__mro__ if kind.__module__.startswith("mmcv.")]
+
+
+def _method(hook: object, point: str) -> Callable[[Any], object] | None:
+    general = re.sub("_(train|val)_", "_", point)
+    return getattr(hook, point, None) or getattr(hook, general, None)
+
+
+def check_hook(hook: object) -> None:
+    if isinstance(hook, type) or not any(_method(hook, point) for point in POINTS):
+        raise check.wrong_type("hook", "an object with methods such as after_train_iter", hook)
+    for name in REPLACED.keys() & _mmcv_classes(hook):
+        raise ValueError(f"hook cannot be mmcv's {name}: the runner's {REPLACED[name]} replace it")
+
+
+def priority_of(priority: object) -> int:
+    if isinstance(priority, str):
+        return Priority[check.one_of("priority", priority.upper(), Priority.__members__)]
+    # mmcv's own priorities are an enum.
+    return check.whole("priority", getattr(priority, "value", priority), 0, 100)
+
+
+class HookAdapter:
+    waits_for_steps = True
+
+    def __init__(
+        self, hook: Any, priority: int, number: int, runner: Any, progress: Progress
+    ) -> None:
+        """`number` tells it from earlier hooks of its class."""
+        self.hook, self.priority, self.runner, self.progress = hook, priority, runner, progress
+        self.name = type(hook).__name__
+        self.key = f"hook-{re.sub('[^a-z0-9]', '', self.name.lower())}-{number}"
+        self.methods = {point.replace("_iter", "_step"): _method(hook, point) for point in POINTS}
+        self.has_state = hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict")
+        # mmcv's hooks keep nothing in checkpoints, and work it out again as an epoch begins.
+        self.lacks_epoch = bool(_mmcv_classes(hook)) and not self.has_state
+
+    def call(self, point: str) -> None:
+        if point == "before_train_step" and self.lacks_epoch:
+            self.call("before_train_epoch")
+        self.lacks_epoch &= point != "before_train_epoch"
+        if method := self.methods[point]:
+            method(self.runner)
+        if point == "before_run":
+            # A state that cannot be saved should not wait for the first checkpoint to say so.
+            self.save()
+
+    def save(self) -> dict[str, Tensor] | None:
+        if self.has_state and self.runner.rank == 0:
+            return _state.encode(self.hook.state_dict(), self.name)
+        return None
+
+    def load(self, tensors: dict[str, Tensor] | None) -> None:
+        if self.has_state and tensors:
+            self.hook.load_state_dict(_state.decode(tensors))

@@ -1,0 +1,122 @@
+"""What a hook can see of a run, by mmcv's names and counting."""
+
+import time
+from typing import Any
+
+from torch import Tensor
+
+from . import _checks as check
+from . import _state
+from ._context import follow_torch
+from ._errors import Error
+from ._loader import DataLoader
+from ._native import Progress
+from ._steps import as_outputs
+from ._variables import Modes, Variables
+
+
+class LogBuffer:
+    """The values of the latest 256 training steps."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def average(self, n: int = 256) -> dict[str, float]:
+        """The means over the last `n` steps, weighted by their `num_samples`."""
+        return dict(self._progress.mean(check.whole("n", n))[0])
+
+
+class RunState:
+    def __init__(self) -> None:
+        self._progress = Progress()
+        self._point = "before_run"
+        self._loaders: dict[str, DataLoader] = {}
+
+    @property
+    def mode(self) -> str:
+        """`"train"` or `"val"`."""
+        return "val" if self._progress.position().validates else "train"
+
+    @property
+    def epoch(self) -> int:
+        """The finished epochs. It goes up after `after_train_epoch`."""
+        position = self._progress.position()
+        if "_train_" in self._point:
+            return position.epoch - 1
+        return position.step // len(self._loaders["train"]) if self._loaders else 0
+
+    @property
+    def iter(self) -> int:
+        """The finished training steps. It goes up after `after_train_iter`."""
+        return self._progress.position().step - (self._point == "after_train_step")
+
+    @property
+    def inner_iter(self) -> int:
+        """The step within this training or validation epoch, from 0."""
+        return max(0, self._progress.position().step_in_epoch - self._point.startswith("after"))
+
+    @property
+    def data_loader(self) -> DataLoader:
+        if not self._loaders:
+            raise Error("there is no data_loader before run is called")
+        return self._loaders[self.mode]
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """The last step's `loss`, `log_vars` and `num_samples`, over all shards, as numbers."""
+        return as_outputs(self._progress.step_values())
+
+    @property
+    def epoch_outputs(self) -> dict[str, Any]:
+        """The same for this epoch so far. In `after_val_epoch`, it has the metrics too."""
+        return as_outputs(self._progress.epoch_values())
+
+    @property
+    def log_buffer(self) -> LogBuffer:
+        return LogBuffer(self._progress)
+
+    @property
+    def is_extra_validation(self) -> bool:
+        """Whether it runs only because training has ended, and so should not steer training."""
+        return self._progress.position().is_extra_validation
+
+    @property
+    def timestamp(self) -> str:
+        """When the run first started, in UTC. It is the same on all ranks and resumes."""
+        return time.strftime("%Y%m%d_%H%M%S", time.gmtime(self._progress.position().timestamp))
+
+    def stop(self) -> None:
+        """From a hook on any rank, ends training for good after this step."""
+        self._progress.stop()
+
+
+class FirstHook:
+    """Does the runner's own part at each point, before any other hook."""
+
+    key = "modes"
+    priority = 0
+    waits_for_steps = False
+
+    def __init__(self, state: RunState, variables: Variables) -> None:
+        self.state, self.variables, self.progress = state, variables, state._progress
+        self.modes = Modes(variables.module)
+
+    def call(self, point: str) -> None:
+        self.state._point = point
+        follow_torch()
+        if "_val_" in point:
+            self.modes.evaluate()
+        else:
+            self.modes.go_back()
+        if point == "before_train_epoch":
+            self.variables.module.train()
+        if point.endswith("_epoch"):
+            self.variables.check_unchanged()
+
+    def save(self) -> dict[str, Tensor]:
+        self.variables.check_unchanged()
+        return _state.encode(self.modes.state_dict(), "the model")
+
+    def load(self, tensors: dict[str, Tensor] | None) -> None:
+        if tensors:
+            self.modes.load_state_dict(_state.decode(tensors))

@@ -1,0 +1,347 @@
+"""The runner."""
+
+import inspect
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from . import _checks as check
+from . import _native
+from ._errors import logger
+from ._hook_adapter import HookAdapter, check_hook, priority_of
+from ._hooks import BuiltInHook, Priority, Scheduler, TorchScheduler, goal
+from ._job import job
+from ._loader import DataLoader
+from ._mmcv import MmcvCheckpoint, scheduler_of, state_by_name
+from ._parallel import DataParallel, check_module
+from ._run_state import FirstHook, RunState
+from ._signals import stopping_on_signals
+from ._steps import Steps
+from ._torch_optim import Adapter
+from ._updates import plan_updates, resolve
+from ._weights import load_checkpoint, load_state_dict
+from ._workflow import Metric, on_joined_outputs, read_workflow
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A run that reached its end, or that a hook stopped."""
+
+    validation: dict[str, float] | None
+    """The values of the last validation."""
+    best_step: int | None
+    best_score: float | None
+
+
+class Runner(RunState):
+    """Trains a model on all ranks, validates, logs, saves, and calls hooks.
+
+    With a `work_dir`, running the same script again resumes it, on any number of ranks up to
+    `shards`, to the weights of an unbroken run. docs/python.md describes each argument. Further
+    keywords are those of `DataParallel`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        *,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        work_dir: str | os.PathLike[str] | None = None,
+        shards: int | None = None,
+        step: Callable[..., Any] | None = None,
+        scheduler: Any = None,
+        lr_config: Mapping[str, Any] | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        manual_optimization: bool = False,
+        hooks: Iterable[Any] = (),
+        metrics: Iterable[Metric] = (),
+        keep_best: str | tuple[str, str] | None = None,
+        checkpoint_every: int | None = None,
+        keep_last: int = 2,
+        time_limit: float | None = None,
+        log_every: int = 50,
+        progress: bool = True,
+        allow_reshard: bool = False,
+        allow_new_data: bool = False,
+        meta: Mapping[str, Any] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **parallel: Any,
+    ) -> None:
+        super().__init__()
+        if (max_epochs is None) == (max_iters is None):
+            raise ValueError("give either max_epochs or max_iters")
+        self.max_epochs = _optional(check.whole, "max_epochs", max_epochs)
+        self.max_iters = _optional(check.whole, "max_iters", max_iters)
+        self._counts_epochs = max_iters is None
+        self.work_dir = _optional(check.path, "work_dir", work_dir)
+        self.meta = dict(check.instance("meta", meta or {}, dict))
+        self.logger = logger
+
+        self._wrapping = parallel | {
+            "step": step,
+            "shards": _optional(check.whole, "shards", shards),
+        }
+        for key in parallel.keys() - inspect.signature(DataParallel).parameters.keys():
+            raise TypeError(f"Runner has no argument {key!r}")
+        self.model, self._net = model, None
+        if isinstance(model, DataParallel):
+            for key in (key for key, value in self._wrapping.items() if value is not None):
+                raise ValueError(
+                    f"{key} is for the DataParallel to take, since the model is wrapped"
+                )
+            self._net, steps = model, model._steps
+        else:
+            steps = Steps(check_module("model", model), step)
+        self._module = steps.module
+        self.model_name = type(self._module).__name__
+
+        self.optimizer = resolve(optimizer, self._module)
+        self._is_manual = bool(manual_optimization)
+        if self._is_manual and (clip_norm or clip_value):
+            raise ValueError("clip_norm and clip_value are not for manual_optimization")
+        has_phases = "phase" in steps.callee(trains=True).names
+        self._updates = plan_updates(self.optimizer, self._module, has_phases, self._is_manual)
+        self._initial: list[tuple[Any, str, float]] = []
+        self._continues: MmcvCheckpoint | None = None
+        self._settings = {
+            str(key): str(value)
+            for key, value in check.instance("settings", settings or {}, dict).items()
+        }
+
+        self._hooks: list[tuple[Any, int]] = []
+        if scheduler is not None and lr_config is not None:
+            raise ValueError("give either scheduler or lr_config")
+        self._lr_config = (
+            None if lr_config is None else check.instance("lr_config", lr_config, dict)
+        )
+        if scheduler is not None:
+            self._add_schedulers(scheduler)
+        for hook in check.items("hooks", hooks):
+            self.register_hook(hook)
+
+        watched, mode = keep_best if isinstance(keep_best, tuple) else (keep_best, None)
+        self._plan = SimpleNamespace(
+            clip_norm=None if clip_norm is None else check.number("clip_norm", clip_norm, True),
+            clip_value=None if clip_value is None else check.number("clip_value", clip_value, True),
+            metrics=[
+                on_joined_outputs(check.function("each of metrics", one))
+                for one in check.items("metrics", metrics)
+            ],
+            keep_best=None if keep_best is None else goal("keep_best", watched, mode),
+            checkpoint_every=_optional(check.whole, "checkpoint_every", checkpoint_every),
+            keep_last=check.whole("keep_last", keep_last),
+            time_limit=_optional(check.number, "time_limit", time_limit),
+            log_every=check.whole("log_every", log_every),
+            show_progress=bool(progress),
+            allow_reshard=bool(allow_reshard),
+            allow_new_data=bool(allow_new_data),
+        )
+
+    def _add_schedulers(self, given: Any) -> None:
+        schedulers = given.values() if isinstance(given, Mapping) else given
+        for one in schedulers if isinstance(schedulers, Iterable) else [given]:
+            is_cyclic = isinstance(one, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
+            is_hook = isinstance(one, BuiltInHook | TorchScheduler)
+            self.register_hook(
+                one if is_hook else TorchScheduler(one, self._counts_epochs and not is_cyclic)
+            )
+
+    @property
+    def rank(self) -> int:
+        return job().rank
+
+    @property
+    def world_size(self) -> int:
+        return job().world_size
+
+    @property
+    def hooks(self) -> list[Any]:
+        return [hook for hook, _ in sorted(self._hooks, key=lambda entry: entry[1])]
+
+    def current_lr(self) -> list[float] | dict[str, list[float]]:
+        """Each parameter group's rate, by optimizer if there are several."""
+
+        def rates(optimizer: Any) -> list[float]:
+            groups = getattr(optimizer, "param_groups", None)
+            return [float(group["lr"]) for group in groups] if groups else [optimizer.lr]
+
+        if isinstance(self.optimizer, dict):
+            return {name: rates(one) for name, one in self.optimizer.items()}
+        return rates(self.optimizer)
+
+    def register_hook(self, hook: Any, priority: int | str | None = None) -> None:
+        """Adds a hook, before `run`. Equal priorities keep their order."""
+        if not isinstance(hook, BuiltInHook):
+            check_hook(hook)
+        elif priority is not None:
+            raise ValueError(f"priority cannot be set for the built-in {type(hook).__name__}")
+        own = getattr(hook, "priority", Priority.NORMAL) if priority is None else priority
+        self._hooks.append((hook, priority_of(own)))
+
+    def load_checkpoint(self, filename: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+        """Loads weights to start from, as `isotrain.load_checkpoint` does."""
+        return load_checkpoint(self._module, filename, **options)
+
+    def resume(self, checkpoint: str | os.PathLike[str], resume_optimizer: bool = True) -> None:
+        """Has the run go on from a checkpoint of mmcv: its weights, optimizer, and epoch or iter.
+
+        Leave the call in the script. Once `work_dir` has a checkpoint, that one counts.
+        """
+        saved = MmcvCheckpoint.read(check.path("checkpoint", checkpoint))
+        if any(isinstance(hook, TorchScheduler) for hook in self.hooks):
+            raise ValueError("scheduler has no state in a checkpoint of mmcv: use lr_config")
+        if not resume_optimizer:
+            saved.optimizer = None
+        elif saved.optimizer is None:
+            raise ValueError(f"{saved.path} has no optimizer: pass resume_optimizer=False")
+        load_state_dict(self._module, saved.weights, strict=True)
+        saved.weights, self._continues = {}, saved
+
+    def run(
+        self,
+        data_loaders: DataLoader | Sequence[DataLoader],
+        workflow: Sequence[tuple[str, int]] | None = None,
+        **keywords: Any,
+    ) -> Finished:
+        """Trains to the end, on a loader, or a list of one for training and one for validation.
+
+        A `workflow` such as `[("train", 2), ("val", 1)]` has a loader for each stage, and counts
+        epochs, or steps with `max_iters`. The keywords go to each step.
+        """
+        self._loaders, stages = read_workflow(data_loaders, workflow, self._counts_epochs)
+        train, val = self._loaders["train"], self._loaders.get("val")
+        if self._counts_epochs:
+            self.max_iters = check.whole("max_epochs", (self.max_epochs or 0) * len(train))
+        else:
+            self.max_epochs = -(-(self.max_iters or 0) // len(train))
+        if self._plan.keep_best and not val:
+            raise ValueError("keep_best needs a loader for validation")
+        net = self._net = self._net or self._wrap(train)
+        steps = net._steps
+        if val:
+            steps.callee(trains=False)
+        start_after = self._prepare_optimizers(net, len(train))
+        given = {"val": self.optimizer} | {one.phase: one.given for one in self._updates}
+        self._progress, self._point = _native.Progress(), "before_run"
+        first = FirstHook(self, steps.variables)
+        plan = SimpleNamespace(
+            **vars(self._plan),
+            train=train._loading(),
+            val=val._loading() if val else None,
+            steps=self.max_iters,
+            workflow=stages,
+            updates=[((one.phase, one.prefixes), one.native) for one in self._updates],
+            hooks=[first, *self._native_hooks(len(train))],
+            progress=self._progress,
+            start_after=start_after,
+            meta=check.as_json("meta", self.meta),
+            settings=list((self._settings | self._scheduler_names()).items()),
+            work_dir=self.work_dir,
+        )
+        self._module.train()
+        with ExitStack() as stack:
+            steps.serve(given, keywords, self._is_manual)
+            stack.callback(first.modes.go_back)
+            stack.callback(steps.serve, {}, {}, False)
+            for loader in self._loaders.values():
+                stack.enter_context(loader._reading())
+            for update in self._updates:
+                if isinstance(update.optimizer, Adapter):
+                    stack.enter_context(update.optimizer.watching_steps(net._job))
+            if self.work_dir:
+                stack.enter_context(stopping_on_signals())
+            validation, best = net._run(plan)
+        return Finished(dict(validation[0]) if validation else None, *(best or (None, None)))
+
+    def _wrap(self, train: DataLoader) -> DataParallel:
+        shards = self._wrapping["shards"] or train.shards
+        if shards is None and self.work_dir:
+            earlier = torch.tensor(_native.shards_of_run(self.work_dir) or 0)
+            job().broadcast(earlier)
+            shards = int(earlier) or None
+        return DataParallel(self._module, **self._wrapping | {"shards": shards})
+
+    def _prepare_optimizers(self, net: DataParallel, steps_per_epoch: int) -> int:
+        """Returns the steps that mmcv has done."""
+        saved = self._continues
+        if saved and saved.optimizer is not None:
+            try:
+                self._load_optimizers(net, saved.optimizer)
+            except (ValueError, KeyError) as error:
+                raise ValueError(f"the optimizer in {saved.path} does not fit: {error}") from error
+            saved.optimizer = None
+        # A second call starts from the same settings, which a resume compares.
+        self._initial = self._initial or [
+            (one, name, one.get(name)) for one in self._updates for name in ["lr", "momentum"]
+        ]
+        for update, name, value in self._initial:
+            update.set(name, value)
+        if not saved:
+            return 0
+        done = saved.epoch * steps_per_epoch if self._counts_epochs else saved.iteration
+        if done >= (self.max_iters or 0):
+            limit, reached = (
+                ("max_epochs", saved.epoch) if self._counts_epochs else ("max_iters", done)
+            )
+            raise ValueError(f"{limit} must be above the {reached} that {saved.path} has reached")
+        return done
+
+    def _load_optimizers(self, net: DataParallel, saved: dict[str, Any]) -> None:
+        optimizers = self.optimizer if isinstance(self.optimizer, dict) else {"": self.optimizer}
+        is_scheduled = self._lr_config or any(isinstance(one, Scheduler) for one in self.hooks)
+        for name, optimizer in optimizers.items():
+            state = saved[name] if name else saved
+            if not isinstance(optimizer, torch.optim.Optimizer):
+                by_name = state_by_name(state, self._module.get_submodule(name))
+                start = f"{name}." if name else ""
+                optimizer.load_state_dict({start + key: one for key, one in by_name.items()}, net)
+                continue
+            optimizer.load_state_dict(state)
+            for group in optimizer.param_groups if is_scheduled else []:
+                # A schedule multiplies the rate that the run began with.
+                group["lr"] = group.get("initial_lr", group["lr"])
+        for update in self._updates:
+            if isinstance(update.optimizer, Adapter):
+                update.optimizer.take_ratios()
+
+    def _scheduler_names(self) -> dict[str, str]:
+        names = [
+            f"{type(hook.scheduler).__name__} by {'epoch' if hook.by_epoch else 'step'}"
+            for hook in self.hooks
+            if isinstance(hook, TorchScheduler)
+        ]
+        return {"scheduler": ", ".join(names)} if names else {}
+
+    def _native_hooks(self, steps_per_epoch: int) -> list[object]:
+        hooks: list[object] = [
+            scheduler_of(
+                self._lr_config, one.get("lr"), steps_per_epoch, self._counts_epochs, one.phase
+            )._native
+            for one in self._updates
+            if self._lr_config is not None
+        ]
+        seen: Counter[str] = Counter()
+        for hook, priority in self._hooks:
+            seen[name := type(hook).__name__.lower()] += 1
+            is_built_in = isinstance(hook, BuiltInHook)
+            hooks.append(
+                hook._native
+                if is_built_in
+                else HookAdapter(hook, priority, seen[name], self, self._progress)
+            )
+        return hooks
+
+
+def _optional(read: Callable[[str, object], Any], name: str, value: object) -> Any:
+    return None if value is None else read(name, value)

@@ -1,0 +1,76 @@
+"""A state dict as named tensors, for a checkpoint. Nothing is pickled.
+
+The tensor `structure` is the UTF-8 of a JSON value, in which an object is a tag and its contents.
+"""
+
+import json
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+STRUCTURE = "structure"
+SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
+MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
+
+
+def encode(state: object, owner: str) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+
+    def store(tensor: Tensor, place: str) -> str:
+        name = f"{len(tensors)}{place}"
+        tensors[name] = tensor.detach().to("cpu", copy=True)
+        return name
+
+    def plain(value: Any, place: str) -> Any:
+        if isinstance(value, Tensor):
+            name = store(value, place)
+            return {"tensor": [name, tensors[name].stride()]}
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+            array = np.asarray(value)
+            name = store(torch.from_numpy(array.flatten().view(np.uint8)), place)
+            return {"array": [name, array.dtype.str, array.shape, isinstance(value, np.generic)]}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Mapping):
+            tag = type(value).__name__ if type(value).__name__ in MAPPINGS else "dict"
+            return {
+                tag: [[plain(key, place), plain(value[key], f"{place}.{key}")] for key in value]
+            }
+        if not isinstance(value, list | tuple | set | deque):
+            raise TypeError(
+                f"a checkpoint cannot hold {owner}'s state{place}, a {type(value).__name__}\n"
+                "hint: it holds tensors, arrays, numbers and strings, in lists, tuples and dicts"
+            )
+        items = [plain(item, f"{place}.{at}") for at, item in enumerate(value)]
+        if isinstance(value, deque):
+            return {"deque": [items, value.maxlen]}
+        return (
+            items
+            if isinstance(value, list)
+            else {"set" if isinstance(value, set) else "tuple": items}
+        )
+
+    text = json.dumps(plain(state, ""))
+    return tensors | {STRUCTURE: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+
+
+def decode(tensors: Mapping[str, Tensor]) -> Any:
+    def revive(tagged: dict[str, Any]) -> Any:
+        ((tag, contents),) = tagged.items()
+        match tag, contents:
+            case "tensor", [name, strides]:
+                # In its own memory order, which may decide how a kernel rounds.
+                saved = tensors[name]
+                return torch.empty_strided(saved.shape, strides, dtype=saved.dtype).copy_(saved)
+            case "array", [name, kind, shape, is_scalar]:
+                array = tensors[name].numpy().copy().view(kind).reshape(shape)
+                return array[()] if is_scalar else array
+            case "deque", [items, longest]:
+                return deque(items, longest)
+        return SEQUENCES[tag](contents) if tag in SEQUENCES else MAPPINGS[tag](dict(contents))
+
+    return json.loads(tensors[STRUCTURE].numpy().tobytes(), object_hook=revive)

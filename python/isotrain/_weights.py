@@ -1,0 +1,137 @@
+"""Loading weights that may fit only in part."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import _checks as check
+from . import _native
+from ._errors import tell
+from ._job import job
+from ._parallel import DataParallel, check_module
+from ._variables import named_tensors
+
+ClassMap = Sequence[int | None] | Mapping[int, int]
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What loading did. It prints as tables."""
+
+    outcomes: dict[str, str]
+    """For each key: matched, reshaped, cropped, class-mapped, mismatched, unexpected, missing or
+    ignored."""
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def class_map(model_classes: Sequence[str], saved_classes: Sequence[str]) -> list[int | None]:
+    """For each of the model's classes, the saved one of that name, if any."""
+    return _native.class_map(
+        check.strings("model_classes", model_classes), check.strings("saved_classes", saved_classes)
+    )
+
+
+def load_state_dict(
+    module: nn.Module,
+    state_dict: Mapping[str, Any],
+    strict: bool = False,
+    *,
+    force_matching: bool = False,
+    class_maps: Sequence[ClassMap] = (),
+    heads: Mapping[str, str] | None = None,
+    ignore_prefixes: Sequence[str] = (),
+    ignore_suffixes: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    show_converted: bool = False,
+) -> LoadReport:
+    """Copies what fits into the module. After an error, nothing has changed.
+
+    `force_matching` crops larger tensors. `class_maps` has one map for all heads or one for each,
+    from the model's class to the saved one. `heads` says which layers those are, as
+    `{"fc": "rows"}` or `"columns"`. `rename` replaces the starts of saved keys.
+
+    Each rank loads for itself, and rank 0 logs the report.
+    """
+    inner = module.module if isinstance(module, DataParallel) else check_module("module", module)
+    saved = {
+        str(name): value
+        for name, value in _dict("state_dict", state_dict).items()
+        if isinstance(value, Tensor)
+    }
+    options = SimpleNamespace(
+        strict=bool(strict),
+        force_matching=bool(force_matching),
+        class_maps=[_listed(one) for one in check.items("class_maps", class_maps)],
+        heads=None if heads is None else [_head(*head) for head in _dict("heads", heads).items()],
+        ignore_prefixes=check.strings("ignore_prefixes", ignore_prefixes),
+        ignore_suffixes=check.strings("ignore_suffixes", ignore_suffixes),
+        renames=[
+            tuple(check.strings("rename", pair)) for pair in _dict("rename", rename or {}).items()
+        ],
+        show_converted=bool(show_converted),
+    )
+    text, outcomes = _native.load_weights(named_tensors(inner), saved, options)
+    if job().rank == 0:
+        tell(text)
+    return LoadReport(dict(outcomes), text)
+
+
+def load_checkpoint(
+    module: nn.Module,
+    filename: str | os.PathLike[str],
+    map_location: object = None,
+    strict: bool = False,
+    *,
+    section: str | None = None,
+    classes: Sequence[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """`load_state_dict` from a PyTorch or safetensors file, a run's folder, or `hf:owner/name`.
+
+    It runs no code from the file. With `classes`, the model's, the head is mapped by the file's
+    class names. `map_location` is not needed. It returns a dict of `state_dict`, `meta`,
+    `classes` and `report`.
+    """
+    source = check.path("filename", filename)
+    if not source.startswith("hf:"):
+        os.stat(source)  # noqa: PTH116
+    tensors, values, saved_classes = _native.read_weights(source, section)
+    if classes is not None:
+        if saved_classes is None:
+            raise ValueError(f"classes cannot be matched, since {source} names none")
+        options["class_maps"] = [class_map(classes, saved_classes)]
+    report = load_state_dict(module, tensors, strict, **options)
+    meta = json.loads(values) or {}
+    meta = meta.get("meta", meta) if isinstance(meta, dict) else meta
+    return {"state_dict": tensors, "meta": meta, "classes": saved_classes, "report": report}
+
+
+def _dict(name: str, value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise check.wrong_type(name, "a dict", value)
+    return value
+
+
+def _head(name: object, classes_are: object) -> tuple[str, bool]:
+    along = check.one_of(f"heads[{name!r}]", classes_are, ["rows", "columns"])
+    return str(name), along == "columns"
+
+
+def _listed(classes: ClassMap) -> list[int | None]:
+    if isinstance(classes, Mapping):
+        count = max(
+            (check.whole("a class of class_maps", own, 0, 2**24) for own in classes), default=-1
+        )
+        classes = [classes.get(own) for own in range(count + 1)]
+    return [
+        None if saved is None else check.whole("a class of class_maps", saved, 0)
+        for saved in check.items("each of class_maps", classes)
+    ]

@@ -1,0 +1,120 @@
+"""Real processes for the tests, and a small model for those that need none."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+ROOT = Path(__file__).resolve().parents[2]
+JOBS = Path(__file__).parent / "jobs"
+COMMAND = Path(sys.executable).with_name("isotrain")
+TEST_DATA = Path(os.environ.get("ISOTRAIN_TEST_DATA", "/no test data"))
+ENVIRONMENT = os.environ | {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), str(ROOT / "bench")]),
+}
+with_test_data = pytest.mark.skipif(not TEST_DATA.is_dir(), reason="needs ISOTRAIN_TEST_DATA")
+
+
+def launcher(nproc, *flags):
+    return [COMMAND, "launch", "--nproc", str(nproc), *flags] if nproc else [sys.executable]
+
+
+def torchrun(nproc):
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *local]
+
+
+class Job:
+    """A script of `jobs`, none of whose processes outlives the test."""
+
+    def __init__(self, how, script, *args, **options):
+        self.process = subprocess.Popen(
+            [*how, JOBS / script, *map(str, args)],
+            env=ENVIRONMENT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+
+    def wait_for(self, line):
+        assert self.process.stdout.readline().strip() == line, self.end(None)
+
+    def ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+
+    def end(self, status=0):
+        """Returns the standard error, whose end also shows that no worker is left."""
+        try:
+            self.stdout, stderr = self.process.communicate(timeout=240)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            raise
+        assert status in (None, self.process.returncode), f"{self.process.returncode}: {stderr}"
+        return stderr
+
+
+def run(how, script, *args, status=0, **options):
+    return Job(how, script, *args, **options).end(status)
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def log(folder, mode):
+    lines = map(json.loads, (folder / "log.jsonl").read_text().splitlines())
+    return [line for line in lines if line["mode"] == mode]
+
+
+class KillOnceSaved:
+    """A hook that kills the last rank at a step, once there is a checkpoint to go back to."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def after_train_iter(self, runner):
+        if runner.iter + 1 == self.step and runner.rank == runner.world_size - 1:
+            while not any(Path(runner.work_dir).glob("checkpoints/step-*")):
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Small(nn.Module):
+    def __init__(self, dropout=0.0, norm=nn.BatchNorm1d):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Linear(5, 8), norm(8), nn.ReLU(), nn.Dropout(dropout))
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def train_step(self, batch, optimizer=None):
+        logits = self(batch[0])
+        loss = nn.functional.cross_entropy(logits, batch[1])
+        accuracy = (logits.argmax(1) == batch[1]).float().mean()
+        log_vars = {"loss": loss.item(), "accuracy": accuracy}
+        outputs = {"logits": logits, "labels": batch[1]}
+        return {"loss": loss, "log_vars": log_vars, "num_samples": len(logits), "outputs": outputs}
+
+    val_step = train_step
+
+
+def points(count=48):
+    x = torch.randn(count, 5, generator=torch.Generator().manual_seed(1))
+    return torch.utils.data.TensorDataset(x, x[:, :3].argmax(1))
+
+
+def assert_same(first, second, tolerance=0):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)

@@ -1,0 +1,56 @@
+"""Runs the examples of the README and the docs."""
+
+import inspect
+import re
+import shutil
+import subprocess
+
+import isotrain
+import pytest
+from helpers import COMMAND, ENVIRONMENT, ROOT, TEST_DATA, launcher, run, with_test_data
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PYTHON_PAGES = [ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/migrating-from-mmcv.md"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PYTHON_PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order_on_two_ranks(page, tmp_path):
+    assert blocks(page, "python")
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    run(launcher(2), tmp_path / "page.py", cwd=tmp_path)
+
+
+def test_the_readmes_commands_run(tmp_path):
+    (commands,) = [block for block in blocks(PAGES[0], "sh") if "cmp " in block]
+    variables = ENVIRONMENT | {"PATH": f"{COMMAND.parent}:{ENVIRONMENT['PATH']}"}
+    subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=variables, check=True)
+
+
+def test_the_manual_names_everything_that_is_public():
+    manual = (ROOT / "docs/python.md").read_text()
+    arguments = inspect.signature(isotrain.Runner).parameters.keys() - {"parallel"}
+    names = {*isotrain.__all__, *arguments} - {"__version__"}
+    assert not {name for name in names if not re.search(rf"\b{name}\b", manual)}
+
+
+@with_test_data
+def test_the_commands_results_are_read_as_the_docs_say(tmp_path):
+    shutil.copy(TEST_DATA / "coco/instances.json", tmp_path / "instances_val.json")
+    brief = "--set train.steps=1 --set data.size=64 --set train.batch_size=4"
+    for command in [
+        f"train image-folder {brief} --set data.root={TEST_DATA}/flowers",
+        "export runs/image-folder --format timm --out exported",
+        f"train detection {brief} --set data.root={TEST_DATA}/coco",
+        "eval runs/detection --coco-results found.json",
+    ]:
+        subprocess.run([COMMAND, *command.split()], cwd=tmp_path, check=True)
+    others = [
+        block for page in PAGES if page not in PYTHON_PAGES for block in blocks(page, "python")
+    ]
+    (tmp_path / "pages.py").write_text("\n".join(others))
+    run(launcher(0), tmp_path / "pages.py", cwd=tmp_path)
+    assert (tmp_path / "model.onnx").exists()

@@ -1,0 +1,331 @@
+import collections
+import json
+import logging
+import subprocess
+import sys
+import threading
+
+import isotrain
+import numpy as np
+import pytest
+import torch
+from helpers import COMMAND, Small, assert_same, log, points, weights
+from isotrain import DataLoader, Runner
+from safetensors.torch import load_file
+from torch import nn
+from torch.optim import lr_scheduler
+
+
+def in_order():
+    return DataLoader(points(), 12, shuffle=False)
+
+
+def plain_loop(model, optimizers, after_step=lambda: None, after_epoch=lambda: None):
+    for _ in range(3):
+        for batch in torch.utils.data.DataLoader(points(), 12):
+            model.zero_grad()
+            model.train_step(batch)["loss"].backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            after_step()
+        after_epoch()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}), ("AdamW", {"lr": 0.01})],
+)
+def test_both_kinds_of_optimizer_follow_a_plain_loop(name, settings):
+    plain = Small(norm=nn.Identity)
+    plain_loop(plain, [getattr(torch.optim, name)(plain.parameters(), **settings)])
+    for optimizer in [getattr(isotrain, name)(**settings), {"type": name, **settings}]:
+        model = Small(norm=nn.Identity)
+        Runner(model, optimizer, max_epochs=3, shards=5).run(in_order())
+        assert_same(model, plain, 1e-6)
+
+
+def test_several_optimizers_share_one_loss_and_have_a_scheduler_each():
+    def make():
+        model = Small(norm=nn.Identity)
+        body = torch.optim.RMSprop(model.body.parameters(), 0.01)
+        head = torch.optim.SGD(model.head.parameters(), 0.1, momentum=0.9)
+        schedulers = lr_scheduler.StepLR(body, 1, 0.5), lr_scheduler.OneCycleLR(head, 0.3, 12)
+        return model, {"a": body, "b": head}, schedulers
+
+    plain, optimizers, (by_epoch, by_step) = make()
+    plain_loop(plain, optimizers.values(), by_step.step, by_epoch.step)
+    model, optimizers, schedulers = make()
+    Runner(model, optimizers, scheduler=schedulers, max_epochs=3).run(in_order())
+    assert_same(model, plain, 1e-6)
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_step_with_a_phase_runs_once_for_each_optimizer(is_native):
+    class Game(Small):
+        def train_step(self, batch, optimizer=None, phase="head"):
+            loss = super().train_step(batch)["loss"]
+            return {"loss": loss if phase == "head" else -loss}
+
+    plain, model = Game(), Game()
+    for batch in torch.utils.data.DataLoader(points(), 12):
+        for name in ["head", "body"]:
+            plain.zero_grad()
+            plain.train_step(batch, phase=name)["loss"].backward()
+            torch.optim.SGD(plain.get_submodule(name).parameters(), 0.1).step()
+    sgd = {"type": "SGD", "lr": 0.1}
+    optimizers = {name: isotrain.SGD(0.1) if is_native else sgd for name in ["head", "body"]}
+    runner = Runner(model, optimizers, max_epochs=1)
+    runner.run(in_order())
+    assert_same(model, plain, 1e-6)
+    assert {"head.loss", "body.loss"} < runner.outputs["log_vars"].keys()
+
+
+class Remembers(isotrain.Hook):
+    """Changes training in ways that a resumed run must know of."""
+
+    def __init__(self):
+        self.state = {"seen": collections.Counter(), 3: (np.float32(0), np.arange(2), {None})}
+
+    def before_train_epoch(self, runner):
+        runner.model.body[1].train(runner.epoch == 0)
+        runner.model.body[0].bias.requires_grad_(runner.epoch == 0)
+
+    def after_train_iter(self, runner):
+        self.state["seen"][runner.epoch] += 1
+        runner.model.head.bias.data += np.random.rand() * self.state["seen"][0] / 100
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        assert repr(state[3]) == repr(self.state[3])
+        self.state = state
+
+
+class Counts(Small):
+    def __init__(self):
+        super().__init__(0.3)
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        logits = super().forward(x) * self.scale
+        self.scale = self.scale * 1.01
+        return logits
+
+
+SCHEDULERS = {
+    "multi-step": lambda one: lr_scheduler.MultiStepLR(one, [1, 2]),
+    "plateau": lambda one: lr_scheduler.ReduceLROnPlateau(one, "max", patience=0),
+    "sequence": lambda one: isotrain.TorchScheduler(
+        lr_scheduler.SequentialLR(
+            one, [lr_scheduler.LinearLR(one), lr_scheduler.CosineAnnealingLR(one, 9)], [3]
+        ),
+        by_epoch=False,
+    ),
+    "built-in": lambda _: isotrain.Scheduler("cosine", end=0.1),
+}
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_a_run_that_stops_after_every_step_gets_the_bits_of_an_unbroken_one(scheduler, tmp_path):
+    def train(folder, **more):
+        model = Counts()
+        groups = [
+            {"params": model.body.parameters(), "lr": 0.03},
+            {"params": model.head.parameters()},
+        ]
+        adam = torch.optim.NAdam(groups, 0.01)
+        hooks = [Remembers(), isotrain.Ema(0.9)]
+        settings = {"max_epochs": 3, "shards": 2, "work_dir": folder, "hooks": hooks} | more
+        runner = Runner(model, adam, scheduler=SCHEDULERS[scheduler](adam), **settings)
+        runner.run([DataLoader(points(), 12), in_order()])
+        return runner
+
+    whole = train(tmp_path / "whole")
+    assert whole.model.scale.item() == pytest.approx(1.01**12) and whole.current_lr()[1] < 0.01
+    for _ in range(12):
+        with pytest.raises(isotrain.Interrupted, match="the time limit"):
+            train(tmp_path / "parts", time_limit=0)
+    train(tmp_path / "parts")
+    assert weights(tmp_path / "parts") == weights(tmp_path / "whole")
+    averages = [(folder / "model-ema.safetensors").read_bytes() for folder in tmp_path.iterdir()]
+    assert averages[0] == averages[1]
+
+
+def test_a_changed_run_is_refused_and_the_same_runner_can_go_on(tmp_path):
+    def runner(lr=0.1, **more):
+        more = {
+            "max_epochs": 1,
+            "work_dir": tmp_path,
+            "lr_config": {"policy": "poly", "by_epoch": False},
+        } | more
+        return Runner(Small(), {"type": "SGD", "lr": lr}, **more)
+
+    first = runner(shards=2, time_limit=0)
+    for _ in range(3):
+        with pytest.raises(isotrain.Interrupted):
+            first.run(in_order())
+    with pytest.raises(ValueError, match=r"lr 0\.1.*is now.*lr 0\.2"):
+        runner(0.2).run(in_order())
+    with pytest.raises(ValueError, match="`width` was at its default"):
+        runner(settings={"width": 8}).run(in_order())
+    runner().run(in_order())
+    assert json.loads((tmp_path / "run.json").read_text())["identity"]["shards"] == 2
+
+
+def test_metrics_see_each_sample_once_and_the_folder_is_the_commands(tmp_path, caplog):
+    def agreement(outputs):
+        assert outputs["labels"].tolist() == points(29).tensors[1].tolist()
+        return {"hits": (outputs["logits"].argmax(1) == outputs["labels"]).sum()}
+
+    model, stopping = Small(), isotrain.EarlyStopping("hits", patience=2)
+    runner = Runner(
+        model,
+        isotrain.SGD(0.3),
+        max_epochs=99,
+        shards=4,
+        metrics=[agreement],
+        keep_best="hits",
+        hooks=[stopping],
+        work_dir=tmp_path,
+        meta={"CLASSES": ("a", "b", "c")},
+    )
+    with caplog.at_level(logging.INFO):
+        finished = runner.run([in_order(), DataLoader(points(29), 9)])
+    assert "stopping early" in caplog.text and model.training
+    assert finished.validation["hits"] == pytest.approx(29 * finished.validation["accuracy"])
+    assert finished.best_score == max(line["hits"] for line in log(tmp_path, "val"))
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), dict(model.state_dict()))
+    assert isotrain.load_checkpoint(Small(), tmp_path, strict=True)["classes"] == ["a", "b", "c"]
+    subprocess.run([COMMAND, "report", tmp_path, "--out", tmp_path / "page.html"], check=True)
+
+
+def test_a_hook_can_stop_the_run_and_read_the_log_buffer():
+    losses = []
+
+    class Stops(isotrain.Hook):
+        def after_train_iter(self, runner):
+            losses.append(runner.outputs["loss"])
+            assert runner.log_buffer.average(3)["loss"] == pytest.approx(np.mean(losses[-3:]))
+            if runner.iter == 5:
+                runner.stop()
+
+    wrapped = isotrain.wrap_distributed_model(Small(), shards=2)
+    Runner(wrapped, isotrain.SGD(0.1), max_iters=99, hooks=[Stops()]).run(in_order())
+    assert len(losses) == wrapped.step == 6
+
+
+def test_blocking_calls_release_the_gil():
+    data = isotrain.ImageData(
+        "bundled:fashion-mnist", size=400, train_transforms=[{"type": "resize"}]
+    )
+    batches = DataLoader(data.train, 200, num_workers=0, prefetch=0)._loading().epoch(0, 0, 1)
+    start, seen = threading.Event(), []
+    other = threading.Thread(target=lambda: (start.wait(), seen.append("during")))
+    other.start()
+    interval = sys.getswitchinterval()
+    # The other thread then runs only where this one lets go by itself.
+    sys.setswitchinterval(1000)
+    try:
+        start.set()
+        batches.next()
+        assert seen == ["during"]
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_a_loss_that_is_not_finite_names_its_shard():
+    data = points()
+    data.tensors[0][20] = float("nan")
+    with pytest.raises(isotrain.NonFiniteError, match="step 2: the loss is NaN in shard 1"):
+        Runner(Small(), isotrain.SGD(0.1), max_epochs=1, shards=2).run(
+            DataLoader(data, 12, shuffle=False)
+        )
+
+
+def test_the_models_exception_comes_out_as_it_was_raised():
+    mine = ZeroDivisionError("mine")
+
+    def fail(*_):
+        raise mine
+
+    def failing_backward(model, batch):
+        (loss := model(batch[0]).sum()).register_hook(fail)
+        return loss
+
+    for step in [fail, failing_backward]:
+        with pytest.raises(ZeroDivisionError) as caught:
+            Runner(nn.Linear(5, 1), isotrain.SGD(0.1), step=step, max_iters=1).run(in_order())
+        assert caught.value is mine and caught.traceback[-1].name == "fail"
+
+
+class Replaces(isotrain.Hook):
+    def after_train_iter(self, runner):
+        runner.model.head = nn.Linear(8, 3)
+
+
+class HoldsAFunction(Remembers):
+    def state_dict(self):
+        return {"best": print}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"model": "resnet"}, TypeError, "model must be an nn.Module"),
+        ({"model": nn.Linear(5, 3)}, TypeError, "no train_step.*step="),
+        ({"model": nn.LazyLinear(3), "step": print}, ValueError, "`weight` has no values"),
+        ({"step": print}, ValueError, "cannot also be given a step"),
+        ({"optimizer": None}, TypeError, "optimizer must be"),
+        ({"optimizer": {"type": "Sgd"}}, ValueError, "optimizer's type must be one of"),
+        ({"optimizer": {"type": "LBFGS"}}, ValueError, "optimizer cannot be LBFGS"),
+        ({"optimizer": torch.optim.SGD(Small().parameters())}, ValueError, "not the model's"),
+        ({"max_iters": 3}, ValueError, "either max_epochs or max_iters"),
+        ({"max_epochs": 1.5}, TypeError, "max_epochs must be an int"),
+        ({"shards": 0}, ValueError, "shards must be at least 1"),
+        ({"shards": 2**40}, ValueError, "shards"),
+        ({"shard": 2}, TypeError, "no argument 'shard'"),
+        ({"precision": "half"}, ValueError, "precision must be one of"),
+        ({"device": "tpu"}, ValueError, "no device `tpu`"),
+        ({"meta": {"model": print}}, TypeError, "meta must hold only"),
+        ({"keep_best": "accuracy"}, ValueError, "keep_best needs"),
+        ({"lr_config": {"policy": "step"}}, ValueError, "lr_config lacks 'step'"),
+        ({"lr_config": {"policy": "inv"}}, ValueError, "no policy 'inv'"),
+        ({"hooks": [isotrain.Hook]}, TypeError, "hook must be an object"),
+        ({"hooks": [HoldsAFunction()]}, TypeError, "HoldsAFunction's state.best"),
+        ({"hooks": [Replaces()]}, isotrain.Error, "`head.*replaced"),
+        ({"manual_optimization": True}, ValueError, "must be torch's"),
+    ],
+)
+def test_wrong_arguments_are_named(arguments, error, message):
+    usual = {"model": Small(), "optimizer": isotrain.SGD(0.1), "max_epochs": 1}
+    with pytest.raises(error, match=message):
+        Runner(**usual | arguments).run(in_order())
+
+
+@pytest.mark.parametrize(
+    ("returned", "error", "message"),
+    [
+        (lambda loss: None, TypeError, "what step returns"),
+        (lambda loss: {}, ValueError, "must return a loss"),
+        (lambda loss: loss.expand(2), ValueError, r"one number, not of shape \[2\]"),
+        (lambda loss: {"loss": loss.item()}, TypeError, "the loss of step must be a Tensor"),
+        (lambda loss: {"loss": loss, "num_samples": -1}, ValueError, "num_samples"),
+        (lambda loss: {"loss": loss, "log_vars": {"a": "b"}}, TypeError, r"log_vars\['a'\]"),
+    ],
+)
+def test_a_wrong_result_of_a_step_is_named(returned, error, message):
+    net = isotrain.DataParallel(nn.Linear(5, 1), step=lambda model, x: returned(model(x).sum()))
+    with pytest.raises(error, match=message):
+        net.train_step(torch.ones(2, 5))
+
+
+def test_a_step_must_not_call_the_optimizer_unasked():
+    class Updates(Small):
+        def train_step(self, batch, optimizer):
+            optimizer.step()
+
+    with pytest.raises(ValueError, match="manual_optimization=True"):
+        Runner(Updates(), {"type": "SGD"}, max_iters=1).run(in_order())
