@@ -20,7 +20,7 @@ def main() -> None:
     train, keys = recipe["train"], ["lr", "momentum", "nesterov", "weight_decay"]
     data = isotrain.ImageData(**{key: recipe["data"][key] for key in ["root", "mean", "std"]})
     runner = isotrain.Runner(
-        LeNet(len(data.classes)).to(memory_format=torch.channels_last),  # type: ignore[call-overload]
+        LeNet(len(data.classes)).to(memory_format=torch.channels_last),
         isotrain.SGD(**{key: recipe["optimizer"][key] for key in keys}),
         step=step,
         max_iters=train["steps"],

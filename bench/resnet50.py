@@ -27,7 +27,7 @@ def make_photos(root: Path, count: int) -> None:
 
 def compare_resnet50(gpus: int, rounds: int, scratch: Path) -> Iterator[Comparison]:
     nproc, device = (gpus, "cuda") if gpus else (1, "cpu")
-    size, batch, warm_up, steps = (224, 256 * gpus, 20, 80) if gpus else (32, 4, 1, 2)
+    size, batch, warm_up, steps = (224, 256 * gpus, 20, 200) if gpus else (32, 4, 1, 2)
     workers = max(1, len(os.sched_getaffinity(0)) // nproc - 2)
     photos, out = scratch / "photos", scratch / "run"
     photos.mkdir()

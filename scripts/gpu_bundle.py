@@ -38,7 +38,10 @@ def build(workspace: Path, libtorch: Path) -> dict[str, Path]:
     built = [message for message in map(json.loads, lines) if message.get("executable")]
     programs = {message["target"]["name"]: Path(message["executable"]) for message in built}
     say("Trying the build, which also compiles the tests' plug-in")
-    subprocess.run([programs["devices"], "library::wrapping"], env=variables, check=True)
+    # A build without NCCL is only a warning to cargo.
+    of_cuda = ["with_cuda_build"] if (libtorch / "lib/libtorch_cuda.so").exists() else []
+    tests = ["--include-ignored", "library::wrapping", *of_cuda]
+    subprocess.run([programs["devices"], *tests], env=variables, check=True)
     return {
         "target/release/isotrain": programs["isotrain"],
         "device-tests": programs["devices"],

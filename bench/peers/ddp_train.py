@@ -99,7 +99,7 @@ def main() -> None:
         with torch.autocast(device.type, torch.bfloat16) if is_mixed else nullcontext():
             logits = model(images.to(memory_format=layout))
             loss = torch.nn.functional.cross_entropy(logits, labels)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         if step == warm_up:
             start = now()

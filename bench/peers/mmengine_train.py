@@ -21,7 +21,7 @@ from peers.models import build
 class Classifier(BaseModel):  # type: ignore[misc]
     def __init__(self, net: torch.nn.Module, layout: torch.memory_format) -> None:
         super().__init__()
-        self.net, self.layout = net.to(memory_format=layout), layout  # type: ignore[call-overload]
+        self.net, self.layout = net.to(memory_format=layout), layout
 
     def forward(self, images: Tensor, labels: Tensor, mode: str) -> dict[str, Tensor]:
         logits = self.net(images.to(memory_format=self.layout))

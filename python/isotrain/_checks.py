@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterable
 from numbers import Integral, Real
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def function(name: str, value: T) -> T:
 def one_of(name: str, value: object, choices: Iterable[str]) -> str:
     if value not in (choices := list(choices)):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-    return cast(str, value)
+    return str(value)
 
 
 def items(name: str, value: object) -> list[Any]:

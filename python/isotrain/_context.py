@@ -1,6 +1,8 @@
 """The step or the sample that is being computed, and the generators that follow from it."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +56,17 @@ def sample_info() -> SampleInfo | None:
 def seed_python(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def keeping_generators() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
 
 
 def follow_torch(again: bool = False) -> None:

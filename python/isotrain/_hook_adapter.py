@@ -24,6 +24,7 @@ REPLACED = {
     "CheckpointHook": "checkpoint_every and keep_last",
     "LoggerHook": "log_every",
     "IterTimerHook": "log_every",
+    "EMAHook": "hooks=[isotrain.Ema(decay)]",
     "EvalHook": "metrics and keep_best",
     "DistSamplerSeedHook": "loader",
 }
@@ -42,7 +43,7 @@ def check_hook(hook: object) -> None:
     if isinstance(hook, type) or not any(_method(hook, point) for point in POINTS):
         raise check.wrong_type("hook", "an object with methods such as after_train_iter", hook)
     for name in REPLACED.keys() & _mmcv_classes(hook):
-        raise ValueError(f"hook cannot be mmcv's {name}: the runner's {REPLACED[name]} replace it")
+        raise ValueError(f"hook cannot be mmcv's {name}: use the runner's {REPLACED[name]}")
 
 
 def priority_of(priority: object) -> int:
@@ -73,7 +74,7 @@ class HookAdapter:
         self.lacks_epoch &= point != "before_train_epoch"
         if method := self.methods[point]:
             method(self.runner)
-        if point == "before_run":
+        if point == "before_run" and self.runner.work_dir:
             # A state that cannot be saved should not wait for the first checkpoint to say so.
             self.save()
 

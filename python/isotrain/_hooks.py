@@ -91,6 +91,7 @@ class BuiltInHook:
     """One that runs inside the engine, at a priority of its own."""
 
     _native: _native.BuiltInHook
+    needs_validation = False
 
 
 def goal(name: str, metric: object, mode: str | None) -> tuple[str, bool | None]:
@@ -110,6 +111,8 @@ class Ema(BuiltInHook):
 
 class EarlyStopping(BuiltInHook):
     """Ends the run after `patience` validations in which `metric` has not improved."""
+
+    needs_validation = True
 
     def __init__(
         self, metric: str, patience: int, min_delta: float = 0, mode: str | None = None
@@ -137,6 +140,7 @@ class Scheduler(BuiltInHook):
         phase: str | None = None,
         **numbers: Any,
     ) -> None:
+        self.needs_validation = curve == "plateau"
         self._native = _native.BuiltInHook.scheduler(
             check.as_json("the curve's numbers", numbers | {"type": curve}),
             check.as_json("warmup", warmup),
@@ -158,14 +162,17 @@ class TorchScheduler(Hook):
         if not all(hasattr(scheduler, name) for name in ["step", "state_dict", "load_state_dict"]):
             raise check.wrong_type("scheduler", "one of torch.optim.lr_scheduler", scheduler)
         self.scheduler, self.by_epoch, self.metric = scheduler, by_epoch, metric
-        self._watches = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        kind = f"{type(scheduler).__name__} by {'epoch' if by_epoch else 'step'}"
+        # Its saved state would silently replace any new settings.
+        self.description = f"{kind} with {_settings_in(scheduler.state_dict())}"
 
     def after_train_iter(self, runner: "Runner") -> None:
-        if not self._watches and (not self.by_epoch or self.end_of_epoch(runner)):
+        if not self.needs_validation and (not self.by_epoch or self.end_of_epoch(runner)):
             self.scheduler.step()
 
     def after_val_epoch(self, runner: "Runner") -> None:
-        if self._watches and not runner.is_extra_validation:
+        if self.needs_validation and not runner.is_extra_validation:
             values = runner.epoch_outputs["log_vars"]
             self.scheduler.step(values[check.one_of("the scheduler's metric", self.metric, values)])
 
@@ -174,3 +181,12 @@ class TorchScheduler(Hook):
 
     def load_state_dict(self, state: Any) -> None:
         self.scheduler.load_state_dict(state)
+
+
+def _settings_in(state: Any) -> str:
+    if isinstance(state, Mapping):
+        own = [key for key in state if str(key)[0] != "_" or key in ("_schedulers", "_milestones")]
+        return "{" + ", ".join(f"{key}: {_settings_in(state[key])}" for key in own) + "}"
+    if isinstance(state, list | tuple):
+        return "[" + ", ".join(dict.fromkeys(map(_settings_in, state))) + "]"
+    return str(state) if isinstance(state, int | float | str | None) else type(state).__name__

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.utils.data
 
@@ -14,6 +14,12 @@ from ._collate import collate, opened
 from ._job import job
 from ._native import Batches, Images, Loading, ShardedBatch
 from ._workers import Reader
+
+
+class Opened(NamedTuple):
+    loading: Loading
+    # Keeps any workers running.
+    reading: Callable[[], AbstractContextManager[None]]
 
 
 class DataLoader:
@@ -67,10 +73,10 @@ class DataLoader:
             None if drop_last is None else check.instance("drop_last", drop_last, bool)
         )
         self._training = self.shuffle
-        self._opened: tuple[Loading, Reader | None] | None = None
+        self._opened: Opened | None = None
 
     def __len__(self) -> int:
-        return self._loading().steps_per_epoch
+        return self._open().loading.steps_per_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Sets the epoch of the next iteration, from 0."""
@@ -85,40 +91,33 @@ class DataLoader:
                 yield opened(batch, None)
 
     def _epoch(self, start: Callable[[Loading, int], Batches]) -> Iterator[ShardedBatch]:
-        batches = start(self._loading(), self.epoch)
+        loading, reading = self._open()
+        batches = start(loading, self.epoch)
         self.epoch += 1
-        with self._reading():
+        with reading():
             try:
                 yield from iter(batches.next, None)
             finally:
                 batches.close()
 
     def _for(self, training: bool) -> "DataLoader":
+        """A copy for one use, which later changes leave alone."""
         own = copy.copy(self)
         own._training, own._opened = training, None
         if not training:
             own.shuffle, own.balanced, own._drop_last = False, False, False
+        own._opened = own._open()
         return own
 
-    def _reading(self) -> AbstractContextManager[None]:
-        reader = self._open()[1]
-        return reader.reading() if reader else nullcontext()
-
-    def _loading(self) -> Loading:
-        return self._open()[0]
-
-    def _open(self) -> tuple[Loading, Reader | None]:
-        if not self._opened:
-            drop_last = self._training if self._drop_last is None else self._drop_last
-            order = SimpleNamespace(**vars(self), training=self._training, drop_last=drop_last)
-            if isinstance(self.dataset, Images):
-                self._opened = Loading(self.dataset, order), None
-            else:
-                reader = Reader(
-                    self.dataset, self.collate_fn, self.num_workers, self.worker_init_fn
-                )
-                self._opened = Loading(describe(self.dataset, reader, self.balanced), order), reader
-        return self._opened
+    def _open(self) -> Opened:
+        if self._opened:
+            return self._opened
+        drop_last = self._training if self._drop_last is None else self._drop_last
+        order = SimpleNamespace(**vars(self), training=self._training, drop_last=drop_last)
+        if isinstance(self.dataset, Images):
+            return Opened(Loading(self.dataset, order), nullcontext)
+        reader = Reader(self.dataset, self.collate_fn, self.num_workers, self.worker_init_fn)
+        return Opened(Loading(describe(self.dataset, reader, self.balanced), order), reader.reading)
 
 
 def check_dataset(dataset: object) -> None:

@@ -1,13 +1,11 @@
-"""mmcv's `optimizer` and `lr_config` dicts, and its checkpoints."""
+"""mmcv's `optimizer` and `lr_config` dicts."""
 
-import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from . import _checks as check
@@ -46,8 +44,8 @@ def _groups(model: nn.Module, settings: Mapping[str, Any], rules: Mapping[str, A
     for name, parameter in model.named_parameters():
         owner_name, _, leaf = name.rpartition(".")
         owner, lr, decay = model.get_submodule(owner_name), 1.0, 1.0
-        if key := next((key for key in longest_first if key in f"{owner_name}.{leaf}"), None):
-            lr, decay = custom[key].get("lr_mult", 1.0), custom[key].get("decay_mult", 1.0)
+        if found := next((key for key in longest_first if key in f"{owner_name}.{leaf}"), None):
+            lr, decay = custom[found].get("lr_mult", 1.0), custom[found].get("decay_mult", 1.0)
         elif isinstance(owner, _NormBase | nn.GroupNorm | nn.LayerNorm):
             decay = rules.get("norm_decay_mult", 1.0)
         else:
@@ -122,47 +120,3 @@ def _curve(rest: dict[str, Any], lr: float) -> tuple[str, dict[str, Any]]:
                 raise _unsupported("restarts with weights, or whose periods do not grow evenly")
             return "cosine_restarts", {"period": periods[0], "growth": growth, "end": end()}
     raise _unsupported(f"policy {policy!r}")
-
-
-@dataclass
-class MmcvCheckpoint:
-    path: str
-    epoch: int
-    iteration: int
-    weights: dict[str, Tensor]
-    optimizer: dict[str, Any] | None
-
-    @classmethod
-    def read(cls, path: str) -> "MmcvCheckpoint":
-        try:
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-            meta, weights = saved["meta"], saved["state_dict"]
-            return cls(path, int(meta["epoch"]), int(meta["iter"]), weights, saved.get("optimizer"))
-        except (
-            pickle.UnpicklingError,
-            RuntimeError,
-            EOFError,
-            LookupError,
-            TypeError,
-            IsADirectoryError,
-        ) as error:
-            raise ValueError(
-                f"{path} is not a checkpoint of mmcv with only plain values, an epoch and an iter\n"
-                "hint: isotrain's own runs resume from their work_dir, and load_checkpoint takes"
-                " the weights of any file"
-            ) from error
-
-
-def state_by_name(saved: Mapping[str, Any], model: nn.Module) -> dict[str, Tensor]:
-    """A torch optimizer's state, as isotrain's optimizers keep it."""
-    numbers = [number for group in saved["param_groups"] for number in group["params"]]
-    names = [name for name, _ in model.named_parameters()]
-    if len(numbers) != len(names):
-        raise ValueError(f"it is for {len(numbers)} parameters, and the model has {len(names)}")
-    return {
-        f"{name}.{key}": torch.as_tensor(value)
-        for name, number in zip(names, numbers, strict=True)
-        if number in saved["state"]
-        for key, value in ({"step": 1} | saved["state"][number]).items()
-        if value is not None
-    }

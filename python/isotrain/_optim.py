@@ -20,6 +20,14 @@ class Optimizer:
     """
 
     _native: NativeOptimizer
+    _module: object = None
+
+    def _bound_to(self, model: object) -> DataParallel:
+        net = check.instance("model", model, DataParallel, "an isotrain.DataParallel")
+        if self._module is not None and self._module is not net.module:
+            raise ValueError("optimizer has the state of another model: make a new one")
+        self._module = net.module
+        return net
 
     @property
     def lr(self) -> float:
@@ -40,7 +48,7 @@ class Optimizer:
 
     def step(self, model: DataParallel) -> None:
         """In a loop of your own, makes the update after `model.train_step`."""
-        if not _wrapped(model)._has_gradient:
+        if not self._bound_to(model)._has_gradient:
             raise Error("isotrain's optimizers need the gradient of DataParallel.train_step")
         self._native.update(model._native())
 
@@ -49,11 +57,7 @@ class Optimizer:
         return self._native.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], model: DataParallel) -> None:
-        self._native.load(_wrapped(model)._native(), dict(state_dict))
-
-
-def _wrapped(model: object) -> DataParallel:
-    return check.instance("model", model, DataParallel, "an isotrain.DataParallel")
+        self._native.load(self._bound_to(model)._native(), dict(state_dict))
 
 
 def _rules(

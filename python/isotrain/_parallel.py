@@ -15,11 +15,12 @@ from ._collate import opened
 from ._context import Now, follow_torch
 from ._job import connect, ending_the_job_on_error, job_for
 from ._layers import name_cross_shard_layers
-from ._lent import has_torch_group, refusing_collectives_in_steps
+from ._lent import has_torch_group
 from ._loader import DataLoader
+from ._modes import Modes
 from ._native import Job, Net, ShardedBatch, run
+from ._step_guard import refusing_collectives_in_steps
 from ._steps import Steps, Values, as_outputs
-from ._variables import Modes
 
 PRECISIONS = {"full": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -86,6 +87,7 @@ class DataParallel(nn.Module):
                 raise check.wrong_type("device", "a name such as 'cuda'", device)
             self.module.to(self._job.device(str(device)))
         self._steps = Steps(self.module, step)
+        self._steps.is_ranks_only_shard = self.shards == self._job.world_size
         self.device = self._steps.variables.device
         if distributed:
             connect(self.device)
@@ -105,6 +107,9 @@ class DataParallel(nn.Module):
             self._net = Net(self._job, self._steps, self._steps.variables.listed(), self._options)
             self._net.set_step(finished)
         return self._net
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a DataParallel cannot be copied or pickled, but its `module` can")
 
     @contextmanager
     def _stepping(self) -> Iterator[None]:
@@ -163,7 +168,7 @@ class DataParallel(nn.Module):
 
     def val_step(self, batch: Any) -> dict[str, Any]:
         """Like `train_step`, in evaluation mode and without gradients."""
-        modes = Modes(self.module)
+        modes = Modes(self._steps.variables.module)
         modes.evaluate()
         try:
             with self._stepping():

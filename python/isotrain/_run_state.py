@@ -10,9 +10,10 @@ from . import _state
 from ._context import follow_torch
 from ._errors import Error
 from ._loader import DataLoader
+from ._modes import Attributes, Modes
 from ._native import Progress
 from ._steps import as_outputs
-from ._variables import Modes, Variables
+from ._variables import Variables
 
 
 class LogBuffer:
@@ -93,13 +94,15 @@ class RunState:
 class FirstHook:
     """Does the runner's own part at each point, before any other hook."""
 
-    key = "modes"
+    key = "attributes"
     priority = 0
     waits_for_steps = False
 
-    def __init__(self, state: RunState, variables: Variables) -> None:
+    def __init__(self, state: RunState, variables: Variables, saves: bool) -> None:
+        self.saves = saves
         self.state, self.variables, self.progress = state, variables, state._progress
         self.modes = Modes(variables.module)
+        self.attributes = Attributes(self.modes)
 
     def call(self, point: str) -> None:
         self.state._point = point
@@ -112,11 +115,14 @@ class FirstHook:
             self.variables.module.train()
         if point.endswith("_epoch"):
             self.variables.check_unchanged()
+        if point == "before_run" and self.saves:
+            # What cannot be saved should not wait for the first checkpoint to say so.
+            self.save()
 
     def save(self) -> dict[str, Tensor]:
         self.variables.check_unchanged()
-        return _state.encode(self.modes.state_dict(), "the model")
+        return _state.encode(self.attributes.state_dict(), "the model")
 
     def load(self, tensors: dict[str, Tensor] | None) -> None:
         if tensors:
-            self.modes.load_state_dict(_state.decode(tensors))
+            self.attributes.load_state_dict(_state.decode(tensors))

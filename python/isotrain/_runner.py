@@ -3,8 +3,8 @@
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,19 +15,22 @@ from torch.optim import lr_scheduler
 
 from . import _checks as check
 from . import _native
-from ._errors import logger
+from ._context import keeping_generators
+from ._errors import Error, logger
 from ._hook_adapter import HookAdapter, check_hook, priority_of
 from ._hooks import BuiltInHook, Priority, Scheduler, TorchScheduler, goal
 from ._job import job
 from ._loader import DataLoader
-from ._mmcv import MmcvCheckpoint, scheduler_of, state_by_name
+from ._mmcv import scheduler_of
+from ._mmcv_checkpoint import MmcvCheckpoint
+from ._optim import Optimizer
 from ._parallel import DataParallel, check_module
 from ._run_state import FirstHook, RunState
 from ._signals import stopping_on_signals
 from ._steps import Steps
 from ._torch_optim import Adapter
-from ._updates import plan_updates, resolve
-from ._weights import load_checkpoint, load_state_dict
+from ._updates import Update, plan_updates, resolve
+from ._weights import load_checkpoint
 from ._workflow import Metric, on_joined_outputs, read_workflow
 
 
@@ -81,14 +84,14 @@ class Runner(RunState):
         super().__init__()
         if (max_epochs is None) == (max_iters is None):
             raise ValueError("give either max_epochs or max_iters")
-        self.max_epochs = _optional(check.whole, "max_epochs", max_epochs)
-        self.max_iters = _optional(check.whole, "max_iters", max_iters)
+        self.max_epochs: int | None = _optional(check.whole, "max_epochs", max_epochs)
+        self.max_iters: int | None = _optional(check.whole, "max_iters", max_iters)
         self._counts_epochs = max_iters is None
         self.work_dir = _optional(check.path, "work_dir", work_dir)
         self.meta = dict(check.instance("meta", meta or {}, dict))
         self.logger = logger
 
-        self._wrapping = parallel | {
+        self._wrapping: dict[str, Any] = parallel | {
             "step": step,
             "shards": _optional(check.whole, "shards", shards),
         }
@@ -103,7 +106,7 @@ class Runner(RunState):
             self._net, steps = model, model._steps
         else:
             steps = Steps(check_module("model", model), step)
-        self._module = steps.module
+        self._module = steps.variables.module
         self.model_name = type(self._module).__name__
 
         self.optimizer = resolve(optimizer, self._module)
@@ -112,7 +115,9 @@ class Runner(RunState):
             raise ValueError("clip_norm and clip_value are not for manual_optimization")
         has_phases = "phase" in steps.callee(trains=True).names
         self._updates = plan_updates(self.optimizer, self._module, has_phases, self._is_manual)
-        self._initial: list[tuple[Any, str, float]] = []
+        # For each phase and setting that the last run changed, its value before and after.
+        self._scheduled: list[tuple[Update, str, float, float]] = []
+        self._is_running = False
         self._continues: MmcvCheckpoint | None = None
         self._settings = {
             str(key): str(value)
@@ -182,12 +187,18 @@ class Runner(RunState):
 
     def register_hook(self, hook: Any, priority: int | str | None = None) -> None:
         """Adds a hook, before `run`. Equal priorities keep their order."""
+        if self._is_running:
+            raise Error("a hook must be registered before run is called")
+        if isinstance(hook, TorchScheduler):
+            own = self.optimizer.values() if isinstance(self.optimizer, dict) else [self.optimizer]
+            if not any(one is getattr(hook.scheduler, "optimizer", one) for one in own):
+                raise ValueError("scheduler is for another optimizer than the runner's")
         if not isinstance(hook, BuiltInHook):
             check_hook(hook)
         elif priority is not None:
             raise ValueError(f"priority cannot be set for the built-in {type(hook).__name__}")
-        own = getattr(hook, "priority", Priority.NORMAL) if priority is None else priority
-        self._hooks.append((hook, priority_of(own)))
+        usual = getattr(hook, "priority", Priority.NORMAL)
+        self._hooks.append((hook, priority_of(usual if priority is None else priority)))
 
     def load_checkpoint(self, filename: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         """Loads weights to start from, as `isotrain.load_checkpoint` does."""
@@ -198,15 +209,10 @@ class Runner(RunState):
 
         Leave the call in the script. Once `work_dir` has a checkpoint, that one counts.
         """
-        saved = MmcvCheckpoint.read(check.path("checkpoint", checkpoint))
         if any(isinstance(hook, TorchScheduler) for hook in self.hooks):
             raise ValueError("scheduler has no state in a checkpoint of mmcv: use lr_config")
-        if not resume_optimizer:
-            saved.optimizer = None
-        elif saved.optimizer is None:
-            raise ValueError(f"{saved.path} has no optimizer: pass resume_optimizer=False")
-        load_state_dict(self._module, saved.weights, strict=True)
-        saved.weights, self._continues = {}, saved
+        path = check.path("checkpoint", checkpoint)
+        self._continues = MmcvCheckpoint(path, self._module, resume_optimizer)
 
     def run(
         self,
@@ -219,30 +225,53 @@ class Runner(RunState):
         A `workflow` such as `[("train", 2), ("val", 1)]` has a loader for each stage, and counts
         epochs, or steps with `max_iters`. The keywords go to each step.
         """
+        for key in keywords.keys() & {"max_epochs", "max_iters"}:
+            raise TypeError(f"{key} is an argument of Runner, not of run")
         self._loaders, stages = read_workflow(data_loaders, workflow, self._counts_epochs)
+        self._is_running = True
+        try:
+            with keeping_generators():
+                return self._run(stages, keywords)
+        finally:
+            self._is_running = False
+
+    def _run(self, stages: list[int], keywords: dict[str, Any]) -> Finished:
         train, val = self._loaders["train"], self._loaders.get("val")
         if self._counts_epochs:
             self.max_iters = check.whole("max_epochs", (self.max_epochs or 0) * len(train))
         else:
             self.max_epochs = -(-(self.max_iters or 0) // len(train))
-        if self._plan.keep_best and not val:
-            raise ValueError("keep_best needs a loader for validation")
+        watching = [name for name in ["keep_best", "metrics"] if getattr(self._plan, name)]
+        watching += [
+            type(one).__name__ for one in self.hooks if getattr(one, "needs_validation", False)
+        ]
+        if watching and not val:
+            raise ValueError(f"{watching[0]} needs a loader for validation")
         net = self._net = self._net or self._wrap(train)
+        for built_for in {one.shards for one in self._loaders.values()} - {None, net.shards}:
+            raise ValueError(
+                f"a loader was built for {built_for} shard(s), and the model has {net.shards}\n"
+                "hint: give build_dataloader and the model the same shards"
+            )
         steps = net._steps
         if val:
             steps.callee(trains=False)
-        start_after = self._prepare_optimizers(net, len(train))
+        start_after = 0
+        if self._continues:
+            start_after = self._continues.steps_done(
+                self.max_iters or 0, len(train), self._counts_epochs
+            )
+        self._prepare_optimizers(net)
         given = {"val": self.optimizer} | {one.phase: one.given for one in self._updates}
         self._progress, self._point = _native.Progress(), "before_run"
-        first = FirstHook(self, steps.variables)
+        first = FirstHook(self, steps.variables, bool(self.work_dir))
         plan = SimpleNamespace(
             **vars(self._plan),
-            train=train._loading(),
-            val=val._loading() if val else None,
+            train=train._open().loading,
+            val=val._open().loading if val else None,
             steps=self.max_iters,
             workflow=stages,
             updates=[((one.phase, one.prefixes), one.native) for one in self._updates],
-            hooks=[first, *self._native_hooks(len(train))],
             progress=self._progress,
             start_after=start_after,
             meta=check.as_json("meta", self.meta),
@@ -252,15 +281,17 @@ class Runner(RunState):
         self._module.train()
         with ExitStack() as stack:
             steps.serve(given, keywords, self._is_manual)
+            stack.enter_context(self._undoing_the_last_schedule())
             stack.callback(first.modes.go_back)
             stack.callback(steps.serve, {}, {}, False)
             for loader in self._loaders.values():
-                stack.enter_context(loader._reading())
+                stack.enter_context(loader._open().reading())
             for update in self._updates:
                 if isinstance(update.optimizer, Adapter):
                     stack.enter_context(update.optimizer.watching_steps(net._job))
             if self.work_dir:
                 stack.enter_context(stopping_on_signals())
+            plan.hooks = [first, *self._native_hooks(len(train))]
             validation, best = net._run(plan)
         return Finished(dict(validation[0]) if validation else None, *(best or (None, None)))
 
@@ -270,58 +301,36 @@ class Runner(RunState):
             earlier = torch.tensor(_native.shards_of_run(self.work_dir) or 0)
             job().broadcast(earlier)
             shards = int(earlier) or None
-        return DataParallel(self._module, **self._wrapping | {"shards": shards})
+        options: dict[str, Any] = self._wrapping | {"shards": shards}
+        return DataParallel(self._module, **options)
 
-    def _prepare_optimizers(self, net: DataParallel, steps_per_epoch: int) -> int:
-        """Returns the steps that mmcv has done."""
-        saved = self._continues
-        if saved and saved.optimizer is not None:
-            try:
-                self._load_optimizers(net, saved.optimizer)
-            except (ValueError, KeyError) as error:
-                raise ValueError(f"the optimizer in {saved.path} does not fit: {error}") from error
-            saved.optimizer = None
-        # A second call starts from the same settings, which a resume compares.
-        self._initial = self._initial or [
-            (one, name, one.get(name)) for one in self._updates for name in ["lr", "momentum"]
-        ]
-        for update, name, value in self._initial:
-            update.set(name, value)
-        if not saved:
-            return 0
-        done = saved.epoch * steps_per_epoch if self._counts_epochs else saved.iteration
-        if done >= (self.max_iters or 0):
-            limit, reached = (
-                ("max_epochs", saved.epoch) if self._counts_epochs else ("max_iters", done)
-            )
-            raise ValueError(f"{limit} must be above the {reached} that {saved.path} has reached")
-        return done
-
-    def _load_optimizers(self, net: DataParallel, saved: dict[str, Any]) -> None:
-        optimizers = self.optimizer if isinstance(self.optimizer, dict) else {"": self.optimizer}
-        is_scheduled = self._lr_config or any(isinstance(one, Scheduler) for one in self.hooks)
-        for name, optimizer in optimizers.items():
-            state = saved[name] if name else saved
-            if not isinstance(optimizer, torch.optim.Optimizer):
-                by_name = state_by_name(state, self._module.get_submodule(name))
-                start = f"{name}." if name else ""
-                optimizer.load_state_dict({start + key: one for key, one in by_name.items()}, net)
-                continue
-            optimizer.load_state_dict(state)
-            for group in optimizer.param_groups if is_scheduled else []:
-                # A schedule multiplies the rate that the run began with.
-                group["lr"] = group.get("initial_lr", group["lr"])
+    def _prepare_optimizers(self, net: DataParallel) -> None:
+        is_scheduled = bool(self._lr_config) or any(
+            isinstance(one, Scheduler) for one in self.hooks
+        )
+        if self._continues and self._continues.load_optimizers(self.optimizer, net, is_scheduled):
+            for update in self._updates:
+                if isinstance(update.optimizer, Adapter):
+                    update.optimizer.take_ratios()
         for update in self._updates:
-            if isinstance(update.optimizer, Adapter):
-                update.optimizer.take_ratios()
+            if isinstance(update.optimizer, Optimizer):
+                update.optimizer._bound_to(net)
+
+    @contextmanager
+    def _undoing_the_last_schedule(self) -> Iterator[None]:
+        """A second run starts from the settings of the first, unless the caller has set others."""
+        for update, name, before, after in self._scheduled:
+            if update.get(name) == after:
+                update.set(name, before)
+        first = [(one, name, one.get(name)) for one in self._updates for name in ["lr", "momentum"]]
+        try:
+            yield
+        finally:
+            self._scheduled = [(one, name, before, one.get(name)) for one, name, before in first]
 
     def _scheduler_names(self) -> dict[str, str]:
-        names = [
-            f"{type(hook.scheduler).__name__} by {'epoch' if hook.by_epoch else 'step'}"
-            for hook in self.hooks
-            if isinstance(hook, TorchScheduler)
-        ]
-        return {"scheduler": ", ".join(names)} if names else {}
+        own = [hook.description for hook in self.hooks if isinstance(hook, TorchScheduler)]
+        return {f"scheduler {number}": text for number, text in enumerate(own, 1)}
 
     def _native_hooks(self, steps_per_epoch: int) -> list[object]:
         hooks: list[object] = [

@@ -1,7 +1,8 @@
 """Calls a model's steps for the engine, one shard at a time."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -46,7 +47,8 @@ class Steps:
             if hasattr(module, name)
         }
         self.variables = Variables(module)
-        self.crosses_shards = False
+        self.crosses_shards = self.is_ranks_only_shard = False
+        self._calls = 0
         self._info: StepInfo | None = None
         self.serve({}, {}, False)
 
@@ -82,26 +84,49 @@ class Steps:
             keywords["phase"] = phase
         follow_torch(again=True)
         self._info = StepInfo(step, phase, shard, samples)
-        returned = self._within_step(lambda: callee.function(*args, **keywords))
+        with self._refusing_changed_parameters(), self._within_step():
+            returned = callee.function(*args, **keywords)
         loss, count, logs, outputs = _read(returned, callee.name, samples)
         if trains and self.updates_itself:
             self.module.zero_grad()
             loss = torch.zeros(()) if loss is None else loss.detach()
         elif trains and loss is None:
             raise ValueError(f"{callee.name} must return a loss")
+        elif trains and count and loss is not None and not loss.requires_grad and loss.item():
+            raise ValueError(f"the loss of {callee.name} depends on no parameter that is trained")
         if loss is None or not (trains and loss.requires_grad and (count or self.crosses_shards)):
             self.variables.take_back_buffers()
         return loss, count, logs, {} if trains else outputs
 
     def backward(self, loss: Tensor) -> None:
-        self._within_step(loss.backward)
+        with self._within_step():
+            loss.backward()
         # Only now, since the pass may need a buffer's old values.
         self.variables.take_back_buffers()
 
-    def _within_step(self, work: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _refusing_changed_parameters(self) -> Iterator[None]:
+        """The change would be made once for each of a rank's shards."""
+        if self.is_ranks_only_shard:
+            yield
+            return
+        self._calls += 1
+        by_value = self._calls.bit_count() == 1
+        before = self.variables.marks(by_value)
+        yield
+        after = self.variables.marks(by_value)
+        if before != after:
+            name = next(name for name in before if before[name] != after[name])
+            raise ValueError(
+                f"the step changes the parameter `{name}`, which needs one shard a rank\n"
+                "hint: change it in a hook, or make it a buffer"
+            )
+
+    @contextmanager
+    def _within_step(self) -> Iterator[None]:
         Now.step, Now.crosses_shards = self._info, self.crosses_shards
         try:
-            return work()
+            yield
         finally:
             Now.step = None
 

@@ -23,8 +23,13 @@ def _setting(group: Mapping[str, Any], name: str) -> float:
 class Adapter:
     """One phase's optimizers. Its rate is one group's, and the others keep their ratio to that."""
 
-    def __init__(self, optimizers: Mapping[str, torch.optim.Optimizer], steps: bool = True) -> None:
-        self.optimizers, self.steps = optimizers, steps
+    def __init__(
+        self,
+        optimizers: Mapping[str, torch.optim.Optimizer],
+        model: torch.nn.Module,
+        steps: bool = True,
+    ) -> None:
+        self.optimizers, self.model, self.steps = optimizers, model, steps
         for optimizer in optimizers.values():
             closure = inspect.signature(optimizer.step).parameters.get("closure")
             needs_closure = closure is not None and closure.default is closure.empty
@@ -36,27 +41,39 @@ class Adapter:
         self.description = " and ".join(map(_describe, optimizers.values()))
         self.take_ratios()
 
-    def groups(self) -> list[dict[str, Any]]:
-        return [group for one in self.optimizers.values() for group in one.param_groups]
-
     def take_ratios(self) -> None:
         self._initial = {
-            name: [_setting(group, name) for group in self.groups()] for name in ["lr", "momentum"]
+            name: [
+                [_setting(group, name) for group in one.param_groups]
+                for one in self.optimizers.values()
+            ]
+            for name in ["lr", "momentum"]
         }
 
-    def _leader(self, name: str) -> int:
-        return next((at for at, value in enumerate(self._initial[name]) if value), 0)
+    def _with_initial(self, name: str) -> list[tuple[dict[str, Any], float]]:
+        return [
+            pair
+            for one, initial in zip(self.optimizers.values(), self._initial[name], strict=True)
+            for pair in zip(one.param_groups, initial, strict=False)
+        ]
+
+    def _leader(self, name: str) -> tuple[dict[str, Any], float]:
+        pairs = self._with_initial(name)
+        return next((pair for pair in pairs if pair[1]), pairs[0])
 
     def get(self, name: str) -> float:
-        return _setting(self.groups()[self._leader(name)], name)
+        return _setting(self._leader(name)[0], name)
 
     def set(self, name: str, value: float) -> None:
+        now, leading = self.get(name), self._leader(name)[1]
         # A resume sets what it has just loaded, and must not undo a scheduler's own ratios.
-        if value == self.get(name):
+        if value == now:
             return
-        leading = self._initial[name][self._leader(name)]
-        for group, initial in zip(self.groups(), self._initial[name], strict=False):
-            own = value * (initial / leading) if leading else value
+        for one, initial in zip(self.optimizers.values(), self._initial[name], strict=True):
+            added = one.param_groups[len(initial) :]
+            initial += [_setting(group, name) * (leading / now if now else 1) for group in added]
+        for group, first in self._with_initial(name):
+            own = value * (first / leading) if leading else value
             if name == "momentum" and "betas" in group:
                 group["betas"] = (own, *group["betas"][1:])
             elif isinstance(group.get(name), Tensor):
@@ -70,12 +87,27 @@ class Adapter:
             optimizer.step()
 
     def save(self) -> dict[str, Tensor]:
-        states = {name: one.state_dict() for name, one in self.optimizers.items()}
-        return _state.encode(states, "the optimizer")
+        names = {id(one): name for name, one in self.model.named_parameters()}
+        states = {
+            name: one.state_dict()
+            | {
+                "names": [
+                    [names.get(id(each)) for each in group["params"]] for group in one.param_groups
+                ]
+            }
+            for name, one in self.optimizers.items()
+        }
+        return _state.encode({"optimizers": states, "initial": self._initial}, "the optimizer")
 
     def load(self, tensors: dict[str, Tensor]) -> None:
-        for name, state in _state.decode(tensors).items():
-            self.optimizers[name].load_state_dict(state)
+        saved = _state.decode(tensors)
+        for name, state in saved["optimizers"].items():
+            optimizer = self.optimizers[name]
+            # A hook has added these since the run began.
+            for names in state.pop("names")[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": list(map(self.model.get_parameter, names))})
+            optimizer.load_state_dict(state)
+        self._initial = saved["initial"]
 
     @contextmanager
     def watching_steps(self, job: Job) -> Iterator[None]:
@@ -106,7 +138,7 @@ def _describe(optimizer: torch.optim.Optimizer) -> str:
     def settings(group: dict[str, Any]) -> str:
         # A scheduler may have changed the rate already, by the length of the run.
         own = group | {"lr": group.get("initial_lr", group.get("lr")), "initial_lr": None}
-        plain = bool | int | float | str | tuple
+        plain = bool, int, float, str, tuple
         return ", ".join(
             f"{key} {own[key]}" for key in sorted(own) if isinstance(own[key], plain) and own[key]
         )

@@ -85,7 +85,7 @@ def plan_updates(
         return [
             Update(name, [f"{name}."], one, one)
             if isinstance(one, Optimizer)
-            else Update(name, _prefixes(one, model), one, Adapter({name: one}))
+            else Update(name, _prefixes(one, model), one, Adapter({name: one}, model))
             for name, one in optimizer.items()
         ]
     if isinstance(optimizer, Optimizer) and not is_manual:
@@ -96,7 +96,7 @@ def plan_updates(
             "optimizer must be torch's for manual_optimization, and for several on one loss\n"
             "hint: a step with a `phase` argument is run once for each optimizer"
         )
-    return [Update(ONLY_PHASE, None, optimizer, Adapter(named, steps=not is_manual))]
+    return [Update(ONLY_PHASE, None, optimizer, Adapter(named, model, steps=not is_manual))]
 
 
 def _prefixes(optimizer: torch.optim.Optimizer, model: nn.Module) -> list[str]:

@@ -1,6 +1,4 @@
-"""A module's tensors and modes, as the engine must know and keep them."""
-
-from typing import Any
+"""A module's tensors, as the engine must know them."""
 
 import torch
 from torch import Tensor, nn
@@ -8,20 +6,33 @@ from torch import Tensor, nn
 from ._errors import Error
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """`torch.compile`'s wrapper would get into every name."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its state dict's tensors themselves."""
-    state = module.state_dict(keep_vars=True)
-    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    """Its state dict's parameters and buffers themselves."""
+    state = uncompiled(module).state_dict(keep_vars=True)
+    return {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, Tensor) and not name.endswith("_extra_state")
+    }
 
 
 class Variables:
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
+        self.module = module = uncompiled(module)
         self.tensors = named_tensors(module)
         for name, tensor in self.tensors.items():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise ValueError(f"the model's `{name}` has no values yet: initialise it first")
         self.device = next((one.device for one in self.tensors.values()), torch.device("cpu"))
+        self._parameters = {
+            name: one for name, one in self.tensors.items() if isinstance(one, nn.Parameter)
+        }
         known = set(map(id, self.tensors.values()))
         self._buffers = [
             (owner._buffers, name, buffer, f"{prefix}.{name}".lstrip("."))
@@ -42,6 +53,17 @@ class Variables:
             for name, tensor in self.tensors.items()
         ]
 
+    def marks(self, by_value: bool) -> dict[str, object]:
+        """For each parameter, what changes with it. Only its value shows a write to its `data`."""
+        return {
+            name: (
+                one._version,
+                one.data_ptr(),
+                by_value and repr(one.detach().sum(dtype=torch.float32).item()),
+            )
+            for name, one in self._parameters.items()
+        }
+
     def take_back_buffers(self) -> None:
         """Turns `self.count = self.count + 1` into a change of the buffer that the engine knows."""
         for buffers, key, own, name in self._buffers:
@@ -60,39 +82,3 @@ class Variables:
             new, old = now.get(name), self.tensors.get(name)
             if new is not old and (old is None or new is None or isinstance(new, nn.Parameter)):
                 raise Error(f"the model's `{name}` was added, removed or replaced after wrapping")
-
-
-class Modes:
-    """Switches to evaluation and back, without undoing what a hook has set for training."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self._training: dict[str, bool] | None = None
-
-    def _now(self) -> dict[str, bool]:
-        return {name: one.training for name, one in self.module.named_modules()}
-
-    def evaluate(self) -> None:
-        if self._training is None:
-            self._training = self._now()
-            self.module.eval()
-
-    def go_back(self) -> None:
-        if self._training is not None:
-            self._set(self._training)
-            self._training = None
-
-    def _set(self, training: dict[str, bool]) -> None:
-        # First by the method, which a module may have overridden.
-        self.module.train(training[""])
-        for name, one in self.module.named_modules():
-            one.training = training.get(name, one.training)
-
-    def state_dict(self) -> dict[str, Any]:
-        trained = {name: one.requires_grad for name, one in self.module.named_parameters()}
-        return {"training": self._training or self._now(), "requires_grad": trained}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._set(state["training"])
-        for name, parameter in self.module.named_parameters():
-            parameter.requires_grad_(state["requires_grad"].get(name, parameter.requires_grad))

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import queue
-import random
 import signal
 import threading
 import time
@@ -17,12 +16,11 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ._containers import map_leaves
-from ._context import Now, SampleInfo, seed_python
+from ._context import Now, SampleInfo, keeping_generators, seed_python
 from ._errors import Error
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -97,16 +95,13 @@ class Reader:
             self.expect(*fields)
             return self.expected.pop(_key(request)).take(request)
         # As a worker would, it leaves this process's generators and threads out of it.
-        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
         threads = torch.get_num_threads()
         try:
             torch.set_num_threads(1)
-            return map_leaves(self.load(request), _aligned)
+            with keeping_generators():
+                return map_leaves(self.load(request), _aligned)
         finally:
             torch.set_num_threads(threads)
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            torch.set_rng_state(states[2])
 
     def load(self, request: Request) -> Any:
         samples = []
@@ -120,6 +115,9 @@ class Reader:
         except Exception as error:
             rest = [index for index, _ in request.samples[len(samples) :]]
             error.add_note(f"in sample {rest[0]}" if rest else f"in collating {_named(request)}")
+            if isinstance(error, StopIteration):
+                # A loop over the loader would take it for the epoch's end.
+                raise Error(f"the data set raised StopIteration on {_named(request)}") from error
             raise
         finally:
             Now.sample = None

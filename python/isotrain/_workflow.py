@@ -16,7 +16,9 @@ def read_workflow(
     data_loaders: object, workflow: object, counts_epochs: bool
 ) -> tuple[dict[str, DataLoader], list[int]]:
     """The loader of each mode, and each stage's training steps."""
-    given = list(data_loaders) if isinstance(data_loaders, list | tuple) else [data_loaders]
+    given: list[Any] = (
+        list(data_loaders) if isinstance(data_loaders, list | tuple) else [data_loaders]
+    )
     for loader in given:
         if isinstance(loader, torch.utils.data.DataLoader):
             raise TypeError(

@@ -276,3 +276,12 @@ def test_loading_reports_each_key_and_strict_changes_nothing(tmp_path):
 def test_wrong_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_data_sets_stop_iteration_does_not_end_the_epoch():
+    class Exhausted(Draws):
+        def __getitem__(self, _):
+            return next(iter([]))
+
+    with pytest.raises(isotrain.Error, match="StopIteration"):
+        list(DataLoader(Exhausted(), 5))

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import json
 import logging
 import subprocess
@@ -91,7 +92,13 @@ class Remembers(isotrain.Hook):
         runner.model.body[1].train(runner.epoch == 0)
         runner.model.body[0].bias.requires_grad_(runner.epoch == 0)
 
+        runner.model.body[3].p = 0.1 * (runner.epoch + 1)
+
+    def before_train_iter(self, runner):
+        runner.model.extra["noise"] += torch.rand(()).item()
+
     def after_train_iter(self, runner):
+        torch.rand(())
         self.state["seen"][runner.epoch] += 1
         runner.model.head.bias.data += np.random.rand() * self.state["seen"][0] / 100
 
@@ -107,9 +114,16 @@ class Counts(Small):
     def __init__(self):
         super().__init__(0.3)
         self.register_buffer("scale", torch.ones(()))
+        self.extra = {"noise": 0}
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
 
     def forward(self, x):
-        logits = super().forward(x) * self.scale
+        logits = super().forward(x + self.extra["noise"] / 10) * self.scale
         self.scale = self.scale * 1.01
         return logits
 
@@ -220,7 +234,7 @@ def test_blocking_calls_release_the_gil():
     data = isotrain.ImageData(
         "bundled:fashion-mnist", size=400, train_transforms=[{"type": "resize"}]
     )
-    batches = DataLoader(data.train, 200, num_workers=0, prefetch=0)._loading().epoch(0, 0, 1)
+    batches = DataLoader(data.train, 200, num_workers=0, prefetch=0)._open().loading.epoch(0, 0, 1)
     start, seen = threading.Event(), []
     other = threading.Thread(target=lambda: (start.wait(), seen.append("during")))
     other.start()
@@ -294,13 +308,24 @@ class HoldsAFunction(Remembers):
         ({"lr_config": {"policy": "step"}}, ValueError, "lr_config lacks 'step'"),
         ({"lr_config": {"policy": "inv"}}, ValueError, "no policy 'inv'"),
         ({"hooks": [isotrain.Hook]}, TypeError, "hook must be an object"),
+        ({"hooks": [isotrain.EarlyStopping("loss", 1)]}, ValueError, "EarlyStopping needs"),
+        (
+            {"scheduler": lr_scheduler.StepLR(torch.optim.SGD(Small().parameters()), 1)},
+            ValueError,
+            "another optimizer",
+        ),
         ({"hooks": [HoldsAFunction()]}, TypeError, "HoldsAFunction's state.best"),
         ({"hooks": [Replaces()]}, isotrain.Error, "`head.*replaced"),
         ({"manual_optimization": True}, ValueError, "must be torch's"),
     ],
 )
-def test_wrong_arguments_are_named(arguments, error, message):
-    usual = {"model": Small(), "optimizer": isotrain.SGD(0.1), "max_epochs": 1}
+def test_wrong_arguments_are_named(arguments, error, message, tmp_path):
+    usual = {
+        "model": Small(),
+        "optimizer": isotrain.SGD(0.1),
+        "max_epochs": 1,
+        "work_dir": tmp_path,
+    }
     with pytest.raises(error, match=message):
         Runner(**usual | arguments).run(in_order())
 
@@ -310,6 +335,7 @@ def test_wrong_arguments_are_named(arguments, error, message):
     [
         (lambda loss: None, TypeError, "what step returns"),
         (lambda loss: {}, ValueError, "must return a loss"),
+        (lambda loss: loss.detach() + 99, ValueError, "depends on no parameter"),
         (lambda loss: loss.expand(2), ValueError, r"one number, not of shape \[2\]"),
         (lambda loss: {"loss": loss.item()}, TypeError, "the loss of step must be a Tensor"),
         (lambda loss: {"loss": loss, "num_samples": -1}, ValueError, "num_samples"),
@@ -329,3 +355,80 @@ def test_a_step_must_not_call_the_optimizer_unasked():
 
     with pytest.raises(ValueError, match="manual_optimization=True"):
         Runner(Updates(), {"type": "SGD"}, max_iters=1).run(in_order())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda one: one.detach().mul_(0.9),
+        lambda one: one.data.mul_(0.9),
+        lambda one: setattr(one, "data", one.data * 0.9),
+    ],
+)
+def test_a_step_that_changes_a_parameter_needs_one_shard_a_rank(change):
+    def step(model, x):
+        change(model.bias)
+        return model(x).sum()
+
+    isotrain.DataParallel(nn.Linear(5, 1), step=step).train_step(torch.ones(2, 5))
+    with pytest.raises(ValueError, match="changes the parameter `bias`"):
+        isotrain.DataParallel(nn.Linear(5, 1), 2, step=step).train_step(torch.ones(2, 5))
+
+
+def test_a_group_that_a_hook_adds_follows_the_schedule_and_is_resumed(tmp_path):
+    class Adds(isotrain.Hook):
+        def before_train_epoch(self, runner):
+            if runner.epoch == 1:
+                runner.optimizer.add_param_group({"params": runner.model.body.parameters()})
+
+    def train(**more):
+        model = Small()
+        sgd = torch.optim.SGD(model.head.parameters(), 0.1, momentum=0.9)
+        runner = Runner(
+            model,
+            sgd,
+            max_epochs=3,
+            hooks=[Adds()],
+            lr_config={"policy": "exp", "gamma": 0.5},
+            **more,
+        )
+        with contextlib.suppress(isotrain.Interrupted):
+            runner.run(in_order())
+        return runner
+
+    whole, *_, resumed = train(), *(train(work_dir=tmp_path, time_limit=0) for _ in range(12))
+    assert_same(resumed.model, whole.model)
+    assert whole.current_lr() == [0.025, 0.025]
+
+
+def test_a_torch_schedulers_new_settings_are_refused(tmp_path):
+    def train(epochs):
+        model = Small()
+        sgd = torch.optim.SGD(model.parameters(), 0.1)
+        cosine = lr_scheduler.CosineAnnealingLR(sgd, epochs)
+        Runner(model, sgd, scheduler=cosine, max_epochs=epochs, work_dir=tmp_path).run(in_order())
+
+    train(1)
+    with pytest.raises(ValueError, match=r"T_max: 1.*is now.*T_max: 2"):
+        train(2)
+
+
+def test_a_run_leaves_the_callers_generators_and_takes_a_rate_that_was_set_since(tmp_path):
+    compiled = torch.compile(Small(), backend="eager")
+    runner = Runner(compiled, isotrain.SGD(0.1), max_iters=1)
+    before = torch.get_rng_state()
+    runner.run(in_order())
+    assert torch.get_rng_state().equal(before)
+    runner.optimizer.lr, runner.work_dir = 0.001, str(tmp_path)
+    runner.run(in_order())
+    assert log(tmp_path, "train")[0]["lr"] == 0.001
+    assert load_file(tmp_path / "model.safetensors").keys() == Small().state_dict().keys()
+    with pytest.raises(ValueError, match="another model"):
+        Runner(Small(), runner.optimizer, max_iters=1).run(in_order())
+
+
+def test_a_loader_that_was_sized_for_other_shards_is_refused():
+    with pytest.raises(ValueError, match=r"built for 1 shard\(s\), and the model has 4"):
+        Runner(Small(), isotrain.SGD(0.1), max_iters=1, shards=4).run(
+            isotrain.build_dataloader(points(), 8)
+        )

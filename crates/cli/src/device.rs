@@ -18,8 +18,11 @@ pub struct DeviceFlags {
 }
 
 impl DeviceFlags {
-    pub fn is_unset(&self) -> bool {
-        self.device.is_none()
+    /// Says so if the CPU was only the default, and there may be something better.
+    pub fn mention_accelerators(&self) {
+        if self.device.is_none() && (isotrain::has_gpu_driver() || !self.plugins.is_empty()) {
+            tracing::info!("training on the CPU: --device auto uses this host's accelerators");
+        }
     }
 
     /// It must come before any other use of libtorch.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use isotrain::tch::Kind;
-use isotrain::{Device, Failure, ProcessGroup, ReduceOp};
+use isotrain::tch::{Kind, Tensor};
+use isotrain::{Device, DeviceChoice, Failure, ProcessGroup, ReduceOp};
 
 use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
@@ -31,8 +31,16 @@ pub fn run(args: &Args) -> Outcome {
     };
     isotrain::launch_with(&args.hosts.launcher(args.nproc.unwrap_or(1)), |group| {
         let device = args.device.open()?.for_rank(&group).map_err(failure)?;
-        let accelerators =
-            isotrain::devices().into_iter().skip(1).map(|device| format!("; {device}"));
+        let describe = |device: Device| {
+            format!("; {}", device.model().replacen(&device.kind(), &device.to_string(), 1))
+        };
+        let accelerators = Vec::from_iter(isotrain::devices().into_iter().skip(1).map(describe));
+        if isotrain::has_gpu_driver()
+            && accelerators.is_empty()
+            && let Err(why) = DeviceChoice::new("cuda")
+        {
+            group.master_only(|| tracing::warn!("this host has a GPU's driver, but {why}"));
+        }
         let nccl = if isotrain::has_nccl() { ", nccl" } else { "" };
         let [own, libtorch] = [env!("CARGO_PKG_VERSION"), isotrain::libtorch_version()];
         let mut lines = vec![
@@ -59,10 +67,12 @@ pub fn run(args: &Args) -> Outcome {
 
 fn check_device(group: &ProcessGroup, device: Device) -> isotrain::Result<Option<String>> {
     device.make_current()?;
-    let detour = group.connect(device)?;
+    let detour =
+        group.connect(device).map_err(|error| isotrain::Error::Setting(error.to_string()))?;
     if device.is_cpu() {
         return Ok(None);
     }
+    check_kernels(device)?;
     let mut values =
         device.zeros(&[TEST_VALUES as i64], Kind::Float)?.f_fill_(group.rank() as f64 + 1.0)?;
     group.all_reduce(&mut values, ReduceOp::Sum)?;
@@ -80,6 +90,18 @@ fn check_device(group: &ProcessGroup, device: Device) -> isotrain::Result<Option
         ),
     };
     Ok(Some(format!("check       {ranks} rank(s) add on {kind}{through}")))
+}
+
+/// A convolution, a matrix product and their backward pass, which each need a library of their own.
+fn check_kernels(device: Device) -> isotrain::Result<()> {
+    let ones = |shape: &[i64]| isotrain::Result::Ok(device.zeros(shape, Kind::Float)?.f_fill_(1)?);
+    let weight = ones(&[1, 1, 3, 3])?.f_set_requires_grad(true)?;
+    let maps = ones(&[2, 1, 4, 4])?.f_conv2d(&weight, None::<Tensor>, 1, 0, 1, 1)?;
+    maps.f_view([2, 4])?.f_mm(&ones(&[4, 1])?)?.f_sum(None)?.f_backward()?;
+    match weight.f_grad()?.f_sum(None)?.f_double_value(&[])? {
+        72.0 => Ok(()),
+        _ => Err(isotrain::Error::other(format!("a gradient on {device} came out wrong"))),
+    }
 }
 
 fn check_ranks(group: &ProcessGroup) -> Result<Vec<String>, Box<dyn std::error::Error>> {

@@ -116,9 +116,7 @@ fn train_on_any_host(args: &Args, mut recipe: Recipe, group: &ProcessGroup) -> O
 fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outcome {
     let mut options = TrainOptions::default();
     options.device = args.device.open()?.for_rank(group).map_err(failure)?;
-    if args.device.is_unset() && group.is_master() && isotrain::has_gpu_driver() {
-        tracing::info!("training on the CPU: --device cuda uses this host's GPUs");
-    }
+    group.master_only(|| args.device.mention_accelerators());
     (options.reshard, options.new_data) = (args.reshard, args.new_data);
     let launched = env::var(LAUNCHED_VARIABLE).ok().and_then(|seconds| seconds.parse().ok());
     options.launched =

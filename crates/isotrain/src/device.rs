@@ -1,6 +1,6 @@
 //! Which device a rank computes on. See `docs/devices.md`.
 
-use isotrain_torch::{has_gpu_driver, load_cuda, other_accelerators};
+use isotrain_torch::{has_device_plugin, has_gpu_driver, load_cuda, other_accelerators};
 use tch::nn::VarStore;
 
 use crate::{DataParallel, Device, Error, ParallelOptions, ProcessGroup, Result, notice};
@@ -36,12 +36,14 @@ enum Choice {
     Ipu,
 }
 
-/// The CPU, and then every accelerator that is present, the best kind first.
+/// The CPU, and then every accelerator that is present.
 ///
-/// It loads CUDA if the host has a GPU's driver.
+/// It loads CUDA if the host has a GPU's driver. A plug-in's device hides the GPUs, since autograd
+/// then knows no other accelerator.
 pub fn devices() -> Vec<Device> {
-    let gpus = if has_gpu_driver() { load_cuda().unwrap_or_default() } else { Vec::new() };
-    [vec![Device::CPU], gpus, other_accelerators()].concat()
+    let others = other_accelerators();
+    let gpus = (has_gpu_driver() && others.is_empty()).then(load_cuda).and_then(|gpus| gpus.ok());
+    [vec![Device::CPU], others, gpus.unwrap_or_default()].concat()
 }
 
 impl DeviceChoice {
@@ -59,8 +61,11 @@ impl DeviceChoice {
         };
         let mut found = match (kind, index) {
             ("cpu", None | Some("0")) => return Ok(Self(Choice::Cpu)),
-            ("ipu", _) => return Ok(Self(Choice::Ipu)),
+            ("ipu", None | Some("0")) => return Ok(Self(Choice::Ipu)),
             ("auto", None) => return Self::best(),
+            ("cuda", _) if !other_accelerators().is_empty() => {
+                return Err(absent(": libtorch cannot train on it beside another accelerator"));
+            }
             ("cuda", _) => load_cuda().map_err(|why| absent(&format!(": {why}")))?,
             _ => other_accelerators(),
         };
@@ -72,6 +77,9 @@ impl DeviceChoice {
                 numbered(index).map(Self::from).ok_or_else(|| absent(""))
             }
             (_, "cuda") => Err(absent(": no GPU or no driver was found")),
+            (_, "npu" | "mlu") if has_device_plugin() => {
+                Err(absent(": the plug-in has registered none"))
+            }
             (_, "npu" | "mlu") => {
                 Err(absent("\nhint: load the vendor's libtorch plug-in with --device-plugin"))
             }
@@ -84,6 +92,7 @@ impl DeviceChoice {
 
     fn best() -> Result<Self> {
         if has_gpu_driver()
+            && other_accelerators().is_empty()
             && let Err(why) = load_cuda()
         {
             notice::warn(format!("this host has a GPU's driver, but {why}"));
@@ -130,9 +139,13 @@ impl DeviceChoice {
             }
             Choice::Each(_) if local_ranks > devices.len() => Err(Error::Setting(format!(
                 "{local_ranks} ranks are too many for this host's {} {kind} device(s)\n\
-                 hint: start one rank a device, or have ranks share one with --device {kind}:0\n\
-                 hint: if the launcher shows each rank only its own GPU, use --device cuda:0 --backend nccl",
-                devices.len()
+                 hint: start one rank a device, or have ranks share one with --device {kind}:0{}",
+                devices.len(),
+                if kind == "cuda" {
+                    "\nhint: if the launcher shows each rank only its own GPU, add --backend nccl"
+                } else {
+                    ""
+                }
             ))),
             Choice::Each(_) => Ok(devices[group.local_rank()]),
             _ => Ok(devices[0]),

@@ -76,7 +76,10 @@ impl<M: ModuleT> Classifier<M> {
         // With shares, PyTorch's mean is over the samples and not over their weights.
         let denominator = match weights.filter(|_| !are_shares) {
             Some(weights) => {
-                weights.f_index_select(0, labels)?.f_sum(Kind::Double)?.f_double_value(&[])?
+                // On the host, since MPS has no f64.
+                crate::nested::to_cpu(&weights.f_index_select(0, labels)?)?
+                    .f_sum(Kind::Double)?
+                    .f_double_value(&[])?
             }
             None => samples,
         };

@@ -72,7 +72,7 @@ impl Dataset for Shared {
 }
 
 /// A data set and its order. Each use makes a loader of it, for the device at hand.
-#[pyclass(frozen)]
+#[pyclass(module = "isotrain._native", frozen)]
 pub struct Loading {
     source: Source,
     options: LoaderOptions,
@@ -155,7 +155,7 @@ impl Loading {
     }
 }
 
-#[pyclass(frozen)]
+#[pyclass(module = "isotrain._native", frozen)]
 pub struct Batches(Mutex<Option<data::Batches<Batch>>>);
 
 #[pymethods]
@@ -179,7 +179,7 @@ impl Batches {
 }
 
 /// This rank's shards of one step.
-#[pyclass(frozen)]
+#[pyclass(module = "isotrain._native", frozen)]
 pub struct ShardedBatch(Mutex<Vec<ShardBatch<Batch>>>);
 
 impl ShardedBatch {

@@ -1,5 +1,6 @@
 //! The two crossings between Python and the engine, and what becomes of errors on the way.
 
+use std::cell::RefCell;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use isotrain::comm::catch_panic;
@@ -8,8 +9,10 @@ use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 
-/// The exception that is on its way out through the engine, whose own errors are only words.
-static RAISED: Mutex<Option<PyErr>> = Mutex::new(None);
+thread_local! {
+    /// The exception that is on its way out through the engine, whose own errors are only words.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
 
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -21,18 +24,18 @@ pub fn engine<T: Send>(
     work: impl FnOnce() -> isotrain::Result<T> + Send,
 ) -> PyResult<T> {
     let outcome = py.detach(|| crate::logging::on_pythons_thread(|| catch_panic(work)));
-    let raised = lock(&RAISED).take();
+    let raised = RAISED.take();
     match (raised, outcome.unwrap_or_else(|panic| Err(Error::other(panic)))) {
         (Some(raised), _) => Err(raised),
         (None, outcome) => outcome.map_err(|error| exception(py, &error)),
     }
 }
 
-/// Runs `work` with the GIL, from inside the engine.
+/// Runs `work` with the GIL, on the thread that has called [`engine`].
 ///
 /// After an exception that its caller had no way to pass on, it fails at once.
 pub fn python<T>(work: impl FnOnce(Python) -> PyResult<T>) -> isotrain::Result<T> {
-    if lock(&RAISED).is_some() {
+    if RAISED.with_borrow(Option::is_some) {
         return Err(Error::other("Python has raised an exception"));
     }
     Python::attach(|py| work(py).map_err(keep))
@@ -41,7 +44,8 @@ pub fn python<T>(work: impl FnOnce(Python) -> PyResult<T>) -> isotrain::Result<T
 /// Keeps an exception for [`engine`] to raise. The first is the cause of any others.
 pub fn keep(raised: PyErr) -> Error {
     let words = Error::other(raised.to_string());
-    lock(&RAISED).get_or_insert(raised);
+    let first = RAISED.take().unwrap_or(raised);
+    RAISED.set(Some(first));
     words
 }
 

@@ -14,7 +14,7 @@ use crate::model::{Steps, Values, values};
 use crate::tensors::{Named, from_python, to_python};
 
 /// A copy of the run's state, which the engine lends only for the length of a call.
-#[pyclass(frozen, from_py_object)]
+#[pyclass(module = "isotrain._native", frozen, from_py_object)]
 #[derive(Clone, Default)]
 pub struct Progress(Arc<Mutex<Seen>>);
 
@@ -27,7 +27,7 @@ struct Seen {
     stop: bool,
 }
 
-#[pyclass(frozen, get_all)]
+#[pyclass(module = "isotrain._native", frozen, get_all)]
 #[derive(Clone, Copy, Default)]
 struct Position {
     step: u64,
@@ -161,7 +161,7 @@ impl Hook for PythonHook {
 }
 
 /// The settings of one of the engine's hooks. Each run makes the hook anew.
-#[pyclass(frozen, from_py_object)]
+#[pyclass(module = "isotrain._native", frozen, from_py_object)]
 #[derive(Clone)]
 pub struct BuiltInHook(Settings);
 

@@ -17,7 +17,7 @@ use crate::errors::{engine, parse};
 use crate::job::Job;
 
 /// The training or the validation images of some data.
-#[pyclass(frozen)]
+#[pyclass(module = "isotrain._native", frozen)]
 pub struct Images {
     data: Arc<Data>,
     is_val: bool,

@@ -14,7 +14,7 @@ use crate::errors::{engine, lock, parse};
 use crate::lent::Lent;
 use crate::tensors::{Named, PyTensor};
 
-#[pyclass(frozen)]
+#[pyclass(module = "isotrain._native", frozen)]
 pub struct Job {
     pub group: ProcessGroup,
     rank: Mutex<Option<Rank>>,

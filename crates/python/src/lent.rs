@@ -5,7 +5,6 @@ use isotrain_torch::{Collectives, Error, Result};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 
-use crate::errors::python;
 use crate::tensors::PyTensor;
 
 #[derive(Debug)]
@@ -13,7 +12,8 @@ pub struct Lent(pub Py<PyAny>);
 
 impl Lent {
     fn call(&self, method: &str, args: impl for<'py> PyCallArgs<'py>) -> Result<()> {
-        python(|py| self.0.call_method1(py, method, args).map(drop))
+        // On any thread, so an exception comes out as its words.
+        Python::attach(|py| self.0.call_method1(py, method, args).map(drop))
             .map_err(|error| Error::Tensor(error.to_string()))
     }
 }

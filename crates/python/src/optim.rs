@@ -11,7 +11,7 @@ use crate::parallel::Net;
 use crate::tensors::{Named, from_python, to_python};
 
 /// Clones share the optimizer, so that a hook can set the rate of one that a runner holds.
-#[pyclass(frozen, from_py_object)]
+#[pyclass(module = "isotrain._native", frozen, from_py_object)]
 #[derive(Clone)]
 pub struct NativeOptimizer(Arc<Mutex<dyn Optimizer + Send>>);
 

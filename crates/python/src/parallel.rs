@@ -15,7 +15,7 @@ use crate::job::Job;
 use crate::model::{Steps, Values, values};
 use crate::tensors::PyTensor;
 
-#[pyclass(frozen)]
+#[pyclass(module = "isotrain._native", frozen)]
 pub struct Net {
     /// Empty while a call or a runner has it, so that a second call fails and does not deadlock.
     inner: Mutex<Option<DataParallel<Steps>>>,

@@ -87,6 +87,13 @@ const char* isotrain_libtorch_file() noexcept {
   return dladdr(reinterpret_cast<void*>(&at::globalContext), &found) ? found.dli_fname : "";
 }
 
+// In C++, since the library's initialisers may throw.
+const char* isotrain_load_plugin(const char* path) noexcept {
+  return guarded([&] {
+    if (!dlopen(path, RTLD_NOW | RTLD_GLOBAL)) throw std::runtime_error(dlerror());
+  });
+}
+
 // The first look at these hooks is final, so it must come after their library is loaded.
 bool isotrain_cuda_is_usable() noexcept { return at::detail::getCUDAHooks().isBuilt(); }
 

@@ -23,7 +23,8 @@ pub use autocast::{Autocast, Precision};
 pub use autograd::self_adjoint;
 pub use c10d::C10d;
 pub use device::libraries::{
-    has_gpu_driver, has_nccl, load_cuda, load_device_plugin, load_nccl, other_accelerators,
+    has_device_plugin, has_gpu_driver, has_nccl, load_cuda, load_device_plugin, load_nccl,
+    other_accelerators,
 };
 pub use device::{Device, Mark, Reading, SideStream};
 pub use error::{Error, Result};

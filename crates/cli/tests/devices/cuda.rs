@@ -6,8 +6,12 @@ use isotrain::{Device, DeviceChoice, ParallelOptions, Supervised};
 
 use crate::{Outcome, ranks};
 
+fn has_loaded(library: &str) -> bool {
+    std::fs::read_to_string("/proc/self/maps").unwrap().contains(library)
+}
+
 fn is_loaded() -> bool {
-    std::fs::read_to_string("/proc/self/maps").unwrap().contains("libtorch_cuda.so")
+    has_loaded("libtorch_cuda.so")
 }
 
 #[test]
@@ -44,6 +48,7 @@ fn cuda_is_loaded_only_when_wanted_and_too_late_is_an_error_with_cuda_build() {
 fn nccl_is_linked_and_its_constructor_runs_with_cuda_build() {
     let work = |group: isotrain::ProcessGroup| -> Outcome {
         isotrain::load_nccl()?;
+        assert!(has_loaded("libnvrtc-builtins.so") || !has_loaded("site-packages/nvidia"));
         let gpu = Device::from(tch::Device::Cuda(0));
         match group.connect(gpu) {
             Ok(_) => assert!(group.is_connected(gpu) && !gpu.siblings().is_empty()),

@@ -131,8 +131,12 @@ fn the_ranks_default_to_the_devices_and_doctor_checks_them() {
 #[test]
 fn a_device_that_cannot_be_had_is_an_error_that_lists_those_present() {
     let plugin = format!("--device-plugin={}", mock_plugin().display());
+    // Its initialiser throws, since the device has been registered.
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(mock_plugin(), folder.path().join("twin.so")).unwrap();
+    let twin = format!("--device-plugin={}/twin.so", folder.path().display());
     let present = "those present are: cpu";
-    let cases: [(usize, &[&str], &[&str]); 9] = [
+    let cases: [(usize, &[&str], &[&str]); 12] = [
         (
             1,
             &["--device=tpu"],
@@ -146,6 +150,9 @@ fn a_device_that_cannot_be_had_is_an_error_that_lists_those_present() {
             &["--device=mock:3", &plugin],
             &["there is no device `mock:3`", "mock:0, mock:1, mock:2"],
         ),
+        (1, &["--device=npu", &plugin], &["the plug-in has registered none"]),
+        (1, &["--device=cuda", &plugin], &["beside another accelerator"]),
+        (1, &[&plugin, &twin], &["cannot load the device plug-in ", "twin.so: "]),
         (1, &["--device-plugin=nowhere.so"], &["cannot load the device plug-in nowhere.so: "]),
         (
             4,

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::Place;
-use super::line::{Line, Note, describe_loss};
+use super::line::{Line, Note, describe_loss, is_closed};
 use super::roster::Roster;
 use crate::activity::Activity;
 use crate::notice::{self, Reminders};
@@ -179,6 +179,10 @@ impl Watcher {
             match self.line.receive(TICK) {
                 Ok(Some(Note::Failed { cause, silent })) => self.end(&cause, &silent),
                 Ok(_) => {}
+                // A tripwire has only been the first to see that rank 0's host is out of reach.
+                Err(error) if cause.is_death() && !is_closed(&error) => {
+                    self.end(&describe_loss(&self.roster.name(&[0]), &error), &[0])
+                }
                 Err(_) => break,
             }
         }

@@ -58,7 +58,11 @@ impl Replica {
 
     /// Whether nothing that the host decides depends on a phase's numbers, but for ending the run.
     pub fn can_run_ahead(&self) -> bool {
-        !self.device.is_cpu() && self.scaler.is_none() && self.options.non_finite == NonFinite::Stop
+        // Not all versions of MPS's fused kernels can leave a step out.
+        !self.device.is_cpu()
+            && self.device.kind() != "mps"
+            && self.scaler.is_none()
+            && self.options.non_finite == NonFinite::Stop
     }
 
     /// Like [`train`](Self::train), without waiting for the device. [`check`](Self::check) must follow.

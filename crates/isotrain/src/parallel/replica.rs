@@ -17,7 +17,7 @@ use crate::data::ShardBatch;
 use crate::nested::Nested;
 use crate::variables::{Description, Flat, Housed, Inventory};
 use crate::{
-    Device, Error, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, StepInfo,
+    Device, Error, Mode, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, StepInfo,
     Summary, files, nested,
 };
 
@@ -53,6 +53,8 @@ pub(super) enum Draws {
     Validation(u64, usize),
     /// Whatever the caller draws between these numbers of phases and validation batches.
     Between(u64, u64),
+    /// What hooks draw before a step or a validation. A resume must find the same.
+    Before(Mode),
 }
 
 impl Replica {
@@ -188,7 +190,7 @@ impl Replica {
         }
     }
 
-    fn check_ranks_are_equal(&self) -> Result<()> {
+    pub fn check_ranks_are_equal(&self) -> Result<()> {
         let hash = |(name, tensor): (&str, &Tensor)| {
             Ok((name.into(), format!("{:016x}", nested::checksum(tensor)?)))
         };
@@ -199,7 +201,7 @@ impl Replica {
             .map(hash)
             .collect::<Result<_>>()?;
         agree(&self.group, "weights", &hashes).map_err(|error| match error {
-            Error::Invalid(difference) => Error::invalid(format!("{difference} (as checksums)\nhint: every rank must make the same updates, and all variables must be in the wrapped VarStore")),
+            Error::Invalid(difference) => Error::invalid(format!("{difference} (as checksums)\nhint: every rank must make the same updates, a step must change no parameter, and all variables must be wrapped")),
             other => other,
         })
     }
@@ -285,11 +287,16 @@ impl Replica {
         self.seed(Draws::Between(self.phases, self.val_batches));
     }
 
+    pub fn seed_before(&self, mode: Mode) {
+        self.seed(Draws::Before(mode));
+    }
+
     pub(super) fn seed(&self, draws: Draws) {
         let [kind, first, second] = match draws {
             Draws::Phase(phase, shard) => [0, phase, shard as u64],
             Draws::Validation(batch, shard) => [1, batch, shard as u64],
             Draws::Between(phases, val_batches) => [2, phases, val_batches],
+            Draws::Before(mode) => [3, mode as u64, 0],
         };
         // A hash, since the CPU generator ignores a seed's high 32 bits.
         let key = [self.seed, self.step, kind, first, second].map(u64::to_le_bytes);
@@ -302,6 +309,15 @@ impl Replica {
 fn prepare(device: Device, group: &ProcessGroup, options: &ParallelOptions) -> Result<()> {
     agree(group, "devices", &[("device".into(), device.kind())].into())?;
     device.make_current()?;
+    let models = exchange(group, &device.model())?;
+    if let Some(rank) =
+        models.iter().position(|model| *model != models[0]).filter(|_| group.is_master())
+    {
+        let (first, other) = (&models[0], &models[rank]);
+        crate::notice::warn(format!(
+            "rank 0 is on {first} and rank {rank} on {other}, so the result depends on the ranks"
+        ));
+    }
     device.seed(0)?;
     device.choose_kernels(options.deterministic);
     let detour = group.connect(device).map_err(|error| Error::Setting(error.to_string()))?;

@@ -17,7 +17,7 @@ pub(crate) struct Identity {
     /// What the runner sees for itself.
     pub engine: Description,
     pub data: Description,
-    /// The kind of device, unless it is the CPU.
+    /// The model of device, unless it is the CPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
 }

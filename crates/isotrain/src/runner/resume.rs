@@ -32,7 +32,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
         );
         Identity {
             shards: replica.shards.count(),
-            device: (!replica.device.is_cpu()).then(|| replica.device.kind()),
+            device: (!replica.device.is_cpu()).then(|| replica.device.model()),
             settings: self.options.settings.clone(),
             engine,
             data,

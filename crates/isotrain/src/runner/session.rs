@@ -14,7 +14,7 @@ use crate::checkpoint::{Best, Files, Store, Writer};
 use crate::data::{Batches, ShardBatch, gather_unreadable};
 use crate::hooks::{JsonLog, Progress, UnreadableLog};
 use crate::parallel::{agree, check_anything_was_read, exchange};
-use crate::{DataParallel, Error, Hook, Model, NonFinite, Outputs, ReduceOp, Result, notice};
+use crate::{DataParallel, Error, Hook, Mode, Model, NonFinite, Outputs, ReduceOp, Result, notice};
 
 pub(super) struct Session<M: Model> {
     runner: Runner<M>,
@@ -183,6 +183,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     }
 
     fn train_step(&mut self, batches: &mut Batches<M::Batch>) -> Result<()> {
+        self.runner.state.replica.seed_before(Mode::Train);
         if self.runner.state.begin_epoch_if_due() {
             self.runner.call(Hook::before_train_epoch)?;
         }
@@ -269,6 +270,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
             val.epoch(state.replica.shards, 0).fill_empty_shards(state.replica.options.cross_shard);
         let mut outputs = (!metrics.is_empty()).then(Outputs::default);
         state.begin_validation(val.steps_per_epoch(), self.workflow.validates_after(state.step()));
+        state.replica.seed_before(Mode::Val);
         self.runner.call(Hook::before_val_epoch)?;
         while let Some(batch) = batches.next() {
             let batch = batch?;
@@ -340,8 +342,9 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         self.folder.as_mut().map_or(Ok(()), |(writer, _)| writer.wait())?;
         let state = &self.runner.state;
 
-        if let Some(folder) = state.work_dir() {
-            state.replica.save(&folder.join(WEIGHTS_FILE))?;
+        match state.work_dir() {
+            Some(folder) => state.replica.save(&folder.join(WEIGHTS_FILE))?,
+            None => state.replica.check_ranks_are_equal()?,
         }
         let Some(cause) = self.interruption.filter(|_| !self.is_finished()) else {
             return self.runner.call(Hook::after_run);

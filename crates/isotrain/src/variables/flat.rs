@@ -118,7 +118,7 @@ impl Housed {
                 tensor.move_into(&self.values.slot(slot)?).map_err(|error| {
                     let name = self.values.layout.slots[slot].name();
                     Error::invalid(format!(
-                        "variable `{name}` was replaced after the model was wrapped: {error}"
+                        "variable `{name}` was replaced after the model was wrapped: {error}\nhint: if it takes its shape from the first batch, run one before wrapping"
                     ))
                 })?;
             }

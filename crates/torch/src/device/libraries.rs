@@ -1,6 +1,6 @@
 //! The libraries that devices need. None is loaded until it is wanted, and none is ever unloaded.
 
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,6 +14,7 @@ use crate::{Device, Error, Result};
 
 unsafe extern "C" {
     fn isotrain_libtorch_file() -> *const c_char;
+    fn isotrain_load_plugin(path: *const c_char) -> *const c_char;
     fn isotrain_cuda_is_usable() -> bool;
     fn isotrain_start_ascend(
         init: *mut c_void,
@@ -35,7 +36,7 @@ const ASCEND: [&str; 2] = [
 static HAS_PLUGIN: AtomicBool = AtomicBool::new(false);
 
 fn open(path: impl AsRef<OsStr>, flags: i32) -> std::result::Result<&'static Library, String> {
-    // SAFETY: loading runs the library's code, which is libtorch's, ours, or what the user named.
+    // SAFETY: loading runs the library's code, which is libtorch's, NVIDIA's or ours.
     let opened = unsafe { Library::open(Some(path), flags) };
     opened.map(|library| &*Box::leak(library.into())).map_err(|error| error.to_string())
 }
@@ -49,12 +50,13 @@ fn symbol(library: &Library, name: &str) -> Option<*mut c_void> {
 pub fn load_device_plugin(path: &Path) -> Result<()> {
     // A bare name is looked for where the system's libraries are, unless it is a file here.
     let file = std::fs::canonicalize(path).unwrap_or(path.into());
-    let loaded = match file.as_os_str().is_empty() {
-        true => Err("the path is empty".into()),
-        false => open(file, RTLD_NOW | RTLD_GLOBAL),
+    let loaded = match CString::new(file.as_os_str().as_bytes()) {
+        // SAFETY: loading runs the code that the user named.
+        Ok(file) if !file.is_empty() => unsafe { checked(isotrain_load_plugin(file.as_ptr())) },
+        _ => Err(Error::Tensor("this is no path".into())),
     };
     HAS_PLUGIN.store(true, Ordering::Relaxed);
-    loaded.map(drop).map_err(|error| {
+    loaded.map_err(|error| {
         Error::Tensor(format!("cannot load the device plug-in {}: {error}", path.display()))
     })
 }
@@ -94,6 +96,7 @@ pub fn load_cuda() -> Result<Vec<Device>> {
     static LOADED: OnceLock<std::result::Result<(), String>> = OnceLock::new();
     let load = || {
         open(gpu_library().ok_or("this libtorch is built without CUDA")?, RTLD_LAZY | RTLD_GLOBAL)?;
+        load_nvrtc();
         // SAFETY: only reads.
         unsafe { isotrain_cuda_is_usable() }.then_some(()).ok_or_else(|| {
             "libtorch was used before CUDA was loaded\nhint: make the `DeviceChoice` first in the program".into()
@@ -101,6 +104,45 @@ pub fn load_cuda() -> Result<Vec<Device>> {
     };
     LOADED.get_or_init(load).clone().map_err(Error::Tensor)?;
     Ok(Device::CUDA.siblings())
+}
+
+/// As `import torch` does, since NVRTC in NVIDIA's wheels may not find its own built-ins.
+fn load_nvrtc() {
+    let inside = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let files =
+        inside(beside_libtorch("../../nvidia")).flat_map(|wheel| inside(wheel.path().join("lib")));
+    for file in files {
+        let name = file.file_name();
+        if ["libnvrtc-builtins.so.", "libnvrtc.so."]
+            .iter()
+            .any(|start| name.as_bytes().starts_with(start.as_bytes()))
+        {
+            // Most kernels need neither, and those that do report it themselves.
+            let _ = open(file.path(), RTLD_LAZY);
+        }
+    }
+}
+
+/// What NVIDIA's driver calls a GPU.
+pub(super) fn gpu_model(index: c_int) -> Option<String> {
+    let (driver, mut gpu, mut name) = (open("libcuda.so.1", RTLD_LAZY).ok()?, 0, [0_u8; 256]);
+    // SAFETY: the signatures are those of the driver's stable interface, and `name` is as long as is said.
+    let statuses = unsafe {
+        let init = driver.get::<unsafe extern "C" fn(u32) -> c_int>(b"cuInit").ok()?;
+        let get =
+            driver.get::<unsafe extern "C" fn(*mut c_int, c_int) -> c_int>(b"cuDeviceGet").ok()?;
+        let read = driver
+            .get::<unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int>(b"cuDeviceGetName")
+            .ok()?;
+        [init(0), get(&mut gpu, index), read(name.as_mut_ptr(), name.len() as c_int, gpu)]
+    };
+    let name = CStr::from_bytes_until_nul(&name).ok().filter(|_| statuses == [0; 3])?;
+    Some(name.to_string_lossy().into())
+}
+
+/// Whether a library has been loaded as a plug-in.
+pub fn has_device_plugin() -> bool {
+    HAS_PLUGIN.load(Ordering::Relaxed)
 }
 
 /// The devices of a loaded plug-in, and Apple's GPU.
@@ -147,7 +189,7 @@ pub(crate) fn backend_maker(device: Device) -> Result<*mut c_void> {
 
 /// Does what a vendor's Python package would do before a device's first use.
 pub(super) fn start(device: Device) -> Result<()> {
-    if device.kind() == "npu" && HAS_PLUGIN.load(Ordering::Relaxed) {
+    if device.kind() == "npu" && has_device_plugin() {
         let [Some(init), Some(set_option)] = ASCEND.map(|name| symbol(&Library::this(), name))
         else {
             return Err(Error::Tensor(

@@ -68,6 +68,14 @@ impl Device {
         unsafe { CStr::from_ptr(isotrain_device_kind(self)) }.to_string_lossy().into()
     }
 
+    /// Its kind and, where that is known, its model. Devices that differ in this may round differently.
+    pub fn model(self) -> String {
+        let name = (self.kind == Self::CUDA.kind)
+            .then(|| libraries::gpu_model(self.index.into()))
+            .flatten();
+        name.map_or(self.kind(), |name| format!("{} ({name})", self.kind()))
+    }
+
     /// Which one of its kind it is, from 0.
     pub fn index(self) -> usize {
         self.index.max(0) as usize
