@@ -49,6 +49,9 @@ def main() -> None:
         key: recipe["optimizer"][key] for key in ["lr", "momentum", "nesterov", "weight_decay"]
     }
     stopwatch = Stopwatch()
+    # mmengine would make the group and the wrapper for GPUs.
+    torch.distributed.init_process_group("gloo")
+    wrapper = {"device_ids": None, "broadcast_buffers": False, "gradient_as_bucket_view": True}
     with tempfile.TemporaryDirectory() as scratch:
         dataset = open_dataset(recipe["data"], Path(scratch))
         runner = Runner(
@@ -69,7 +72,7 @@ def main() -> None:
             },
             custom_hooks=[stopwatch],
             launcher="pytorch",
-            env_cfg={"dist_cfg": {"backend": "gloo"}},
+            cfg={"model_wrapper_cfg": wrapper},
             log_processor={"by_epoch": False},
             log_level="WARNING",
         )
