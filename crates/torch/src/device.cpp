@@ -11,6 +11,8 @@
 #include <c10/core/StreamGuard.h>
 #include <dlfcn.h>
 
+#include <cstdio>
+#include <cstring>
 #include <map>
 #include <set>
 
@@ -87,10 +89,23 @@ const char* isotrain_libtorch_file() noexcept {
   return dladdr(reinterpret_cast<void*>(&at::globalContext), &found) ? found.dli_fname : "";
 }
 
-// In C++, since the library's initialisers may throw.
+// An exception cannot leave a library's initialiser through the loader, so it ends the process with its message.
 const char* isotrain_load_plugin(const char* path) noexcept {
+  thread_local const char* loading = nullptr;
+  static const std::terminate_handler usual = std::set_terminate([] {
+    if (const auto thrown = std::current_exception(); loading && thrown) {
+      const char* message = guarded([&] { std::rethrow_exception(thrown); });
+      std::fprintf(stderr, "error: cannot load the device plug-in %s: %.*s\n", loading,
+                   static_cast<int>(std::strcspn(message, "\n")), message);
+      std::_Exit(2);
+    }
+    usual();
+  });
   return guarded([&] {
-    if (!dlopen(path, RTLD_NOW | RTLD_GLOBAL)) throw std::runtime_error(dlerror());
+    loading = path;
+    const void* library = dlopen(path, RTLD_NOW | RTLD_GLOBAL);
+    loading = nullptr;
+    if (!library) throw std::runtime_error(dlerror());
   });
 }
 

@@ -47,6 +47,8 @@ fn symbol(library: &Library, name: &str) -> Option<*mut c_void> {
 }
 
 /// Loads a vendor's libtorch plug-in, or a library that connects its c10d back end.
+///
+/// If its initialiser throws, the process prints why and exits with status 2.
 pub fn load_device_plugin(path: &Path) -> Result<()> {
     // A bare name is looked for where the system's libraries are, unless it is a file here.
     let file = std::fs::canonicalize(path).unwrap_or(path.into());
