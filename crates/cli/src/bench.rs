@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::data::RecipeArgs;
 use crate::hosts::Hosts;
-use crate::{cores, failure, parse_nproc, print_result};
+use crate::{cores, parse_nproc, print_result};
 
 const SIZES: [usize; 6] = [1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 25 << 20];
 /// Each size is timed in this many batches of calls, and the median batch counts.
@@ -63,12 +63,11 @@ fn loader(recipe: &RecipeArgs, workers: usize, time: Duration, json: bool) -> Re
     let recipe = recipe.load()?;
     crate::alone(|group| {
         let began = Instant::now();
-        let mut data = Data::open(&recipe).map_err(failure)?;
+        let mut data = Data::open(&recipe)?;
         let index_seconds = began.elapsed().as_secs_f64();
         data.announce();
-        data.share_cache(&group).map_err(failure)?;
-        let LoaderSpeed { samples_per_s, cached, .. } =
-            data.time_loader(workers, time).map_err(failure)?;
+        data.share_cache(&group)?;
+        let LoaderSpeed { samples_per_s, cached, .. } = data.time_loader(workers, time)?;
         let images = data.splits.train.len();
         print_result(match json {
             true => json!({"samples_per_s": samples_per_s, "workers": workers, "images": images, "cached": cached, "index_seconds": index_seconds}).to_string(),

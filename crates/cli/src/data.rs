@@ -10,7 +10,7 @@ use isotrain::data::images::{CheckReport, LabelKind, Splits};
 use isotrain_recipes::{Data, Recipe};
 use serde_json::{Map, Value, json};
 
-use crate::{Outcome, cores, failure, parse_nproc, print_result, require_ending, usage_error};
+use crate::{Outcome, cores, parse_nproc, print_result, require_ending, usage_error};
 
 const PLAIN_PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
@@ -69,16 +69,16 @@ pub fn run(task: &Task) -> Outcome {
 
 fn preview(recipe: &Recipe, out: &Path, step: NonZeroU64, val: bool) -> Outcome {
     require_ending("--out", out, "png")?;
-    let data = Data::open(recipe).map_err(failure)?;
+    let data = Data::open(recipe)?;
     data.announce();
-    let preview = data.preview(step.get() - 1, val).map_err(failure)?;
-    isotrain::files::write_atomically(out, &preview.png).map_err(failure)?;
+    let preview = data.preview(step.get() - 1, val)?;
+    isotrain::files::write_atomically(out, &preview.png)?;
     preview.legend.iter().try_for_each(print_result)?;
     print_result(format!("preview: {}", out.display()))
 }
 
 fn check(recipe: &Recipe, workers: usize, json: bool) -> Outcome {
-    let data = Data::open_allowing_missing(recipe).map_err(failure)?;
+    let data = Data::open_allowing_missing(recipe)?;
     data.announce();
     let [train, val] = lengths(&data.splits);
     let style = ProgressStyle::with_template("reading {bar:30.cyan/dim} {pos}/{len}  {eta} left");
@@ -95,7 +95,7 @@ fn check(recipe: &Recipe, workers: usize, json: bool) -> Outcome {
             tracing::info!("read {} of {} images", bar.position(), train + val);
         }
     };
-    let report = data.check(workers, tick).map_err(failure)?;
+    let report = data.check(workers, tick)?;
     bar.finish_and_clear();
     if json { print_json(&data.splits, &report) } else { print_table(&data.splits, &report) }?;
     match (report.unreadable.len(), report.duplicates.len()) {

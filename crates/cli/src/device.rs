@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use isotrain::{DeviceChoice, Failure};
 
-use crate::{failure, usage_error};
+use crate::usage_error;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -30,6 +30,6 @@ impl DeviceFlags {
         self.plugins
             .iter()
             .try_for_each(|path| isotrain::load_device_plugin(path).map_err(usage_error))?;
-        DeviceChoice::new(self.device.as_deref().unwrap_or("cpu")).map_err(failure)
+        DeviceChoice::new(self.device.as_deref().unwrap_or("cpu")).map_err(Failure::from)
     }
 }

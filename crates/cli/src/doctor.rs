@@ -8,7 +8,7 @@ use isotrain::{Device, DeviceChoice, Failure, ProcessGroup, ReduceOp};
 
 use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
-use crate::{Outcome, cores, failure, parse_nproc, print_result};
+use crate::{Outcome, cores, parse_nproc, print_result};
 
 const TEST_VALUES: usize = 1 << 20;
 
@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Outcome {
         None => "none",
     };
     isotrain::launch_with(&args.hosts.launcher(args.nproc.unwrap_or(1)), |group| {
-        let device = args.device.open()?.for_rank(&group).map_err(failure)?;
+        let device = args.device.open()?.for_rank(&group)?;
         let describe = |device: Device| {
             format!("; {}", device.model().replacen(&device.kind(), &device.to_string(), 1))
         };
@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> Outcome {
         if group.world_size() > 1 {
             lines.extend(check_ranks(&group).map_err(|error| Failure::new(error.to_string()))?);
         }
-        lines.extend(check_device(&group, device).map_err(failure)?);
+        lines.extend(check_device(&group, device)?);
         group.master_only(|| print_result(lines.join("\n"))).unwrap_or(Ok(()))
     })
 }

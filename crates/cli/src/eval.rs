@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
-use crate::{Outcome, cores, failure, only_for, parse_nproc, print_result, usage_error};
+use crate::{Outcome, cores, only_for, parse_nproc, print_result, usage_error};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Outcome {
     let open = || {
-        let run = Run::open(&args.run_dir, &args.overrides).map_err(failure)?;
+        let run = Run::open(&args.run_dir, &args.overrides)?;
         only_for(TaskName::Detection, "--coco-results", &args.coco_results, &run)?;
         args.coco_results.as_deref().map_or(Ok(()), check_replaceable).map(|()| run)
     };
@@ -61,12 +61,14 @@ pub fn run(args: &Args) -> Outcome {
 
 fn score(args: &Args, run: &Run, group: &ProcessGroup) -> Outcome {
     let mut run = run.clone();
-    run.device = args.device.open()?.for_rank(group).map_err(failure)?;
-    let evaluation = isotrain_recipes::evaluate(&run, &args.weights, group).map_err(failure)?;
+    run.device = args.device.open()?.for_rank(group)?;
+    let evaluation = isotrain_recipes::evaluate(&run, &args.weights, group)?;
     let Some(evaluation) = evaluation else { return Ok(()) };
     if args.json { print_json(&evaluation) } else { print_table(&evaluation) }?;
     match (&evaluation.details, &args.coco_results) {
-        (Details::Boxes(details), Some(path)) => details.write_coco_results(path).map_err(failure),
+        (Details::Boxes(details), Some(path)) => {
+            details.write_coco_results(path).map_err(Into::into)
+        }
         _ => Ok(()),
     }
 }

@@ -1,10 +1,14 @@
 //! The `isotrain` command. Results go to standard output, and messages to standard error.
+//!
+//! Each command has a module with its `Args` and `run`, and `hosts` and `device` are shared flags.
+//! `train` runs again as each rank, and finds the settled recipe through `run_folder`.
 
 mod bench;
 mod data;
 mod device;
 mod doctor;
 mod eval;
+mod export;
 mod hosts;
 mod init;
 mod launch;
@@ -20,7 +24,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use isotrain::{Failure, Launcher, ProcessGroup};
 use isotrain_recipes::{Run, TaskName};
 
@@ -54,7 +58,7 @@ enum Command {
     /// Write an HTML page about one or more runs
     Report(report::Args),
     /// Write a run's model for timm or mmcv
-    Export(weights::ExportArgs),
+    Export(export::Args),
     /// Inspect, convert or fetch weights
     #[command(subcommand)]
     Weights(weights::Task),
@@ -66,6 +70,11 @@ enum Command {
     Bench(bench::Benchmark),
     /// Show versions, devices and the launcher, and check that ranks reach each other
     Doctor(doctor::Args),
+    /// Print a script with which a shell completes commands and flags
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -79,23 +88,26 @@ fn main() -> ExitCode {
         Command::Predict(args) => predict::run(&args),
         Command::Sample(args) => sample::run(&args),
         Command::Report(args) => report::run(&args),
-        Command::Export(args) => weights::export(&args),
+        Command::Export(args) => export::run(&args),
         Command::Weights(task) => weights::run(&task),
         Command::Data(task) => data::run(&task),
         Command::Bench(benchmark) => bench::run(&benchmark),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Completions { shell } => print_completions(shell),
     };
     outcome.map_or_else(show, |()| ExitCode::SUCCESS)
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "isotrain", &mut script);
+    print_result(String::from_utf8_lossy(&script))
 }
 
 fn show(failure: Failure) -> ExitCode {
     let label = if failure.exit_code() == isotrain::INTERRUPTED { "" } else { "error: " };
     let _ = writeln!(std::io::stderr(), "{}{label}{failure}", messages::clear_line());
     failure.exit_code().into()
-}
-
-fn failure(error: isotrain::Error) -> Failure {
-    Failure::new(error.to_string()).with_exit_code(error.exit_code())
 }
 
 /// Runs `work` in this process, whatever has launched it.

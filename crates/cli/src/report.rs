@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{Outcome, failure, print_result, usage_error};
+use crate::{Outcome, print_result, usage_error};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +21,7 @@ pub fn run(Args { sources, out }: &Args) -> Outcome {
             out.display()
         )));
     }
-    let page = isotrain_recipes::report(sources).map_err(failure)?;
-    isotrain::files::write_atomically(out, page.as_bytes()).map_err(failure)?;
+    let page = isotrain_recipes::report(sources)?;
+    isotrain::files::write_atomically(out, page.as_bytes())?;
     print_result(format!("report: {}", out.display()))
 }

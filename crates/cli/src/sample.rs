@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use isotrain_recipes::{Run, Weights};
 
-use crate::{Outcome, failure, print_result, require_ending};
+use crate::{Outcome, print_result, require_ending};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,11 +26,11 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Outcome {
     require_ending("--out", &args.out, "png")?;
-    let run = Run::open(&args.run_dir, &[]).map_err(failure)?;
+    let run = Run::open(&args.run_dir, &[])?;
     crate::alone(|_| {
         let grid =
             isotrain_recipes::sample(&run, args.weights.as_ref(), args.count.into(), args.seed);
-        isotrain::files::write_atomically(&args.out, &grid.map_err(failure)?).map_err(failure)?;
+        isotrain::files::write_atomically(&args.out, &grid?)?;
         print_result(format!("samples: {}", args.out.display()))
     })
 }

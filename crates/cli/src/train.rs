@@ -12,7 +12,7 @@ use isotrain_recipes::{Recipe, Run, SAMPLES_FOLDER, TaskName, TrainOptions, Trai
 use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
 use crate::run_folder::{RunFolder, launch_file};
-use crate::{Outcome, cores, failure, parse_nproc, print_result, usage_error};
+use crate::{Outcome, cores, parse_nproc, print_result, usage_error};
 
 /// How the launcher tells its ranks which folder it has chosen.
 const OUT_VARIABLE: &str = "ISOTRAIN_RESOLVED_OUT";
@@ -109,13 +109,13 @@ fn train_on_any_host(args: &Args, mut recipe: Recipe, group: &ProcessGroup) -> O
         .as_ref()
         .map(|(out, _)| out.path.clone().into_os_string().into_vec())
         .unwrap_or_default();
-    group.host().broadcast_bytes(&mut out, 0).map_err(|error| failure(error.into()))?;
+    group.host().broadcast_bytes(&mut out, 0).map_err(isotrain::Error::from)?;
     train(args, &recipe, group, Path::new(&OsString::from_vec(out)))
 }
 
 fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outcome {
     let mut options = TrainOptions::default();
-    options.device = args.device.open()?.for_rank(group).map_err(failure)?;
+    options.device = args.device.open()?.for_rank(group)?;
     group.master_only(|| args.device.mention_accelerators());
     (options.reshard, options.new_data) = (args.reshard, args.new_data);
     let launched = env::var(LAUNCHED_VARIABLE).ok().and_then(|seconds| seconds.parse().ok());
@@ -129,7 +129,7 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
             isotrain::Error::Data(error @ isotrain::data::Error::Unreadable { .. }) => Failure::new(format!(
                 "{error}\nhint: `isotrain data check` lists all such files, and --set data.on_error=skip goes on without them"
             )),
-            other => failure(other),
+            other => other.into(),
         })?;
     if !group.is_master() {
         return Ok(());

@@ -1,15 +1,14 @@
-//! `isotrain weights` and `isotrain export`.
+//! `isotrain weights`.
 
 use std::path::PathBuf;
 
-use clap::ValueEnum;
 use isotrain::Failure;
 use isotrain::tch::{Kind, Tensor};
 use isotrain::weights::WeightFile;
-use isotrain_recipes::{ExportFormat, Run, Weights, locate_weights};
+use isotrain_recipes::locate_weights;
 use serde_json::{Map, Value, json};
 
-use crate::{Outcome, failure, print_result, usage_error};
+use crate::{Outcome, print_result, require_ending, usage_error};
 
 #[derive(clap::Args)]
 pub struct Source {
@@ -48,46 +47,10 @@ pub enum Task {
     },
 }
 
-#[derive(clap::Args)]
-pub struct ExportArgs {
-    /// A folder that `isotrain train` wrote
-    run_dir: PathBuf,
-    /// What to write
-    #[arg(long)]
-    format: Format,
-    /// The folder or the file to write
-    #[arg(long, value_name = "PATH")]
-    out: PathBuf,
-    /// last, best, ema, or the path of a checkpoint or a file of weights
-    #[arg(long, default_value = "last")]
-    weights: Weights,
-    /// Replace an earlier export
-    #[arg(long)]
-    force: bool,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    /// A folder with model.safetensors and config.json
-    Timm,
-    /// A .pth file with state_dict and meta
-    Mmcv,
-}
-
-pub fn export(ExportArgs { run_dir, format, out, weights, force }: &ExportArgs) -> Outcome {
-    let format = match format {
-        Format::Timm => ExportFormat::Timm,
-        Format::Mmcv => ExportFormat::Mmcv,
-    };
-    let run = Run::open(run_dir, &[]).map_err(failure)?;
-    isotrain_recipes::export(&run, weights, format, out, *force).map_err(failure)?;
-    print_result(format!("export: {}", out.display()))
-}
-
 impl Source {
     fn open(&self) -> Result<WeightFile, Failure> {
-        let path = locate_weights(&self.source).map_err(failure)?;
-        WeightFile::open_section(&path, self.section.as_deref()).map_err(failure)
+        let path = locate_weights(&self.source)?;
+        WeightFile::open_section(&path, self.section.as_deref()).map_err(Failure::from)
     }
 }
 
@@ -95,11 +58,6 @@ pub fn run(task: &Task) -> Outcome {
     match task {
         Task::Inspect { source, json: true } => print_json(source.open()?),
         Task::Inspect { source, json: false } => print_table(&source.open()?),
-        Task::Convert { out, .. }
-            if out.extension().is_none_or(|ending| ending != "safetensors") =>
-        {
-            Err(usage_error(format!("{} must end in .safetensors", out.display())))
-        }
         Task::Convert { out, force: false, .. } if out.symlink_metadata().is_ok() => {
             Err(usage_error(format!(
                 "{} exists\nhint: choose another name, or pass --force",
@@ -107,14 +65,15 @@ pub fn run(task: &Task) -> Outcome {
             )))
         }
         Task::Convert { source, out, .. } => {
+            require_ending("OUT", out, "safetensors")?;
             let file = source.open()?;
-            file.save(out).map_err(failure)?;
+            file.save(out)?;
             print_result(format!("{} tensors: {}", file.tensors.len(), out.display()))
         }
         Task::Fetch { model } if !model.starts_with("hf:") => Err(usage_error(format!(
             "expected a model such as hf:timm/resnet18.a1_in1k, not {model}"
         ))),
-        Task::Fetch { model } => print_result(locate_weights(model).map_err(failure)?.display()),
+        Task::Fetch { model } => print_result(locate_weights(model)?.display()),
     }
 }
 

@@ -5,6 +5,7 @@ use half::{bf16, f16};
 /// The element types that collectives carry.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum DType {
     F32,
     F64,

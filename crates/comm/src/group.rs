@@ -137,6 +137,7 @@ impl Group {
     /// Gives another library a place to meet. Every rank must call it.
     ///
     /// `open` gets the address of a new port on rank 0's host: first on rank 0, with its listener.
+    #[doc(hidden)]
     pub fn meet_at_new_port<R>(
         &self,
         open: impl Fn(SocketAddr, Option<TcpListener>) -> io::Result<R>,
@@ -164,6 +165,7 @@ impl Group {
 
     /// Runs `collectives` on another thread while this one does `work`, which must call none
     /// meanwhile. Only the time by which they outlast it counts as time in collectives.
+    #[doc(hidden)]
     pub fn alongside<C: Send, W>(
         &self,
         collectives: impl FnOnce() -> C + Send,
@@ -264,6 +266,7 @@ impl Group {
     }
 
     /// Checks the arguments of [`sum_shards`](Self::sum_shards), given each partial sum's length.
+    #[doc(hidden)]
     pub fn check_partials(
         &self,
         shards: usize,
@@ -291,6 +294,7 @@ impl Group {
     }
 
     /// [`broadcast`](Self::broadcast) for a type known only at run time.
+    #[doc(hidden)]
     pub fn broadcast_raw(&self, dtype: DType, data: &mut [u8], root: usize) -> Result<()> {
         self.check_root(root)?;
         let call = Call::Broadcast { values: values(dtype, data)?, root };
@@ -298,6 +302,7 @@ impl Group {
     }
 
     /// [`all_reduce`](Self::all_reduce) for a type known only at run time.
+    #[doc(hidden)]
     pub fn all_reduce_raw(&self, dtype: DType, data: &mut [u8], op: ReduceOp) -> Result<()> {
         let call = Call::AllReduce { values: values(dtype, data)?, op };
         self.run(call, |transport, call| {
@@ -306,6 +311,7 @@ impl Group {
     }
 
     /// [`all_gather`](Self::all_gather) for a type known only at run time.
+    #[doc(hidden)]
     pub fn all_gather_raw(&self, dtype: DType, input: &[u8], output: &mut [u8]) -> Result<()> {
         self.check_share(values(dtype, input)?, values(dtype, output)?)?;
         let call = Call::AllGather { values: values(dtype, input)? };
@@ -313,6 +319,7 @@ impl Group {
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) for a type known only at run time.
+    #[doc(hidden)]
     pub fn reduce_scatter_raw(
         &self,
         dtype: DType,

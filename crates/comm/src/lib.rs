@@ -7,6 +7,8 @@
 //! [`Shards`] says which logical replicas a rank runs. Sums over shards follow one fixed tree: a
 //! rank adds what it can with a [`TreeStack`], and [`Group::sum_shards`] finishes the tree, so the
 //! result does not depend on the number of ranks.
+//!
+//! Only what `isotrain` re-exports from here is stable.
 
 mod activity;
 mod call;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{DType, ReduceOp, Shards, TreeStack, kernels};
+use crate::{DType, ReduceOp, Shards, TreeStack, even_cut, kernels};
 
 /// Slices of a reduction end on multiples of this many elements, whatever the rank count.
 pub(crate) const BLOCK: usize = 4096;
@@ -119,6 +119,13 @@ pub(crate) struct Reduction<'a> {
 impl Reduction<'_> {
     pub fn block_bytes(&self) -> usize {
         BLOCK * self.dtype.size()
+    }
+
+    /// The whole blocks of `length` bytes that `owner` finishes, among so many `owners`.
+    pub fn slice(&self, length: usize, owners: usize, owner: usize) -> Range<usize> {
+        let blocks = even_cut(length.div_ceil(self.block_bytes()), owners, owner);
+        let byte = |block: usize| length.min(block * self.block_bytes());
+        byte(blocks.start)..byte(blocks.end)
     }
 
     /// Fills `out` from inputs of its length, a block at a time so that inner sums stay in cache.

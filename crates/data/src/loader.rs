@@ -104,6 +104,7 @@ impl<B: Send + 'static> Batches<B> {
     /// With `true`, a shard without samples gets a batch too, for layers that need every shard.
     ///
     /// Its `indices` are empty. Its data is one stand-in sample, which the engine cuts away.
+    /// A validation shard that can read none of its samples still gets no batch.
     pub fn fill_empty_shards(self, fills: bool) -> Self {
         Self { fills, ..self }
     }

@@ -1,7 +1,9 @@
 use std::fmt::Display;
 
+use isotrain_comm::Failure;
+
 /// The exit status of a run that saved and stopped, and wants to be run again (`EX_TEMPFAIL`).
-pub const INTERRUPTED: u8 = isotrain_comm::Failure::INTERRUPTED;
+pub const INTERRUPTED: u8 = Failure::INTERRUPTED;
 
 /// The result of anything in isotrain.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -24,7 +26,7 @@ pub enum Error {
     Interrupted(String),
     /// An operation on tensors failed.
     #[error(transparent)]
-    Tensor(#[from] isotrain_torch::Error),
+    Tensor(isotrain_torch::Error),
     /// A collective failed.
     #[error(transparent)]
     Comm(#[from] isotrain_comm::Error),
@@ -62,5 +64,20 @@ impl Error {
 impl From<tch::TchError> for Error {
     fn from(error: tch::TchError) -> Self {
         Self::Tensor(error.into())
+    }
+}
+
+impl From<isotrain_torch::Error> for Error {
+    fn from(error: isotrain_torch::Error) -> Self {
+        match error {
+            isotrain_torch::Error::Comm(error) => Self::Comm(error),
+            other => Self::Tensor(other),
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::new(error.to_string()).with_exit_code(error.exit_code())
     }
 }

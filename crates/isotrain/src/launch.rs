@@ -40,7 +40,7 @@ where
         tch::set_num_threads(1);
         Device::CPU.seed(0)?;
         work(group.clone()).map_err(|error| match error.into().downcast::<crate::Error>() {
-            Ok(own) => Failure::new(own.to_string()).with_exit_code(own.exit_code()).into(),
+            Ok(own) => Failure::from(*own).into(),
             Err(other) => other,
         })?;
         Ok(group.disconnect()?)

@@ -8,6 +8,11 @@
 //! Call those from your own loop, or let a [`Runner`] do it. It reads batches from a
 //! [`Loader`](data::Loader), validates, logs, saves the weights and calls your [`Hook`]s.
 //!
+//! [`data`] loads batches, and [`nested`] cuts and moves them. [`hooks`] and [`metrics`] plug into
+//! the runner, which keeps its [`checkpoint`]s in a work folder. [`weights`] loads other programs'
+//! files, and [`files`] writes ours. [`cross_shard`] has layers that see all shards, and
+//! [`DeviceChoice`] picks each rank's device.
+//!
 //! ```
 //! use isotrain::tch::{Device, Kind, Tensor, nn};
 //! use isotrain::{DataParallel, Optimizer, ParallelOptions, ProcessGroup, Sgd, Supervised};
@@ -51,10 +56,10 @@ pub mod weights;
 
 pub use device::{DeviceChoice, devices, wrap_distributed_model, wrap_non_distributed_model};
 pub use error::{Error, INTERRUPTED, Result};
-pub use isotrain_comm::{self as comm, Failure, Launcher, ReduceOp, Shards};
+pub use isotrain_comm::{Failure, Launcher, ReduceOp, Shards};
 pub use isotrain_torch::{
-    Device, Precision, ProcessGroup, has_gpu_driver, has_nccl, libtorch_version,
-    load_device_plugin, load_nccl,
+    Device, Error as TensorError, Precision, ProcessGroup, convolve_3x3, has_gpu_driver, has_nccl,
+    libtorch_version, load_device_plugin, load_nccl,
 };
 pub use launch::{launch, launch_with};
 pub use model::{Model, StepFn, StepInfo, StepOutput};
@@ -68,5 +73,14 @@ pub use runner::{
 };
 pub use summary::{LogBuffer, Mean, Summary};
 pub use supervised::{Classifier, Supervised};
-pub use variables::{NamedTensors, Parameters, freeze};
-pub use {ndarray, tch};
+pub use variables::{NamedTensors, Parameters, freeze, lay_channels_last};
+pub use {indexmap, ndarray, serde_json, tch};
+
+/// What lies under a [`ProcessGroup`] and a [`Launcher`]: collectives on slices, and their settings.
+pub mod comm {
+    pub use isotrain_comm::{
+        Backend, DType, Element, Error, Group, MAX_RANKS, OuterLauncher, Result, Traffic,
+    };
+    #[doc(hidden)]
+    pub use isotrain_comm::{Rank, StopSignals, catch_panic};
+}

@@ -46,6 +46,7 @@ struct InputFile {
 
 /// Which of a run's weights to use.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Weights {
     /// Those of the newest checkpoint.
     Last,
@@ -70,8 +71,8 @@ impl From<&str> for Weights {
 
 impl Run {
     /// The files that describe a run, which `train` replaces when it resumes one.
-    pub const FILES: [&str; 6] =
-        [RECIPE_FILE, CLASSES_FILE, INPUT_FILE, DETAILS_FILE, RESULTS_FILE, SAMPLES_FOLDER];
+    pub const FILES: &[&str] =
+        &[RECIPE_FILE, CLASSES_FILE, INPUT_FILE, DETAILS_FILE, RESULTS_FILE, SAMPLES_FOLDER];
 
     /// The recipe of the run in `folder`, if there is one.
     pub fn recipe_in(folder: &Path) -> Option<Recipe> {

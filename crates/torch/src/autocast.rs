@@ -8,12 +8,14 @@ use crate::tensor::{checked, scalar_type};
 use crate::{Device, Result};
 
 unsafe extern "C" {
+    fn isotrain_cpu_autocasts() -> bool;
     fn isotrain_set_autocast(device: i8, scalar_type: c_int, before: *mut c_int) -> *const c_char;
 }
 
 /// The type in which a forward pass does its matrix products and convolutions.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Precision {
     /// That of the parameters.
     #[default]
@@ -56,4 +58,9 @@ impl Drop for Autocast {
         // Cannot fail for a device on which it worked before.
         let _ = self.before.map(|before| replace(self.device, before));
     }
+}
+
+pub(crate) fn cpu_autocasts() -> bool {
+    // SAFETY: only reads a setting of this thread.
+    unsafe { isotrain_cpu_autocasts() }
 }

@@ -1,7 +1,8 @@
-//! A differentiable operation whose work is done in Rust.
+//! Differentiable operations whose work is done in Rust.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_void};
+use std::mem::ManuallyDrop;
 
 use isotrain_comm::catch_panic;
 use tch::Tensor;
@@ -10,12 +11,19 @@ use torch_sys::C_tensor;
 use crate::Result;
 use crate::tensor::made;
 
-type Work = Box<dyn Fn(&mut Tensor, usize) -> Result<()> + Send + Sync>;
-type Apply = unsafe extern "C" fn(*mut c_void, *mut C_tensor, i64) -> *const c_char;
+type Work = Box<dyn Fn(usize, [Tensor; 2]) -> Result<Tensor> + Send + Sync>;
+type Apply = unsafe extern "C" fn(
+    *mut c_void,
+    usize,
+    *mut C_tensor,
+    *mut C_tensor,
+    *mut *mut C_tensor,
+) -> *const c_char;
 
 unsafe extern "C" {
-    fn isotrain_self_adjoint(
-        input: *const C_tensor,
+    fn isotrain_differentiable(
+        first: *const C_tensor,
+        second: *const C_tensor,
         work: *mut c_void,
         apply: Apply,
         release: unsafe extern "C" fn(*mut c_void),
@@ -28,11 +36,23 @@ thread_local! {
 }
 
 /// Returns null, or a message that is valid until the thread's next call. It never unwinds.
-unsafe extern "C" fn apply(work: *mut c_void, tensor: *mut C_tensor, order: i64) -> *const c_char {
-    // SAFETY: the shim passes the `Work` that it has not yet released, and a live tensor.
-    let (work, mut tensor) = unsafe { (&*work.cast::<Work>(), Tensor::clone_from_ptr(tensor)) };
-    let problem = match catch_panic(|| work(&mut tensor, order as usize)) {
-        Ok(Ok(())) => return std::ptr::null(),
+unsafe extern "C" fn apply(
+    work: *mut c_void,
+    number: usize,
+    first: *mut C_tensor,
+    second: *mut C_tensor,
+    result: *mut *mut C_tensor,
+) -> *const c_char {
+    // SAFETY: the shim passes the `Work` that it has not yet released, and live tensors.
+    let (work, given) = unsafe {
+        (&*work.cast::<Work>(), [first, second].map(|tensor| Tensor::clone_from_ptr(tensor)))
+    };
+    let problem = match catch_panic(|| work(number, given)) {
+        Ok(Ok(tensor)) => {
+            // SAFETY: the shim gives room for the pointer, and deletes the tensor as tch would.
+            unsafe { result.write(ManuallyDrop::new(tensor).as_mut_ptr()) };
+            return std::ptr::null();
+        }
         Ok(Err(error)) => error.to_string(),
         Err(panic) => panic.to_string(),
     };
@@ -41,7 +61,7 @@ unsafe extern "C" fn apply(work: *mut c_void, tensor: *mut C_tensor, order: i64)
 }
 
 unsafe extern "C" fn release(work: *mut c_void) {
-    // SAFETY: the shim calls this once, with what `self_adjoint` gave it.
+    // SAFETY: the shim calls this once, with what `differentiable` gave it.
     drop(unsafe { Box::from_raw(work.cast::<Work>()) });
 }
 
@@ -53,9 +73,30 @@ pub fn self_adjoint(
     input: &Tensor,
     work: impl Fn(&mut Tensor, usize) -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let work = Box::into_raw(Box::<Work>::new(Box::new(work)));
-    // SAFETY: `input` is live. The shim owns `work` from here on, also if it fails.
+    let in_place = move |order, [mut copy, _]: [Tensor; 2]| work(&mut copy, order).map(|()| copy);
+    differentiable(input, None, Box::new(in_place))
+}
+
+/// Applies a bilinear map, such as a convolution, within autograd and with derivatives of any order.
+///
+/// `work(2, [left, right])` is the map. `work(0, [right, gradient])` and `work(1, [left, gradient])`
+/// are the gradients of `left` and `right`.
+pub(crate) fn bilinear(
+    left: &Tensor,
+    right: &Tensor,
+    work: impl Fn(usize, [Tensor; 2]) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    differentiable(left, Some(right), Box::new(work))
+}
+
+fn differentiable(first: &Tensor, second: Option<&Tensor>, work: Work) -> Result<Tensor> {
+    let (work, second) =
+        (Box::into_raw(Box::new(work)), second.map_or(std::ptr::null(), Tensor::as_ptr));
+    // SAFETY: the tensors are live, or `second` is null. The shim owns `work` from here on, also if
+    // it fails.
     unsafe {
-        made(|output| isotrain_self_adjoint(input.as_ptr(), work.cast(), apply, release, output))
+        made(|output| {
+            isotrain_differentiable(first.as_ptr(), second, work.cast(), apply, release, output)
+        })
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char};
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use crate::tensor::checked;
+use crate::tensor::{checked, is_dense};
 use crate::{Device, Error, Result};
 
 unsafe extern "C" {
@@ -61,7 +61,7 @@ impl Fused {
         };
         // The CPU's kernels walk raw memory, and check none of this.
         let form = |tensor: &Tensor| {
-            let is_flat = tensor.defined() && !tensor.is_sparse() && tensor.is_contiguous();
+            let is_flat = is_dense(tensor) && tensor.is_contiguous();
             is_flat.then(|| (tensor.numel(), tensor.kind(), Device::of(tensor)))
         };
         let fits = |row: &Vec<Tensor>| {

@@ -2,14 +2,20 @@
 //! is in this crate.
 //!
 //! [`TensorExt`] reaches into autograd and storage, [`ProcessGroup`] runs collectives on tensors,
-//! [`self_adjoint`] makes one differentiable, [`C10d`] connects hosts, [`Device`] places tensors, and
-//! [`prepare_process`] sets a process up for training.
+//! [`self_adjoint`] makes one differentiable, [`C10d`] connects hosts, [`Device`] places tensors,
+//! [`convolve_3x3`] runs a kernel of our own, and [`prepare_process`] sets a process up for training.
+//!
+//! Each module declares what it uses from `shim.cpp`, `device.cpp` or `c10d.cpp`. A function there
+//! that can fail returns a message, which `tensor::checked` makes an [`Error`].
+//!
+//! Only what `isotrain` re-exports from here is stable.
 
 #![allow(unsafe_code)]
 
 mod autocast;
 mod autograd;
 mod c10d;
+mod convolution;
 mod device;
 mod error;
 mod fused;
@@ -22,6 +28,7 @@ mod tensor;
 pub use autocast::{Autocast, Precision};
 pub use autograd::self_adjoint;
 pub use c10d::C10d;
+pub use convolution::convolve_3x3;
 pub use device::libraries::{
     has_device_plugin, has_gpu_driver, has_nccl, load_cuda, load_device_plugin, load_nccl,
     other_accelerators,

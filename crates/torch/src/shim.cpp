@@ -22,30 +22,61 @@ struct Lodging {
 
 void release_lodging(void* lodging) { delete static_cast<Lodging*>(lodging); }
 
-// A Rust closure that changes a tensor in place. Autograd's graphs share it.
+// A Rust closure from a number and two tensors to a tensor. Autograd's graphs share it.
 struct Work : torch::CustomClassHolder {
-  using Apply = const char* (*)(void*, at::Tensor*, int64_t);
+  using Apply = const char* (*)(void*, size_t, const at::Tensor*, const at::Tensor*, at::Tensor**);
   using Release = void (*)(void*);
   Work(void* closure, Apply apply, Release release) : closure(closure, release), apply(apply) {}
   std::unique_ptr<void, Release> closure;
   Apply apply;
 };
 
+at::Tensor run(const c10::IValue& work, int64_t number, const at::Tensor& first, const at::Tensor& second) {
+  const auto held = c10::static_intrusive_pointer_cast<Work>(work.toCapsule());
+  at::Tensor* result = nullptr;
+  const char* problem = held->apply(held->closure.get(), number, &first, &second, &result);
+  TORCH_CHECK(!problem, problem);
+  return *std::unique_ptr<at::Tensor>(result);
+}
+
 struct SelfAdjoint : torch::autograd::Function<SelfAdjoint> {
   using Context = torch::autograd::AutogradContext;
 
   static at::Tensor forward(Context* context, const at::Tensor& input, c10::IValue work, int64_t order) {
-    at::Tensor output = input.clone(at::MemoryFormat::Contiguous);
-    const auto held = c10::static_intrusive_pointer_cast<Work>(work.toCapsule());
-    const char* problem = held->apply(held->closure.get(), &output, order);
-    TORCH_CHECK(!problem, problem);
     context->saved_data["work"] = work;
     context->saved_data["order"] = order;
-    return output;
+    return run(work, order, input.clone(at::MemoryFormat::Contiguous), {});
   }
 
   static torch::autograd::variable_list backward(Context* context, torch::autograd::variable_list grads) {
     return {apply(grads[0], context->saved_data["work"], context->saved_data["order"].toInt() + 1), {}, {}};
+  }
+};
+
+// The derivative of a trilinear form by its argument number `wanted`, from the other two in order.
+struct Trilinear : torch::autograd::Function<Trilinear> {
+  using Context = torch::autograd::AutogradContext;
+
+  static at::Tensor forward(Context* context, const at::Tensor& first, const at::Tensor& second, c10::IValue work,
+                            int64_t wanted) {
+    context->save_for_backward({first, second});
+    context->saved_data["work"] = work;
+    context->saved_data["wanted"] = wanted;
+    return run(work, wanted, first, second);
+  }
+
+  static torch::autograd::variable_list backward(Context* context, torch::autograd::variable_list grads) {
+    const int64_t made = context->saved_data["wanted"].toInt();
+    auto all = context->get_saved_variables();
+    all.insert(all.begin() + made, grads[0]);
+    torch::autograd::variable_list results(4);
+    for (int64_t given : {0, 1}) {
+      const int64_t wanted = given + (given >= made);
+      if (context->needs_input_grad(given)) {
+        results[given] = apply(all[wanted == 0 ? 1 : 0], all[wanted == 2 ? 1 : 2], context->saved_data["work"], wanted);
+      }
+    }
+    return results;
   }
 };
 
@@ -124,12 +155,13 @@ const char* isotrain_add_scaled(const at::Tensor* out, const at::Tensor* left, c
   });
 }
 
-// Takes ownership of `closure`. On success the caller owns `*output`.
-const char* isotrain_self_adjoint(const at::Tensor* input, void* closure, Work::Apply apply,
-                                  Work::Release release, at::Tensor** output) noexcept {
+// Trilinear if there is a `second`. Takes ownership of `closure`. On success the caller owns `*output`.
+const char* isotrain_differentiable(const at::Tensor* first, const at::Tensor* second, void* closure,
+                                    Work::Apply apply, Work::Release release, at::Tensor** output) noexcept {
   return guarded([&] {
     const auto work = c10::IValue::make_capsule(c10::make_intrusive<Work>(closure, apply, release));
-    *output = new at::Tensor(SelfAdjoint::apply(*input, work, int64_t{0}));
+    *output = new at::Tensor(second ? Trilinear::apply(*first, *second, work, int64_t{2})
+                                    : SelfAdjoint::apply(*first, work, int64_t{0}));
   });
 }
 
@@ -167,6 +199,8 @@ const char* isotrain_set_autocast(int8_t device_type, int type, int* before) noe
     clear_cache();
   });
 }
+
+bool isotrain_cpu_autocasts() noexcept { return at::autocast::is_autocast_enabled(at::kCPU); }
 
 void isotrain_omit_cpp_traces() noexcept {
   c10::SetStackTraceFetcher([] { return std::string(); });

@@ -110,6 +110,11 @@ impl TensorExt for Tensor {
     }
 }
 
+/// Whether its values lie in plain memory, at its strides.
+pub(crate) fn is_dense(tensor: &Tensor) -> bool {
+    tensor.defined() && !tensor.is_sparse() && !tensor.is_mkldnn()
+}
+
 /// The number of a `c10::ScalarType`.
 pub(crate) fn scalar_type(kind: Kind) -> Result<c_int> {
     use Kind::*;

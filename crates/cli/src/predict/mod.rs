@@ -13,7 +13,7 @@ use serde_json::json;
 use spreadsheet::as_text;
 
 use crate::device::DeviceFlags;
-use crate::{Outcome, failure, only_for, print_result, usage_error};
+use crate::{Outcome, only_for, print_result, usage_error};
 
 const MIN_SCORE: f64 = 0.3;
 /// Searching a folder passes over these, which an earlier `--draw` may have left there.
@@ -54,7 +54,7 @@ fn parse_score(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let mut run = Run::open(&args.run_dir, &[]).map_err(failure)?;
+    let mut run = Run::open(&args.run_dir, &[])?;
     let task = run.recipe.task();
     only_for(TaskName::Classification, "--top-k", &args.top_k, &run)?;
     only_for(TaskName::Detection, "--min-score", &args.min_score, &run)?;
@@ -65,8 +65,8 @@ pub fn run(args: &Args) -> Outcome {
         !file.to_string_lossy().ends_with(DRAWN_ENDING) || args.images.contains(file)
     });
     crate::alone(|group| {
-        run.device = args.device.open()?.for_rank(&group).map_err(failure)?;
-        let predictor = Predictor::new(run, &args.weights).map_err(failure)?;
+        run.device = args.device.open()?.for_rank(&group)?;
+        let predictor = Predictor::new(run, &args.weights)?;
         let mut drawings = args.draw.as_deref().map(Drawings::new).transpose()?;
         if args.csv {
             let later = (2..=count).map(|place| format!(",label_{place},score_{place}"));
@@ -84,7 +84,7 @@ pub fn run(args: &Args) -> Outcome {
                 Ok(Prediction::Boxes(mut boxes)) => {
                     boxes.retain(|found| found.score >= args.min_score.unwrap_or(MIN_SCORE));
                     if let Some(drawings) = &mut drawings {
-                        drawings.save(file, &predictor.draw(file, &boxes).map_err(failure)?)?;
+                        drawings.save(file, &predictor.draw(file, &boxes)?)?;
                     }
                     describe_boxes(args, path, &boxes)?
                 }
@@ -188,6 +188,6 @@ impl<'a> Drawings<'a> {
             name = format!("{stem}-{number}");
         }
         isotrain::files::write_atomically(&self.folder.join(name + DRAWN_ENDING), png)
-            .map_err(failure)
+            .map_err(Failure::from)
     }
 }

@@ -1,5 +1,8 @@
 //! The same recipe gives the same bytes.
 
+use isotrain::files::load_tensors;
+use isotrain::tch::Tensor;
+
 use crate::job::{Job, isotrain, json_lines, photos};
 
 /// The weights, and the log without its timings.
@@ -38,6 +41,24 @@ fn resnet18_with_augmentation_is_the_same_on_any_number_of_ranks() {
             &[overrides, &["train.steps=3", "train.batch_size=15"]].concat(),
         )
     });
+}
+
+#[test]
+fn fast_kernels_change_only_a_resnets_rounding() {
+    let photos = photos();
+    let step = |setting: &str| {
+        let one_step = ["train.steps=1", "train.batch_size=16", "data.size=48", setting];
+        let job = Job::resnet(photos.path(), 2, &one_step).succeed();
+        load_tensors(&job.runs()[0].join("model.safetensors")).unwrap()
+    };
+    let [start, fast, plain] =
+        ["optimizer.lr=1e-30", "train.fast_kernels=true", "train.fast_kernels=false"].map(step);
+    for name in plain.keys().filter(|name| name.contains("conv")) {
+        let distance = |other: &Tensor| (other - &plain[name]).norm().double_value(&[]);
+        // Rounding takes a few values across ReLU's corner, which changes the gradient by more.
+        let share = distance(&fast[name]) / distance(&start[name]);
+        assert!(0.0 < share && share < 0.02, "{name} is off by {share} of its update");
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bits;
+mod completions;
 mod data;
 mod detection;
 mod faults;

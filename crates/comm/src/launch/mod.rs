@@ -108,6 +108,7 @@ impl Launcher {
     }
 
     /// Sets the library that connects hosts. `isotrain::launch_with` does.
+    #[doc(hidden)]
     pub fn network(self, network: &'static dyn Network) -> Self {
         Self { network: Some(network), ..self }
     }
@@ -214,6 +215,7 @@ impl Launcher {
     }
 
     /// [`join`](Self::join), as the rank that `outer` says.
+    #[doc(hidden)]
     pub fn join_under(&self, outer: &OuterLauncher) -> Result<Rank, Failure> {
         if outer.world_size == 1 {
             return Ok(Rank::alone(self.backend));

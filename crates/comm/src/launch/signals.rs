@@ -83,7 +83,8 @@ fn handle(mut alarm: io::PipeReader, latest: &AtomicUsize) {
 
 /// While this lives, SIGINT, SIGTERM or SIGUSR1 to any process of the job only asks it to stop.
 ///
-/// A second Ctrl-C still ends it at once.
+/// The request stands for the rest of the process, so that a program with several runs starts no
+/// further one. A second Ctrl-C still ends it at once.
 #[derive(Debug)]
 pub struct StopSignals(());
 

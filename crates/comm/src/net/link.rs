@@ -1,14 +1,14 @@
 //! What the nodes' leaders do among themselves, over the wire.
 
 use std::io;
-use std::ops::Range;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Traffic, Wire};
 use crate::reduction::{Partial, Reduction, SpareBlocks, Split};
 use crate::shm::Segment;
-use crate::{DType, Error, Failure, Result, even_cut};
+use crate::{DType, Error, Failure, Result};
 
 /// How long a network error waits for the hub to name the dead rank behind it.
 const DEATH_IS_NAMED_WITHIN: Duration = Duration::from_secs(5);
@@ -99,10 +99,7 @@ impl Link {
         spare: &mut SpareBlocks,
     ) -> Result<()> {
         let (node, nodes, length) = (self.node, self.nodes, sums[0].len());
-        let slice = |owner: usize| -> Range<usize> {
-            let blocks = even_cut(length.div_ceil(how.block_bytes()), nodes, owner);
-            length.min(blocks.start * how.block_bytes())..length.min(blocks.end * how.block_bytes())
-        };
+        let slice = |owner: usize| how.slice(length, nodes, owner);
         let (own, others) = (slice(node), || (0..nodes).filter(|&other| other != node));
         let senders = Vec::from_iter(
             others().flat_map(|other| std::iter::repeat_n(other, split.inner[other].len())),

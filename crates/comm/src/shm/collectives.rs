@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::rounds::Rounds;
 use super::segment::{Segment, WINDOW};
+use crate::Result;
 use crate::call::Call;
 use crate::reduction::{BLOCK, Partial, Reduction, SpareBlocks, chunks};
 use crate::transport::Transport;
-use crate::{Result, even_cut};
 
 /// Bytes that a rank sends in a round, where it has the choice.
 const PIECE: usize = 256 << 10;
@@ -68,11 +68,7 @@ impl SharedMemory {
         let (rank, ranks) = (self.rounds.rank(), self.rounds.world_size());
         let room = WINDOW / (how.plan.most_partials + 1);
         let piece_size = whole_blocks(PIECE.max(ranks * how.block_bytes()).min(room), how);
-        let slice = |piece: &Range<usize>, rank: usize| {
-            let blocks = even_cut(piece.len().div_ceil(how.block_bytes()), ranks, rank);
-            let byte = |block: usize| piece.len().min(block * how.block_bytes());
-            byte(blocks.start)..byte(blocks.end)
-        };
+        let slice = |piece: &Range<usize>, rank: usize| how.slice(piece.len(), ranks, rank);
         // A window holds results first, then each partial sum, all at their offsets in the piece.
         let input_at = |index: usize| (index + 1) * piece_size;
 

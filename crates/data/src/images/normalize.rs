@@ -17,6 +17,13 @@ impl Normalize {
         if !matches!(channels, 1 | 3) {
             return Err(Error::other(format!("images have 1 or 3 channels, not {channels}")));
         }
+        if !mean.iter().chain(std).all(|value| value.is_finite())
+            || std.iter().any(|&std| std <= 0.0)
+        {
+            return Err(Error::other(format!(
+                "mean must be finite, and std above 0, not {mean:?} and {std:?}"
+            )));
+        }
         let by_channel = |name: &str, values: &[f64]| match values.len() {
             count if count == 1 || count == channels => {
                 Ok(std::array::from_fn(|channel| values[channel % count] as f32))

@@ -77,6 +77,13 @@ fn values_and_mixing_weights_match_torchvision() {
 }
 
 #[test]
+fn a_normalisation_that_gives_no_numbers_is_refused() {
+    for (mean, std) in [(0.5, 0.0), (0.5, -1.0), (0.5, f64::NAN), (f64::INFINITY, 1.0)] {
+        assert!(Normalize::new(&[mean], &[std], 3).is_err());
+    }
+}
+
+#[test]
 fn a_mixed_image_holds_as_much_of_each_class_as_its_label_says() {
     let (alpha, probability) = (1.0, 0.7);
     for mix in [Mix::Mixup { alpha, probability }, Mix::CutMix { alpha, probability }] {

@@ -116,6 +116,23 @@ fn the_fingerprint_follows_names_lengths_and_classes_but_not_the_place_or_the_li
 }
 
 #[test]
+fn a_class_named_twice_is_refused_and_unlabelled_data_is_not_split() {
+    let root = tempfile::tempdir().unwrap();
+    for index in 0..40 {
+        let class = ["crane", "dog"][index % 2];
+        write(root.path().join(format!("{class}/{index}.png")), png(2, 2, 0));
+    }
+    let unlabelled = options(|options| (options.ignore_labels, options.val_share) = (true, 0.1));
+    let whole = Splits::open(root.path(), &unlabelled).unwrap();
+    assert!(whole.train.len() == 40 && whole.val.is_none());
+
+    let twice = Some(["crane", "crane", "dog"].map(String::from).into());
+    let error =
+        Splits::open(root.path(), &options(|options| options.classes = twice)).err().unwrap();
+    assert_eq!(error.to_string(), "the classes have `crane` twice");
+}
+
+#[test]
 fn folders_that_make_no_sense_are_named() {
     let problem_with = |files: &[&str]| problem(&photos(files), "");
     assert!(problem_with(&["a.png"]).starts_with("ROOT: this folder has no class folders"));

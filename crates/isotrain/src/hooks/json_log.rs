@@ -120,7 +120,7 @@ impl Hook for JsonLog {
     }
 
     fn before_train_step(&mut self, run: &mut RunState) -> Result<()> {
-        for (index, (phase, optimizer)) in run.optimizers().enumerate() {
+        for (index, (phase, optimizer)) in run.optimizers_mut().enumerate() {
             self.state.rates.insert(
                 if index == 0 { "lr".into() } else { format!("{phase}.lr") },
                 optimizer.lr().into(),

@@ -64,7 +64,10 @@ impl Scheduler {
 
     fn optimizers<'r>(&self, run: &'r mut RunState) -> Vec<&'r mut (dyn Optimizer + 'static)> {
         let chosen = |name: &str| self.phase.as_ref().is_none_or(|phase| phase == name);
-        run.optimizers().filter(|(name, _)| chosen(name)).map(|(_, optimizer)| optimizer).collect()
+        run.optimizers_mut()
+            .filter(|(name, _)| chosen(name))
+            .map(|(_, optimizer)| optimizer)
+            .collect()
     }
 }
 

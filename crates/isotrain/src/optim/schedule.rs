@@ -56,6 +56,7 @@ pub enum Curve {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum WarmupShape {
     Constant,
     Linear,

@@ -7,6 +7,7 @@ use crate::{Error, ProcessGroup, Result};
 /// What all ranks do when a loss or a gradient is NaN or infinite. Either way the shard is named.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum NonFinite {
     /// Fail with [`Error::NonFinite`](crate::Error::NonFinite).
     #[default]

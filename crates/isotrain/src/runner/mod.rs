@@ -35,6 +35,7 @@ use crate::{DataParallel, Model, Result, Summary};
 
 /// How long a run is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Length {
     /// This many passes over the training data.
     Epochs(u64),

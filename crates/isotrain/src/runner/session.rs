@@ -51,6 +51,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let mut job = identity.engine.clone();
         job.extend(identity.settings.clone().into_iter().chain(identity.data.clone()));
         job.insert("length".into(), format!("{} steps", runner.state.max_steps()));
+        job.insert("workflow".into(), format!("{:?}", options.workflow));
         job.insert("log_every".into(), options.log_every.to_string());
         job.insert("checkpoint_every".into(), format!("{:?}", options.checkpoint_every));
         agree(&group, "runs", &job)?;
@@ -318,7 +319,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
                 state.best = Some(Best { step, score });
             }
         }
-        (state.validation, state.validated, state.outputs) = (Some(summary), true, outputs);
+        (state.validation, state.validated) = (Some(summary), true);
         Ok(())
     }
 

@@ -4,12 +4,11 @@ use super::{TimeSplit, Update};
 use crate::checkpoint::Best;
 use crate::data::Unreadable;
 use crate::parallel::Replica;
-use crate::{
-    LogBuffer, NamedTensors, Optimizer, Outputs, Parameters, ProcessGroup, Shards, Summary,
-};
+use crate::{LogBuffer, NamedTensors, Optimizer, Parameters, ProcessGroup, Shards, Summary};
 
 /// What a runner is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mode {
     /// Training.
     Train,
@@ -49,7 +48,7 @@ pub struct RunState {
     pub(super) validation: Option<Summary>,
     /// Whether `validation` is of the weights as they are now.
     pub(super) validated: bool,
-    pub(super) outputs: Outputs,
+
     pub(super) best: Option<Best>,
     pub(crate) average: Option<NamedTensors>,
 }
@@ -83,7 +82,7 @@ impl RunState {
             log_buffer: LogBuffer::default(),
             validation: None,
             validated: false,
-            outputs: Outputs::default(),
+
             best: None,
             average: None,
         }
@@ -186,11 +185,6 @@ impl RunState {
         &self.log_buffer
     }
 
-    /// What the metrics were given: in `after_val_epoch`, on rank 0, if the runner has a metric.
-    pub fn val_outputs(&self) -> &Outputs {
-        &self.outputs
-    }
-
     /// The best validation so far, with [`Runner::keep_best`](crate::Runner::keep_best).
     pub fn best(&self) -> Option<Best> {
         self.best
@@ -207,7 +201,9 @@ impl RunState {
     }
 
     /// Each phase's name and optimizer.
-    pub fn optimizers(&mut self) -> impl Iterator<Item = (&str, &mut (dyn Optimizer + 'static))> {
+    pub fn optimizers_mut(
+        &mut self,
+    ) -> impl Iterator<Item = (&str, &mut (dyn Optimizer + 'static))> {
         self.updates.iter_mut().map(|update| (update.phase.name(), &mut *update.optimizer))
     }
 
@@ -263,8 +259,7 @@ impl RunState {
 
     /// Leaves the state as a run that resumes here finds it.
     pub(super) fn end_validation(&mut self) {
-        (self.mode, self.outputs, self.step_summary) =
-            (Mode::Train, Outputs::default(), self.log_buffer.mean(1));
+        (self.mode, self.step_summary) = (Mode::Train, self.log_buffer.mean(1));
         self.replica.set_step(self.step());
     }
 

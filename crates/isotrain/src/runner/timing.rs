@@ -43,7 +43,7 @@ impl TimeSplit {
     }
 
     /// What holds the run back, if anything takes a fifth of its time.
-    pub fn bottleneck(&self, shards: &Shards) -> Option<String> {
+    pub(crate) fn bottleneck(&self, shards: &Shards) -> Option<String> {
         let worst =
             |part: &[f64]| part.iter().copied().enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
         let percent = |seconds: f64| (100.0 * seconds / self.seconds()).round();

@@ -59,9 +59,7 @@ impl Recipe {
         options.val_share = keys.val_share;
         options.split_seed = keys.split_seed;
         options.allow_missing = keys.on_error == OnError::Skip;
-        if self.task() == TaskName::Generation {
-            (options.ignore_labels, options.val_share) = (true, 0.0);
-        }
+        options.ignore_labels = self.task() == TaskName::Generation;
         options
     }
 

@@ -45,7 +45,7 @@ pub(super) fn beside(other: &Tensor, tensor: &Tensor) -> Tensor {
 }
 
 /// The same values with each pixel's channels together, which later layers keep and are faster on.
-pub(crate) fn channels_last(images: &Tensor) -> Tensor {
+pub(super) fn channels_last(images: &Tensor) -> Tensor {
     let by_pixel = images.permute([0, 2, 3, 1]);
     by_pixel.flatten(0, -1).view(&by_pixel.size()[..]).permute([0, 3, 1, 2])
 }
@@ -86,6 +86,7 @@ impl ModuleT for BatchNorm {
 #[derive(Debug)]
 pub(super) struct ConvNorm {
     conv: nn::Conv2D,
+    is_unstrided_3x3: bool,
     norm: Box<dyn ModuleT>,
 }
 
@@ -127,6 +128,7 @@ impl ConvNorm {
         };
         Self {
             conv: nn::conv2d(conv_path, inputs, outputs, kernel, config),
+            is_unstrided_3x3: (kernel, stride) == (3, 1),
             norm: batch_norm(norm_path, outputs, across),
         }
     }
@@ -134,6 +136,11 @@ impl ConvNorm {
 
 impl ModuleT for ConvNorm {
     fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
-        self.norm.forward_t(&features.apply(&self.conv), train)
+        let convolved = match self.is_unstrided_3x3 {
+            true => isotrain::convolve_3x3(features, &self.conv.ws)
+                .unwrap_or_else(|error| panic!("{error}")),
+            false => features.apply(&self.conv),
+        };
+        self.norm.forward_t(&convolved, train)
     }
 }

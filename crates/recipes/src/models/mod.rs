@@ -8,14 +8,14 @@ mod lenet;
 mod resnet;
 mod vit;
 
-pub use centernet::CenterNet;
+pub(crate) use centernet::CenterNet;
 pub use crnn::Crnn;
-pub use gan::{Discriminator, Generator};
+pub(crate) use gan::{Discriminator, Generator};
 use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, ModuleT};
-pub(crate) use layers::channels_last;
-pub use lenet::LeNet;
-pub use resnet::{Depth, ResNet};
+
+use lenet::LeNet;
+use resnet::{Depth, ResNet};
 pub use vit::ViT;
 
 use crate::ModelName;
@@ -36,7 +36,7 @@ impl BuiltIn {
     }
 
     /// The same, with any batch norm synchronised `across` the shards.
-    pub fn synchronised(
+    pub(crate) fn synchronised(
         name: ModelName,
         path: &nn::Path,
         image: [i64; 3],

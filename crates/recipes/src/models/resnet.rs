@@ -6,8 +6,6 @@ use super::layers::{Conv, ConvNorm, linear};
 
 /// The ResNets that are built in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Depth {
     Layers18,
     Layers34,

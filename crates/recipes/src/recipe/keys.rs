@@ -81,6 +81,7 @@ section!(TrainKeys, "a [train] section", {
     broadcast_buffers: bool = true,
     reduce: Reduce = Reduce::Tree,
     deterministic: bool = true,
+    fast_kernels: bool = true,
     precision: Precision = Precision::Full,
     on_non_finite: NonFinite = NonFinite::Stop,
     ema_decay: Option<f64> = None,

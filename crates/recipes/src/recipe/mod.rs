@@ -75,14 +75,15 @@ impl Recipe {
         requested: Option<usize>,
         accelerators: Option<usize>,
         cores: usize,
-    ) -> isotrain::comm::Result<usize> {
+    ) -> isotrain::Result<usize> {
         let crosses_shards = self.crosses_shards();
         let TrainKeys { shards, threads, batch_size, .. } = &mut self.train;
         let most = shards.unwrap_or(*batch_size / 2).min(isotrain::comm::MAX_RANKS);
         let requested = requested.or(shards.filter(|_| crosses_shards));
         let ranks =
             requested.unwrap_or(accelerators.unwrap_or(cores / (*threads).max(1)).min(most).max(1));
-        isotrain::Shards::new(*shards.get_or_insert(ranks), 0, ranks).map(|_| ranks)
+        let dealt = isotrain::Shards::new(*shards.get_or_insert(ranks), 0, ranks);
+        dealt.map(|_| ranks).map_err(|error| isotrain::Error::Setting(error.to_string()))
     }
 
     pub(crate) fn crosses_shards(&self) -> bool {

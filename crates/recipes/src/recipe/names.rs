@@ -48,7 +48,11 @@ impl ModelName {
     }
 
     pub(crate) fn takes_any_size(self) -> bool {
-        self.has_batch_norm() && self != Self::Gan
+        self.is_resnet() || matches!(self, Self::Crnn | Self::CenterNet)
+    }
+
+    pub(crate) fn is_resnet(self) -> bool {
+        matches!(self, Self::ResNet18 | Self::ResNet34 | Self::ResNet50)
     }
 
     pub(crate) fn has_batch_norm(self) -> bool {

@@ -11,8 +11,8 @@ use isotrain::{
 
 use super::{Task, with_task};
 use crate::data::loader;
-use crate::models::channels_last;
-use crate::{Recipe, Run, Weights};
+
+use crate::{ModelName, Recipe, Run, Weights};
 
 type Batches<T> = Loader<<<T as Task>::Model as Model>::Batch>;
 
@@ -51,7 +51,7 @@ pub(super) fn val_loader<T: Task>(run: &Run, dataset: ImageDataset) -> Result<Ba
 
 impl Run {
     pub(super) fn check_input(&self, shape: [i64; 3]) -> Result<()> {
-        let any_size = self.recipe.model.name.is_some_and(crate::ModelName::takes_any_size);
+        let any_size = self.recipe.model.name.is_some_and(ModelName::takes_any_size);
         if shape == self.input || (any_size && shape[0] == self.input[0]) {
             return Ok(());
         }
@@ -93,22 +93,27 @@ impl Run {
         let mut options = ParallelOptions::new(train.shards.unwrap_or(group.world_size()))
             .seed(*seed)
             .threads(train.threads)
-            .broadcast_buffers(train.broadcast_buffers)
-            .reduce(train.reduce)
             .deterministic(train.deterministic)
             .precision(train.precision)
             .on_non_finite(train.on_non_finite);
+        if trains {
+            options = options.broadcast_buffers(train.broadcast_buffers).reduce(train.reduce);
+        }
         let crosses_shards = trains && self.recipe.crosses_shards();
         let across = crosses_shards.then(|| options.cross_shard(group)).transpose()?;
         let built = T::model(self, &vs.root(), across.as_ref())?;
         model.freeze.iter().try_for_each(|prefix| isotrain::freeze(&vs, prefix))?;
-        // cuDNN's half-precision convolutions are fastest so, and the features follow the weights.
-        if !self.device.is_cpu() && train.precision != Precision::Full {
-            for mut kernel in
-                vs.trainable_variables().into_iter().filter(|weight| weight.dim() == 4)
-            {
-                kernel.f_set_data(&channels_last(&kernel.f_detach()?))?;
+        let is_full = train.precision == Precision::Full;
+        let gains_from_channels_last = match self.device.is_cpu() {
+            true => {
+                is_full
+                    && train.threads == 1
+                    && model.name.is_some_and(|name| name == ModelName::LeNet || name.is_resnet())
             }
+            false => !is_full,
+        };
+        if train.fast_kernels && gains_from_channels_last {
+            isotrain::lay_channels_last(&vs)?;
         }
         isotrain::wrap_distributed_model(built, &vs, &self.device.into(), group, options)
     }

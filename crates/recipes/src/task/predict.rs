@@ -32,6 +32,7 @@ pub enum Prediction {
 /// A class or a text, and the probability that the model gives it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Guess {
     pub label: String,
     pub score: f64,

@@ -1,9 +1,10 @@
-use std::path::Path;
-use std::sync::Arc;
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::SystemTime;
 
 use isotrain::checkpoint::Best;
-use isotrain::data::images::Source;
+
 use isotrain::hooks::{EarlyStopping, Ema, Scheduler};
 use isotrain::metrics::Goal;
 use isotrain::{
@@ -16,7 +17,7 @@ use super::{Scored, Task, with_task};
 use crate::data::unset;
 use crate::recipe::{OptimizerName, TimeUnit};
 use crate::weights::StartingWeights;
-use crate::{Data, Recipe, Run, TaskName};
+use crate::{Data, Details, Recipe, Run, TaskName};
 
 /// How a run is started, apart from its recipe.
 #[derive(Debug, Clone, Copy, Default)]
@@ -136,12 +137,18 @@ fn train_as<T: Task>(
         let stopping = val_keys.patience.map(|patience| {
             EarlyStopping::new(goal.clone(), patience).with_min_delta(val_keys.min_delta)
         });
-        let details = RecordDetails { run: run.clone(), source: source.clone(), score: T::score };
+        let latest = Rc::new(Cell::new(None));
+        let details = RecordDetails { folder: out.into(), latest: Rc::clone(&latest) };
+        let score = move |outputs: &Outputs| {
+            let Scored { values, details } = T::score(&run, &*source, outputs)?;
+            latest.set(Some(details));
+            Ok(values)
+        };
         runner = stopping
             .into_iter()
             .fold(runner, Runner::hook)
             .validate_on(val)
-            .metric(move |outputs: &Outputs| Ok(T::score(&run, &*source, outputs)?.values))
+            .metric(score)
             .hook(details)
             .keep_best(goal);
     }
@@ -232,9 +239,9 @@ impl Hook for Record {
 
 /// Writes each validation's details.
 struct RecordDetails {
-    run: Run,
-    source: Arc<dyn Source>,
-    score: fn(&Run, &dyn Source, &Outputs) -> Result<Scored>,
+    folder: PathBuf,
+    /// From the metric, which runs on rank 0.
+    latest: Rc<Cell<Option<Details>>>,
 }
 
 impl Hook for RecordDetails {
@@ -242,12 +249,7 @@ impl Hook for RecordDetails {
         false
     }
 
-    fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
-        let write = || {
-            (self.score)(&self.run, &*self.source, run.val_outputs())?
-                .details
-                .write(&self.run.folder)
-        };
-        run.group().master_only(write).unwrap_or(Ok(()))
+    fn after_val_epoch(&mut self, _: &mut RunState) -> Result<()> {
+        self.latest.take().map_or(Ok(()), |details| details.write(&self.folder))
     }
 }

@@ -106,7 +106,7 @@ fn timm_config(run: &Run, name: ModelName) -> Result<Value> {
         _ if name == ModelName::LeNet || name.task() != TaskName::Classification => {
             return Err(Error::Setting(format!("timm has no `{name}`\nhint: use --format mmcv")));
         }
-        _ if name.takes_any_size() => ("conv1", "fc"),
+        _ if name.is_resnet() => ("conv1", "fc"),
         _ => {
             arguments["img_size"] = json!([height, width]);
             ("patch_embed.proj", "head")

@@ -53,10 +53,10 @@ impl StartingWeights {
         };
         let report = load_on_all_ranks(group, variables, read)?;
         // A new head is the usual case, and has two tensors.
-        let faults = report
-            .entries
-            .iter()
-            .filter(|entry| entry.outcome.is_fault() && !entry.key.contains("fc"));
+        let is_head =
+            |key: &str| key.starts_with("head.") || (key.contains("fc") && !key.contains("mlp."));
+        let faults =
+            report.entries.iter().filter(|entry| entry.outcome.is_fault() && !is_head(&entry.key));
         if let faults @ 3.. = faults.count()
             && group.is_master()
         {

@@ -122,6 +122,7 @@ impl ProcessGroup {
     }
 
     /// Has tensors on `device` travel by `link`, whose ranks are this group's. Every rank must call it.
+    #[doc(hidden)]
     pub fn connect_through(&self, device: Device, link: impl Collectives + 'static) {
         let connection = Connection { device, link: Box::new(link) };
         *self.1.lock().unwrap_or_else(PoisonError::into_inner) = Some(connection.into());
@@ -314,7 +315,7 @@ fn divide(tensor: &Tensor, divisor: f64) -> Result<()> {
 
 /// The same memory, outside autograd.
 fn dense(tensor: &Tensor) -> Result<Tensor> {
-    match tensor.defined() && !tensor.is_sparse() && !tensor.is_mkldnn() {
+    match crate::tensor::is_dense(tensor) {
         true => Ok(tensor.f_detach()?),
         false => Err(Error::Tensor("collectives carry only dense tensors".into())),
     }

@@ -106,9 +106,7 @@ fn format_of_file(file: &Path) -> Result<Format> {
     match () {
         () if is_archive(file, Format::WebDataset) => Ok(Format::WebDataset),
         () if is_archive(file, Format::Parquet) => Ok(Format::Parquet),
-        () if name(file).contains("ubyte") => {
-            Err(Error::file(file, "name the folder of the IDX files"))
-        }
+        () if idx::is_idx(file) => Err(Error::file(file, "name the folder of the IDX files")),
         () if walk::has_image_ending(file) => {
             Err(Error::file(file, "this is one image, not a set"))
         }
@@ -185,9 +183,7 @@ impl<'a> Survey<'a> {
         let ([only], []) = (&self.folders[..], &self.tables[..]) else { return Ok(None) };
         let is_class = options.classes.iter().flatten().any(|class| *class == name(only));
         let is_data = |name: &Path, is_folder: bool| {
-            !is_folder
-                && (has_ending(name, &["tar", "parquet"])
-                    || name.to_string_lossy().contains("ubyte"))
+            !is_folder && (has_ending(name, &["tar", "parquet"]) || idx::is_idx(name))
         };
         if is_class
             || Split::of_name(only).is_some()

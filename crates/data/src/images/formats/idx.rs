@@ -21,9 +21,12 @@ struct IdxImages {
     pixels: Vec<u8>,
 }
 
+pub(super) fn is_idx(file: &Path) -> bool {
+    file.file_name().unwrap_or_default().to_string_lossy().to_lowercase().contains("ubyte")
+}
+
 /// Each split's file of images and file of labels. These sets are validated on their test images.
 pub(super) fn splits(root: &Path) -> Result<[Vec<PathBuf>; 3]> {
-    let is_idx = |name: &Path| name.to_string_lossy().to_lowercase().contains("ubyte");
     let entries = walk::entries(root, |name, is_folder| !is_folder && is_idx(name))?;
     let pair = |names: &[&str]| match (
         find(root, &entries, names, "images")?,

@@ -135,6 +135,12 @@ impl Splits {
             ));
         }
         let classes = options.classes.clone().unwrap_or_else(|| train.labels.names());
+        let mut seen = std::collections::HashSet::new();
+        if let Some(name) =
+            options.classes.iter().flatten().find(|name| !seen.insert(labels::composed(name)))
+        {
+            return Err(Error::other(format!("the classes have `{name}` twice")));
+        }
         train.renumber(&classes)?;
         let val = if options.ignore_labels { None } else { reading.validation(root, &layout)? };
         let (train, val, held_out) = match val {
@@ -149,7 +155,8 @@ impl Splits {
                 (Arc::new(train) as _, Some(Arc::new(val) as _), false)
             }
             None => {
-                let (train, val) = held_out::split(train, options.val_share, options.split_seed);
+                let share = if options.ignore_labels { 0.0 } else { options.val_share };
+                let (train, val) = held_out::split(train, share, options.split_seed);
                 let held_out = val.is_some();
                 (train, val, held_out)
             }

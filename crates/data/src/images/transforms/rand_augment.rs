@@ -7,6 +7,7 @@ use crate::{Result, Rng};
 /// One of RandAugment's operations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub enum Augmentation {
     Identity,
     ShearX,
@@ -26,7 +27,7 @@ pub enum Augmentation {
 
 impl Augmentation {
     /// All of them.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: &[Self] = &[
         Self::Identity,
         Self::ShearX,
         Self::ShearY,
