@@ -23,6 +23,9 @@ ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
+# Spares a peer page faults, as isotrain spares itself.
+KEEP_FREED_MEMORY = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 40}"]
+
 Command = list[str]
 
 

@@ -2,8 +2,11 @@
 
 import statistics
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -22,8 +25,15 @@ class Comparison:
         return f"| {self.work} | {ours} | {peer} | {statistics.median(ratios):.2f}× | {spread} |"
 
 
+def in_turn(rounds: int, sides: Mapping[str, Callable[[], T]]) -> dict[str, list[tuple[T, T]]]:
+    """Pairs the first side's result in each round with that of each other side."""
+    ours, *peers = sides
+    found = [{name: measure() for name, measure in sides.items()} for _ in range(rounds)]
+    return {peer: [(results[ours], results[peer]) for results in found] for peer in peers}
+
+
 def print_table(nproc: int, results: Iterable[Comparison]) -> None:
-    print(f"| Work on {nproc} rank(s) | isotrain | PyTorch | Better by (median) | Range |")
+    print(f"| Work on {nproc} rank(s) | isotrain | The peer | Better by (median) | Range |")
     print("| --- | --- | --- | --- | --- |")
     for result in results:
         print(result.row(), flush=True)

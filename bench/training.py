@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from processes import ROOT, Command, isotrain, json_lines, run
@@ -17,6 +17,11 @@ class Training:
     warm_up: int
     steps: int
     device: str = "cpu"
+    # Whether a peer can hold the whole data set, already transformed.
+    fits_in_a_tensor: bool = False
+
+    def but(self, settings: dict[str, object]) -> "Training":
+        return replace(self, settings=self.settings | settings)
 
     def command(self, nproc: int, out: Path) -> Command:
         shutil.rmtree(out, ignore_errors=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchvision import datasets, transforms
 
 from peers.models import build
@@ -39,18 +39,23 @@ def endless_batches(
     dataset: Any, batch_size: int, workers: int, pinned: bool
 ) -> Iterator[list[torch.Tensor]]:
     sampler: DistributedSampler[Any] = DistributedSampler(dataset, drop_last=True)
-    loader = DataLoader(
-        dataset,
-        batch_size,
-        sampler=sampler,
-        drop_last=True,
-        num_workers=workers,
-        persistent_workers=workers > 0,
-        pin_memory=pinned,
-    )
+
+    # Workers would drain at each epoch's end, and isotrain's loader does not.
+    def indices() -> Iterator[list[int]]:
+        for epoch in itertools.count():
+            sampler.set_epoch(epoch)
+            yield from BatchSampler(sampler, batch_size, drop_last=True)
+
+    yield from DataLoader(dataset, batch_sampler=indices(), num_workers=workers, pin_memory=pinned)
+
+
+def batches_from_a_tensor(dataset: Any, batch_size: int) -> Iterator[list[torch.Tensor]]:
+    normalize = dataset.transform.transforms[-1]
+    images, labels = normalize(dataset.data.unsqueeze(1) / 255), dataset.targets
     for epoch in itertools.count():
-        sampler.set_epoch(epoch)
-        yield from loader
+        order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))
+        for chosen in order[dist.get_rank() :: dist.get_world_size()].split(batch_size)[:-1]:
+            yield [images.index_select(0, chosen), labels[chosen]]
 
 
 def choose_kernels(deterministic: bool) -> None:
@@ -62,7 +67,8 @@ def choose_kernels(deterministic: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", type=Path)
-    parser.add_argument("--workers", type=int, required=True)
+    parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--as-tensor", action="store_true", help="transform all data beforehand")
     parser.add_argument("--channels-last", action="store_true")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
@@ -89,9 +95,13 @@ def main() -> None:
     def now() -> float:
         if on_gpu:
             torch.cuda.synchronize()
-        return time.perf_counter()
+        return time.time()
 
-    batches = endless_batches(dataset, batch_size // dist.get_world_size(), args.workers, on_gpu)
+    share = batch_size // dist.get_world_size()
+    if args.as_tensor:
+        batches = batches_from_a_tensor(dataset, share)
+    else:
+        batches = endless_batches(dataset, share, args.workers, on_gpu)
     start, is_mixed = now(), recipe["train"]["precision"] == "bf16"
     for step, batch in enumerate(itertools.islice(batches, steps), start=1):
         images, labels = (tensor.to(device, non_blocking=True) for tensor in batch)
@@ -105,7 +115,7 @@ def main() -> None:
             start = now()
     rate = (steps - warm_up) * batch_size / (now() - start)
     if dist.get_rank() == 0:
-        print(json.dumps({"samples_per_s": rate}))
+        print(json.dumps({"samples_per_s": rate, "warm_at": start}))
     dist.destroy_process_group()
 
 

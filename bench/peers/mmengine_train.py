@@ -39,7 +39,7 @@ class Stopwatch(Hook):  # type: ignore[misc]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", type=Path)
-    parser.add_argument("--workers", type=int, required=True)
+    parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--channels-last", action="store_true")
     args = parser.parse_args()
     recipe = tomllib.loads(args.recipe.read_text())
