@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from setup import LINK, ROOT, SetupError, libtorch_version, mirror, run_setup, say
@@ -13,7 +14,12 @@ from setup import LINK, ROOT, SetupError, libtorch_version, mirror, run_setup, s
 BUNDLE = ROOT / "target" / "gpu-bundle"
 LARGEST = 25_000_000
 RUN = """#!/bin/sh
-exec "${PYTHON:-python3}" "$(dirname "$0")/bench/run_bundle.py" "$@"
+set -e
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+trap 'exit 1' INT TERM
+tar -xzf "$(dirname "$0")/contents.tar.gz" -C "$folder"
+"${PYTHON:-python3}" "$folder/bench/run_bundle.py" "$@"
 """
 
 
@@ -49,16 +55,22 @@ def build(workspace: Path, libtorch: Path) -> dict[str, Path]:
     }
 
 
+def gather(contents: Path, programs: dict[str, Path], version: str) -> None:
+    for folder in ["bench", "data", "recipes"]:
+        litter = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / folder, contents / folder, ignore=litter)
+    for place, program in programs.items():
+        (contents / place).parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run(["strip", "-o", contents / place, program], check=True)
+    (contents / "torch-version").write_text(f"{version}\n")
+
+
 def pack(programs: dict[str, Path], version: str) -> int:
     shutil.rmtree(BUNDLE, ignore_errors=True)
-    for folder in ["bench", "data", "recipes"]:
-        shutil.copytree(
-            ROOT / folder, BUNDLE / folder, ignore=shutil.ignore_patterns("__pycache__")
-        )
-    for place, program in programs.items():
-        (BUNDLE / place).parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run(["strip", "-o", BUNDLE / place, program], check=True)
-    (BUNDLE / "torch-version").write_text(f"{version}\n")
+    BUNDLE.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as contents:
+        gather(Path(contents), programs, version)
+        shutil.make_archive(str(BUNDLE / "contents"), "gztar", contents)
     (BUNDLE / "run").write_text(RUN)
     (BUNDLE / "run").chmod(0o755)
     return sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())

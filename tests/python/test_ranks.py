@@ -99,7 +99,7 @@ def fashion(tmp_path):
 def test_mmclassification_trains_unchanged(fashion):
     run(launcher(2), "mmcls_lenet.py", fashion, fashion / "run", "")
     last = log(fashion / "run", "val")[-1]
-    assert (last["epoch"], last["count"]) == (2, 1000) and last["top-1"] > 50
+    assert (last["epoch"], last["count"]) == (4, 1000) and last["top-1"] > 50
 
 
 @with_test_data

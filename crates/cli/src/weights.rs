@@ -58,14 +58,14 @@ pub fn run(task: &Task) -> Outcome {
     match task {
         Task::Inspect { source, json: true } => print_json(source.open()?),
         Task::Inspect { source, json: false } => print_table(&source.open()?),
-        Task::Convert { out, force: false, .. } if out.symlink_metadata().is_ok() => {
-            Err(usage_error(format!(
-                "{} exists\nhint: choose another name, or pass --force",
-                out.display()
-            )))
-        }
-        Task::Convert { source, out, .. } => {
+        Task::Convert { source, out, force } => {
             require_ending("OUT", out, "safetensors")?;
+            if !force && out.symlink_metadata().is_ok() {
+                return Err(usage_error(format!(
+                    "{} exists\nhint: choose another name, or pass --force",
+                    out.display()
+                )));
+            }
             let file = source.open()?;
             file.save(out)?;
             print_result(format!("{} tensors: {}", file.tensors.len(), out.display()))

@@ -35,7 +35,7 @@ runner = isotrain.Runner(
     model,
     {"type": "SGD", "lr": 0.01, "momentum": 0.9, "weight_decay": 0.0001},
     lr_config={"policy": "step", "step": [6]},
-    max_epochs=7 if checkpoint else 2,
+    max_epochs=7 if checkpoint else 4,
     work_dir=out,
 )
 

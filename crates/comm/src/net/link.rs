@@ -1,7 +1,6 @@
 //! What the nodes' leaders do among themselves, over the wire.
 
 use std::io;
-
 use std::sync::Arc;
 use std::time::Duration;
 

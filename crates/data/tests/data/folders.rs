@@ -59,6 +59,13 @@ fn plain_idx_files_open_and_broken_ones_are_named() {
 }
 
 #[test]
+fn a_list_is_not_taken_for_an_idx_file_by_some_letters_of_its_name() {
+    let root = photos(&["cat/a.png", "dog/b.png"]);
+    write(root.path().join("rubytest.csv"), "cat/a.png,cat\ndog/b.png,dog\n");
+    assert_eq!(open(&root.path().join("rubytest.csv")).classes, ["cat", "dog"]);
+}
+
+#[test]
 fn class_folders_are_sorted_and_litter_is_passed_over() {
     let root = photos(&[
         "Train/dog/b.JPG",

@@ -48,7 +48,6 @@ pub struct RunState {
     pub(super) validation: Option<Summary>,
     /// Whether `validation` is of the weights as they are now.
     pub(super) validated: bool,
-
     pub(super) best: Option<Best>,
     pub(crate) average: Option<NamedTensors>,
 }
@@ -82,7 +81,6 @@ impl RunState {
             log_buffer: LogBuffer::default(),
             validation: None,
             validated: false,
-
             best: None,
             average: None,
         }

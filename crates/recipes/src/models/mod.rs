@@ -13,7 +13,6 @@ pub use crnn::Crnn;
 pub(crate) use gan::{Discriminator, Generator};
 use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, ModuleT};
-
 use lenet::LeNet;
 use resnet::{Depth, ResNet};
 pub use vit::ViT;

@@ -11,7 +11,6 @@ use isotrain::{
 
 use super::{Task, with_task};
 use crate::data::loader;
-
 use crate::{ModelName, Recipe, Run, Weights};
 
 type Batches<T> = Loader<<<T as Task>::Model as Model>::Batch>;

@@ -4,7 +4,6 @@ use std::rc::Rc;
 use std::time::SystemTime;
 
 use isotrain::checkpoint::Best;
-
 use isotrain::hooks::{EarlyStopping, Ema, Scheduler};
 use isotrain::metrics::Goal;
 use isotrain::{

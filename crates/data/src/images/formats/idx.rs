@@ -22,7 +22,8 @@ struct IdxImages {
 }
 
 pub(super) fn is_idx(file: &Path) -> bool {
-    file.file_name().unwrap_or_default().to_string_lossy().to_lowercase().contains("ubyte")
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.replace('.', "-").contains("-ubyte")
 }
 
 /// Each split's file of images and file of labels. These sets are validated on their test images.
