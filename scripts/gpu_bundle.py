@@ -28,7 +28,8 @@ def install_torch(workspace: Path, version: str) -> Path:
     if not done.exists():
         say(f"Installing torch {version} into {venv} (a 3 GB download)")
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
-        packages = [f"torch=={version}", "nvidia-cuda-crt==13.0.*", "numpy", "torchvision"]
+        headers = ["nvidia-cuda-crt==13.0.*", "nvidia-cuda-cccl==13.0.*"]
+        packages = [f"torch=={version}", *headers, "numpy", "torchvision"]
         subprocess.run([venv / "bin/pip", "install", "--quiet", *packages], check=True)
         done.touch()
     return next(venv.glob("lib/python*/site-packages/torch"))

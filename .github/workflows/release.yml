@@ -29,7 +29,7 @@ jobs:
           rustup default "$version"
       - name: Build, with the torch as the wheel's build number
         run: |
-          pip install --no-cache-dir "torch==$TORCH" "nvidia-cuda-crt==13.*" wheel
+          pip install --no-cache-dir "torch==$TORCH" "nvidia-cuda-crt==13.*" "nvidia-cuda-cccl==13.*" wheel
           pip wheel --no-deps --wheel-dir dist .
           wheel tags --remove --build "${TORCH//./}" dist/*.whl
       - name: Try it without the checkout's build

@@ -54,7 +54,8 @@ fn link_nccl(lib: &Path, library: &Path) {
         return;
     }
     // NVIDIA's wheels beside torch's, or else a toolkit.
-    let wheels = fs::read_dir(lib.join("../../nvidia")).into_iter().flatten().flatten();
+    let nvidia = lib.join("../../nvidia");
+    let wheels = fs::read_dir(&nvidia).into_iter().flatten().flatten();
     let toolkit = env::var_os("CUDA_HOME").unwrap_or("/usr/local/cuda".into());
     let mut command = compiler(lib).opt_level(0).get_compiler().to_command();
     for folder in wheels.map(|wheel| wheel.path()).chain([toolkit.into()]) {
@@ -64,10 +65,14 @@ fn link_nccl(lib: &Path, library: &Path) {
     command.arg("-L").arg(lib).args(["-ltorch_cuda", "-ltorch_cpu", "-lc10_cuda", "-lc10"]);
     let output = command.output().expect("the C++ compiler can be run");
     if !output.status.success() {
+        // So that installing the headers is enough.
+        if nvidia.exists() {
+            println!("cargo::rerun-if-changed={}", nvidia.display());
+        }
         let errors = String::from_utf8_lossy(&output.stderr);
         let first = errors.lines().find(|line| line.contains("error")).unwrap_or_default();
         println!(
-            "cargo::warning=building without NCCL, which needs CUDA's headers (pip install nvidia-cuda-crt): {first}"
+            "cargo::warning=building without NCCL, which needs CUDA's headers (pip install nvidia-cuda-crt nvidia-cuda-cccl): {first}"
         );
         fs::write(library, "").expect("the build folder can be written");
     }
