@@ -40,7 +40,7 @@ WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION
 	$(if $(wildcard .libtorch/lib/libtorch_cuda.so),with_cuda_build)
 
 test: build
-	@echo "==> Building and running the tests (about 15 minutes on 2 cores)" >&2
+	@echo "==> Building and running the tests (about 22 minutes on 2 cores)" >&2
 	cargo test $(CARGO_FLAGS)
 	$(if $(strip $(WITH_DATA)),cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA))
 ifneq ($(ISOTRAIN_TEST_DATA),)
@@ -53,7 +53,7 @@ endif
 	PYTHON=.venv/bin/python target/gpu-bundle/run --cpu --rounds 1 library:: ascend
 
 bench: build
-	@echo "==> Benchmarking beside PyTorch (about 30 minutes; run nothing else meanwhile)" >&2
+	@echo "==> Benchmarking beside PyTorch (about an hour; run nothing else meanwhile)" >&2
 	.venv/bin/python bench/compare.py $(BENCH_FLAGS)
 
 gpu-bundle: python

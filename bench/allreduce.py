@@ -55,11 +55,12 @@ def compare_all_reduce(nproc: int, rounds: int, scratch: Path) -> Iterator[Compa
     }
     if has_open_mpi():
         commands = open_mpi(nproc, scratch)
-        tried = [times([*command, *map(str, sizes)]) for command in commands]
-        best = {size: min(range(len(tried)), key=lambda at: tried[at][size]) for size in sizes}
-        sides["Open MPI"] = lambda: {
-            size: times([*commands[best[size]], str(size)])[size] for size in sizes
-        }
+
+        def fastest() -> Times:
+            tried = [times([*command, *map(str, sizes)]) for command in commands]
+            return {size: min(one[size] for one in tried) for size in sizes}
+
+        sides["Open MPI"] = fastest
     else:
         say("Leaving out Open MPI: it needs Debian's libopenmpi-dev")
     for peer, pairs in in_turn(rounds, sides).items():
