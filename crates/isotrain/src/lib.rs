@@ -73,7 +73,7 @@ pub use runner::{
 };
 pub use summary::{LogBuffer, Mean, Summary};
 pub use supervised::{Classifier, Supervised};
-pub use variables::{NamedTensors, Parameters, freeze, lay_channels_last};
+pub use variables::{NamedTensors, Parameters, channels_last, freeze, lay_channels_last};
 pub use {indexmap, ndarray, serde_json, tch};
 
 /// What lies under a [`ProcessGroup`] and a [`Launcher`]: collectives on slices, and their settings.

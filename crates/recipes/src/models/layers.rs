@@ -46,8 +46,7 @@ pub(super) fn beside(other: &Tensor, tensor: &Tensor) -> Tensor {
 
 /// The same values with each pixel's channels together, which later layers keep and are faster on.
 pub(super) fn channels_last(images: &Tensor) -> Tensor {
-    let by_pixel = images.permute([0, 2, 3, 1]);
-    by_pixel.flatten(0, -1).view(&by_pixel.size()[..]).permute([0, 3, 1, 2])
+    isotrain::channels_last(images).unwrap_or_else(|error| panic!("{error}"))
 }
 
 #[derive(Debug)]
