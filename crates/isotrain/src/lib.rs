@@ -10,8 +10,8 @@
 //!
 //! [`data`] loads batches, and [`nested`] cuts and moves them. [`hooks`] and [`metrics`] plug into
 //! the runner, which keeps its [`checkpoint`]s in a work folder. [`weights`] loads other programs'
-//! files, and [`files`] writes ours. [`cross_shard`] has layers that see all shards, and
-//! [`DeviceChoice`] picks each rank's device.
+//! files, and [`files`] writes ours. [`cross_shard`] has layers that see all shards, [`kernels`]
+//! has faster ones for the CPU, and [`DeviceChoice`] picks each rank's device.
 //!
 //! ```
 //! use isotrain::tch::{Device, Kind, Tensor, nn};
@@ -41,6 +41,7 @@ mod device;
 mod error;
 pub mod files;
 pub mod hooks;
+pub mod kernels;
 mod launch;
 pub mod metrics;
 mod model;
@@ -58,7 +59,7 @@ pub use device::{DeviceChoice, devices, wrap_distributed_model, wrap_non_distrib
 pub use error::{Error, INTERRUPTED, Result};
 pub use isotrain_comm::{Failure, Launcher, ReduceOp, Shards};
 pub use isotrain_torch::{
-    Device, Error as TensorError, Precision, ProcessGroup, convolve_3x3, has_gpu_driver, has_nccl,
+    Device, Error as TensorError, Precision, ProcessGroup, has_gpu_driver, has_nccl,
     libtorch_version, load_device_plugin, load_nccl,
 };
 pub use launch::{launch, launch_with};
@@ -73,7 +74,7 @@ pub use runner::{
 };
 pub use summary::{LogBuffer, Mean, Summary};
 pub use supervised::{Classifier, Supervised};
-pub use variables::{NamedTensors, Parameters, channels_last, freeze, lay_channels_last};
+pub use variables::{NamedTensors, Parameters, freeze};
 pub use {indexmap, ndarray, serde_json, tch};
 
 /// What lies under a [`ProcessGroup`] and a [`Launcher`]: collectives on slices, and their settings.

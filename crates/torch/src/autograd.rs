@@ -8,8 +8,8 @@ use isotrain_comm::catch_panic;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use crate::Result;
 use crate::tensor::made;
+use crate::{Result, TensorExt};
 
 type Work = Box<dyn Fn(usize, [Tensor; 2]) -> Result<Tensor> + Send + Sync>;
 type Apply = unsafe extern "C" fn(
@@ -73,8 +73,19 @@ pub fn self_adjoint(
     input: &Tensor,
     work: impl Fn(&mut Tensor, usize) -> Result<()> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let in_place = move |order, [mut copy, _]: [Tensor; 2]| work(&mut copy, order).map(|()| copy);
-    differentiable(input, None, Box::new(in_place))
+    linear(input, move |given, order| {
+        let mut copy = given.f_flatten(0, -1)?.snapshot()?.f_view(&given.size()[..])?.f_data()?;
+        work(&mut copy, order).map(|()| copy)
+    })
+}
+
+/// Applies a linear map within autograd. `work` gives a new tensor: by the map where the order of
+/// the derivative is even, and by its transpose where it is odd.
+pub(crate) fn linear(
+    input: &Tensor,
+    work: impl Fn(&Tensor, usize) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    differentiable(input, None, Box::new(move |order, [given, _]| work(&given, order)))
 }
 
 /// Applies a bilinear map, such as a convolution, within autograd and with derivatives of any order.

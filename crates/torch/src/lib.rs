@@ -3,7 +3,7 @@
 //!
 //! [`TensorExt`] reaches into autograd and storage, [`ProcessGroup`] runs collectives on tensors,
 //! [`self_adjoint`] makes one differentiable, [`C10d`] connects hosts, [`Device`] places tensors,
-//! [`convolve_3x3`] runs a kernel of our own, and [`prepare_process`] sets a process up for training.
+//! [`kernels`] runs kernels of our own, and [`prepare_process`] sets a process up for training.
 //!
 //! Each module declares what it uses from `shim.cpp`, `device.cpp` or `c10d.cpp`. A function there
 //! that can fail returns a message, which `tensor::checked` makes an [`Error`].
@@ -15,12 +15,12 @@
 mod autocast;
 mod autograd;
 mod c10d;
-mod convolution;
 mod device;
 mod error;
 mod fused;
 mod gradient_hooks;
 mod group;
+pub mod kernels;
 mod process;
 pub mod python;
 mod tensor;
@@ -28,7 +28,6 @@ mod tensor;
 pub use autocast::{Autocast, Precision};
 pub use autograd::self_adjoint;
 pub use c10d::C10d;
-pub use convolution::convolve_3x3;
 pub use device::libraries::{
     has_device_plugin, has_gpu_driver, has_nccl, load_cuda, load_device_plugin, load_nccl,
     other_accelerators,

@@ -39,13 +39,14 @@ at::Tensor run(const c10::IValue& work, int64_t number, const at::Tensor& first,
   return *std::unique_ptr<at::Tensor>(result);
 }
 
-struct SelfAdjoint : torch::autograd::Function<SelfAdjoint> {
+// A linear map at an even `order`, and its transpose at an odd one.
+struct Linear : torch::autograd::Function<Linear> {
   using Context = torch::autograd::AutogradContext;
 
   static at::Tensor forward(Context* context, const at::Tensor& input, c10::IValue work, int64_t order) {
     context->saved_data["work"] = work;
     context->saved_data["order"] = order;
-    return run(work, order, input.clone(at::MemoryFormat::Contiguous), {});
+    return run(work, order, input, {});
   }
 
   static torch::autograd::variable_list backward(Context* context, torch::autograd::variable_list grads) {
@@ -161,7 +162,7 @@ const char* isotrain_differentiable(const at::Tensor* first, const at::Tensor* s
   return guarded([&] {
     const auto work = c10::IValue::make_capsule(c10::make_intrusive<Work>(closure, apply, release));
     *output = new at::Tensor(second ? Trilinear::apply(*first, *second, work, int64_t{2})
-                                    : SelfAdjoint::apply(*first, work, int64_t{0}));
+                                    : Linear::apply(*first, work, int64_t{0}));
   });
 }
 

@@ -1,9 +1,9 @@
 //! Layers that start, and are saved, as PyTorch's are. tch's defaults differ.
 
-use isotrain::Device;
 use isotrain::cross_shard::{CrossShard, SyncBatchNorm};
 use isotrain::tch::nn::{self, Init, ModuleT};
 use isotrain::tch::{self, Kind, Tensor};
+use isotrain::{Device, kernels};
 
 /// PyTorch's default for the weights and biases of linear and convolutional layers.
 pub(super) fn default_init(fan_in: i64) -> Init {
@@ -39,14 +39,24 @@ pub(super) fn arange_beside(other: &Tensor, count: i64, kind: Kind) -> Tensor {
     beside(other, &Tensor::arange(count, (kind, tch::Device::Cpu)))
 }
 
-/// A copy of `tensor` where `other` is. Like tch's own methods, it panics on an error.
+/// A copy of `tensor` where `other` is.
 pub(super) fn beside(other: &Tensor, tensor: &Tensor) -> Tensor {
-    Device::of(other).place(tensor).unwrap_or_else(|error| panic!("{error}"))
+    or_panic(Device::of(other).place(tensor))
 }
 
 /// The same values with each pixel's channels together, which later layers keep and are faster on.
 pub(super) fn channels_last(images: &Tensor) -> Tensor {
-    isotrain::channels_last(images).unwrap_or_else(|error| panic!("{error}"))
+    or_panic(kernels::channels_last(images))
+}
+
+/// The maximum of each 2 × 2 pixels.
+pub(super) fn pool(features: &Tensor) -> Tensor {
+    or_panic(kernels::max_pool_2x2(features))
+}
+
+/// A module cannot return an error, so tch's methods panic, and the engine catches that.
+fn or_panic(result: Result<Tensor, impl std::fmt::Display>) -> Tensor {
+    result.unwrap_or_else(|error| panic!("{error}"))
 }
 
 #[derive(Debug)]
@@ -136,8 +146,7 @@ impl ConvNorm {
 impl ModuleT for ConvNorm {
     fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
         let convolved = match self.is_unstrided_3x3 {
-            true => isotrain::convolve_3x3(features, &self.conv.ws)
-                .unwrap_or_else(|error| panic!("{error}")),
+            true => or_panic(kernels::convolve_3x3(features, &self.conv.ws)),
             false => features.apply(&self.conv),
         };
         self.norm.forward_t(&convolved, train)

@@ -2,7 +2,7 @@ use isotrain::tch::Tensor;
 use isotrain::tch::nn::{self, Module};
 use isotrain::{Error, Result};
 
-use super::layers::{conv, linear};
+use super::layers::{conv, linear, pool};
 
 /// LeNet-5 with ReLU and max pooling: `conv1`, `conv2`, `fc1`, `fc2` and `fc3`.
 #[derive(Debug)]
@@ -36,8 +36,8 @@ impl LeNet {
 impl Module for LeNet {
     fn forward(&self, images: &Tensor) -> Tensor {
         // Pooling before ReLU gives the same values and gradients, for a quarter of ReLU's work.
-        let features = images.apply(&self.conv1).max_pool2d_default(2).relu_();
-        let features = features.apply(&self.conv2).max_pool2d_default(2).relu_();
+        let features = pool(&images.apply(&self.conv1)).relu_();
+        let features = pool(&features.apply(&self.conv2)).relu_();
         features.flatten(1, -1).apply(&self.fc1).relu_().apply(&self.fc2).relu_().apply(&self.fc3)
     }
 }

@@ -112,7 +112,7 @@ impl Run {
             false => !is_full,
         };
         if train.fast_kernels && gains_from_channels_last {
-            isotrain::lay_channels_last(&vs)?;
+            isotrain::kernels::lay_channels_last(&vs)?;
         }
         isotrain::wrap_distributed_model(built, &vs, &self.device.into(), group, options)
     }

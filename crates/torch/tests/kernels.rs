@@ -1,6 +1,7 @@
-//! isotrain's convolution, against libtorch's in f64.
+//! isotrain's kernels, against libtorch's.
 
-use isotrain_torch::{Autocast, Precision, convolve_3x3};
+use isotrain_torch::kernels::{convolve_3x3, max_pool_2x2};
+use isotrain_torch::{Autocast, Precision};
 use tch::{Device, Kind, Tensor};
 
 fn random(shape: [i64; 4]) -> Tensor {
@@ -35,9 +36,36 @@ fn results(
 
 // One test, since the seed and the thread count belong to the process.
 #[test]
-fn it_agrees_with_libtorch_to_the_second_derivative_and_leaves_the_rest_to_it() {
+fn they_agree_with_libtorch_to_the_second_derivative_and_leave_the_rest_to_it() {
     tch::manual_seed(0);
     tch::set_num_threads(1);
+    check_pooling();
+    check_convolution();
+}
+
+fn check_pooling() {
+    let results = |pool: fn(&Tensor) -> Tensor, maps: &Tensor| {
+        let leaf = [maps.detach().set_requires_grad(true)];
+        let output = pool(&leaf[0]).g_mul_scalar_(0.5);
+        let first = Tensor::run_backward(&[output.exp().sum(None)], &leaf, true, true).remove(0);
+        let second = Tensor::run_backward(&[first.square().sum(None)], &leaf, false, false);
+        [&output, &first, &second[0]].map(|result| result.nan_to_num(-77.0, None, None))
+    };
+    for shape in [[1, 1, 2, 2], [3, 6, 28, 28], [2, 16, 5, 7], [2, 3, 3, 2], [0, 3, 4, 4]] {
+        // Many windows have equal values, and some have NaNs or only infinities.
+        let ties = random(shape).round();
+        let odd = ties.masked_fill(&random(shape).gt(1.0), f64::NAN);
+        let odd = odd.masked_fill(&random(shape).gt(0.3), f64::NEG_INFINITY);
+        for maps in [channels_last(ties.copy()), channels_last(odd), ties] {
+            let expected = results(|maps| maps.max_pool2d_default(2), &maps);
+            let got = results(|maps| max_pool_2x2(maps).unwrap(), &maps);
+            assert!(got == expected, "on {maps:?}");
+        }
+    }
+    assert!(max_pool_2x2(&channels_last(random([2, 3, 1, 4]))).is_err());
+}
+
+fn check_convolution() {
     // Both tile sizes, cut tiles, several blocks of channels, and more tiles than a piece has.
     for [images, inputs, outputs, height, width] in
         [[1, 64, 64, 2, 2], [3, 128, 192, 2, 5], [2, 192, 64, 7, 9], [9, 64, 128, 16, 15]]
