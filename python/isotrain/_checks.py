@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
@@ -36,6 +36,13 @@ def instance(name: str, value: object, kind: type[T], wanted: str = "") -> T:
     if not isinstance(value, kind):
         raise wrong_type(name, wanted or f"a {kind.__name__}", value)
     return value
+
+
+def mapping(name: str, value: object) -> dict[Any, Any]:
+    """A copy. `None` counts as empty."""
+    if not isinstance(value, Mapping | None):
+        raise wrong_type(name, "a dict", value)
+    return dict(value or {})
 
 
 def function(name: str, value: T) -> T:

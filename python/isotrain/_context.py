@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepInfo:
     """Where in the run a step is."""
 
@@ -22,7 +22,7 @@ class StepInfo:
     """How many the shard has. With 0, the step runs only to join the other ranks' collectives."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SampleInfo:
     """One use of one sample."""
 

@@ -4,19 +4,30 @@ import logging
 import sys
 
 logger = logging.getLogger("isotrain")
-logger.setLevel(logging.INFO)
+
+
+class _Fallback(logging.Handler):
+    """Prints to standard error until the program has set logging up."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(logger.handlers) == 1 and not (logger.propagate and logging.root.handlers):
+            start = "warning: " if record.levelno == logging.WARNING else ""
+            print(start + self.format(record), file=sys.stderr, flush=True)
+
+
+logger.addHandler(_Fallback())
+logger.setLevel(logger.level or logging.INFO)
 
 
 class Error(RuntimeError):
     """Training cannot go on: the ranks disagree, or a file or a step is not what it must be."""
 
-    __module__ = "isotrain"
-
 
 class NonFiniteError(Error, FloatingPointError):
-    """A loss or a gradient is NaN or infinite. The weights are still sound."""
+    """A loss or a gradient is NaN or infinite.
 
-    __module__ = "isotrain"
+    The weights are still sound, unless the step has updated them itself.
+    """
 
 
 class Interrupted(KeyboardInterrupt):
@@ -25,11 +36,6 @@ class Interrupted(KeyboardInterrupt):
     If nothing catches it, the process exits with status 75.
     """
 
-    __module__ = "isotrain"
-
 
 def tell(message: str, is_warning: bool = False) -> None:
-    if logger.hasHandlers():
-        logger.log(logging.WARNING if is_warning else logging.INFO, "%s", message)
-    elif is_warning or logger.isEnabledFor(logging.INFO):
-        print(f"warning: {message}" if is_warning else message, file=sys.stderr, flush=True)
+    logger.log(logging.WARNING if is_warning else logging.INFO, "%s", message)

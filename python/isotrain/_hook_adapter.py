@@ -20,7 +20,7 @@ STAGES = [
 POINTS = ["before_run", "after_run", *STAGES]
 # mmcv's hooks that do what the engine does, and the runner's argument for it.
 REPLACED = {
-    "OptimizerHook": "grad_clip, precision and shards",
+    "OptimizerHook": "clip_norm, precision and shards",
     "CheckpointHook": "checkpoint_every and keep_last",
     "LoggerHook": "log_every",
     "IterTimerHook": "log_every",

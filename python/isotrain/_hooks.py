@@ -30,6 +30,8 @@ class Priority(IntEnum):
 class Hook:
     """Code that a `Runner` calls on every rank. Override the points that you need.
 
+    `before_iter` and the like serve both training and validation, unless their own are overridden.
+
     With `state_dict` and `load_state_dict` methods, a hook's state on rank 0 is kept in
     checkpoints. A run that resumes within an epoch does not call `before_train_epoch` again, and
     one that is interrupted does not reach `after_run`.
@@ -69,12 +71,15 @@ class Hook:
         self.after_iter(runner)
 
     def every_n_epochs(self, runner: "Runner", n: int) -> bool:
+        """Whether this epoch's number, from 1, is a multiple of `n`."""
         return n > 0 and (runner.epoch + 1) % n == 0
 
     def every_n_inner_iters(self, runner: "Runner", n: int) -> bool:
+        """The same for the step within the epoch."""
         return n > 0 and (runner.inner_iter + 1) % n == 0
 
     def every_n_iters(self, runner: "Runner", n: int) -> bool:
+        """The same for the step within the run."""
         return n > 0 and (runner.iter + 1) % n == 0
 
     def end_of_epoch(self, runner: "Runner") -> bool:
@@ -91,7 +96,13 @@ class BuiltInHook:
     """One that runs inside the engine, at a priority of its own."""
 
     _native: _native.BuiltInHook
-    needs_validation = False
+    _needs_validation = False
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__:
+            raise TypeError(
+                f"{cls.__name__} must derive from Hook: a built-in one runs inside the engine"
+            )
 
 
 def goal(name: str, metric: object, mode: str | None) -> tuple[str, bool | None]:
@@ -112,10 +123,10 @@ class Ema(BuiltInHook):
 class EarlyStopping(BuiltInHook):
     """Ends the run after `patience` validations in which `metric` has not improved."""
 
-    needs_validation = True
+    _needs_validation = True
 
     def __init__(
-        self, metric: str, patience: int, min_delta: float = 0, mode: str | None = None
+        self, metric: str, patience: int, *, min_delta: float = 0, mode: str | None = None
     ) -> None:
         self._native = _native.BuiltInHook.early_stopping(
             goal("metric", metric, mode),
@@ -140,7 +151,8 @@ class Scheduler(BuiltInHook):
         phase: str | None = None,
         **numbers: Any,
     ) -> None:
-        self.needs_validation = curve == "plateau"
+        self._needs_validation = curve == "plateau"
+        self._sets_every_rate = of == "lr" and phase is None
         self._native = _native.BuiltInHook.scheduler(
             check.as_json("the curve's numbers", numbers | {"type": curve}),
             check.as_json("warmup", warmup),
@@ -153,28 +165,36 @@ class Scheduler(BuiltInHook):
 class TorchScheduler(Hook):
     """Steps one of torch's schedulers after each epoch or step.
 
-    `ReduceLROnPlateau` is stepped after each validation, with its `metric`.
+    `ReduceLROnPlateau` is stepped after each validation, with its `metric`: by default the loss.
     """
 
     priority = Priority.VERY_HIGH
 
-    def __init__(self, scheduler: Any, by_epoch: bool, metric: str = "loss") -> None:
+    def __init__(self, scheduler: Any, *, by_epoch: bool = True, metric: str | None = None) -> None:
         if not all(hasattr(scheduler, name) for name in ["step", "state_dict", "load_state_dict"]):
             raise check.wrong_type("scheduler", "one of torch.optim.lr_scheduler", scheduler)
-        self.scheduler, self.by_epoch, self.metric = scheduler, by_epoch, metric
-        self.needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
-        kind = f"{type(scheduler).__name__} by {'epoch' if by_epoch else 'step'}"
+        self.scheduler, self._by_epoch, self._metric = scheduler, by_epoch, metric or "loss"
+        self._needs_validation = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        if self._needs_validation and scheduler.mode == "max" and metric is None:
+            raise ValueError(
+                "the scheduler looks for a rising value, and would be given the loss\n"
+                'hint: name the value, as in TorchScheduler(scheduler, metric="accuracy")'
+            )
+        clock = self._metric if self._needs_validation else "epoch" if by_epoch else "step"
         # Its saved state would silently replace any new settings.
-        self.description = f"{kind} with {_settings_in(scheduler.state_dict())}"
+        settings = _settings_in(scheduler.state_dict())
+        self._description = f"{type(scheduler).__name__} by {clock} with {settings}"
 
     def after_train_iter(self, runner: "Runner") -> None:
-        if not self.needs_validation and (not self.by_epoch or self.end_of_epoch(runner)):
+        if not self._needs_validation and (not self._by_epoch or self.end_of_epoch(runner)):
             self.scheduler.step()
 
     def after_val_epoch(self, runner: "Runner") -> None:
-        if self.needs_validation and not runner.is_extra_validation:
+        if self._needs_validation and not runner.is_extra_validation:
             values = runner.epoch_outputs["log_vars"]
-            self.scheduler.step(values[check.one_of("the scheduler's metric", self.metric, values)])
+            self.scheduler.step(
+                values[check.one_of("the scheduler's metric", self._metric, values)]
+            )
 
     def state_dict(self) -> Any:
         return self.scheduler.state_dict()

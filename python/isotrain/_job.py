@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from . import _checks as check
 from ._context import Now
-from ._errors import Error, Interrupted
+from ._errors import Error, Interrupted, NonFiniteError
 from ._lent import LentCollectives, has_torch_group
 from ._native import Job
 
@@ -115,7 +115,10 @@ def ending_the_job_on_error() -> Iterator[None]:
     _Joined.failure = None
     try:
         yield
-    except (Exception, Interrupted) as error:
+    except NonFiniteError:
+        # Like `Interrupted`, it comes on all ranks together, so the script may deal with it.
+        raise
+    except Exception as error:
         _Joined.failure = _cause(error) if job().world_size > 1 else None
         raise
 

@@ -11,7 +11,7 @@ from . import _native
 from ._job import job_for
 
 
-def all_gather(tensor: Tensor, name: str = "all_gather") -> Tensor:
+def all_gather(tensor: Tensor, *, name: str = "all_gather") -> Tensor:
     """Joins all ranks' rows, whose counts may differ. A row gets every rank's gradient for it.
 
     In a step, it needs `cross_shard=True`. Messages about it give the `name`.
@@ -83,6 +83,7 @@ class MinibatchStdDev(nn.Module):
         self,
         group_size: int = 4,
         channel_groups: int = 1,
+        *,
         sync_std: bool = False,
         sync_groups: int | None = None,
         eps: float = 1e-8,

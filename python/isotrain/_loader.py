@@ -30,10 +30,11 @@ class DataLoader:
     groups. With `balanced`, every class of its `targets` comes equally often.
 
     `num_workers` are threads for an `ImageData` (default 1), and otherwise processes (default 0).
-    Training leaves out an epoch's short last batch unless `drop_last` is false. Validation sees
-    each sample once, in order.
+    `drop_last`, which leaves out an epoch's short last batch, is by default as `shuffle`.
+    Validation sees each sample once, in order.
 
-    Iterating gives this rank's part of each batch, and moves on to the next epoch.
+    Iterating gives this rank's part of each batch, and moves on to the next epoch. That counts as
+    training if it shuffles. A short batch may have no part for the last ranks.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class DataLoader:
         self.worker_init_fn = check.function("worker_init_fn", worker_init_fn)
         self.epoch = 0
         # The number that `build_dataloader` has sized the batch for.
-        self.shards: int | None = None
+        self._shards: int | None = None
         self._drop_last = (
             None if drop_last is None else check.instance("drop_last", drop_last, bool)
         )
@@ -87,7 +88,7 @@ class DataLoader:
             return loading.epoch(epoch, job().rank, job().world_size)
 
         for step in self._epoch(start):
-            for _, batch in step.shards():
+            for _, batch in step._shards():
                 yield opened(batch, None)
 
     def _epoch(self, start: Callable[[Loading, int], Batches]) -> Iterator[ShardedBatch]:
@@ -112,7 +113,7 @@ class DataLoader:
     def _open(self) -> Opened:
         if self._opened:
             return self._opened
-        drop_last = self._training if self._drop_last is None else self._drop_last
+        drop_last = self.shuffle if self._drop_last is None else self._drop_last
         order = SimpleNamespace(**vars(self), training=self._training, drop_last=drop_last)
         if isinstance(self.dataset, Images):
             return Opened(Loading(self.dataset, order), nullcontext)
@@ -145,7 +146,11 @@ def describe(dataset: Any, reader: object, with_classes: bool = False) -> Simple
 
     if with_classes and not hasattr(dataset, "targets"):
         raise ValueError("balanced needs a data set with `targets`, each sample's class")
-    digest = hashlib.sha256(repr(getattr(dataset, "fingerprint", None)).encode()).digest()
+    fingerprint = getattr(dataset, "fingerprint", None)
+    # Anything else may read differently in each process, or be cut short.
+    if not isinstance(fingerprint, str | bytes | int | None):
+        raise check.wrong_type("dataset.fingerprint", "a str, bytes or an int", fingerprint)
+    digest = hashlib.sha256(repr(fingerprint).encode()).digest()
     return SimpleNamespace(
         length=len(dataset),
         groups=numbers("flag"),
@@ -162,14 +167,17 @@ def build_dataloader(
     num_gpus: int = 1,
     dist: bool = True,
     shuffle: bool = True,
-    seed: int | None = None,
     *,
+    seed: int | None = None,
     shards: int | None = None,
+    pin_memory: bool = True,
+    persistent_workers: bool = True,
     **options: Any,
 ) -> DataLoader:
     """A `DataLoader` by mmcv's arguments, with `samples_per_gpu` for each of `shards`.
 
     Those default to the ranks, or without `dist` to `num_gpus`. A `Runner` takes them from here.
+    `pin_memory` and `persistent_workers` change nothing, since the engine decides both.
     """
     if shards is None:
         shards = job().world_size if dist else check.whole("num_gpus", num_gpus)
@@ -178,5 +186,5 @@ def build_dataloader(
     loader = DataLoader(
         dataset, batch_size, shuffle=shuffle, seed=seed or 0, num_workers=workers, **options
     )
-    loader.shards = shards
+    loader._shards = shards
     return loader

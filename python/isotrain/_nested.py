@@ -3,6 +3,7 @@
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +12,8 @@ from ._containers import map_leaves
 from ._job import job_for
 
 
-def reduce_tensors(value: Any, op: str = "mean", count: float | None = None) -> Any:
-    """The mean, sum, min or max over the ranks of every tensor and number, in one collective.
+def reduce_tensors(value: Any, op: str = "mean", *, count: float | None = None) -> Any:
+    """The mean, sum, min or max over the ranks of each tensor, array and number, all at once.
 
     Dicts are matched by key, over the ranks that have it. With `count`, this rank's values weigh
     that much in the mean.
@@ -25,6 +26,8 @@ def reduce_tensors(value: Any, op: str = "mean", count: float | None = None) -> 
     def collect(leaf: Any, place: str) -> Any:
         if isinstance(leaf, Tensor):
             leaves[place] = leaf.detach()
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaves[place] = torch.from_numpy(leaf.copy())
         elif isinstance(leaf, Integral) and not isinstance(leaf, bool):
             leaves[place] = torch.tensor(int(leaf))
         elif isinstance(leaf, Real) and not isinstance(leaf, bool):
@@ -34,6 +37,8 @@ def reduce_tensors(value: Any, op: str = "mean", count: float | None = None) -> 
     def replace(leaf: Any, place: str) -> Any:
         if place not in reduced:
             return leaf
+        if isinstance(leaf, np.ndarray):
+            return reduced[place].numpy()
         return reduced[place] if isinstance(leaf, Tensor) else reduced[place].item()
 
     map_leaves(value, collect)

@@ -16,7 +16,7 @@ class Optimizer:
     """Updates every parameter of a wrapped model that has a gradient, by PyTorch's formulas.
 
     `groups` gives multipliers by the start of a name, as `{"backbone.": {"lr_mult": 0.1}}`, or
-    `decay_mult`.
+    `decay_mult`. Without `decay_biases_and_norms`, parameters of one dimension have no decay.
     """
 
     _native: NativeOptimizer
@@ -57,6 +57,7 @@ class Optimizer:
         return self._native.save()
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], model: DataParallel) -> None:
+        """Takes back what `state_dict` gave, for that model."""
         self._native.load(self._bound_to(model)._native(), dict(state_dict))
 
 
@@ -64,8 +65,8 @@ def _rules(
     groups: Groups | None, decay_vectors: bool
 ) -> tuple[list[tuple[str, float, float]], bool]:
     rules = []
-    for prefix, rule in check.instance("groups", groups or {}, dict).items():
-        for key in check.instance(f"groups[{prefix!r}]", rule, dict):
+    for prefix, rule in check.mapping("groups", groups).items():
+        for key in check.mapping(f"groups[{prefix!r}]", rule):
             check.one_of(f"a key of groups[{prefix!r}]", key, ["lr_mult", "decay_mult"])
         lr, decay = (check.number(key, rule.get(key, 1)) for key in ["lr_mult", "decay_mult"])
         rules.append((str(prefix), lr, decay))
@@ -73,13 +74,15 @@ def _rules(
 
 
 class SGD(Optimizer):
+    """`torch.optim.SGD` without dampening. It takes no parameters: see `Optimizer`."""
+
     def __init__(
         self,
         lr: float,
         momentum: float = 0,
+        *,
         weight_decay: float = 0,
         nesterov: bool = False,
-        *,
         groups: Groups | None = None,
         decay_biases_and_norms: bool = True,
     ) -> None:
@@ -93,6 +96,8 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
+    """`torch.optim.Adam`. It takes no parameters: see `Optimizer`."""
+
     _usual_decay = 0.0
     _is_decoupled = False
 

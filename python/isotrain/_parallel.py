@@ -123,6 +123,11 @@ class DataParallel(nn.Module):
             raise ValueError(
                 f"manual_optimization needs one shard a rank\nhint: use --nproc {self.shards}"
             )
+        options = self._options
+        if self._steps.updates_itself and options.precision == "fp16":
+            raise ValueError("manual_optimization cannot scale the loss for fp16: use bf16")
+        if self._steps.updates_itself and options.on_non_finite == "skip":
+            raise ValueError("manual_optimization cannot skip an update that the step has made")
         try:
             with self._stepping():
                 return run(self._native(), plan)
@@ -132,15 +137,15 @@ class DataParallel(nn.Module):
             raise
 
     @property
-    def step(self) -> int:
+    def iter(self) -> int:
         """The finished training steps, which seed the next. Set it when you resume a loop."""
         return self._native().step()
 
-    @step.setter
-    def step(self, step: int) -> None:
-        self._native().set_step(check.whole("step", step, 0))
+    @iter.setter
+    def iter(self, finished: int) -> None:
+        self._native().set_step(check.whole("iter", finished, 0))
 
-    def batches(self, loader: DataLoader, training: bool = True) -> Iterator[ShardedBatch]:
+    def batches(self, loader: DataLoader, *, training: bool = True) -> Iterator[ShardedBatch]:
         """The loader's next epoch for `train_step` or `val_step`, in this rank's shards."""
         own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(training)
         if training:
@@ -150,18 +155,23 @@ class DataParallel(nn.Module):
         return own._epoch(self._native().batches)
 
     def train_step(
-        self, batch: Any, phase: str = "train", trains: Sequence[str] | None = None
+        self,
+        batch: Any,
+        *,
+        phase: str = "train",
+        trains: Sequence[str] | None = None,
+        last: bool = True,
     ) -> dict[str, Any]:
         """Leaves the gradient of a batch in each parameter's `grad`. Step an optimizer next.
 
         `batch` is from `batches`, or else the global batch, the same on every rank. With `trains`,
-        only parameters whose names start so get a gradient. It returns all shards' `loss`,
-        `log_vars` and `num_samples`.
+        only parameters whose names start so get a gradient. A step of several phases, as a GAN's,
+        ends with its `last`. It returns all shards' `loss`, `log_vars` and `num_samples`.
         """
         prefixes = None if trains is None else check.strings("trains", trains)
         with self._stepping():
             values = self._native().train_step(
-                batch, (check.instance("phase", phase, str), prefixes)
+                batch, (check.instance("phase", phase, str), prefixes), bool(last)
             )
         self._has_gradient = True
         return as_outputs(values)

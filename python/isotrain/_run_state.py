@@ -58,6 +58,7 @@ class RunState:
 
     @property
     def data_loader(self) -> DataLoader:
+        """That of the current mode."""
         if not self._loaders:
             raise Error("there is no data_loader before run is called")
         return self._loaders[self.mode]
@@ -74,6 +75,7 @@ class RunState:
 
     @property
     def log_buffer(self) -> LogBuffer:
+        """The values of the latest steps."""
         return LogBuffer(self._progress)
 
     @property

@@ -18,7 +18,7 @@ from . import _native
 from ._context import keeping_generators
 from ._errors import Error, logger
 from ._hook_adapter import HookAdapter, check_hook, priority_of
-from ._hooks import BuiltInHook, Priority, Scheduler, TorchScheduler, goal
+from ._hooks import BuiltInHook, Ema, Priority, Scheduler, TorchScheduler, goal
 from ._job import job
 from ._loader import DataLoader
 from ._mmcv import scheduler_of
@@ -34,7 +34,7 @@ from ._weights import load_checkpoint
 from ._workflow import Metric, on_joined_outputs, read_workflow
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Finished:
     """A run that reached its end, or that a hook stopped."""
 
@@ -48,8 +48,21 @@ class Runner(RunState):
     """Trains a model on all ranks, validates, logs, saves, and calls hooks.
 
     With a `work_dir`, running the same script again resumes it, on any number of ranks up to
-    `shards`, to the weights of an unbroken run. docs/python.md describes each argument. Further
-    keywords are those of `DataParallel`.
+    `shards`, to the weights of an unbroken run. Further keywords are those of `DataParallel`.
+
+    Args:
+        optimizer: torch's, isotrain's, mmcv's dict, or a dict of these by name.
+        max_epochs, max_iters: The length of the run. Give one.
+        shards: The logical replicas of a batch. By default, the ranks of the first start.
+        step: For a model without `train_step`, a function of the model and a batch.
+        scheduler, lr_config: torch's schedulers or a `Scheduler`, or else mmcv's dict.
+        manual_optimization: The step runs the backward pass and the optimizer itself.
+        metrics: Functions from a validation's `outputs` to a dict of numbers.
+        keep_best: The validation value whose best weights are kept, or `(name, "min")`.
+        checkpoint_every, log_every: In steps. By default, a checkpoint follows each epoch.
+        time_limit: Seconds after which the run saves, and raises `Interrupted`.
+        meta: JSON values for every checkpoint.
+        settings: JSON values that decide the result. A resume is refused if one has changed.
     """
 
     def __init__(
@@ -88,7 +101,7 @@ class Runner(RunState):
         self.max_iters: int | None = _optional(check.whole, "max_iters", max_iters)
         self._counts_epochs = max_iters is None
         self.work_dir = _optional(check.path, "work_dir", work_dir)
-        self.meta = dict(check.instance("meta", meta or {}, dict))
+        self.meta = check.mapping("meta", meta)
         self.logger = logger
 
         self._wrapping: dict[str, Any] = parallel | {
@@ -106,7 +119,8 @@ class Runner(RunState):
             self._net, steps = model, model._steps
         else:
             steps = Steps(check_module("model", model), step)
-        self._module = steps.variables.module
+        # The first may be compiled.
+        self._stepped, self._module = steps.module, steps.variables.module
         self.model_name = type(self._module).__name__
 
         self.optimizer = resolve(optimizer, self._module)
@@ -120,16 +134,14 @@ class Runner(RunState):
         self._is_running = False
         self._continues: MmcvCheckpoint | None = None
         self._settings = {
-            str(key): str(value)
-            for key, value in check.instance("settings", settings or {}, dict).items()
+            str(key): check.as_json(f"settings[{key!r}]", value)
+            for key, value in check.mapping("settings", settings).items()
         }
 
         self._hooks: list[tuple[Any, int]] = []
         if scheduler is not None and lr_config is not None:
             raise ValueError("give either scheduler or lr_config")
-        self._lr_config = (
-            None if lr_config is None else check.instance("lr_config", lr_config, dict)
-        )
+        self._lr_config = _optional(check.mapping, "lr_config", lr_config)
         if scheduler is not None:
             self._add_schedulers(scheduler)
         for hook in check.items("hooks", hooks):
@@ -157,21 +169,29 @@ class Runner(RunState):
         schedulers = given.values() if isinstance(given, Mapping) else given
         for one in schedulers if isinstance(schedulers, Iterable) else [given]:
             is_cyclic = isinstance(one, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
-            is_hook = isinstance(one, BuiltInHook | TorchScheduler)
-            self.register_hook(
-                one if is_hook else TorchScheduler(one, self._counts_epochs and not is_cyclic)
-            )
+            is_hook = isinstance(one, Scheduler | TorchScheduler)
+            by_epoch = self._counts_epochs and not is_cyclic
+            self.register_hook(one if is_hook else TorchScheduler(one, by_epoch=by_epoch))
+
+    @property
+    def _job(self) -> _native.Job:
+        if self._net:
+            return self._net._job
+        return job() if self._wrapping.get("distributed", True) else _native.Job.single()
 
     @property
     def rank(self) -> int:
-        return job().rank
+        """This process's number among those that train the model."""
+        return self._job.rank
 
     @property
     def world_size(self) -> int:
-        return job().world_size
+        """How many processes train the model."""
+        return self._job.world_size
 
     @property
     def hooks(self) -> list[Any]:
+        """In the order in which they are called."""
         return [hook for hook, _ in sorted(self._hooks, key=lambda entry: entry[1])]
 
     def current_lr(self) -> list[float] | dict[str, list[float]]:
@@ -241,14 +261,9 @@ class Runner(RunState):
             self.max_iters = check.whole("max_epochs", (self.max_epochs or 0) * len(train))
         else:
             self.max_epochs = -(-(self.max_iters or 0) // len(train))
-        watching = [name for name in ["keep_best", "metrics"] if getattr(self._plan, name)]
-        watching += [
-            type(one).__name__ for one in self.hooks if getattr(one, "needs_validation", False)
-        ]
-        if watching and not val:
-            raise ValueError(f"{watching[0]} needs a loader for validation")
+        self._check_hooks(validates=bool(val))
         net = self._net = self._net or self._wrap(train)
-        for built_for in {one.shards for one in self._loaders.values()} - {None, net.shards}:
+        for built_for in {one._shards for one in self._loaders.values()} - {None, net.shards}:
             raise ValueError(
                 f"a loader was built for {built_for} shard(s), and the model has {net.shards}\n"
                 "hint: give build_dataloader and the model the same shards"
@@ -293,16 +308,32 @@ class Runner(RunState):
                 stack.enter_context(stopping_on_signals())
             plan.hooks = [first, *self._native_hooks(len(train))]
             validation, best = net._run(plan)
-        return Finished(dict(validation[0]) if validation else None, *(best or (None, None)))
+        step, score = best or (None, None)
+        last = dict(validation[0]) if validation else None
+        return Finished(validation=last, best_step=step, best_score=score)
+
+    def _check_hooks(self, validates: bool) -> None:
+        watching = [name for name in ["keep_best", "metrics"] if getattr(self._plan, name)]
+        watching += [
+            type(one).__name__ for one in self.hooks if getattr(one, "_needs_validation", False)
+        ]
+        if watching and not validates:
+            raise ValueError(f"{watching[0]} needs a loader for validation")
+        kinds = set(map(type, self.hooks))
+        if Ema in kinds and not self.work_dir:
+            raise ValueError("Ema needs a work_dir, to save the average in")
+        sets_rates = any(getattr(one, "_sets_every_rate", False) for one in self.hooks)
+        if TorchScheduler in kinds and (sets_rates or self._lr_config):
+            raise ValueError("the lr has two schedules, torch's and isotrain's: keep one")
 
     def _wrap(self, train: DataLoader) -> DataParallel:
-        shards = self._wrapping["shards"] or train.shards
+        shards = self._wrapping["shards"] or train._shards
         if shards is None and self.work_dir:
             earlier = torch.tensor(_native.shards_of_run(self.work_dir) or 0)
-            job().broadcast(earlier)
+            self._job.broadcast(earlier)
             shards = int(earlier) or None
         options: dict[str, Any] = self._wrapping | {"shards": shards}
-        return DataParallel(self._module, **options)
+        return DataParallel(self._stepped, **options)
 
     def _prepare_optimizers(self, net: DataParallel) -> None:
         is_scheduled = bool(self._lr_config) or any(
@@ -315,6 +346,8 @@ class Runner(RunState):
         for update in self._updates:
             if isinstance(update.optimizer, Optimizer):
                 update.optimizer._bound_to(net)
+            else:
+                update.optimizer.move_state()
 
     @contextmanager
     def _undoing_the_last_schedule(self) -> Iterator[None]:
@@ -329,7 +362,7 @@ class Runner(RunState):
             self._scheduled = [(one, name, before, one.get(name)) for one, name, before in first]
 
     def _scheduler_names(self) -> dict[str, str]:
-        own = [hook.description for hook in self.hooks if isinstance(hook, TorchScheduler)]
+        own = [hook._description for hook in self.hooks if isinstance(hook, TorchScheduler)]
         return {f"scheduler {number}": text for number, text in enumerate(own, 1)}
 
     def _native_hooks(self, steps_per_epoch: int) -> list[object]:

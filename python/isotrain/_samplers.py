@@ -32,12 +32,12 @@ class DistributedSampler(torch.utils.data.Sampler[int]):
     def __init__(
         self,
         dataset: Any,
-        samples_per_gpu: int = 1,
         num_replicas: int | None = None,
         rank: int | None = None,
-        *,
         shuffle: bool = True,
+        *,
         seed: int = 0,
+        samples_per_gpu: int = 1,
     ) -> None:
         check_dataset(dataset)
         ranks = job().world_size if num_replicas is None else num_replicas
@@ -69,7 +69,7 @@ class DistributedSampler(torch.utils.data.Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         batches = self._loading.epoch(self.epoch, self.rank, self.num_replicas)
         for step in iter(batches.next, None):
-            for indices, _ in step.shards():
+            for indices, _ in step._shards():
                 yield from indices
 
     def __len__(self) -> int:
@@ -82,3 +82,13 @@ class GroupSampler(DistributedSampler):
     """Never mixes the groups of the data set's `flag` in a batch, and pads each with repeats."""
 
     _keeps_groups = True
+
+    def __init__(
+        self,
+        dataset: Any,
+        samples_per_gpu: int = 1,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(dataset, num_replicas, rank, seed=seed, samples_per_gpu=samples_per_gpu)

@@ -35,15 +35,14 @@ def encode(state: object, owner: str) -> dict[str, Tensor]:
             return {"array": [name, array.dtype.str, array.shape, isinstance(value, np.generic)]}
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if isinstance(value, Mapping):
-            tag = type(value).__name__ if type(value).__name__ in MAPPINGS else "dict"
-            return {
-                tag: [[plain(key, place), plain(value[key], f"{place}.{key}")] for key in value]
-            }
-        if not isinstance(value, list | tuple | set | deque):
+        if type(value) in MAPPINGS.values():
+            pairs = [[plain(key, place), plain(value[key], f"{place}.{key}")] for key in value]
+            return {type(value).__name__: pairs}
+        # A defaultdict or a named tuple would come back as a plain one, and only after a resume.
+        if not isinstance(value, list | tuple | set | deque) or hasattr(value, "_fields"):
             raise TypeError(
                 f"a checkpoint cannot hold {owner}'s state{place}, a {type(value).__name__}\n"
-                "hint: it holds tensors, arrays, numbers and strings, in lists, tuples and dicts"
+                "hint: it holds tensors, arrays, numbers and strings, in plain lists and dicts"
             )
         items = [plain(item, f"{place}.{at}") for at, item in enumerate(value)]
         if isinstance(value, deque):

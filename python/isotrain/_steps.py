@@ -16,8 +16,8 @@ from ._variables import Variables
 
 # A mean loss, what it is the mean over, the values to log, and the outputs for metrics.
 Returned = tuple[Tensor | None, float, list[tuple[str, Tensor | float]], dict[str, Tensor]]
-# The logged values of all shards, and the number of samples.
-Values = tuple[list[tuple[str, float]], int]
+# The logged values of all shards, and what their loss is the mean over.
+Values = tuple[list[tuple[str, float]], float]
 
 
 class _Callee:
@@ -83,7 +83,7 @@ class Steps:
         if "phase" in callee.names:
             keywords["phase"] = phase
         follow_torch(again=True)
-        self._info = StepInfo(step, phase, shard, samples)
+        self._info = StepInfo(step=step, phase=phase, shard=shard, samples=samples)
         with self._refusing_changed_parameters(), self._within_step():
             returned = callee.function(*args, **keywords)
         loss, count, logs, outputs = _read(returned, callee.name, samples)
@@ -146,14 +146,14 @@ def _read(returned: object, step: str, samples: int) -> Returned:
     count = returned.get("num_samples", samples)
     count = check.number("num_samples", count.item() if isinstance(count, Tensor) else count)
     logs: list[tuple[str, Tensor | float]] = []
-    for name, value in _mapping(returned, "log_vars").items():
+    for name, value in check.mapping("log_vars", returned.get("log_vars")).items():
         if not isinstance(value, Tensor | Real):
             raise check.wrong_type(f"log_vars[{name!r}]", "a number or a tensor", value)
         if name != "loss" or loss is None:
             logs.append((str(name), value.detach() if isinstance(value, Tensor) else float(value)))
     outputs = {
         str(name): check.instance(f"outputs[{name!r}]", value, Tensor).detach()
-        for name, value in _mapping(returned, "outputs").items()
+        for name, value in check.mapping("outputs", returned.get("outputs")).items()
     }
     if not samples:
         # The batch was a stand-in.
@@ -161,14 +161,7 @@ def _read(returned: object, step: str, samples: int) -> Returned:
     return loss, count, logs, outputs
 
 
-def _mapping(returned: Mapping[str, Any], key: str) -> Mapping[Any, Any]:
-    value = returned.get(key)
-    if not isinstance(value, Mapping | None):
-        raise check.wrong_type(key, "a dict", value)
-    return value or {}
-
-
 def as_outputs(values: Values) -> dict[str, Any]:
     """The values of all shards together, in the form of a step's own."""
-    logged = dict(values[0])
-    return {"loss": logged.get("loss"), "log_vars": logged, "num_samples": values[1]}
+    logged, count = dict(values[0]), int(values[1]) if values[1].is_integer() else values[1]
+    return {"loss": logged.get("loss"), "log_vars": logged, "num_samples": count}

@@ -41,6 +41,18 @@ class Adapter:
         self.description = " and ".join(map(_describe, optimizers.values()))
         self.take_ratios()
 
+    def move_state(self) -> None:
+        """Adagrad's, or what was loaded, is from before the model went to its device."""
+        for one in self.optimizers.values():
+            for parameter, state in one.state.items():
+                for name, value in state.items():
+                    if (
+                        isinstance(value, Tensor)
+                        and name != "step"
+                        and value.shape == parameter.shape
+                    ):
+                        state[name] = value.to(parameter.device)
+
     def take_ratios(self) -> None:
         self._initial = {
             name: [

@@ -1,6 +1,7 @@
 """Loading weights that may fit only in part."""
 
 import json
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from . import _checks as check
 from . import _native
-from ._errors import tell
+from ._errors import logger as own_logger
 from ._job import job
 from ._parallel import DataParallel, check_module
 from ._variables import named_tensors
@@ -19,7 +20,7 @@ from ._variables import named_tensors
 ClassMap = Sequence[int | None] | Mapping[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadReport:
     """What loading did. It prints as tables."""
 
@@ -43,6 +44,7 @@ def load_state_dict(
     module: nn.Module,
     state_dict: Mapping[str, Any],
     strict: bool = False,
+    logger: logging.Logger | None = None,
     *,
     force_matching: bool = False,
     class_maps: Sequence[ClassMap] = (),
@@ -58,37 +60,41 @@ def load_state_dict(
     from the model's class to the saved one. `heads` says which layers those are, as
     `{"fc": "rows"}` or `"columns"`. `rename` replaces the starts of saved keys.
 
-    Each rank loads for itself, and rank 0 logs the report.
+    Each rank loads for itself, and rank 0 logs the report, to `logger` if there is one.
     """
+    log = own_logger if logger is None else check.instance("logger", logger, logging.Logger)
     inner = module.module if isinstance(module, DataParallel) else check_module("module", module)
     saved = {
         str(name): value
-        for name, value in _dict("state_dict", state_dict).items()
+        for name, value in check.mapping("state_dict", state_dict).items()
         if isinstance(value, Tensor)
     }
     options = SimpleNamespace(
         strict=bool(strict),
         force_matching=bool(force_matching),
         class_maps=[_listed(one) for one in check.items("class_maps", class_maps)],
-        heads=None if heads is None else [_head(*head) for head in _dict("heads", heads).items()],
+        heads=None
+        if heads is None
+        else [_head(*head) for head in check.mapping("heads", heads).items()],
         ignore_prefixes=check.strings("ignore_prefixes", ignore_prefixes),
         ignore_suffixes=check.strings("ignore_suffixes", ignore_suffixes),
         renames=[
-            tuple(check.strings("rename", pair)) for pair in _dict("rename", rename or {}).items()
+            tuple(check.strings("rename", pair)) for pair in check.mapping("rename", rename).items()
         ],
         show_converted=bool(show_converted),
     )
     text, outcomes = _native.load_weights(named_tensors(inner), saved, options)
     if job().rank == 0:
-        tell(text)
-    return LoadReport(dict(outcomes), text)
+        log.info("%s", text)
+    return LoadReport(outcomes=dict(outcomes), text=text)
 
 
 def load_checkpoint(
-    module: nn.Module,
+    model: nn.Module,
     filename: str | os.PathLike[str],
     map_location: object = None,
     strict: bool = False,
+    logger: logging.Logger | None = None,
     *,
     section: str | None = None,
     classes: Sequence[str] | None = None,
@@ -108,16 +114,10 @@ def load_checkpoint(
         if saved_classes is None:
             raise ValueError(f"classes cannot be matched, since {source} names none")
         options["class_maps"] = [class_map(classes, saved_classes)]
-    report = load_state_dict(module, tensors, strict, **options)
+    report = load_state_dict(model, tensors, strict, logger, **options)
     meta = json.loads(values) or {}
     meta = meta.get("meta", meta) if isinstance(meta, dict) else meta
     return {"state_dict": tensors, "meta": meta, "classes": saved_classes, "report": report}
-
-
-def _dict(name: str, value: object) -> Mapping[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise check.wrong_type(name, "a dict", value)
-    return value
 
 
 def _head(name: object, classes_are: object) -> tuple[str, bool]:

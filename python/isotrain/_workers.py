@@ -107,7 +107,13 @@ class Reader:
         samples = []
         try:
             for index, seed in request.samples:
-                Now.sample = SampleInfo(index, request.epoch, request.shard, request.training, seed)
+                Now.sample = SampleInfo(
+                    index=index,
+                    epoch=request.epoch,
+                    shard=request.shard,
+                    training=request.training,
+                    seed=seed,
+                )
                 _seed(seed)
                 samples.append(self.dataset[index])
             _seed(request.seed)

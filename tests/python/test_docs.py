@@ -32,8 +32,12 @@ def test_the_readmes_commands_run(tmp_path):
 
 def test_the_manual_names_everything_that_is_public():
     manual = (ROOT / "docs/python.md").read_text()
-    arguments = inspect.signature(isotrain.Runner).parameters.keys() - {"parallel"}
-    names = {*isotrain.__all__, *arguments} - {"__version__"}
+    names = {*isotrain.__all__} - {"__version__"}
+    for public in [getattr(isotrain, name) for name in names]:
+        assert public.__doc__, public
+        if inspect.isfunction(public) or "__init__" in vars(public):
+            parameters = inspect.signature(public).parameters.values()
+            names |= {one.name for one in parameters if one.kind == one.KEYWORD_ONLY}
     assert not {name for name in names if not re.search(rf"\b{name}\b", manual)}
 
 

@@ -70,3 +70,15 @@ def test_another_torch_is_a_message(home):
     for use in ["import isotrain", "import _isotrain_start as s; s.main()"]:
         said = as_user(home, f'python -c "{start}; {use}"', status=1)
         assert "is torch 2.9.1" in said and "hint: pip install torch==" in said
+
+
+def test_a_torch_from_source_keeps_its_own_version(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from _isotrain_start import version_of
+    from toolchain import libtorch_version
+
+    for kept in ["include", "lib"]:
+        (tmp_path / kept).symlink_to(ROOT / ".libtorch" / kept)
+    release = libtorch_version(tmp_path)
+    (tmp_path / "version.py").write_text(f"__version__ = '{release}a0+git1234'\n")
+    assert libtorch_version(tmp_path) == version_of(tmp_path) == f"{release}a0"

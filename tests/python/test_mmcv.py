@@ -103,7 +103,7 @@ def test_config_dicts_train_as_under_mmcv(lr_config, length):
     assert_same(model, plain, 1e-5)
 
 
-@pytest.mark.parametrize("optimizer", [SGD, isotrain.SGD(0.1, 0.9, 0.01)])
+@pytest.mark.parametrize("optimizer", [SGD, isotrain.SGD(0.1, 0.9, weight_decay=0.01)])
 def test_a_run_continues_from_mmcvs_checkpoint_as_mmcv_would(optimizer, tmp_path):
     (theirs, ours), plain, model = loaders(), Small(), Small()
     lr_config = {"policy": "step", "step": [1, 3], "gamma": 0.5}

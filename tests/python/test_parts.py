@@ -3,7 +3,10 @@
 import collections
 import dataclasses
 import gzip
+import io
 import json
+import logging
+import pickle
 import random
 
 import isotrain
@@ -113,7 +116,8 @@ def test_the_group_sampler_has_mmdetections_lengths_and_mixes_no_groups(case):
 
 def test_the_plain_sampler_pads_nothing_and_changes_with_the_epoch():
     parts = [
-        list(isotrain.DistributedSampler(range(7), 2, 3, rank, shuffle=False)) for rank in range(3)
+        list(isotrain.DistributedSampler(range(7), 3, rank, False, samples_per_gpu=2))
+        for rank in range(3)
     ]
     assert parts == [[0, 1, 6], [2, 3], [4, 5]]
     sampler = isotrain.DistributedSampler(range(50))
@@ -209,7 +213,7 @@ def test_an_own_loop_resumes_to_the_runners_bits():
         net, adam = isotrain.DataParallel(model, shards=3), isotrain.Adam(0.01)
         if state:
             adam.load_state_dict(state, net)
-            net.step = epochs[0] * len(loader)
+            net.iter = epochs[0] * len(loader)
         for epoch in epochs:
             loader.set_epoch(epoch)
             for batch in net.batches(loader):
@@ -285,3 +289,45 @@ def test_a_data_sets_stop_iteration_does_not_end_the_epoch():
 
     with pytest.raises(isotrain.Error, match="StopIteration"):
         list(DataLoader(Exhausted(), 5))
+
+
+def test_pickles_name_no_private_module():
+    for value in [isotrain.SyncBatchNorm(2), isotrain.DataContainer(1), isotrain.TextLineResize(8)]:
+        assert b"isotrain._" not in pickle.dumps(value)
+        assert type(pickle.loads(pickle.dumps(value))) is type(value)
+
+
+def test_a_loaders_length_is_what_a_runner_trains():
+    for shuffle, steps in [(True, 4), (False, 5)]:
+        loader = DataLoader(points(50), 12, shuffle=shuffle)
+        runner = isotrain.Runner(Small(), isotrain.SGD(0.1), max_epochs=1)
+        runner.run(loader)
+        assert runner.iter == len(loader) == steps
+
+
+def test_a_fingerprint_that_may_differ_between_processes_is_refused():
+    class Data(list):
+        fingerprint = frozenset("ab")
+
+    with pytest.raises(TypeError, match=r"dataset\.fingerprint must be a str"):
+        len(DataLoader(Data([1]), 1))
+
+
+def test_a_loop_gets_the_steps_own_count_and_can_have_phases():
+    def step(model, tokens):
+        return {"loss": model(tokens).mean(), "num_samples": tokens.numel()}
+
+    net = isotrain.DataParallel(torch.nn.Linear(5, 1), 2, step=step)
+    assert net.train_step(torch.ones(3, 5), phase="critic", last=False)["num_samples"] == 15
+    assert net.iter == 0
+    net.train_step(torch.ones(3, 5))
+    assert net.iter == 1
+
+
+def test_messages_are_printed_once_with_or_without_logging_set_up(capsys, monkeypatch):
+    logger, kept = logging.getLogger("isotrain"), io.StringIO()
+    monkeypatch.setattr(logging.root, "handlers", [])
+    logger.info("first")
+    logging.root.addHandler(logging.StreamHandler(kept))
+    logger.info("second")
+    assert (capsys.readouterr().err, kept.getvalue()) == ("first\n", "second\n")

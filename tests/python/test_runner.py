@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import COMMAND, Small, assert_same, log, points, weights
 from isotrain import DataLoader, Runner
+from isotrain._torch_optim import Adapter
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler
@@ -130,7 +131,9 @@ class Counts(Small):
 
 SCHEDULERS = {
     "multi-step": lambda one: lr_scheduler.MultiStepLR(one, [1, 2]),
-    "plateau": lambda one: lr_scheduler.ReduceLROnPlateau(one, "max", patience=0),
+    "plateau": lambda one: isotrain.TorchScheduler(
+        lr_scheduler.ReduceLROnPlateau(one, "max", patience=0), metric="loss"
+    ),
     "sequence": lambda one: isotrain.TorchScheduler(
         lr_scheduler.SequentialLR(
             one, [lr_scheduler.LinearLR(one), lr_scheduler.CosineAnnealingLR(one, 9)], [3]
@@ -227,7 +230,7 @@ def test_a_hook_can_stop_the_run_and_read_the_log_buffer():
 
     wrapped = isotrain.wrap_distributed_model(Small(), shards=2)
     Runner(wrapped, isotrain.SGD(0.1), max_iters=99, hooks=[Stops()]).run(in_order())
-    assert len(losses) == wrapped.step == 6
+    assert len(losses) == wrapped.iter == 6
 
 
 def test_blocking_calls_release_the_gil():
@@ -280,9 +283,12 @@ class Replaces(isotrain.Hook):
         runner.model.head = nn.Linear(8, 3)
 
 
-class HoldsAFunction(Remembers):
-    def state_dict(self):
-        return {"best": print}
+class Holds(Remembers):
+    def __init__(self, best):
+        self.state = {"best": best}
+
+
+MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD"}}
 
 
 @pytest.mark.parametrize(
@@ -314,9 +320,21 @@ class HoldsAFunction(Remembers):
             ValueError,
             "another optimizer",
         ),
-        ({"hooks": [HoldsAFunction()]}, TypeError, "HoldsAFunction's state.best"),
+        ({"hooks": [Holds(print)]}, TypeError, "Holds's state.best"),
         ({"hooks": [Replaces()]}, isotrain.Error, "`head.*replaced"),
         ({"manual_optimization": True}, ValueError, "must be torch's"),
+        (MANUAL | {"precision": "fp16"}, ValueError, "cannot scale the loss"),
+        (MANUAL | {"on_non_finite": "skip"}, ValueError, "cannot skip"),
+        ({"hooks": [Holds(collections.defaultdict(int))]}, TypeError, "a defaultdict"),
+        ({"settings": {"words": {"a", "b"}}}, TypeError, r"settings\['words'\] must hold"),
+        ({"time_limit": 1, "work_dir": None}, ValueError, "time_limit needs a work_dir"),
+        ({"hooks": [isotrain.Ema(0.9)], "work_dir": None}, ValueError, "Ema needs a work_dir"),
+        ({"scheduler": isotrain.Ema(0.9)}, TypeError, "scheduler must be"),
+        (
+            {"lr_config": {"policy": "fixed"}, "hooks": [isotrain.Scheduler("cosine")]},
+            ValueError,
+            "the lr of phase `train` has two schedules",
+        ),
     ],
 )
 def test_wrong_arguments_are_named(arguments, error, message, tmp_path):
@@ -432,3 +450,39 @@ def test_a_loader_that_was_sized_for_other_shards_is_refused():
         Runner(Small(), isotrain.SGD(0.1), max_iters=1, shards=4).run(
             isotrain.build_dataloader(points(), 8)
         )
+
+
+def test_a_compiled_model_stays_compiled():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(nn.Sequential(nn.Linear(5, 1)), backend=backend)
+    runner = Runner(
+        compiled, isotrain.SGD(0.1), step=lambda model, batch: model(batch[0]).sum(), max_iters=1
+    )
+    runner.run(in_order())
+    assert graphs
+
+
+def test_schedulers_and_hooks_that_would_not_do_what_they_say_are_refused():
+    model = Small()
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    with pytest.raises(ValueError, match="would be given the loss"):
+        Runner(model, sgd, max_epochs=1, scheduler=lr_scheduler.ReduceLROnPlateau(sgd, "max"))
+    both = [lr_scheduler.StepLR(sgd, 1), isotrain.Scheduler("cosine")]
+    with pytest.raises(ValueError, match="two schedules"):
+        Runner(model, sgd, max_epochs=1, scheduler=both).run(in_order())
+    with pytest.raises(TypeError, match="Mine must derive from Hook"):
+        type("Mine", (isotrain.Ema,), {})
+
+
+def test_an_optimizers_early_state_follows_the_model_to_its_device():
+    model = nn.Linear(5, 1)
+    adagrad = torch.optim.Adagrad(model.parameters())
+    state = adagrad.state[model.weight]
+    torch.utils.swap_tensors(model.weight, nn.Parameter(model.weight.detach().to("meta")))
+    Adapter({"only": adagrad}, model).move_state()
+    assert state["sum"].is_meta and state["step"].is_cpu

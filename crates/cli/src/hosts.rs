@@ -87,15 +87,7 @@ impl Hosts {
         {
             tracing::warn!("{mistake}\nwaiting to tell the other hosts");
         }
-        isotrain::launch_with(launcher, |group| {
-            work(read()?, &group).map_err(|failure| {
-                // The engine's hints count all ranks, and here the flag counts one host's.
-                let message = failure
-                    .to_string()
-                    .replace("use --nproc ", "make the ranks of all hosts together ");
-                Failure::new(message).with_exit_code(failure.exit_code())
-            })
-        })
+        isotrain::launch_with(launcher, |group| work(read()?, &group))
     }
 
     /// Whether some ranks may be started by others than this process.

@@ -42,6 +42,7 @@ impl fmt::Display for DType {
 
 /// How a reduction combines the ranks' values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ReduceOp {
     /// Integers wrap on overflow. For booleans this is "any".
     Sum,
@@ -59,20 +60,26 @@ impl fmt::Display for ReduceOp {
     }
 }
 
-/// A Rust type that collectives carry.
-pub trait Element: Copy + Default {
+/// Unnameable outside this crate.
+pub trait Sealed {}
+
+/// A Rust type that collectives carry. Other crates cannot implement it.
+pub trait Element: Copy + Default + Sealed {
     /// The name under which ranks compare this type.
     const DTYPE: DType;
 
-    /// The bytes of `values`.
+    #[doc(hidden)]
     fn bytes(values: &[Self]) -> &[u8];
 
     /// Lets `edit` change `values` through their bytes.
+    #[doc(hidden)]
     fn edit_bytes<R>(values: &mut [Self], edit: impl FnOnce(&mut [u8]) -> R) -> R;
 }
 
 macro_rules! plain_elements {
     ($($ty:ty => $dtype:ident),*) => {$(
+        impl Sealed for $ty {}
+
         impl Element for $ty {
             const DTYPE: DType = DType::$dtype;
 
@@ -88,6 +95,8 @@ macro_rules! plain_elements {
 }
 
 plain_elements!(f32 => F32, f64 => F64, f16 => F16, bf16 => BF16, i64 => I64, i32 => I32, u8 => U8);
+
+impl Sealed for bool {}
 
 impl Element for bool {
     const DTYPE: DType = DType::Bool;

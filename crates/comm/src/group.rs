@@ -250,6 +250,7 @@ impl Group {
     ///
     /// `partials` holds one sum for each of this rank's [`Shards::subtrees`], and the result
     /// replaces the first. Its bits do not depend on the number of ranks.
+    #[doc(hidden)]
     pub fn sum_shards(
         &self,
         shards: usize,
@@ -287,6 +288,7 @@ impl Group {
 
     /// Adds floating-point values over the ranks in the network library's own order, and divides
     /// them by `divisor`. The bits depend on the number of ranks, and on where they are.
+    #[doc(hidden)]
     pub fn sum_natively(&self, dtype: DType, data: &mut [u8], divisor: f64) -> Result<()> {
         let call = Call::NativeSum { values: values(dtype, data)? };
         let how = Reduction { divisor: Some(divisor), ..self.over_ranks(dtype, ReduceOp::Mean)? };

@@ -21,6 +21,7 @@ mod launch;
 mod net;
 mod notice;
 mod os;
+mod panics;
 mod reduction;
 mod shards;
 mod shm;
@@ -31,10 +32,9 @@ pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;
-pub use launch::{
-    Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Reprieve, StopSignals, catch_panic,
-};
+pub use launch::{Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Reprieve, StopSignals};
 pub use net::{Backend, Network, Store, Traffic, Wire};
 pub use os::unnamed_file;
+pub use panics::catch_panic;
 pub use shards::{Shards, even_cut};
 pub use tree::{TreeStack, tree_sum};

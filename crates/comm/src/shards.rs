@@ -65,6 +65,7 @@ impl Shards {
     }
 
     /// The largest subtrees of the sum that `rank` holds whole, as ranges of shards.
+    #[doc(hidden)]
     pub fn subtrees(&self, rank: usize) -> Vec<Range<usize>> {
         let mut stack = TreeStack::new(self.count);
         for shard in self.of_rank(rank) {

@@ -16,6 +16,7 @@ mod loader;
 mod options;
 mod parallel;
 mod prefetch;
+mod regular_file;
 mod rng;
 mod sampler;
 mod text;

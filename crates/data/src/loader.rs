@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use isotrain_comm::Shards;
 
-use crate::fetch::{Fetch, Fetcher};
+use crate::fetch::{Fetch, Fetched, Fetcher};
 use crate::prefetch::{Pending, Workers};
 use crate::sampler::Sampler;
-use crate::{Dataset, LoaderOptions, Result, SampleKey, Unreadable};
+use crate::{Dataset, Error, LoaderOptions, Result, SampleKey, Unreadable};
 
 /// One shard's part of a step.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct ShardBatch<B> {
     /// The shard's number.
     pub shard: usize,
@@ -18,6 +19,13 @@ pub struct ShardBatch<B> {
     pub indices: Vec<usize>,
     /// The samples.
     pub data: B,
+}
+
+impl<B> ShardBatch<B> {
+    /// For a loader of your own.
+    pub fn new(shard: usize, indices: Vec<usize>, data: B) -> Self {
+        Self { shard, indices, data }
+    }
 }
 
 /// Gives each shard its samples for any step, without loading the steps before.
@@ -82,6 +90,7 @@ impl<B: Send + 'static> Loader<B> {
 
 struct Request<B> {
     pending: Pending<B>,
+    first: SampleKey,
     /// Whether it is only for the batch's structure.
     is_stand_in: bool,
 }
@@ -104,7 +113,6 @@ impl<B: Send + 'static> Batches<B> {
     /// With `true`, a shard without samples gets a batch too, for layers that need every shard.
     ///
     /// Its `indices` are empty. Its data is one stand-in sample, which the engine cuts away.
-    /// A validation shard that can read none of its samples still gets no batch.
     pub fn fill_empty_shards(self, fills: bool) -> Self {
         Self { fills, ..self }
     }
@@ -135,9 +143,12 @@ impl<B: Send + 'static> Batches<B> {
             };
             let offsets = self.shards.samples(size, shard);
             let is_stand_in = offsets.is_empty();
-            let keys = if is_stand_in { 0..1 } else { offsets }.map(key).collect();
-            (self.fills || !is_stand_in)
-                .then(|| Request { pending: self.workers.request(keys), is_stand_in })
+            let keys: Vec<_> = if is_stand_in { 0..1 } else { offsets }.map(key).collect();
+            (self.fills || !is_stand_in).then(|| Request {
+                first: keys[0],
+                pending: self.workers.request(keys),
+                is_stand_in,
+            })
         };
         self.requested.push_back(self.shards.local().filter_map(request_shard).collect());
     }
@@ -145,16 +156,26 @@ impl<B: Send + 'static> Batches<B> {
     fn receive(&mut self, step: Vec<Request<B>>) -> Result<Vec<ShardBatch<B>>> {
         self.unreadable.clear();
         let mut batches = Vec::new();
-        for Request { pending, is_stand_in } in step {
-            let mut fetched = self.workers.wait(pending)?;
-            if is_stand_in {
-                fetched.unreadable.clear();
-                fetched.batch.iter_mut().for_each(|batch| batch.indices.clear());
+        for Request { pending, first, is_stand_in } in step {
+            let Fetched { mut batch, unreadable } = self.workers.wait(pending)?;
+            if self.fills && (is_stand_in || batch.is_none()) {
+                let any = batch.map_or_else(|| self.any_readable(first), Ok)?;
+                batch = Some(ShardBatch { indices: Vec::new(), ..any });
             }
-            batches.extend(fetched.batch);
-            self.unreadable.extend(fetched.unreadable);
+            batches.extend(batch);
+            if !is_stand_in {
+                self.unreadable.extend(unreadable);
+            }
         }
         Ok(batches)
+    }
+
+    fn any_readable(&self, key: SampleKey) -> Result<ShardBatch<B>> {
+        let read =
+            |index| self.workers.wait(self.workers.request(vec![SampleKey { index, ..key }]));
+        (0..self.sampler.samples)
+            .find_map(|index| read(index).map(|fetched| fetched.batch).transpose())
+            .unwrap_or_else(|| Err(Error::other("no validation sample can be read")))
     }
 }
 

@@ -1,10 +1,10 @@
 //! Text files as editors and spreadsheets save them.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::path::Path;
 
+use crate::regular_file::open_regular;
 use crate::{Error, Result};
 
 const UTF8_MARK: &[u8] = b"\xEF\xBB\xBF";
@@ -21,6 +21,7 @@ fn utf16_unit(start: &[u8]) -> Option<Unit> {
 }
 
 /// Takes UTF-8 and UTF-16, with or without a byte-order mark.
+#[doc(hidden)]
 pub fn decode_text(bytes: &[u8]) -> Option<String> {
     let text = match utf16_unit(bytes) {
         Some(unit) => {
@@ -30,14 +31,6 @@ pub fn decode_text(bytes: &[u8]) -> Option<String> {
         None => String::from_utf8(bytes.to_vec()).ok()?,
     };
     Some(text.strip_prefix('\u{FEFF}').map(str::to_owned).unwrap_or(text))
-}
-
-/// Opens a file, unless it is a named pipe or the like, on which a read could wait for ever.
-pub(crate) fn open_regular(path: &Path) -> io::Result<(File, u64)> {
-    match path.metadata()? {
-        found if found.is_file() => Ok((File::open(path)?, found.len())),
-        _ => Err(io::Error::new(io::ErrorKind::InvalidInput, "this is not a regular file")),
-    }
 }
 
 /// A stream of UTF-8 without a mark. Only UTF-16 is read whole.

@@ -52,6 +52,7 @@ mod parallel;
 mod runner;
 mod summary;
 mod supervised;
+mod tensor_bytes;
 mod variables;
 pub mod weights;
 

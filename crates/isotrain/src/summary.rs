@@ -63,6 +63,7 @@ impl Summary {
     }
 
     /// The count of samples in words, with those that validation left out.
+    #[doc(hidden)]
     pub fn describe_samples(&self) -> String {
         match self.unreadable {
             0 => format!("{} samples", self.samples),
@@ -123,6 +124,7 @@ impl LogBuffer {
     pub const CAPACITY: usize = 256;
 
     /// Remembers a step, and forgets the oldest if need be.
+    #[doc(hidden)]
     pub fn push(&mut self, summary: Summary) {
         if self.0.len() >= Self::CAPACITY {
             self.0.pop_front();

@@ -73,11 +73,8 @@ impl Hook for Rates {
 
 fn schedules(group: &ProcessGroup) -> Result<serde_json::Value> {
     let warm = |shape| {
-        Schedule::by_step(Curve::Exponential { gamma: 0.9 }).with_warmup(Warmup {
-            shape,
-            steps: 10,
-            start: 0.2,
-        })
+        Schedule::by_step(Curve::Exponential { gamma: 0.9 })
+            .with_warmup(Warmup::new(shape, 10, 0.2))
     };
     let schedules = [
         ("constant", Schedule::by_step(Curve::Constant)),

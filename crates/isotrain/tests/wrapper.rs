@@ -387,3 +387,19 @@ fn the_callers_seed_and_swapped_buffers_are_respected() {
         Ok(())
     });
 }
+
+#[test]
+fn a_loop_can_clip_the_gradient_of_all_shards() {
+    on_ranks(|group| {
+        let vs = store();
+        let weight = vs.root().add("weight", Tensor::zeros([2], DOUBLE), true);
+        let mut net = wrap(&vs, &group, 3, |batch, info| {
+            StepOutput::sum(batch.matmul(&weight).sum(None), info.samples as f64)
+        })?;
+        net.train_step(&Tensor::from_slice2(&[[9.0, 0.0], [0.0, 9.0], [0.0, 3.0]]))?;
+        assert_eq!(net.parameters().clip_gradient_norm(9.0)?, 5.0);
+        assert_eq!(net.parameters().clip_gradient_norm(1.0)?, 5.0);
+        close(&weight.grad(), &(Tensor::from_slice(&[3.0, 4.0]) / (5.0 + 1e-6)));
+        Ok(())
+    });
+}

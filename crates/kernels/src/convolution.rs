@@ -6,7 +6,7 @@ use pulp::{Arch, Simd, WithSimd};
 
 use crate::planes::{BLOCK, Channels, Planes, Row};
 use crate::tiles::{Block, FilterBlock, Tiling};
-use crate::transforms::{Matrix, Winograd};
+use crate::transforms::Winograd;
 
 /// The most tiles of a piece. The filters are transformed anew for each piece.
 const PIECE: usize = 128;
@@ -121,18 +121,12 @@ impl<const N: usize> Job<'_, N> {
     }
 
     #[inline(always)]
-    fn read<S: Simd>(
-        &self,
-        simd: S,
-        how: (&Matrix, usize),
-        tiles: &Range<usize>,
-        blocks: &mut [Planes],
-    ) {
+    fn read<S: Simd>(&self, simd: S, tiles: &Range<usize>, blocks: &mut [Planes]) {
         let count = blocks.len();
         for (index, planes) in blocks.iter_mut().enumerate() {
             self.tiling().read(
                 simd,
-                how,
+                (&Winograd::<N>::INPUT, 1),
                 (self.given[0], Block { index, count }),
                 tiles.clone(),
                 planes,
@@ -149,9 +143,9 @@ impl<const N: usize> Job<'_, N> {
         let (length, pieces) = self.pieces();
         let mut read = vec![Self::planes(length); sources];
         let (mut weights, mut sums) = (Self::planes(BLOCK), Self::planes(length));
-        let mut turned = vec![Row([0.0; BLOCK]); 9 * BLOCK];
+        let mut turned = vec![Row([0.0; BLOCK]); if is_forward { 9 * BLOCK } else { 0 }];
         for tiles in pieces {
-            self.read(simd, (&Winograd::<N>::INPUT, 1), &tiles, &mut read);
+            self.read(simd, &tiles, &mut read);
             for target in 0..targets {
                 for (source, read) in read.iter().enumerate() {
                     let block = |output, index| FilterBlock {
@@ -184,7 +178,7 @@ impl<const N: usize> Job<'_, N> {
         let mut read = vec![Self::planes(length); inputs];
         let (mut gradient, mut sums) = (Self::planes(length), Self::planes(BLOCK));
         for tiles in pieces {
-            self.read(simd, (&Winograd::<N>::INPUT, 1), &tiles, &mut read);
+            self.read(simd, &tiles, &mut read);
             for output in 0..outputs {
                 let maps = (self.given[1], Block { index: output, count: outputs });
                 let how = (&Winograd::<N>::OUTPUT_GRADIENT, 0);

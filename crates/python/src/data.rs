@@ -179,7 +179,7 @@ impl Batches {
 }
 
 /// This rank's shards of one step.
-#[pyclass(module = "isotrain._native", frozen)]
+#[pyclass(module = "isotrain", frozen)]
 pub struct ShardedBatch(Mutex<Vec<ShardBatch<Batch>>>);
 
 impl ShardedBatch {
@@ -195,6 +195,7 @@ impl ShardedBatch {
 #[pymethods]
 impl ShardedBatch {
     /// Each shard's samples' numbers, and its batch.
+    #[pyo3(name = "_shards")]
     fn shards(&self, py: Python) -> PyResult<Vec<(Vec<usize>, Py<PyAny>)>> {
         self.with(|shards| {
             shards

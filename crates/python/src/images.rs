@@ -17,7 +17,7 @@ use crate::errors::{engine, parse};
 use crate::job::Job;
 
 /// The training or the validation images of some data.
-#[pyclass(module = "isotrain._native", frozen)]
+#[pyclass(module = "isotrain", frozen)]
 pub struct Images {
     data: Arc<Data>,
     is_val: bool,
@@ -88,6 +88,7 @@ impl Images {
 
 #[derive(FromPyObject)]
 pub struct LineOptions {
+    #[pyo3(attribute("_scales"))]
     scales: Vec<(usize, Option<usize>, Option<usize>)>,
     keep_aspect_ratio: bool,
     width_divisor: usize,
@@ -108,12 +109,10 @@ pub fn resize_text_line<'py>(
     let (height, width, channels) = shape;
     let LineOptions { scales, keep_aspect_ratio, width_divisor, pad_value } = options;
     let scale = |(height, min_width, max_width)| LineScale { height, min_width, max_width };
-    let line = TextLine {
-        scales: scales.into_iter().map(scale).collect(),
-        keep_aspect_ratio,
-        width_divisor,
-        pad_value,
-    };
+    let line = TextLine::new(scales.into_iter().map(scale).collect())
+        .keep_aspect_ratio(keep_aspect_ratio)
+        .width_divisor(width_divisor)
+        .pad_value(pad_value);
     let mut key = SampleKey::new(0);
     (key.shard, key.training) = (shard, true);
     let resize = || {

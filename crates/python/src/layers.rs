@@ -31,11 +31,10 @@ pub fn sync_batch_norm(
 ) -> PyResult<PyTensor> {
     let ((running, affine), (momentum, eps)) = (variables, settings);
     engine(py, move || {
-        let running = running.as_ref().map(|(mean, variance)| [&mean.0, &variance.0]);
-        let affine = affine.as_ref().map(|(weight, bias)| (&weight.0, &bias.0));
-        across(job)?
-            .batch_norm(name, &input.0, Norm { running, affine, momentum, eps })
-            .map(PyTensor)
+        let mut norm = Norm::new(momentum, eps);
+        norm.running = running.as_ref().map(|(mean, variance)| [&mean.0, &variance.0]);
+        norm.affine = affine.as_ref().map(|(weight, bias)| (&weight.0, &bias.0));
+        across(job)?.batch_norm(name, &input.0, norm).map(PyTensor)
     })
 }
 

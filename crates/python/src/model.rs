@@ -62,9 +62,11 @@ impl Model for Steps {
     }
 }
 
-/// The values by name, and the number of samples.
-pub type Values = (Vec<(String, f64)>, usize);
+/// The values by name, and what the loss is the mean over, or without one the number of samples.
+pub type Values = (Vec<(String, f64)>, f64);
 
 pub fn values(summary: &Summary) -> Values {
-    (summary.iter().map(|(name, mean)| (name.into(), mean.value())).collect(), summary.samples())
+    let loss = summary.iter().find(|(name, _)| *name == "loss");
+    let count = loss.map_or(summary.samples() as f64, |(_, mean)| mean.count);
+    (summary.iter().map(|(name, mean)| (name.into(), mean.value())).collect(), count)
 }

@@ -145,9 +145,13 @@ impl Net {
         })
     }
 
-    fn train_step(&self, batch: &Bound<PyAny>, spec: PhaseSpec) -> PyResult<Values> {
+    fn train_step(&self, batch: &Bound<PyAny>, spec: PhaseSpec, is_last: bool) -> PyResult<Values> {
         self.step_on(batch, |net, shards| {
-            net.train_phase(&phase(&spec), shards).inspect(|_| net.finish_step())
+            let summary = net.train_phase(&phase(&spec), shards)?;
+            if is_last {
+                net.finish_step();
+            }
+            Ok(summary)
         })
     }
 

@@ -2,11 +2,14 @@
 //!
 //! [`Recipe::load`] reads and checks a TOML file with its overrides. [`train`] then joins one of
 //! the built-in [`models`] to the images that the recipe names, on each rank of a job. What it
-//! leaves is a [`Run`], which can be scored again, used to predict, [`export`]ed, and shown in a [`report`].
+//! leaves is a [`Run`], to [`evaluate`], [`export`], [`sample`] from, give to a [`Predictor`] or show
+//! in a [`report`].
 //! [`Data`] is a recipe's images alone, to check, to look at or to time.
 //!
 //! The model decides the task. `task` holds what all tasks share, and `classify`, `text`, `detect`
 //! and `gan` what each adds.
+//!
+//! This crate serves the command and the Python package, and has no stable interface of its own.
 
 mod classify;
 mod data;

@@ -87,8 +87,7 @@ impl Run {
                 folder.display()
             )));
         }
-        let mut recipe = Recipe::load_without_data(&folder.join(RECIPE_FILE), overrides)
-            .map_err(|error| Error::Setting(error.to_string()))?;
+        let mut recipe = Recipe::load_without_data(&folder.join(RECIPE_FILE), overrides)?;
         // The run's own validation data would otherwise be scored in place of the new.
         let is_set =
             |key: &str| overrides.iter().any(|argument| argument.trim_start().starts_with(key));

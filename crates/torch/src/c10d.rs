@@ -7,6 +7,7 @@ use std::os::fd::IntoRawFd;
 use std::ptr;
 
 use isotrain_comm::{DType, Network, Store, Wire};
+use tch::Kind;
 
 #[repr(C)]
 struct Message {
@@ -180,12 +181,13 @@ impl Wire for Gloo {
             _ if !values.as_ptr().addr().is_multiple_of(dtype.size()) => {
                 return Err(io::Error::other("the values are not aligned"));
             }
-            DType::F16 => 5,
-            DType::F32 => 6,
-            DType::F64 => 7,
-            DType::BF16 => 15,
+            DType::F16 => Kind::Half,
+            DType::F32 => Kind::Float,
+            DType::F64 => Kind::Double,
+            DType::BF16 => Kind::BFloat16,
             other => return Err(io::Error::other(format!("{other} is no floating-point type"))),
         };
+        let kind = crate::tensor::scalar_type(kind).map_err(io::Error::other)?;
         let count = (values.len() / dtype.size()) as i64;
         // SAFETY: the slice is aligned, holds `count` values, and is borrowed until the work ends.
         unsafe {

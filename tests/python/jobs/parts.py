@@ -3,8 +3,11 @@
 import copy
 import os
 import sys
+import tempfile
+import time
 
 import isotrain
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,6 +27,7 @@ def values_are_reduced_by_key():
     assert (mean["a"].tolist(), mean["b"], mean[f"only{rank}"]) == ([1.5, 3], (0.5, "text"), 5)
     assert [isotrain.reduce_tensors(rank + 1, op) for op in ["sum", "min", "max"]] == [3, 1, 2]
     assert isotrain.reduce_tensors(float(rank), count=1 + 2 * rank) == 0.75
+    assert isotrain.reduce_tensors(np.array([rank, 2]), "sum").tolist() == [1, 4]
     assert isotrain.master_only(lambda: "done")() == ["done", None][rank]
 
 
@@ -116,6 +120,29 @@ def loops_and_steps_with_their_own_backward_pass_follow_ddp():
         assert_same(*trained, 1e-6)
 
 
+def one_rank_can_train_and_resume_alone():
+    def epochs(**more):
+        sgd = torch.optim.SGD((model := Small()).parameters(), 1)
+        halving = torch.optim.lr_scheduler.StepLR(sgd, 1, 0.5)
+        runner = isotrain.Runner(model, sgd, scheduler=halving, distributed=False, **more)
+        runner.run(isotrain.DataLoader(points(), 12))
+        return runner.rank, halving.last_epoch
+
+    if rank == 1:
+        with tempfile.TemporaryDirectory() as folder:
+            assert [epochs(max_epochs=count, work_dir=folder) for count in (1, 2)] == [
+                (0, 1),
+                (0, 2),
+            ]
+
+
+def the_script_can_deal_with_what_all_ranks_raise():
+    with pytest.raises(isotrain.NonFiniteError):
+        isotrain.DataParallel(Small()).train_step((x * torch.nan, y))
+    # Rank 1 exits meanwhile.
+    time.sleep(2 * (rank == 0))
+
+
 values_are_reduced_by_key()
 the_loader_gives_each_rank_its_part()
 wrapping_shares_weights_and_compares_models()
@@ -126,5 +153,7 @@ dist.init_process_group("gloo")
 a_shard_without_samples_joins_the_steps_own_collective_and_counts_for_nothing()
 loops_and_steps_with_their_own_backward_pass_follow_ddp()
 dist.destroy_process_group()
+one_rank_can_train_and_resume_alone()
 isotrain.barrier()
+the_script_can_deal_with_what_all_ranks_raise()
 print(sys.argv[1:])

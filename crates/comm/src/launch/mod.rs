@@ -21,7 +21,7 @@ use std::time::Duration;
 
 pub use failure::Failure;
 pub use outer::OuterLauncher;
-pub use rank::{Rank, catch_panic};
+pub use rank::Rank;
 pub(crate) use signals::StopState;
 pub use signals::{Reprieve, StopSignals};
 
@@ -196,6 +196,7 @@ impl Launcher {
     /// Like [`run`](Self::run), but the ranks run `program` with the [`args`](Self::args).
     ///
     /// Each can [`join`](Self::join) the job, and also finds the variables that torchrun sets.
+    #[doc(hidden)]
     pub fn run_program(mut self, program: impl Into<PathBuf>) -> Result<(), Failure> {
         self.check_nproc()?;
         self.program = Some(program.into());
@@ -206,6 +207,7 @@ impl Launcher {
     /// Makes this process the rank that a launcher started it as, or else a world of one.
     ///
     /// It is for a program whose work is no single function, such as an interpreter.
+    #[doc(hidden)]
     pub fn join(&self) -> Result<Rank, Failure> {
         if let Some(ticket) = Ticket::from_env() {
             return Ok(Rank::with_ticket(ticket, self.network));

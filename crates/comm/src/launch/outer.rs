@@ -166,6 +166,7 @@ impl OuterLauncher {
     /// A rank of a job that the program has put together itself. Rank 0 listens at `master`.
     ///
     /// If all ranks are on this host, `on_one_host` tells their job from others, and no port is opened.
+    #[doc(hidden)]
     pub fn new(
         name: &'static str,
         (rank, world_size): (usize, usize),
@@ -184,6 +185,7 @@ impl OuterLauncher {
     }
 
     /// A text that is equal for processes that count as being on one host.
+    #[doc(hidden)]
     pub fn machine() -> String {
         format!("{} {}", crate::net::host_name(), crate::os::machine())
     }

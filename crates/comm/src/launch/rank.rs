@@ -1,12 +1,9 @@
 //! The life of a rank: join, work, report, exit.
 
-use std::backtrace::{Backtrace, BacktraceStatus};
-use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::{self, Write};
-use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Once};
 
 use rustix::process::{Signal, getpid, kill_process};
 
@@ -14,7 +11,7 @@ use super::Failure;
 use super::ticket::Ticket;
 use crate::net::{Member, Place};
 use crate::shm::{Segment, SharedMemory};
-use crate::{Backend, Group, Network, notice};
+use crate::{Backend, Group, Network, catch_panic, notice};
 
 /// Set beside the ticket, if the job has more ranks than this launcher's or uses the network.
 pub(super) const PLACE_VARIABLE: &str = "ISOTRAIN_PLACE";
@@ -121,34 +118,4 @@ fn die_with_launcher(mut lifeline: File, segment: &Segment, launcher: u32) {
     }
     // `exit` would run C++ destructors under the thread that is still computing.
     let _ = kill_process(getpid(), Signal::KILL);
-}
-
-thread_local! {
-    static CATCHING: Cell<bool> = const { Cell::new(false) };
-    static LAST_PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
-}
-
-/// Turns a panic of this thread into a failure, unprinted, so that a job gives one message.
-pub fn catch_panic<R>(work: impl FnOnce() -> R) -> Result<R, Failure> {
-    static INSTALL: Once = Once::new();
-    INSTALL.call_once(|| {
-        let print = panic::take_hook();
-        panic::set_hook(Box::new(move |info| match CATCHING.get() && cfg!(panic = "unwind") {
-            true => LAST_PANIC.set(Some(describe(info))),
-            false => print(info),
-        }));
-    });
-    let was_catching = CATCHING.replace(true);
-    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
-    CATCHING.set(was_catching);
-    outcome.map_err(|_| Failure::new(LAST_PANIC.take().unwrap_or("panicked".into())))
-}
-
-fn describe(info: &panic::PanicHookInfo) -> String {
-    let place = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
-    let message = format!("panicked{place}: {}", info.payload_as_str().unwrap_or("(no message)"));
-    match Backtrace::capture() {
-        trace if trace.status() == BacktraceStatus::Captured => format!("{message}\n{trace}"),
-        _ => message,
-    }
 }

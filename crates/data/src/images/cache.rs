@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock, Weak};
 
 use isotrain_comm::{Group, HostMemory};
 
-use super::Image;
+use super::{DecodeOptions, Image, Source};
 use crate::{Error, Result};
 
 /// The first word counts the bytes that are taken. Then each image has a state and a shape.
@@ -27,7 +27,11 @@ pub struct Cache {
     memory: Arc<HostMemory>,
     room: u64,
     slots: Range<usize>,
+    contents: Arc<OnceLock<Contents>>,
 }
+
+/// The source, its decoding and the channels.
+type Contents = (Weak<dyn Source>, DecodeOptions, usize);
 
 impl Cache {
     /// A cache for each of some sources of these lengths, in at most `bytes` a host for all.
@@ -45,7 +49,8 @@ impl Cache {
         let (memory, mut end) = (Arc::new(memory), 0);
         Ok(lengths.map(|length| {
             end += length;
-            Self { memory: Arc::clone(&memory), room, slots: end - length..end }
+            let (slots, contents) = (end - length..end, Arc::default());
+            Self { memory: Arc::clone(&memory), room, slots, contents }
         }))
     }
 
@@ -76,6 +81,24 @@ impl Cache {
     /// The bytes of pixels that it holds, with those of the caches that were made with it.
     pub fn bytes(&self) -> u64 {
         self.memory.words()[0].load(Relaxed)
+    }
+
+    /// The first use decides what the cache holds.
+    pub(super) fn check_use(
+        &self,
+        source: &Arc<dyn Source>,
+        decoding: DecodeOptions,
+        channels: usize,
+    ) -> Result<()> {
+        let first = self.contents.get_or_init(|| (Arc::downgrade(source), decoding, channels));
+        match std::ptr::addr_eq(first.0.as_ptr(), Arc::as_ptr(source))
+            && (first.1, first.2) == (decoding, channels)
+        {
+            true => Ok(()),
+            false => Err(Error::other(
+                "this cache holds another source's images, or decodes them otherwise\nhint: make a cache for each",
+            )),
+        }
     }
 
     fn entries(&self) -> &[[AtomicU64; WORDS_AN_IMAGE]] {

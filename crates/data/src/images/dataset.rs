@@ -53,7 +53,7 @@ impl ImageDataset {
         Self { decoding, ..self }
     }
 
-    /// Keeps decoded images in `cache`, which must serve this source and this decoding alone.
+    /// Keeps decoded images in `cache`, which then refuses any other source or decoding.
     pub fn cache(self, cache: impl Into<Option<Cache>>) -> Self {
         Self { cache: cache.into(), ..self }
     }
@@ -93,8 +93,11 @@ impl ImageDataset {
     }
 
     fn image(&self, index: usize) -> Result<Image> {
-        if let Some(image) = self.cache.as_ref().and_then(|cache| cache.get(index)) {
-            return Ok(image);
+        if let Some(cache) = &self.cache {
+            cache.check_use(&self.source, self.decoding, self.normalize.channels())?;
+            if let Some(image) = cache.get(index) {
+                return Ok(image);
+            }
         }
         let stored = self.source.read(index)?;
         let cache = self.cache.as_ref().filter(|_| matches!(stored, Stored::Encoded(_)));

@@ -69,3 +69,17 @@ fn ranks_find_what_others_decoded() {
     };
     launcher(3).run(work).unwrap();
 }
+
+#[test]
+fn it_serves_one_source_in_one_form() {
+    let [cache] = Cache::shared(&Group::single(), 1 << 20, [10]).unwrap();
+    let read = |dataset: ImageDataset| dataset.cache(cache.clone()).sample(&SampleKey::new(0));
+    let source = Arc::new(Counted::default());
+    assert!(
+        read(plain_dataset(source.clone())).is_ok() && read(plain_dataset(source.clone())).is_ok()
+    );
+    let grey = ImageDataset::new(source, Normalize::new(&[0.0], &[1.0], 1).unwrap());
+    for other in [grey, plain_dataset(Arc::new(Counted::default()))] {
+        assert!(read(other).unwrap_err().to_string().ends_with("make a cache for each"));
+    }
+}

@@ -1,7 +1,7 @@
 //! What the loader yields depends on the seed and the step, and on nothing about the job.
 
 use isotrain_comm::Shards;
-use isotrain_data::{Dataset, Error, Loader, LoaderOptions, Result, SampleKey};
+use isotrain_data::{Dataset, Error, Loader, LoaderOptions, OnError, Result, SampleKey};
 use proptest::prelude::*;
 
 use crate::common::{seeded, stream};
@@ -120,4 +120,36 @@ fn a_stuck_worker_does_not_hold_up_the_caller() {
     });
     let loader = Loader::new(stuck, LoaderOptions::validation(1).workers(2)).unwrap();
     assert!(loader.epoch(Shards::new(1, 0, 1).unwrap(), 0).next().unwrap().is_ok());
+}
+
+#[test]
+fn a_shard_that_can_read_nothing_gets_a_stand_in_if_all_must_run() {
+    struct ReadableFrom(usize);
+    impl Dataset for ReadableFrom {
+        type Sample = usize;
+        type Batch = Vec<usize>;
+
+        fn len(&self) -> usize {
+            2
+        }
+
+        fn sample(&self, key: &SampleKey) -> Result<usize> {
+            (key.index >= self.0).then_some(key.index).ok_or(Error::unreadable("file", "cut"))
+        }
+
+        fn collate(&self, samples: Vec<usize>) -> Result<Vec<usize>> {
+            Ok(samples)
+        }
+    }
+    let step = |readable| {
+        let options = LoaderOptions::validation(3).on_error(OnError::Skip);
+        let loader = Loader::new(ReadableFrom(readable), options).unwrap();
+        let mut steps = loader.epoch(Shards::new(3, 0, 1).unwrap(), 0).fill_empty_shards(true);
+        let batches = steps.next().unwrap().map_err(|error| error.to_string())?;
+        let parts = batches.into_iter().map(|batch| (batch.shard, batch.indices, batch.data));
+        Ok((Vec::from_iter(parts), steps.unreadable().len()))
+    };
+    let parts = vec![(0, vec![], vec![1]), (1, vec![1], vec![1]), (2, vec![], vec![1])];
+    assert_eq!(step(1), Ok((parts, 1)));
+    assert_eq!(step(2), Err("no validation sample can be read".to_owned()));
 }

@@ -31,18 +31,14 @@ fn perform(case: &Value, sample: &mut Sample) -> u8 {
         "resize" => (Box::new(Resize(48, Filter::Antialiased)), 2),
         "stretch" => (Box::new(Stretch(size(), Filter::Antialiased)), 2),
         "opencv_stretch" => (Box::new(Stretch(size(), Filter::Plain)), 2),
-        "opencv_keep_ratio" => {
-            let resize =
-                KeepRatioResize { scales: vec![size()], per_sample: false, filter: Filter::Plain };
-            (Box::new(resize), 2)
-        }
+        "opencv_keep_ratio" => (Box::new(KeepRatioResize::new(vec![size()])), 2),
         "opencv_text_line" => {
             let scale = LineScale { height: 32, min_width: Some(48), max_width: Some(160) };
-            (Box::new(TextLine { pad_value: 7, ..TextLine::new(vec![scale]) }), 2)
+            (Box::new(TextLine::new(vec![scale]).pad_value(7)), 2)
         }
         "center_crop" => (Box::new(CenterCrop(38)), 0),
         "crop" => (Box::new(move |sample: &mut Sample, _: &mut _| sample.crop(window, [0; 3])), 0),
-        "pad" => (Box::new(Pad { size: [70, 1], multiple: 32, fill: [114; 3] }), 0),
+        "pad" => (Box::new(Pad::to_multiple(32).size([70, 1]).fill([114; 3])), 0),
         "flip" => (Box::new(Flip(1.0)), 0),
         "vertical_flip" => (Box::new(VerticalFlip(1.0)), 0),
         "hue" => {
@@ -123,11 +119,9 @@ fn pixels_boxes_and_draws_match_the_oracles() {
             };
             match case["name"].as_str().unwrap() {
                 "random_resized_crop" => window(&RandomResizedCrop::new(4)),
-                "random_crop" => window(&RandomCrop { size: 16, padding: 4 }),
-                "random_erasing" => {
-                    shades(&RandomErasing { fill: Some([255; 3]), ..Default::default() })
-                }
-                "color_jitter" => shades(&ColorJitter { brightness: 1.5, ..Default::default() }),
+                "random_crop" => window(&RandomCrop::new(16).padding(4)),
+                "random_erasing" => shades(&RandomErasing::default().fill(Some([255; 3]))),
+                "color_jitter" => shades(&ColorJitter::default().brightness(1.5)),
                 "rand_augment" => shades(&RandAugment::default()),
                 other => panic!("{other}"),
             }
@@ -153,8 +147,7 @@ fn text_lines_have_the_expected_widths() {
         let height = number("height");
         let scale =
             LineScale { height, min_width: maybe("min_width"), max_width: maybe("max_width") };
-        let resize =
-            TextLine { width_divisor: number("width_divisor"), ..TextLine::new(vec![scale]) };
+        let resize = TextLine::new(vec![scale]).width_divisor(number("width_divisor"));
         let line = apply(
             &resize,
             blank(number("source_width"), number("source_height"), SampleKey::new(0)),
@@ -170,9 +163,9 @@ fn a_text_line_is_never_empty_and_can_ignore_its_proportions() {
     let scale = LineScale { height: 32, min_width: None, max_width: None };
     let thin = || blank(1, 200, SampleKey::new(0));
     assert_eq!(apply(&TextLine::new(vec![scale]), thin()).image.size(), [16, 32]);
-    let mut fixed = TextLine { keep_aspect_ratio: false, ..TextLine::new(vec![scale]) };
+    let fixed = TextLine::new(vec![scale]).keep_aspect_ratio(false);
     assert!(fixed.apply(&mut thin(), &mut SampleKey::new(0).rng()).is_err());
-    fixed.scales[0].max_width = Some(100);
+    let fixed = fixed.scales(vec![LineScale { max_width: Some(100), ..scale }]);
     let line = apply(&fixed, thin());
     assert_eq!((line.unpadded_size, line.valid_ratio), ([100, 32], 1.0));
 }
@@ -180,11 +173,7 @@ fn a_text_line_is_never_empty_and_can_ignore_its_proportions() {
 #[test]
 fn a_shard_has_one_scale_and_validation_the_first() {
     let scales = [32, 48, 64].map(|height| LineScale { height, min_width: None, max_width: None });
-    let by_shard = KeepRatioResize {
-        scales: vec![[99, 32], [48, 99], [99, 64]],
-        per_sample: false,
-        filter: Filter::Plain,
-    };
+    let by_shard = KeepRatioResize::new(vec![[99, 32], [48, 99], [99, 64]]);
     for transform in [&TextLine::new(scales.into()) as &dyn Transform, &by_shard] {
         let height = |key| apply(transform, blank(20, 20, key)).image.height();
         assert_eq!(
@@ -195,7 +184,7 @@ fn a_shard_has_one_scale_and_validation_the_first() {
         key.training = false;
         assert_eq!(height(key), 32);
     }
-    let by_sample = KeepRatioResize { per_sample: true, ..by_shard };
+    let by_sample = by_shard.per_sample(true);
     let heights =
         (0..30).map(|at| apply(&by_sample, blank(20, 20, training_key(at, 0))).image.height());
     assert_eq!(std::collections::BTreeSet::from_iter(heights), [32, 48, 64].into());
@@ -220,11 +209,11 @@ proptest! {
             &VerticalFlip(0.5),
             &Resize(50, Filter::Plain),
             &Stretch([70, 90], Filter::Antialiased),
-            &KeepRatioResize { scales: vec![[90, 70]], per_sample: false, filter: Filter::Plain },
-            &Pad { size: [1, 1], multiple: 32, fill: [0; 3] },
+            &KeepRatioResize::new(vec![[90, 70]]),
+            &Pad::to_multiple(32),
             &CenterCrop(50),
-            &RandomCrop { size: 64, padding: 8 },
-            &RandomResizedCrop { scale: [0.5, 1.0], ..RandomResizedCrop::new(60) },
+            &RandomCrop::new(64).padding(8),
+            &RandomResizedCrop::new(60).scale([0.5, 1.0]),
         ];
         let mut rng = sample.key.rng();
         chosen.iter().try_for_each(|&at| all[at].apply(&mut sample, &mut rng))?;
@@ -247,12 +236,12 @@ proptest! {
     fn tiny_and_grey_images_pass_every_transform(width in 1..5_usize, height in 1..5_usize, grey: bool, position in 0..1000_usize) {
         let mut sample = blank(width, height, training_key(position, 0));
         sample.image = if grey { sample.image.into_grey() } else { sample.image };
-        let jitter = ColorJitter { brightness: 0.4, contrast: 0.4, saturation: 0.4, hue: 0.5 };
-        let same_size: [&dyn Transform; 3] = [&RandAugment { operations: 6, magnitude: 30.0 }, &jitter, &RandomErasing::default()];
+        let jitter = ColorJitter::default().brightness(0.4).contrast(0.4).saturation(0.4).hue(0.5);
+        let same_size: [&dyn Transform; 3] = [&RandAugment::default().operations(6).magnitude(30.0), &jitter, &RandomErasing::default()];
         for transform in same_size {
             prop_assert_eq!(apply(transform, sample.clone()).image.size(), [width, height]);
         }
-        for transform in [&RandomResizedCrop::new(3) as &dyn Transform, &RandomCrop { size: 3, padding: 1 }, &CenterCrop(3)] {
+        for transform in [&RandomResizedCrop::new(3) as &dyn Transform, &RandomCrop::new(3).padding(1), &CenterCrop(3)] {
             prop_assert_eq!(apply(transform, sample.clone()).image.size(), [3, 3]);
         }
     }

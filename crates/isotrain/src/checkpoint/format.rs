@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 use super::{Best, Checkpoint, WEIGHTS};
 use crate::parallel::Scaler;
 use crate::runner::Identity;
-use crate::{Error, LogBuffer, ProcessGroup, Result, Summary, files};
+use crate::{Error, LogBuffer, ProcessGroup, Result, Summary, files, tensor_bytes};
 
 pub(crate) const VERSION: u64 = 1;
 const INDEX_FILE: &str = "index.json";
@@ -99,7 +99,7 @@ pub(super) fn write(checkpoint: &Checkpoint, folder: &Path) -> Result<()> {
         })
     };
     for (name, tensors) in &checkpoint.tensors {
-        add(format!("{name}{TENSORS_ENDING}"), &|file| files::write_tensors(file, tensors))?;
+        add(format!("{name}{TENSORS_ENDING}"), &|file| tensor_bytes::write_tensors(file, tensors))?;
     }
     add(STATE_FILE.into(), &|file| Ok(file.write_all(&files::to_json(&checkpoint.manifest)?)?))?;
     files::write_synced(&folder.join(INDEX_FILE), |file| {
@@ -173,7 +173,7 @@ impl Files {
         let manifest = self.manifest()?;
         self.0.remove(STATE_FILE);
         let decode = |(name, bytes): (String, Vec<u8>)| {
-            Ok((name.replace(TENSORS_ENDING, ""), files::decode_tensors(&bytes)?))
+            Ok((name.replace(TENSORS_ENDING, ""), tensor_bytes::decode_tensors(&bytes)?))
         };
         Ok(Checkpoint { manifest, tensors: self.0.into_iter().map(decode).collect::<Result<_>>()? })
     }

@@ -62,6 +62,7 @@ impl SyncBatchNorm {
 
 /// The variables and settings of a batch norm, for [`CrossShard::batch_norm`].
 #[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
 pub struct Norm<'a> {
     /// The mean and the variance that are updated.
     pub running: Option<[&'a Tensor; 2]>,
@@ -71,6 +72,13 @@ pub struct Norm<'a> {
     pub momentum: f64,
     /// What is added to the variance.
     pub eps: f64,
+}
+
+impl Norm<'_> {
+    /// Without variables.
+    pub fn new(momentum: f64, eps: f64) -> Self {
+        Self { running: None, affine: None, momentum, eps }
+    }
 }
 
 fn check_channels(name: &str, input: &Tensor, channels: i64) -> Result<()> {

@@ -2,7 +2,7 @@ use isotrain_torch::TensorExt;
 use tch::Tensor;
 
 use crate::checkpoint::Checkpoint;
-use crate::runner::copy_of;
+use crate::variables::copy_of;
 use crate::{EMA_WEIGHTS_FILE, Error, Hook, Result, RunState, files};
 
 /// Keeps an exponential moving average of the parameters and buffers, on rank 0.

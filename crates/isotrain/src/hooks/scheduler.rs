@@ -11,7 +11,7 @@ use crate::{Curve, Error, Hook, Optimizer, Result, RunState, Schedule};
 /// use isotrain::hooks::Scheduler;
 /// use isotrain::{Curve, Schedule, Warmup, WarmupShape};
 ///
-/// let warmup = Warmup { shape: WarmupShape::Linear, steps: 500, start: 0.01 };
+/// let warmup = Warmup::new(WarmupShape::Linear, 500, 0.01);
 /// let hook = Scheduler::lr(Schedule::by_step(Curve::Cosine { end: 0.0 }).with_warmup(warmup));
 /// ```
 #[derive(Debug)]
@@ -51,23 +51,43 @@ impl Scheduler {
         Self { phase: Some(phase.into()), ..self }
     }
 
-    fn key(&self) -> String {
-        let target = match self.target {
+    fn setting(&self) -> &'static str {
+        match self.target {
             Target::Lr => "lr",
             Target::Momentum => "momentum",
-        };
-        format!(
-            "{target} schedule{}",
-            self.phase.as_ref().map(|phase| format!(" of {phase}")).unwrap_or_default()
-        )
+        }
+    }
+
+    fn key(&self) -> String {
+        let phase = self.phase.as_ref().map(|phase| format!(" of {phase}"));
+        format!("{} schedule{}", self.setting(), phase.unwrap_or_default())
+    }
+
+    fn is_for(&self, phase: &str) -> bool {
+        self.phase.as_ref().is_none_or(|own| own == phase)
     }
 
     fn optimizers<'r>(&self, run: &'r mut RunState) -> Vec<&'r mut (dyn Optimizer + 'static)> {
-        let chosen = |name: &str| self.phase.as_ref().is_none_or(|phase| phase == name);
         run.optimizers_mut()
-            .filter(|(name, _)| chosen(name))
+            .filter(|(phase, _)| self.is_for(phase))
             .map(|(_, optimizer)| optimizer)
             .collect()
+    }
+
+    /// Of two schedules for one setting, the later would silently undo the other.
+    fn claim_setting(&self, run: &mut RunState) -> Result<()> {
+        let phases = Vec::from_iter(run.optimizers_mut().map(|(phase, _)| phase.to_owned()));
+        for phase in phases.into_iter().filter(|phase| self.is_for(phase)) {
+            let claim = (self.setting(), phase);
+            if run.scheduled.contains(&claim) {
+                return Err(Error::Setting(format!(
+                    "the {} of phase `{}` has two schedules, and can follow only one",
+                    claim.0, claim.1
+                )));
+            }
+            run.scheduled.push(claim);
+        }
+        Ok(())
     }
 }
 
@@ -88,6 +108,7 @@ impl Hook for Scheduler {
         self.schedule
             .check()
             .map_err(|problem| Error::Setting(format!("the {}: {problem}", self.key())))?;
+        self.claim_setting(run)?;
         let initial = |optimizer: &dyn Optimizer| match self.target {
             Target::Lr => optimizer.lr(),
             Target::Momentum => optimizer.momentum(),

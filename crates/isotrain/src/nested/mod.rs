@@ -44,8 +44,12 @@ pub trait Nested: Sized {
     fn rebuild(&self, visitor: &mut dyn Visitor) -> Result<Self>;
 }
 
-/// Decides what becomes of the parts of a [`Nested`] value.
-pub trait Visitor {
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// Decides what becomes of the parts of a [`Nested`] value. Other crates cannot implement it.
+pub trait Visitor: sealed::Sealed {
     /// What replaces a tensor that holds the whole batch.
     fn batch_tensor(&mut self, tensor: &Tensor) -> Result<Tensor>;
 
@@ -58,6 +62,8 @@ pub trait Visitor {
 
 /// Applies a function to every tensor.
 struct Each<F>(F);
+
+impl<F> sealed::Sealed for Each<F> {}
 
 impl<F: FnMut(&Tensor) -> Result<Tensor>> Visitor for Each<F> {
     fn batch_tensor(&mut self, tensor: &Tensor) -> Result<Tensor> {
@@ -80,6 +86,8 @@ struct Cut {
     part: usize,
     samples: Option<usize>,
 }
+
+impl sealed::Sealed for Cut {}
 
 impl Visitor for Cut {
     fn batch_tensor(&mut self, tensor: &Tensor) -> Result<Tensor> {

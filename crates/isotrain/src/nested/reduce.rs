@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::Value;
 use crate::parallel::exchange;
 use crate::summary::divisor;
-use crate::{Device, Error, NamedTensors, ProcessGroup, ReduceOp, Result, files};
+use crate::{Device, Error, NamedTensors, ProcessGroup, ReduceOp, Result, tensor_bytes};
 
 impl Value {
     /// Reduces each number and tensor over the ranks that have one at the same place.
@@ -29,7 +29,7 @@ impl Value {
         })?;
         let mut ranks = Vec::new();
         for (rank, (their_op, weight, bytes)) in
-            exchange(group, &(op.to_string(), weight, files::encode_tensors(&leaves)?))?
+            exchange(group, &(op.to_string(), weight, tensor_bytes::encode_tensors(&leaves)?))?
                 .into_iter()
                 .enumerate()
         {
@@ -39,7 +39,7 @@ impl Value {
                     group.rank()
                 )));
             }
-            ranks.push((weight, files::decode_tensors(&bytes)?));
+            ranks.push((weight, tensor_bytes::decode_tensors(&bytes)?));
         }
         self.map_leaves("", &mut |path, leaf| {
             let Some(own) = leaves.get(path) else { return Ok(None) };
@@ -90,5 +90,6 @@ fn combine(path: &str, parts: &[(usize, f64, &Tensor)], op: ReduceOp) -> Result<
             let kind = if all.f_is_floating_point()? { all.f_kind()? } else { Kind::Double };
             total.f_div_scalar(divisor(parts.iter().map(|part| part.1).sum()))?.f_to_kind(kind)?
         }
+        other => return Err(Error::invalid(format!("a nested value has no {other}"))),
     })
 }

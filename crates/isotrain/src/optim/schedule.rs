@@ -69,6 +69,7 @@ pub enum WarmupShape {
     deny_unknown_fields,
     expecting = "a table such as { type = \"linear\", steps = 500, start = 0.1 }"
 )]
+#[non_exhaustive]
 pub struct Warmup {
     /// How it rises.
     #[serde(rename = "type")]
@@ -77,6 +78,13 @@ pub struct Warmup {
     pub steps: u64,
     /// The multiple at the first step.
     pub start: f64,
+}
+
+impl Warmup {
+    /// Rises from the multiple `start` to 1 over `steps`.
+    pub fn new(shape: WarmupShape, steps: u64, start: f64) -> Self {
+        Self { shape, steps, start }
+    }
 }
 
 /// A [`Curve`], its unit of time and its warm-up. A [`Scheduler`](crate::hooks::Scheduler) applies it.

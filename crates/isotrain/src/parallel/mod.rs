@@ -189,7 +189,7 @@ impl<M: Model> DataParallel<M> {
         )?;
         let cut = |shard: usize| {
             let data = nested::cut(batch, shards.count(), shard, options.dim)?;
-            Ok(ShardBatch { shard, indices: shards.samples(samples, shard).collect(), data })
+            Ok(ShardBatch::new(shard, shards.samples(samples, shard).collect(), data))
         };
         shards
             .local()

@@ -116,7 +116,8 @@ impl ParallelOptions {
         let (shards, ranks) = (self.shards, group.world_size());
         if shards != ranks {
             return Err(Error::Setting(format!(
-                "layers that talk across shards need one shard a rank, and there are {shards} shard(s) on {ranks} rank(s)\nhint: use --nproc {shards}"
+                "layers that talk across shards need one shard a rank, and there are {shards} shard(s) on {ranks} rank(s)\nhint: use --nproc {shards}{}",
+                if group.host().hosts() > 1 { " (all hosts together)" } else { "" }
             )));
         }
         self.cross_shard = true;

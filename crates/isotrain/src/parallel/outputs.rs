@@ -1,6 +1,6 @@
 use tch::Tensor;
 
-use crate::{Error, NamedTensors, ProcessGroup, Result, Summary, files};
+use crate::{Error, NamedTensors, ProcessGroup, Result, Summary, tensor_bytes};
 
 /// What validation steps gave to [`StepOutput::output`](crate::StepOutput::output), in the data
 /// set's order, with each sample once.
@@ -46,7 +46,7 @@ impl Outputs {
     ) -> Result<()> {
         let encoded = local
             .iter()
-            .map(|(indices, tensors)| Ok((indices, files::encode_tensors(tensors)?)))
+            .map(|(indices, tensors)| Ok((indices, tensor_bytes::encode_tensors(tensors)?)))
             .collect::<Result<Vec<_>>>()?;
         let message = postcard::to_stdvec(&encoded).map_err(Error::other)?;
         for message in group.host().gather_bytes(&message, 0)?.unwrap_or_default() {
@@ -54,7 +54,7 @@ impl Outputs {
                 postcard::from_bytes(&message).map_err(Error::other)?;
             for (indices, bytes) in shards {
                 self.indices.extend(indices);
-                self.batches.push(files::decode_tensors(bytes)?);
+                self.batches.push(tensor_bytes::decode_tensors(bytes)?);
             }
         }
         Ok(())

@@ -62,12 +62,12 @@ impl Identity {
         }
         let new_data = list(&earlier.data, &self.data, MISSING);
         if !new_data.is_empty() && !allowed.new_data {
-            let hint = "choose another folder, or go on all the same with --new-data (Runner::allow_new_data)";
+            let hint = "choose another folder, or go on all the same with --new-data (the runner's allow_new_data)";
             return refuse(format!("a run on other data:{new_data}"), hint);
         }
         let (before, now) = (earlier.shards, self.shards);
         if before != now && !allowed.reshard {
-            let hint = "--reshard (Runner::allow_reshard) goes on all the same, to other bits";
+            let hint = "--reshard (the runner's allow_reshard) goes on all the same, to other bits";
             return refuse(
                 format!("a run of {before} shard(s), and `train.shards` is now {now}"),
                 hint,

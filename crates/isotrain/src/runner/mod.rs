@@ -17,7 +17,6 @@ use std::time::Duration;
 
 pub use hook::Hook;
 pub(crate) use identity::Identity;
-pub(crate) use resume::copy_of;
 pub use state::{Mode, RunState};
 pub use timing::TimeSplit;
 pub use update::Update;

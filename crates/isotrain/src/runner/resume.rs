@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use super::{Identity, Runner};
 use crate::checkpoint::{Checkpoint, Manifest, OptimizerSettings};
-use crate::variables::Description;
+use crate::variables::{Description, copy_of};
 use crate::{Error, Hook, Model, NamedTensors, Result, Update, files};
 
 fn optimizer_file(index: usize) -> String {
@@ -112,11 +112,4 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
         (state.step_summary, state.log_buffer) = (manifest.log_buffer.mean(1), manifest.log_buffer);
         self.call(|hook, run| Hook::on_load(hook, run, checkpoint))
     }
-}
-
-pub(crate) fn copy_of(
-    tensors: &NamedTensors,
-    copy: fn(&Tensor) -> isotrain_torch::Result<Tensor>,
-) -> Result<NamedTensors> {
-    tensors.iter().map(|(name, tensor)| Ok((name.clone(), copy(tensor)?))).collect()
 }

@@ -46,6 +46,9 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         if let Some((name, _)) = counts.iter().find(|(_, count)| *count == 0) {
             return Err(Error::Setting(format!("{name} must be at least 1")));
         }
+        if options.time_limit.is_some() && runner.state.work_dir().is_none() {
+            return Err(Error::Setting("time_limit needs a work_dir, to save the run in".into()));
+        }
         let workflow = Workflow::new(&options.workflow, runner.train.steps_per_epoch())?;
         let identity = runner.identity();
         let mut job = identity.engine.clone();

@@ -50,6 +50,8 @@ pub struct RunState {
     pub(super) validated: bool,
     pub(super) best: Option<Best>,
     pub(crate) average: Option<NamedTensors>,
+    /// Each setting that a schedule has taken, with its phase.
+    pub(crate) scheduled: Vec<(&'static str, String)>,
 }
 
 impl RunState {
@@ -83,6 +85,7 @@ impl RunState {
             validated: false,
             best: None,
             average: None,
+            scheduled: Vec::new(),
         }
     }
 

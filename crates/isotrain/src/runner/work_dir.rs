@@ -35,6 +35,7 @@ struct RunFile {
 }
 
 /// The number of shards of the run in a work folder, if it holds one.
+#[doc(hidden)]
 pub fn shards_of_run(folder: &Path) -> Option<usize> {
     files::read_json::<RunFile>(&folder.join(RUN_FILE)).ok().map(|run| run.identity.shards)
 }

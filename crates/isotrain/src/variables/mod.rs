@@ -20,6 +20,13 @@ pub use parameters::Parameters;
 /// Tensors by name, as they are saved.
 pub type NamedTensors = BTreeMap<String, tch::Tensor>;
 
+pub(crate) fn copy_of(
+    tensors: &NamedTensors,
+    copy: fn(&tch::Tensor) -> isotrain_torch::Result<tch::Tensor>,
+) -> crate::Result<NamedTensors> {
+    tensors.iter().map(|(name, tensor)| Ok((name.clone(), copy(tensor)?))).collect()
+}
+
 /// Stops the training of the parameters whose names start with `prefix`. There must be some.
 ///
 /// Batch norm among them still updates its running statistics.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::pytorch::{self, Packing};
 use crate::checkpoint::Checkpoint;
-use crate::{CHECKPOINTS_FOLDER, Error, NamedTensors, Result, WEIGHTS_FILE, files};
+use crate::{CHECKPOINTS_FOLDER, Error, NamedTensors, Result, WEIGHTS_FILE, files, tensor_bytes};
 
 /// Where mmcv, mmengine, isotrain and timm keep class names.
 const CLASS_NAMES: [&str; 7] = [
@@ -187,5 +187,5 @@ fn read_safetensors(path: &Path) -> Result<WeightFile> {
         serde_json::from_str(text).ok().filter(Value::is_array).unwrap_or(json!(text))
     };
     let meta = entries.into_iter().map(|(key, text)| (key.clone(), value(text))).collect();
-    Ok(WeightFile { tensors: files::decode_tensors(&bytes)?, meta, ..WeightFile::default() })
+    Ok(WeightFile { tensors: tensor_bytes::decode_tensors(&bytes)?, meta, ..WeightFile::default() })
 }

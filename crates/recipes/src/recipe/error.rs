@@ -18,6 +18,12 @@ impl RecipeError {
     }
 }
 
+impl From<RecipeError> for isotrain::Error {
+    fn from(error: RecipeError) -> Self {
+        Self::Setting(error.to_string())
+    }
+}
+
 /// A problem whose place in the file or on the command line is yet to be looked up.
 #[derive(Debug)]
 pub(super) struct KeyProblem {

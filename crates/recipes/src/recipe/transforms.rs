@@ -211,7 +211,8 @@ impl TextLineKeys {
         let rule = "without `keep_aspect_ratio`, `max_width` must be set";
         require(keep_aspect_ratio || self.max_width.is_some(), rule)?;
         let width_divisor = side("width_divisor", self.width_divisor)?;
-        Ok(TextLine { scales: self.scales()?, keep_aspect_ratio, width_divisor, pad_value })
+        let line = TextLine::new(self.scales()?).keep_aspect_ratio(keep_aspect_ratio);
+        Ok(line.width_divisor(width_divisor).pad_value(pad_value))
     }
 }
 
@@ -237,21 +238,22 @@ impl TransformSpec {
                 };
                 let scales =
                     scales.iter().map(|scale| sides("scales", *scale)).collect::<Checked<_>>()?;
-                step(KeepRatioResize { scales, per_sample, filter: filter(antialias) })
+                step(KeepRatioResize::new(scales).per_sample(per_sample).filter(filter(antialias)))
             }
             Self::TextLine(ref keys) => step(keys.build()?),
             Self::Pad(PadKeys { size, multiple, fill }) => {
                 let size = sides("size", size.unwrap_or([1; 2]))?;
-                step(Pad { size, multiple: side("multiple", multiple)?, fill })
+                step(Pad::to_multiple(side("multiple", multiple)?).size(size).fill(fill))
             }
             Self::CenterCrop(_) => step(CenterCrop(size?)),
             Self::RandomCrop(RandomCropKeys { padding }) => {
                 between("padding", padding as f64, 0.0, size? as f64)?;
-                step(RandomCrop { size: size?, padding })
+                step(RandomCrop::new(size?).padding(padding))
             }
             Self::RandomResizedCrop(RandomResizedCropKeys { scale, ratio, antialias }) => {
                 check_window(scale, ratio)?;
-                step(RandomResizedCrop { size: size?, scale, ratio, filter: filter(antialias) })
+                let crop = RandomResizedCrop::new(size?).scale(scale).ratio(ratio);
+                step(crop.filter(filter(antialias)))
             }
             Self::Flip(FlipKeys { probability, vertical }) => {
                 between("probability", probability, 0.0, 1.0)?;
@@ -260,19 +262,18 @@ impl TransformSpec {
             Self::ColorJitter(ColorJitterKeys { brightness, contrast, saturation, hue }) => {
                 let rule = "this needs a `brightness`, `contrast`, `saturation` or `hue`";
                 require([brightness, contrast, saturation, hue] != [0.0; 4], rule)?;
-                step(ColorJitter {
-                    brightness: between("brightness", brightness, 0.0, 10.0)?,
-                    contrast: between("contrast", contrast, 0.0, 10.0)?,
-                    saturation: between("saturation", saturation, 0.0, 10.0)?,
-                    hue: between("hue", hue, 0.0, 0.5)?,
-                })
+                step(
+                    ColorJitter::default()
+                        .brightness(between("brightness", brightness, 0.0, 10.0)?)
+                        .contrast(between("contrast", contrast, 0.0, 10.0)?)
+                        .saturation(between("saturation", saturation, 0.0, 10.0)?)
+                        .hue(between("hue", hue, 0.0, 0.5)?),
+                )
             }
             Self::RandAugment(RandAugmentKeys { operations, magnitude }) => {
                 between("operations", operations as f64, 0.0, 100.0)?;
-                step(RandAugment {
-                    operations,
-                    magnitude: between("magnitude", magnitude, 0.0, 30.0)?,
-                })
+                between("magnitude", magnitude, 0.0, 30.0)?;
+                step(RandAugment::default().operations(operations).magnitude(magnitude))
             }
             Self::RandomErasing(RandomErasingKeys { probability, scale, ratio, noise }) => {
                 check_window(scale, ratio)?;
@@ -280,7 +281,8 @@ impl TransformSpec {
                 // The colour that normalising turns into zeros, which is what torchvision writes.
                 let mean = |channel| data.mean.iter().cycle().nth(channel).unwrap_or(&0.0) * 255.0;
                 let fill = (!noise).then(|| [0, 1, 2].map(|channel| mean(channel).round() as u8));
-                step(RandomErasing { probability, scale, ratio, fill })
+                let erasing = RandomErasing::default().probability(probability).fill(fill);
+                step(erasing.scale(scale).ratio(ratio))
             }
             Self::Mixup(MixupKeys { alpha, probability }) => {
                 let (alpha, probability) = mix_numbers(alpha, probability)?;

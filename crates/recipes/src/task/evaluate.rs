@@ -1,7 +1,7 @@
 use isotrain::files::copy_tensors;
 use isotrain::{Error, ProcessGroup, Result, Summary};
 
-use super::parts::val_loader;
+use super::loaders::val_loader;
 use super::{Details, Scored, Task, with_task};
 use crate::{Data, Run, TaskName, Weights};
 

@@ -2,7 +2,8 @@
 
 mod details;
 mod evaluate;
-mod parts;
+mod loaders;
+mod model;
 mod predict;
 mod train;
 

@@ -11,7 +11,7 @@ use isotrain::{
     RunState, Runner, Schedule, Sgd, Stage, Summary, Update,
 };
 
-use super::parts::{batches, input_shape, val_loader};
+use super::loaders::{batches, input_shape, val_loader};
 use super::{Scored, Task, with_task};
 use crate::data::unset;
 use crate::recipe::{OptimizerName, TimeUnit};

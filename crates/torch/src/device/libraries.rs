@@ -89,6 +89,7 @@ pub(crate) fn python_wrapper() -> Result<*mut c_void> {
 }
 
 /// Whether this host has NVIDIA's or AMD's driver. It loads nothing of libtorch.
+#[doc(hidden)]
 pub fn has_gpu_driver() -> bool {
     ["/dev/nvidiactl", "/dev/dxg", "/dev/kfd"].iter().any(|path| Path::new(path).exists())
 }

@@ -120,6 +120,7 @@ impl Device {
     /// Chooses between kernels that repeat their bits and the fastest ones, for the whole process.
     ///
     /// The CPU's are deterministic anyway.
+    #[doc(hidden)]
     pub fn choose_kernels(self, deterministic: bool) {
         if !self.is_cpu() {
             // SAFETY: sets flags of libtorch.

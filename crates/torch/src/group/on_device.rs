@@ -11,6 +11,7 @@ fn combine(op: ReduceOp, left: &Tensor, right: &Tensor) -> Result<Tensor> {
         ReduceOp::Sum | ReduceOp::Mean => left.f_add(right),
         ReduceOp::Min => left.f_minimum(right),
         ReduceOp::Max => left.f_maximum(right),
+        other => return Err(crate::Error::Tensor(format!("a device cannot take the {other}"))),
     }?)
 }
 

@@ -15,7 +15,7 @@ use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
 use super::image::{Image, MAX_PIXELS, check_size};
-use crate::text::open_regular;
+use crate::regular_file::open_regular;
 use crate::{Error, Result};
 
 /// Enough for the most pixels that are allowed, uncompressed, at 16 bits in four channels.

@@ -9,7 +9,7 @@ use super::strings::Strings;
 use super::walk::{self, has_ending, has_image_ending, name};
 use super::{LabelKind, Reading, Split};
 use crate::images::decode::{SIGNATURE_BYTES, is_image};
-use crate::text::open_regular;
+use crate::regular_file::open_regular;
 use crate::{Error, Result};
 
 /// Files that come one to an image, and are not worth opening.

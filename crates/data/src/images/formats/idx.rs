@@ -11,7 +11,7 @@ use super::labels::Labels;
 use super::{LabelKind, walk};
 use crate::images::image::check_size;
 use crate::images::{Image, Stored};
-use crate::text::open_regular;
+use crate::regular_file::open_regular;
 use crate::{Error, Result};
 
 struct IdxImages {

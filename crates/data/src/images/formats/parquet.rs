@@ -21,7 +21,7 @@ use super::archives::Archives;
 use super::catalog::Catalog;
 use super::labels::{Labels, class_name};
 use super::{LabelKind, Reading, SourceOptions, columns, unpacked};
-use crate::text::open_regular;
+use crate::regular_file::open_regular;
 use crate::{Error, Result};
 
 struct Table<'a> {

@@ -14,7 +14,7 @@ use super::json::{explain, scalar_text};
 use super::labels::Labels;
 use super::walk::{has_image_ending, is_litter};
 use super::{LabelKind, Reading, SourceOptions, columns};
-use crate::text::open_regular;
+use crate::regular_file::open_regular;
 use crate::{Error, Result, decode_text};
 
 const MOST_LABEL_BYTES: u64 = 1 << 20;

@@ -143,17 +143,19 @@ fn equalized(counts: &[usize; 256]) -> Option<Table> {
     })
 }
 
-/// Changes brightness, contrast, saturation and hue by random amounts, in a random order.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct ColorJitter {
-    /// How far the factor may be from 1.
-    pub brightness: f64,
-    /// The same for contrast.
-    pub contrast: f64,
-    /// The same for saturation.
-    pub saturation: f64,
-    /// The largest turn either way, up to 0.5.
-    pub hue: f64,
+with_setters! {
+    /// Changes brightness, contrast, saturation and hue by random amounts, in a random order.
+    #[derive(Debug, Clone, Copy, Default)]
+    pub struct ColorJitter {
+        /// How far the factor may be from 1.
+        brightness: f64,
+        /// The same for contrast.
+        contrast: f64,
+        /// The same for saturation.
+        saturation: f64,
+        /// The largest turn either way, up to 0.5.
+        hue: f64,
+    }
 }
 
 impl Transform for ColorJitter {

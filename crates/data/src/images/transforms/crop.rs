@@ -17,13 +17,22 @@ impl Transform for CenterCrop {
     }
 }
 
-/// Cuts a square from a random place. An image that is too small lands at a random place in black.
-#[derive(Debug, Clone, Copy)]
-pub struct RandomCrop {
-    /// The side of the result.
-    pub size: usize,
-    /// How far the square may reach into black beyond each border.
-    pub padding: usize,
+with_setters! {
+    /// Cuts a square from a random place. An image that is too small lands at a random place in black.
+    #[derive(Debug, Clone, Copy)]
+    pub struct RandomCrop {
+        /// The side of the result.
+        size: usize,
+        /// How far the square may reach into black beyond each border.
+        padding: usize,
+    }
+}
+
+impl RandomCrop {
+    /// Without padding.
+    pub fn new(size: usize) -> Self {
+        Self { size, padding: 0 }
+    }
 }
 
 impl Transform for RandomCrop {
@@ -37,17 +46,19 @@ impl Transform for RandomCrop {
     }
 }
 
-/// Cuts out a random window and resizes it to a square.
-#[derive(Debug, Clone, Copy)]
-pub struct RandomResizedCrop {
-    /// The side of the result.
-    pub size: usize,
-    /// The least and the greatest share of the image's area that the window covers.
-    pub scale: [f64; 2],
-    /// The least and the greatest width of the window over its height.
-    pub ratio: [f64; 2],
-    /// How the window is resized.
-    pub filter: Filter,
+with_setters! {
+    /// Cuts out a random window and resizes it to a square.
+    #[derive(Debug, Clone, Copy)]
+    pub struct RandomResizedCrop {
+        /// The side of the result.
+        size: usize,
+        /// The least and the greatest share of the image's area that the window covers.
+        scale: [f64; 2],
+        /// The least and the greatest width of the window over its height.
+        ratio: [f64; 2],
+        /// How the window is resized.
+        filter: Filter,
+    }
 }
 
 impl RandomResizedCrop {
@@ -92,15 +103,24 @@ impl Transform for RandomResizedCrop {
     }
 }
 
-/// Extends the right and the bottom to at least a size, and then to a multiple.
-#[derive(Debug, Clone, Copy)]
-pub struct Pad {
-    /// The least width and height.
-    pub size: [usize; 2],
-    /// What both become a multiple of.
-    pub multiple: usize,
-    /// The colour of the padding.
-    pub fill: [u8; 3],
+with_setters! {
+    /// Extends the right and the bottom to at least a size, and then to a multiple.
+    #[derive(Debug, Clone, Copy)]
+    pub struct Pad {
+        /// The least width and height.
+        size: [usize; 2],
+        /// What both become a multiple of.
+        multiple: usize,
+        /// The colour of the padding.
+        fill: [u8; 3],
+    }
+}
+
+impl Pad {
+    /// To a multiple, with black.
+    pub fn to_multiple(multiple: usize) -> Self {
+        Self { size: [1; 2], multiple, fill: BLACK }
+    }
 }
 
 impl Transform for Pad {

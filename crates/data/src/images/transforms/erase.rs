@@ -2,17 +2,19 @@ use super::crop::random_window;
 use super::{Sample, Transform};
 use crate::{Result, Rng};
 
-/// Paints over a random window. Boxes stay as they are, like those of hidden objects.
-#[derive(Debug, Clone, Copy)]
-pub struct RandomErasing {
-    /// The share of the samples that it changes.
-    pub probability: f64,
-    /// The least and the greatest share of the image's area that the window covers.
-    pub scale: [f64; 2],
-    /// The least and the greatest height of the window over its width.
-    pub ratio: [f64; 2],
-    /// The colour, or `None` for noise.
-    pub fill: Option<[u8; 3]>,
+with_setters! {
+    /// Paints over a random window. Boxes stay as they are, like those of hidden objects.
+    #[derive(Debug, Clone, Copy)]
+    pub struct RandomErasing {
+        /// The share of the samples that it changes.
+        probability: f64,
+        /// The least and the greatest share of the image's area that the window covers.
+        scale: [f64; 2],
+        /// The least and the greatest height of the window over its width.
+        ratio: [f64; 2],
+        /// The colour, or `None` for noise.
+        fill: Option<[u8; 3]>,
+    }
 }
 
 impl Default for RandomErasing {

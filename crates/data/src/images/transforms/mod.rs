@@ -2,6 +2,22 @@
 //!
 //! Those with a namesake in torchvision have its geometry and its arithmetic.
 
+/// Declares a struct that can gain fields, with a setter for each.
+macro_rules! with_setters {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* }
+    ) => {
+        $(#[$meta])*
+        #[non_exhaustive]
+        pub struct $name { $($(#[$doc])* pub $field: $type,)* }
+
+        impl $name {
+            $($(#[$doc])* pub fn $field(self, $field: $type) -> Self { Self { $field, ..self } })*
+        }
+    };
+}
+
 mod colour;
 mod crop;
 mod erase;

@@ -75,13 +75,15 @@ impl Augmentation {
     }
 }
 
-/// Applies some random [`Augmentation`]s, each in a random direction.
-#[derive(Debug, Clone, Copy)]
-pub struct RandAugment {
-    /// How many are applied.
-    pub operations: usize,
-    /// Their strength, from 0 to 30.
-    pub magnitude: f64,
+with_setters! {
+    /// Applies some random [`Augmentation`]s, each in a random direction.
+    #[derive(Debug, Clone, Copy)]
+    pub struct RandAugment {
+        /// How many are applied.
+        operations: usize,
+        /// Their strength, from 0 to 30.
+        magnitude: f64,
+    }
 }
 
 impl Default for RandAugment {

@@ -23,15 +23,24 @@ impl Transform for Stretch {
     }
 }
 
-/// Makes an image as large as fits a scale in either orientation, as MMDetection's `Resize` does.
-#[derive(Debug, Clone)]
-pub struct KeepRatioResize {
-    /// Limits on the longer and the shorter side, in either order. Each shard takes its own entry.
-    pub scales: Vec<[usize; 2]>,
-    /// Whether each training sample draws an entry instead. Validation always takes the first.
-    pub per_sample: bool,
-    /// MMDetection's is [`Filter::Plain`].
-    pub filter: Filter,
+with_setters! {
+    /// Makes an image as large as fits a scale in either orientation, as MMDetection's `Resize` does.
+    #[derive(Debug, Clone)]
+    pub struct KeepRatioResize {
+        /// Limits on the longer and the shorter side, in either order. Each shard takes its own entry.
+        scales: Vec<[usize; 2]>,
+        /// Whether each training sample draws an entry instead. Validation always takes the first.
+        per_sample: bool,
+        /// MMDetection's is [`Filter::Plain`].
+        filter: Filter,
+    }
+}
+
+impl KeepRatioResize {
+    /// As MMDetection does it, with one entry of `scales` for each shard.
+    pub fn new(scales: Vec<[usize; 2]>) -> Self {
+        Self { scales, per_sample: false, filter: Filter::Plain }
+    }
 }
 
 impl Transform for KeepRatioResize {

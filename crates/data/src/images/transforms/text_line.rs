@@ -13,19 +13,21 @@ pub struct LineScale {
     pub max_width: Option<usize>,
 }
 
-/// Resizes a line of text to a fixed height, as MMOCR's `ResizeOCR` does.
-///
-/// The sample's `unpadded_size` and `valid_ratio` say how much of the result is the line.
-#[derive(Debug, Clone)]
-pub struct TextLine {
-    /// Each shard takes its own entry, and validation the first.
-    pub scales: Vec<LineScale>,
-    /// Without it the width is `max_width`, which must be set.
-    pub keep_aspect_ratio: bool,
-    /// The width is rounded to the nearest multiple of this.
-    pub width_divisor: usize,
-    /// The shade of the padding.
-    pub pad_value: u8,
+with_setters! {
+    /// Resizes a line of text to a fixed height, as MMOCR's `ResizeOCR` does.
+    ///
+    /// The sample's `unpadded_size` and `valid_ratio` say how much of the result is the line.
+    #[derive(Debug, Clone)]
+    pub struct TextLine {
+        /// Each shard takes its own entry, and validation the first.
+        scales: Vec<LineScale>,
+        /// Without it the width is `max_width`, which must be set.
+        keep_aspect_ratio: bool,
+        /// The width is rounded to the nearest multiple of this.
+        width_divisor: usize,
+        /// The shade of the padding.
+        pad_value: u8,
+    }
 }
 
 impl TextLine {
