@@ -7,25 +7,32 @@ import contextlib
 import json
 import os
 import re
+import site
 import subprocess
 import sys
-import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import maturin
 from package import add_command
-from setup import LINK, ROOT, SetupError, check_tools, libtorch_version, mirror, say
+from toolchain import LINK, ROOT, SetupError, check_tools, libtorch_version, mirror, say
 
 (PINNED,) = re.findall(r"torch==([\d.]+)", (ROOT / "pyproject.toml").read_text())
 
 
+def site_folders() -> list[str]:
+    """Those of the environment, in Python's order. pip's isolation takes them off the path."""
+    own = [] if sys.prefix == sys.base_prefix else site.getsitepackages([sys.prefix])
+    if sys.base_prefix not in site.PREFIXES:
+        return own
+    return [*own, site.getusersitepackages(), *site.getsitepackages([sys.base_prefix])]
+
+
 def find_torch() -> Path | None:
-    # pip's isolation takes the environment's own packages off the path.
-    installed = Path(sysconfig.get_path("platlib"), "torch")
     spec = find_spec("torch")
-    folders = [installed, Path(spec.origin).parent if spec and spec.origin else LINK]
+    folders = [Path(folder, "torch") for folder in site_folders()]
+    folders.append(Path(spec.origin).parent if spec and spec.origin else LINK)
     return next((folder.resolve() for folder in folders if (folder / "lib").exists()), None)
 
 

@@ -9,7 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from setup import LINK, ROOT, SetupError, libtorch_version, mirror, run_setup, say
+from setup import run_setup
+from toolchain import LINK, ROOT, SetupError, libtorch_version, mirror, say
 
 BUNDLE = ROOT / "target" / "gpu-bundle"
 LARGEST = 25_000_000

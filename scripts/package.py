@@ -4,7 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from setup import LINK, PYTHON, ROOT, VENV, libtorch_version, run_setup, venv_packages
+from setup import PYTHON, VENV, run_setup, venv_packages
+from toolchain import LINK, ROOT, libtorch_version
 
 
 def copy(source: Path, target: Path) -> None:
