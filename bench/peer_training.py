@@ -24,6 +24,8 @@ from training import Training
 Options = tuple[str, ...]
 
 LAYOUTS: list[Options] = [(), ("--channels-last",)]
+# With one, noise can pick a peer's slower setting.
+TRIALS = 2
 
 
 def speed(command: Command, options: Options = ()) -> float:
@@ -35,9 +37,10 @@ def fastest_options(measure: Callable[[Options], float], loads: bool = True) -> 
     rates: dict[Options, float] = {}
 
     def best_after(candidates: list[Options]) -> Options:
-        for options in candidates:
-            rates[options] = measure(options)
-            say(f"  with [{' '.join(options)}]: {rates[options]:,.1f} images/s")
+        for options in candidates * TRIALS:
+            rate = measure(options)
+            rates[options] = max(rate, rates.get(options, 0))
+            say(f"  with [{' '.join(options)}]: {rate:,.1f} images/s")
         return max(rates, key=lambda options: rates[options])
 
     layout = best_after(LAYOUTS)

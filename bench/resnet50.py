@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from peer_training import speed
 from PIL import Image
-from processes import run, torchrun
+from processes import torchrun
 from results import Comparison, say
 from training import Training
 
@@ -53,7 +54,5 @@ def compare_resnet50(gpus: int, rounds: int, scratch: Path) -> Iterator[Comparis
             ours = work.samples_per_s(nproc, out)
             recipe = shutil.copy(out / "recipe.toml", scratch)
             flags = [f"--workers={workers}", f"--device={device}", "--channels-last"]
-            pairs.append(
-                (ours, run(torchrun(nproc, "ddp_train", recipe, *flags))[0]["samples_per_s"])
-            )
+            pairs.append((ours, speed(torchrun(nproc, "ddp_train", recipe, *flags))))
         yield Comparison(name, "images/s", True, pairs)
