@@ -70,7 +70,7 @@ fn loader(recipe: &RecipeArgs, workers: usize, time: Duration, json: bool) -> Re
         let LoaderSpeed { samples_per_s, cached, .. } = data.time_loader(workers, time)?;
         let images = data.splits.train.len();
         print_result(match json {
-            true => json!({"samples_per_s": samples_per_s, "workers": workers, "images": images, "cached": cached, "index_seconds": index_seconds}).to_string(),
+            true => json!({"samples_per_s": samples_per_s, "workers": workers, "samples": images, "cached": cached, "index_seconds": index_seconds}).to_string(),
             false => format!(
                 "{samples_per_s:.0} samples/s on {workers} thread(s); {images} images indexed in {index_seconds:.2} s, {cached} cached"
             ),

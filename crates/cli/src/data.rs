@@ -1,6 +1,5 @@
 //! `isotrain data`.
 
-use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -49,9 +48,9 @@ pub enum Task {
         /// The picture to write
         #[arg(long, value_name = "FILE.png")]
         out: PathBuf,
-        /// The step whose batch is drawn
-        #[arg(long, value_name = "N", default_value = "1")]
-        step: NonZeroU64,
+        /// The step whose batch is drawn, from 1
+        #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u64).range(1..))]
+        step: u64,
         /// Draw a validation batch
         #[arg(long)]
         val: bool,
@@ -67,11 +66,11 @@ pub fn run(task: &Task) -> Outcome {
     }
 }
 
-fn preview(recipe: &Recipe, out: &Path, step: NonZeroU64, val: bool) -> Outcome {
+fn preview(recipe: &Recipe, out: &Path, step: u64, val: bool) -> Outcome {
     require_ending("--out", out, "png")?;
     let data = Data::open(recipe)?;
     data.announce();
-    let preview = data.preview(step.get() - 1, val)?;
+    let preview = data.preview(step - 1, val)?;
     isotrain::files::write_atomically(out, &preview.png)?;
     preview.legend.iter().try_for_each(print_result)?;
     print_result(format!("preview: {}", out.display()))

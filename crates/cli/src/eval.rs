@@ -89,14 +89,8 @@ fn check_replaceable(path: &Path) -> Outcome {
 fn print_json(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
     let mut object = json!({"count": summary.samples(), "unreadable": summary.unreadable()});
     summary.iter().for_each(|(name, mean)| object[name] = mean.value().into());
-    match details {
-        Details::Classes(details) => {
-            (object["classes"], object["confusion"]) =
-                (json!(details.classes), json!(details.confusion));
-        }
-        Details::Text(details) => object["mistakes"] = json!(details.mistakes),
-        Details::Boxes(details) => object["classes"] = json!(details.classes),
-        _ => {}
+    for (key, value) in json!(details).as_object().into_iter().flatten() {
+        object[key] = value.clone();
     }
     print_result(object)
 }
@@ -123,7 +117,10 @@ fn print_table(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
         Details::Text(details) if !details.mistakes.is_empty() => {
             print_result("\nthe worst mistakes:")?;
             details.mistakes.iter().try_for_each(|line| {
-                print_result(format!("{}: {:?} was read as {:?}", line.path, line.label, line.read))
+                print_result(format!(
+                    "{}: {:?} was read as {:?}",
+                    line.path, line.label, line.prediction
+                ))
             })
         }
         _ => Ok(()),

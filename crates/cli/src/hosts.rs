@@ -62,6 +62,11 @@ impl Hosts {
         }
     }
 
+    /// The ranks that isotrain's own launchers start together.
+    pub fn ranks(&self, nproc: usize) -> usize {
+        nproc * usize::from(self.nnodes.unwrap_or(1))
+    }
+
     /// The launcher that has made this process a rank, if any. It leaves no room for `--nproc`.
     pub fn outer_launcher(&self, nproc: Option<usize>) -> Result<Option<OuterLauncher>, Failure> {
         match if self.nnodes.is_some() { None } else { OuterLauncher::detect()? } {

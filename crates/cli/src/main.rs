@@ -4,6 +4,7 @@
 //! `train` runs again as each rank, and finds the settled recipe through `run_folder`.
 
 mod bench;
+mod completions;
 mod data;
 mod device;
 mod doctor;
@@ -24,6 +25,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 use isotrain::{Failure, Launcher, ProcessGroup};
 use isotrain_recipes::{Run, TaskName};
@@ -57,7 +59,7 @@ enum Command {
     Sample(sample::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
-    /// Write a run's model for timm or mmcv
+    /// Write a run's model for timm, and from there ONNX, or for mmcv
     Export(export::Args),
     /// Inspect, convert or fetch weights
     #[command(subcommand)]
@@ -78,7 +80,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| with_hint_at_set(error).exit());
     messages::show_on_stderr();
     let outcome = match cli.command {
         Command::Train(args) => train::run(&args),
@@ -93,15 +95,32 @@ fn main() -> ExitCode {
         Command::Data(task) => data::run(&task),
         Command::Bench(benchmark) => bench::run(&benchmark),
         Command::Doctor(args) => doctor::run(&args),
-        Command::Completions { shell } => print_completions(shell),
+        Command::Completions { shell } => completions::print(shell, Cli::command()),
     };
     outcome.map_or_else(show, |()| ExitCode::SUCCESS)
 }
 
-fn print_completions(shell: clap_complete::Shell) -> Outcome {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "isotrain", &mut script);
-    print_result(String::from_utf8_lossy(&script))
+/// Other trainers take as flags or arguments what are a recipe's keys here.
+fn with_hint_at_set(mut error: clap::Error) -> clap::Error {
+    let typed = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let is_like = |flag: &ContextValue| flag.to_string().chars().take(3).eq(typed.chars().take(3));
+    let takes_keys = std::env::args_os()
+        .nth(1)
+        .is_some_and(|command| ["train", "eval", "data"].iter().any(|name| command == *name));
+    if error.kind() == ErrorKind::UnknownArgument
+        && takes_keys
+        && !error.get(ContextKind::SuggestedArg).is_some_and(is_like)
+    {
+        let hint = match &*typed {
+            "--resume" => "the same command resumes by itself",
+            _ => {
+                "a recipe's values are changed with --set, as in --set data.root=PHOTOS --set train.epochs=10"
+            }
+        };
+        error.remove(ContextKind::SuggestedArg);
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![hint.into()]));
+    }
+    error
 }
 
 fn show(failure: Failure) -> ExitCode {

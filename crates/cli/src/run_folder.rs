@@ -36,8 +36,8 @@ impl RunFolder {
 
     /// Of `runs/NAME`, `runs/NAME-2`, …, one that holds this recipe's run, or else a new one.
     ///
-    /// A folder that another job is writing to is passed over.
-    pub fn by_default(recipe_path: &Path, recipe: &Recipe) -> Result<Self, Failure> {
+    /// A folder that another job is writing to is passed over. To `reshard`, the shards may differ.
+    pub fn by_default(recipe_path: &Path, recipe: &Recipe, reshard: bool) -> Result<Self, Failure> {
         let name = recipe_path.file_stem().unwrap_or_default().to_string_lossy();
         let numbered = |number: usize| {
             Path::new("runs").join(if number == 1 {
@@ -58,11 +58,18 @@ impl RunFolder {
             .chain([1])
             .collect();
         earlier.sort_unstable();
-        let runs = earlier
+        let runs: Vec<_> = earlier
             .into_iter()
             .map(numbered)
-            .filter_map(|path| Some((Run::recipe_in(&path)?, path)));
-        let mut resumable: Vec<_> = runs.filter(|(earlier, _)| recipe.continues(earlier)).collect();
+            .filter_map(|path| Some((Run::recipe_in(&path)?, path)))
+            .collect();
+        let continued_by = |recipe: &Recipe| {
+            Vec::from_iter(runs.iter().filter(|(earlier, _)| recipe.continues(earlier)))
+        };
+        let mut resumable = continued_by(recipe);
+        if reshard && resumable.is_empty() {
+            resumable = continued_by(&recipe.with_any_shards());
+        }
         // This very run, even if it is in use, rules out lengthening another.
         if resumable.iter().any(|(earlier, _)| recipe.is_as_long_as(earlier)) {
             resumable.retain(|(earlier, _)| recipe.is_as_long_as(earlier));
@@ -71,8 +78,15 @@ impl RunFolder {
             |path: &Path| path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         let unused =
             (1..).map(numbered).filter(|path| path.symlink_metadata().is_err() || is_empty(path));
-        for path in resumable.into_iter().map(|(_, path)| path).chain(unused) {
+        for path in resumable.into_iter().map(|(_, path)| path.clone()).chain(unused) {
             if let Some(folder) = Self::lock(&path, recipe)? {
+                if path != numbered(1) && is_empty(&path) {
+                    tracing::info!(
+                        "starting a new run in {}, since {} holds another",
+                        path.display(),
+                        numbered(1).display()
+                    );
+                }
                 return Ok(folder);
             }
         }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, WEIGHTS_FILE};
+use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, Shards, WEIGHTS_FILE};
 use isotrain_recipes::{Recipe, Run, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
 use crate::device::DeviceFlags;
@@ -60,7 +60,14 @@ pub fn run(args: &Args) -> Outcome {
     let read =
         || args.device.open().and(Recipe::load(&args.recipe, &args.overrides).map_err(usage_error));
     if args.hosts.is_part_of_a_job(args.nproc)? {
-        return args.hosts.join(&launcher(args.nproc.unwrap_or(1)), read, |recipe, group| {
+        let nproc = args.nproc.unwrap_or(1);
+        let read_and_count = || {
+            let recipe = read()?;
+            let dealt =
+                recipe.shards().map(|shards| Shards::new(shards, 0, args.hosts.ranks(nproc)));
+            dealt.transpose().map(|_| recipe).map_err(usage_error)
+        };
+        return args.hosts.join(&launcher(nproc), read_and_count, |recipe, group| {
             train_on_any_host(args, recipe, group)
         });
     }
@@ -85,7 +92,7 @@ fn settle(
 ) -> Result<(RunFolder, usize), Failure> {
     let out = match &args.out {
         Some(path) => RunFolder::named(path, recipe)?,
-        None => RunFolder::by_default(&args.recipe, recipe)?,
+        None => RunFolder::by_default(&args.recipe, recipe, args.reshard)?,
     };
     if let Some(earlier) = Run::recipe_in(&out.path) {
         recipe.adopt_shards(&earlier);

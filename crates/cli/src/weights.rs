@@ -34,6 +34,7 @@ pub enum Task {
     Convert {
         #[command(flatten)]
         source: Source,
+        /// The file to write
         #[arg(value_name = "OUT.safetensors")]
         out: PathBuf,
         /// Replace the file if it exists
@@ -42,6 +43,7 @@ pub enum Task {
     },
     /// Fetch a model from the Hugging Face hub into its cache, and print the path
     Fetch {
+        /// The model, such as hf:timm/resnet18.a1_in1k
         #[arg(value_name = "hf:OWNER/NAME")]
         model: String,
     },

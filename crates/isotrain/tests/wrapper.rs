@@ -397,6 +397,7 @@ fn a_loop_can_clip_the_gradient_of_all_shards() {
             StepOutput::sum(batch.matmul(&weight).sum(None), info.samples as f64)
         })?;
         net.train_step(&Tensor::from_slice2(&[[9.0, 0.0], [0.0, 9.0], [0.0, 3.0]]))?;
+        assert_eq!(net.parameters().gradient_norm()?, 5.0);
         assert_eq!(net.parameters().clip_gradient_norm(9.0)?, 5.0);
         assert_eq!(net.parameters().clip_gradient_norm(1.0)?, 5.0);
         close(&weight.grad(), &(Tensor::from_slice(&[3.0, 4.0]) / (5.0 + 1e-6)));

@@ -23,7 +23,7 @@ mod task;
 mod text;
 mod weights;
 
-pub use classify::{ClassDetails, ClassScore};
+pub use classify::{ClassDetails, ClassScore, Mistake};
 pub use data::{Data, LoaderSpeed, Preview};
 pub use detect::{BoxDetails, BoxScore, Detected};
 pub use gan::{SAMPLES_FOLDER, sample};

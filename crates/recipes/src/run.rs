@@ -69,6 +69,21 @@ impl From<&str> for Weights {
     }
 }
 
+/// With the runs that may have been meant.
+pub(crate) fn not_a_run(folder: &Path, lacked: &str) -> Error {
+    let inside = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut runs: Vec<_> = inside
+        .chain([Path::new("runs").join(folder)])
+        .filter(|path| path.join(lacked).is_file())
+        .map(|path| path.display().to_string())
+        .collect();
+    runs.sort();
+    runs.truncate(5);
+    let hint =
+        if runs.is_empty() { String::new() } else { format!("\nhint: try {}", runs.join(", ")) };
+    Error::Setting(format!("{} is not a run's folder: it has no {lacked}{hint}", folder.display()))
+}
+
 impl Run {
     /// The files that describe a run, which `train` replaces when it resumes one.
     pub const FILES: &[&str] =
@@ -82,10 +97,7 @@ impl Run {
     /// Opens a run's folder, with `--set` overrides of its recipe.
     pub fn open(folder: &Path, overrides: &[String]) -> Result<Self> {
         if !folder.join(RECIPE_FILE).is_file() {
-            return Err(Error::Setting(format!(
-                "{} is not a run's folder: it has no {RECIPE_FILE}",
-                folder.display()
-            )));
+            return Err(not_a_run(folder, RECIPE_FILE));
         }
         let mut recipe = Recipe::load_without_data(&folder.join(RECIPE_FILE), overrides)?;
         // The run's own validation data would otherwise be scored in place of the new.

@@ -19,6 +19,7 @@ unsafe extern "C" {
 pub enum Precision {
     /// That of the parameters.
     #[default]
+    #[serde(alias = "fp32")]
     Full,
     /// bfloat16.
     Bf16,

@@ -80,7 +80,11 @@ fn synchronised_batch_norm_takes_one_shard_a_rank_resumes_and_scores_on_any() {
     let job = |nproc, steps: &str| {
         Job::resnet(root.path(), nproc, &[&usual[..], &[steps, "optimizer.lr=1e-4"]].concat())
     };
-    assert!(job(2, "train.steps=9").fail(2).ends_with("hint: use --nproc 3"));
+    assert!(
+        job(2, "train.steps=9")
+            .fail(2)
+            .ends_with("hint: use --nproc 3, or --set model.sync_batch_norm=false")
+    );
     let (whole, mut resumed) =
         (job(3, "train.steps=9").succeed(), job(3, "train.steps=2").succeed());
     resumed.command.arg("--set=train.steps=9");

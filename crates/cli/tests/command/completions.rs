@@ -19,4 +19,7 @@ fn bash_completes_commands_and_flags() {
     };
     assert_eq!(complete("isotrain doc"), "doctor\n");
     assert_eq!(complete("isotrain train --np"), "--nproc\n");
+    assert_eq!(complete("isotrain train fi"), "finetune\n");
+    assert_eq!(complete("isotrain train finetune --set data.ro"), "data.root\n");
+    assert_eq!(complete("isotrain eval run --weights b"), "best\n");
 }

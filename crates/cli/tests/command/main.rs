@@ -11,6 +11,8 @@ mod hosts;
 mod hub;
 mod job;
 mod launchers;
+mod newcomers;
+mod released;
 mod results;
 mod resume;
 mod runs;

@@ -35,7 +35,7 @@ fn the_recipe_reads_held_out_lines_and_every_command_agrees() {
         (&scored["accuracy"], &scored["char_error_rate"]),
         (&0.0.into(), &(10.0 / characters as f64).into())
     );
-    assert_eq!(scored["mistakes"][3]["read"], read[3]["label"]);
+    assert_eq!(scored["mistakes"][3]["prediction"], read[3]["label"]);
     assert!(read.iter().all(|line| (0.0..=1.0).contains(&line["score"].as_f64().unwrap())));
 
     let refused = job.then("predict", &["other.txt", "--top-k=2"]);

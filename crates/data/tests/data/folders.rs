@@ -241,3 +241,16 @@ fn a_check_names_broken_files_and_pixels_that_are_in_both_splits() {
         [(2, 3), (1, 0)]
     );
 }
+
+#[test]
+fn well_known_layouts_of_other_kinds_get_a_hint() {
+    let ends = |files: &[&str], hint: &str| {
+        assert!(problem(&photos(files), "").ends_with(hint), "{files:?}")
+    };
+    ends(
+        &["images/a/x.png", "images/b/x.png", "meta/x.bin"],
+        "are in ROOT/images, make that the root",
+    );
+    ends(&["Annotations/x.xml", "JPEGImages/x.png"], "Pascal VOC's annotations to COCO");
+    ends(&["train/a/x.png", "train/b/x.png", "val/A/x.png"], "in training, which has `a`");
+}

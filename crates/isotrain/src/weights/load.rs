@@ -132,7 +132,7 @@ pub fn load(
             Some(prefix) => format!(
                 "take `{prefix}` off the keys: in a recipe, --set 'load.rename={{ {prefix:?} = \"\" }}'"
             ),
-            None => "if only the names differ, rename them (`load.rename` in a recipe)".into(),
+            None => "they may be another model's; if only the names differ, rename them (`load.rename` in a recipe)".into(),
         };
         return Err(Error::Setting(format!(
             "no saved tensor fits the model. The file has {}, and the model has {}\nhint: {hint}",

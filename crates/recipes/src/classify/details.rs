@@ -1,5 +1,6 @@
 //! What a validation says about each class and sample.
 
+use isotrain::data::images::Source;
 use isotrain::metrics::Confusion;
 use isotrain::tch::Kind;
 use isotrain::{Outputs, Result};
@@ -15,7 +16,8 @@ pub struct ClassDetails {
     pub classes: Vec<ClassScore>,
     /// The counts by true class and guessed class.
     pub confusion: Confusion,
-    pub(crate) mistakes: Vec<Mistake>,
+    /// Those that the model was surest of come first.
+    pub mistakes: Vec<Mistake>,
 }
 
 /// How well one class is recognised.
@@ -29,18 +31,22 @@ pub struct ClassScore {
     pub recall: Option<f64>,
 }
 
+/// An image that was given the wrong class.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Mistake {
-    /// The sample's number in the validation data.
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub struct Mistake {
+    /// Its number in the validation data.
     pub index: usize,
-    pub label: usize,
-    pub guess: usize,
-    /// The probability that the model gave its guess.
+    pub path: String,
+    pub label: String,
+    pub prediction: String,
+    /// The probability that the model gave its prediction.
     pub score: f64,
 }
 
 impl ClassDetails {
-    pub(super) fn of(outputs: &Outputs, names: &[String]) -> Result<Self> {
+    pub(super) fn of(outputs: &Outputs, names: &[String], source: &dyn Source) -> Result<Self> {
         let confusion = Confusion::of(outputs)?;
         let score = |(class, (name, row)): (usize, (&String, &Vec<u32>))| ClassScore {
             name: name.clone(),
@@ -56,18 +62,18 @@ impl ClassDetails {
             Vec::<i64>::try_from(logits.f_argmax(1, false)?)?,
         );
         let scores = Vec::<f64>::try_from(logits.f_softmax(1, Kind::Double)?.f_amax(1, false)?)?;
-        let wrong = (0..labels.len())
-            .filter(|&index| labels[index] != guesses[index] && scores[index].is_finite());
-        let mut mistakes: Vec<_> = wrong
-            .map(|index| Mistake {
-                index: outputs.indices()[index],
-                label: labels[index] as usize,
-                guess: guesses[index] as usize,
-                score: scores[index],
-            })
+        let mut wrong: Vec<_> = (0..labels.len())
+            .filter(|&at| labels[at] != guesses[at] && scores[at].is_finite())
             .collect();
-        mistakes.sort_by(|a, b| b.score.total_cmp(&a.score));
-        mistakes.truncate(MISTAKES);
+        wrong.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        let mistake = |at: usize| Mistake {
+            index: outputs.indices()[at],
+            path: source.describe(outputs.indices()[at]),
+            label: names[labels[at] as usize].clone(),
+            prediction: names[guesses[at] as usize].clone(),
+            score: scores[at],
+        };
+        let mistakes = wrong.into_iter().take(MISTAKES).map(mistake).collect();
         Ok(Self { classes, confusion, mistakes })
     }
 }

@@ -2,7 +2,7 @@
 
 mod details;
 
-pub(crate) use details::Mistake;
+pub use details::Mistake;
 pub use details::{ClassDetails, ClassScore};
 use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, LabelKind, Source};
@@ -60,13 +60,16 @@ impl Task for Classification {
         })
     }
 
-    fn score(run: &Run, _: &dyn Source, outputs: &Outputs) -> Result<Scored> {
+    fn score(run: &Run, source: &dyn Source, outputs: &Outputs) -> Result<Scored> {
         let mut values = Vec::new();
         for &k in &run.recipe.val.top_k {
             values.extend(TopK(k).compute(outputs)?);
         }
         values.extend(PrecisionRecall.compute(outputs)?);
-        Ok(Scored { values, details: Details::Classes(ClassDetails::of(outputs, &run.classes)?) })
+        Ok(Scored {
+            values,
+            details: Details::Classes(ClassDetails::of(outputs, &run.classes, source)?),
+        })
     }
 
     fn predict(

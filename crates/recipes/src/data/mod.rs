@@ -215,6 +215,15 @@ impl Data {
     /// Decodes every image on `threads` threads, and calls `tick` after each.
     pub fn check(&self, threads: usize, tick: impl Fn() + Sync) -> Result<CheckReport> {
         let names = self.class_names()?;
+        let (images, batch) = (self.splits.train.len(), self.recipe.train.batch_size);
+        if images < batch && self.recipe.data.drop_last {
+            tracing::warn!(
+                "{images} images are too few to train on in batches of {batch}: lower `train.batch_size`"
+            );
+        }
+        if self.splits.labels == LabelKind::Classes && names.len() == 1 {
+            tracing::warn!("the data has one class, and a classifier needs two or more");
+        }
         let mut report = images::check(&self.splits, self.recipe.decoding(), threads, tick);
         report.classes.iter_mut().zip(names).for_each(|(class, name)| class.name = name);
         Ok(report)

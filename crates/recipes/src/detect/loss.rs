@@ -53,7 +53,7 @@ impl Loss {
     pub fn into_output(self) -> StepOutput {
         let (boxes, edges) = (self.boxes as f64, self.edges * BOX_WEIGHT);
         StepOutput::sum(&self.centres + &edges, boxes)
-            .log_ratio("centre_loss", self.centres, boxes)
+            .log_ratio("center_loss", self.centres, boxes)
             .log_ratio("box_loss", edges, boxes)
     }
 }

@@ -123,9 +123,24 @@ impl Layer {
 /// Unless there is a file at `path`, the `name` that led there may be a shipped recipe's.
 pub(super) fn read_text(path: &Path, name: &Path) -> io::Result<String> {
     if let Some(text) = name.to_str().filter(|_| !path.is_file()).and_then(Recipe::shipped) {
+        let copy = path.with_extension("toml");
+        let is_edited =
+            |own: String| own != text && !own.contains(&format!("{EXTENDS} = {name:?}"));
+        if std::fs::read_to_string(&copy).is_ok_and(is_edited) {
+            tracing::warn!(
+                "`{}` is the shipped recipe: to use your copy, name it `{0}.toml`",
+                name.display()
+            );
+        }
         return Ok(text);
     }
-    if !path.exists() && name.file_stem() == Some(name.as_os_str()) {
+    if path.is_dir() {
+        return Err(io::Error::other(match path.join(isotrain::RUN_FILE).exists() {
+            true => "this is a run, not a recipe\nhint: to resume it, give the same command as at its start".into(),
+            false => format!("this is a folder, not a recipe\nhint: for the images in it, give `finetune --set data.root={}`", path.display()),
+        }));
+    }
+    if !path.exists() {
         let names = Vec::from_iter(Recipe::shipped_names()).join(", ");
         return Err(io::Error::other(format!(
             "there is no such file, and the shipped recipes are {names}"
@@ -158,5 +173,5 @@ pub(super) fn anchor(path: &str, base: &Path) -> String {
         }
         _ => path.canonicalize(),
     };
-    whole.unwrap_or(path).to_string_lossy().into_owned()
+    whole.or_else(|_| std::path::absolute(&path)).unwrap_or(path).to_string_lossy().into_owned()
 }

@@ -137,6 +137,18 @@ impl Recipe {
             && self.settings() == earlier.settings()
     }
 
+    /// The same recipe, with `train.shards` left open.
+    pub fn with_any_shards(&self) -> Self {
+        let mut recipe = self.clone();
+        recipe.train.shards = None;
+        recipe
+    }
+
+    /// Every key, with its section.
+    pub fn keys() -> impl Iterator<Item = String> {
+        Self::default().values().into_keys()
+    }
+
     /// Whether both recipes ask for as many epochs or steps.
     pub fn is_as_long_as(&self, other: &Self) -> bool {
         (self.train.epochs, self.train.steps) == (other.train.epochs, other.train.steps)

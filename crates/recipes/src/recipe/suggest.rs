@@ -3,9 +3,34 @@
 use super::Recipe;
 use super::error::KeyProblem;
 
+/// What other programs call a key or a value, where spelling would lead to the wrong one.
+const OTHER_NAMES: [(&str, &str); 12] = [
+    ("lr", "optimizer.lr"),
+    ("train.lr", "optimizer.lr"),
+    ("model.pretrained", "model.weights"),
+    ("model.checkpoint", "model.weights"),
+    ("model.type", "model.name"),
+    ("optimizer.type", "optimizer.name"),
+    ("data.path", "data.root"),
+    ("data.dir", "data.root"),
+    ("data.folder", "data.root"),
+    ("randomhorizontalflip", "flip"),
+    ("horizontal_flip", "flip"),
+    ("randomflip", "flip"),
+];
+
+/// For a value of the wrong type, by its key.
+const HINTS: [(&str, &str); 3] = [
+    ("data.val_split", "the share that is held out is `data.val_share`"),
+    ("schedule.lr", "this is a curve, such as cosine, and the rate is `optimizer.lr`"),
+    ("train.time_limit", "give its unit, as in \"90s\" or \"3h 30m\""),
+];
+
 /// The last part counts most, so that a key in the wrong section finds its own.
 fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase().replace("learning_rate", "lr");
+    let known = OTHER_NAMES.iter().find(|(other, _)| *other == word);
+    let word = known.map_or(word, |(_, own)| (*own).into());
     let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_owned();
     let likeness = |choice: &str| {
         let (typed, valid) = (last(&word), last(choice));
@@ -20,8 +45,7 @@ fn nearest<'a>(word: &str, choices: impl IntoIterator<Item = &'a str>) -> Option
 
 /// Finds the first key of `table`, or of one of its sections, that no recipe has.
 pub(super) fn check_keys(table: &toml::Table) -> Result<(), KeyProblem> {
-    let valid: Vec<_> =
-        Recipe::default().values().into_keys().chain([super::layers::EXTENDS.into()]).collect();
+    let valid: Vec<_> = Recipe::keys().chain([super::layers::EXTENDS.into()]).collect();
     let is_section = |name: &str| {
         valid.iter().any(|key| key.split_once('.').is_some_and(|(section, _)| section == name))
     };
@@ -49,6 +73,9 @@ pub(super) fn explain(error: &serde_path_to_error::Error<toml::de::Error>) -> Ke
     // serde quotes what it found, then each word that it would have taken.
     let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
     let problem = match &quoted[..] {
+        ["size", ..] if message.starts_with("unknown field") && key.contains("_transforms") => {
+            "unknown key `size`\nhint: the size is `data.size`".into()
+        }
         [found, choices @ ..] if message.starts_with("unknown ") => {
             let what = if message.starts_with("unknown field") { "key" } else { "value" };
             let hint = nearest(found, choices.iter().copied()).map(|nearest| {
@@ -72,5 +99,7 @@ pub(super) fn explain(error: &serde_path_to_error::Error<toml::de::Error>) -> Ke
         .iter()
         .fold(message.to_owned(), |message, (jargon, plain)| message.replace(jargon, plain)),
     };
-    KeyProblem::new(&key, format!("`{key}`: {problem}"))
+    let hint = HINTS.iter().find(|(own, _)| *own == key && message.starts_with("invalid type"));
+    let hint = hint.map(|(_, hint)| format!("\nhint: {hint}")).unwrap_or_default();
+    KeyProblem::new(&key, format!("`{key}`: {problem}{hint}"))
 }

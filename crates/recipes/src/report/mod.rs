@@ -32,6 +32,9 @@ pub fn report(sources: &[PathBuf]) -> Result<String> {
 
 fn describe(source: &Path) -> Result<Value> {
     let path = if source.is_dir() { source.join(LOG_FILE) } else { source.into() };
+    if source.is_dir() && !path.exists() {
+        return Err(crate::run::not_a_run(source, LOG_FILE));
+    }
     let wrong = |problem: String| Error::Setting(format!("{}: {problem}", path.display()));
     let bytes = std::fs::read(&path).map_err(|error| wrong(error.to_string()))?;
     let log =
@@ -72,12 +75,12 @@ fn describe(source: &Path) -> Result<Value> {
 fn thumbnails(run: &Run, mistakes: &[Mistake]) -> Result<Vec<Value>> {
     let changed = || Error::other("the validation data has changed");
     let val = Data::of_run(run)?.splits.val.ok_or_else(changed)?;
-    let thumbnail = |&Mistake { index, label, .. }: &Mistake| {
-        if val.target(index).class() != Some(label as u32) {
+    let thumbnail = |Mistake { index, label, .. }: &Mistake| {
+        let class = (*index < val.len()).then(|| val.target(*index).class()).flatten();
+        if class.and_then(|class| run.classes.get(class as usize)) != Some(label) {
             return Err(changed());
         }
-        let image = val.image(index, run.recipe.decoding())?;
-        Ok(json!({"source": data_url(&image)?, "place": val.describe(index)}))
+        Ok(data_url(&val.image(*index, run.recipe.decoding())?)?.into())
     };
     mistakes.iter().map(thumbnail).collect()
 }

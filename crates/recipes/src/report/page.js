@@ -183,12 +183,11 @@ function confusedPairs({ classes, confusion }) {
   return card(`The most confused of ${classes.length} classes`, table(["True class", "Taken for", "Samples", "Share of the class"], rows.map(describe)));
 }
 
-function gallery({ details: { classes, mistakes }, images }) {
-  const figure = ({ index, label, guess, score }, position) => {
-    const image = images[position];
-    const caption = make("figcaption", {}, make("b", {}, classes[label].name), make("div", { class: "wrong" }, `→ ${classes[guess].name}, ${percent(score)}`));
-    const picture = image && make("img", { src: image.source, alt: classes[label].name });
-    return onHover(make("figure", {}, picture, caption), () => [image?.place ?? `sample ${index}`]);
+function gallery({ details: { mistakes }, images }) {
+  const figure = ({ path, label, prediction, score }, position) => {
+    const caption = make("figcaption", {}, make("b", {}, label), make("div", { class: "wrong" }, `→ ${prediction}, ${percent(score)}`));
+    const picture = images[position] && make("img", { src: images[position], alt: label });
+    return onHover(make("figure", {}, picture, caption), () => [path]);
   };
   const text = mistakes.length ? "The wrong guesses that the model was surest of, under their true class." : "There were none.";
   return card("Worst mistakes", note(text), make("div", { class: "gallery" }, mistakes.map(figure)));
@@ -201,7 +200,7 @@ function details(run) {
     return card("Average precision", table(["Class", "Boxes", "AP", "AP50"], rows));
   }
   if (run.task === "text recognition") {
-    const rows = mistakes.map(({ label, read, path }) => [label, read, path]);
+    const rows = mistakes.map(({ label, prediction, path }) => [label, prediction, path]);
     return card("Worst mistakes", rows.length ? table(["Text", "Read as", "Image"], rows) : note("There were none."));
   }
   return [(classes.length > LARGEST_MATRIX ? confusedPairs : confusionMatrix)(run.details), gallery(run)];

@@ -167,6 +167,10 @@ fn announce(Run { recipe, classes, device, .. }: &Run, group: &ProcessGroup, dat
     if recipe.optimizer.name != OptimizerName::Sgd && recipe.optimizer.momentum != 0.0 {
         tracing::warn!("`optimizer.momentum` is for SGD alone: Adam takes `optimizer.betas`");
     }
+    let (own, usual) = (&recipe.optimizer, Recipe::default().optimizer);
+    if own.name == OptimizerName::Sgd && (own.betas, own.eps) != (usual.betas, usual.eps) {
+        tracing::warn!("`optimizer.betas` and `optimizer.eps` are for Adam alone");
+    }
     let names =
         classes.iter().take(3).map(String::as_str).chain((classes.len() > 3).then_some("…"));
     let labels = match recipe.task() {

@@ -36,7 +36,7 @@ pub struct TextDetails {
 pub struct Misread {
     pub path: String,
     pub label: String,
-    pub read: String,
+    pub prediction: String,
 }
 
 /// Spaces at the ends cannot be seen.
@@ -101,10 +101,10 @@ impl Task for TextRecognition {
             wrong.extend((edits > 0).then_some((edits, index, read)));
         }
         wrong.sort_by_key(|(edits, ..)| std::cmp::Reverse(*edits));
-        let misread = |(_, index, read)| Misread {
+        let misread = |(_, index, prediction)| Misread {
             path: source.describe(index),
             label: text(&source.target(index)).into(),
-            read,
+            prediction,
         };
         let mistakes = wrong.into_iter().take(MISTAKES).map(misread).collect();
         Ok(Scored { values: Vec::new(), details: Details::Text(TextDetails { mistakes }) })

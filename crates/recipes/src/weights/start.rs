@@ -4,7 +4,9 @@ use std::path::Path;
 
 use isotrain::files::read_json;
 use isotrain::tch::Tensor;
-use isotrain::weights::{ClassMap, Head, LoadOptions, WeightFile, load_on_all_ranks};
+use isotrain::weights::{
+    ClassMap, Entry, Head, LoadOptions, Outcome, WeightFile, load_on_all_ranks,
+};
 use isotrain::{CHECKPOINTS_FOLDER, Hook, NamedTensors, ProcessGroup, Result, RunState};
 use serde_json::Value;
 
@@ -63,6 +65,11 @@ impl StartingWeights {
             tracing::warn!(
                 "{faults} tensors beside the head are missing, unexpected or mismatched: are these weights of another model?"
             );
+        }
+        let is_new_head =
+            |entry: &Entry| entry.outcome == Outcome::Mismatched && is_head(&entry.key);
+        if group.is_master() && report.entries.iter().any(is_new_head) {
+            tracing::info!("the head starts afresh, for the {} classes here", self.0.classes.len());
         }
         Ok(())
     }

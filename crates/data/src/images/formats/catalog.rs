@@ -54,7 +54,11 @@ impl Catalog {
     pub fn renumber(&mut self, classes: &[String]) -> Result<()> {
         self.labels.renumber(classes).map_err(|(image, name)| {
             let image = self.store.describe(image);
-            Error::other(format!("{image}: its class, `{name}`, is not one of those in training"))
+            let alike = classes.iter().find(|class| class.to_lowercase() == name.to_lowercase());
+            let hint = alike.map(|class| format!(", which has `{class}`")).unwrap_or_default();
+            Error::other(format!(
+                "{image}: its class, `{name}`, is not one of those in training{hint}"
+            ))
         })
     }
 

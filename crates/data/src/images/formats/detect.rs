@@ -89,7 +89,7 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         None => {
             return Err(Error::file(
                 root,
-                "this folder has no class folders, and no IDX, list, COCO, tar or Parquet files",
+                "this folder has no class folders, and no IDX, list, COCO, tar or Parquet files\nhint: move the images into a folder for each class, or list them with their labels in a labels.csv",
             ));
         }
     }
@@ -107,6 +107,7 @@ fn format_of_file(file: &Path) -> Result<Format> {
         () if is_archive(file, Format::WebDataset) => Ok(Format::WebDataset),
         () if is_archive(file, Format::Parquet) => Ok(Format::Parquet),
         () if idx::is_idx(file) => Err(Error::file(file, "name the folder of the IDX files")),
+        () if has_ending(file, &["zip"]) => Err(Error::file(file, "unzip it, and name the folder")),
         () if walk::has_image_ending(file) => {
             Err(Error::file(file, "this is one image, not a set"))
         }

@@ -66,15 +66,26 @@ pub(super) fn splits(root: &Path, notices: &mut Vec<String>) -> Result<[Vec<Path
     };
     let unused =
         folders.iter().filter(|folder| !found.iter().flatten().any(|used| used == *folder));
-    notices.extend(
-        unused.map(|folder| format!("{} is not used: it is not a split", folder.display())),
-    );
+    notices.extend(unused.map(|folder| {
+        format!("{} is not used: it is not named train, val or test", folder.display())
+    }));
     // Unzipping often leaves `train/train`.
     let inner = |folder: PathBuf| match walk::folders(&folder).as_deref() {
         Ok([only]) if only.file_name() == folder.file_name() && has_folders(only) => only.clone(),
         _ => folder,
     };
     Ok(found.map(|folders| folders.into_iter().map(inner).collect()))
+}
+
+/// What to do if a folder without images is part of a well-known layout, and no class.
+fn other_layout(folder: &Path) -> Option<String> {
+    let images = folder.with_file_name("images");
+    match &*name(folder) {
+        "labels" => Some("convert YOLO's labels to COCO".into()),
+        "Annotations" => Some("convert Pascal VOC's annotations to COCO".into()),
+        _ => has_folders(&images)
+            .then(|| format!("if the classes are in {}, make that the root", images.display())),
+    }
 }
 
 pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<Catalog> {
@@ -104,7 +115,7 @@ pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<C
         })?;
         if labels.len() == before && split == Split::Train && reading.options.classes.is_none() {
             let hint =
-                if name(folder) == "labels" { "\nhint: convert YOLO's labels to COCO" } else { "" };
+                other_layout(folder).map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
             return Err(Error::file(folder, format!("this class has no image{hint}")));
         }
     }

@@ -32,7 +32,7 @@ fn list(file: &File, length: u64) -> io::Result<BTreeMap<String, Vec<Member>>> {
     file.read_exact_at(&mut start, 0)
         .map_err(|_| io::Error::other("this tar file is empty or truncated"))?;
     if matches!(start, [0x1F, 0x8B, ..] | [0x28, 0xB5, 0x2F, 0xFD] | [0xFD, b'7', b'z', b'X']) {
-        let problem = "a compressed tar file cannot be read in a random order: decompress it";
+        let problem = "a compressed tar file cannot be read in a random order: decompress it, or if it holds class folders, extract them";
         return Err(io::Error::other(problem));
     }
     let damaged = |error: io::Error| {

@@ -1,0 +1,40 @@
+//! Run folders that releases have written. Never change a fixture: add one.
+
+use std::process::Command;
+
+use isotrain::files::load_tensors;
+use isotrain_testkit::repository;
+
+use crate::job::{Job, isotrain, stderr};
+
+#[test]
+fn a_run_of_version_0_1_is_scored_used_and_resumed() {
+    let job = Job::lenet(1, &[]);
+    std::fs::create_dir(job.path("runs")).unwrap();
+    let fixture = repository("crates/cli/tests/fixtures/run-0.1");
+    assert!(
+        Command::new("cp")
+            .arg("-r")
+            .args([&fixture, &job.path("runs")])
+            .status()
+            .unwrap()
+            .success()
+    );
+    let (scored, logged) = (job.json_of("eval", &["--weights=best"]), job.log());
+    let validation = logged.iter().find(|line| line["mode"] == "val").unwrap();
+    let gap = scored[0]["loss"].as_f64().unwrap() - validation["loss"].as_f64().unwrap();
+    assert!(gap.abs() < 1e-5, "{gap}");
+    assert!(job.then("report", &["--out=page.html"]).status.success());
+
+    let weights = |folder: &str| {
+        let mut train = isotrain();
+        train.current_dir(job.path("")).arg("train").arg(fixture.join("recipe.toml"));
+        let output = train.args(["--out", folder, "--set=train.time_limit=1h"]).output().unwrap();
+        assert!(output.status.success(), "{}", stderr(&output));
+        assert_eq!(stderr(&output).contains("from step 2 of 4"), folder != "new");
+        load_tensors(&job.path(folder).join("model.safetensors")).unwrap()
+    };
+    let (resumed, new) = (weights("runs/run-0.1"), weights("new"));
+    // The first steps were taken on another processor.
+    assert!(new.iter().all(|(name, tensor)| tensor.allclose(&resumed[name], 0.0, 1e-5, false)));
+}
