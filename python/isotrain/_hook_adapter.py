@@ -1,5 +1,6 @@
 """A Python hook, as the engine calls it."""
 
+import difflib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from . import _checks as check
 from . import _state
+from ._errors import logger
 from ._hooks import Priority
 from ._native import Progress
 
@@ -42,6 +44,11 @@ def _method(hook: object, point: str) -> Callable[[Any], object] | None:
 def check_hook(hook: object) -> None:
     if isinstance(hook, type) or not any(_method(hook, point) for point in POINTS):
         raise check.wrong_type("hook", "an object with methods such as after_train_iter", hook)
+    known = {*POINTS, *(re.sub("_(train|val)_", "_", point) for point in POINTS)}
+    for name in sorted(set(dir(type(hook))) - known):
+        if name.startswith(("before_", "after_", "on_")):
+            (nearest,) = difflib.get_close_matches(name.replace("_step", "_iter"), known, 1, 0)
+            logger.warning("%s.%s is never called: is it %s?", type(hook).__name__, name, nearest)
     for name in REPLACED.keys() & _mmcv_classes(hook):
         raise ValueError(f"hook cannot be mmcv's {name}: use the runner's {REPLACED[name]}")
 

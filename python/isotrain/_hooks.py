@@ -106,7 +106,7 @@ class BuiltInHook:
 
 
 def goal(name: str, metric: object, mode: str | None) -> tuple[str, bool | None]:
-    """Without a `mode`, lower is better if the name has `loss` or `error` in it."""
+    """Without a `mode`, the name must be a usual one, such as `loss` or `accuracy`."""
     maximize = None if mode is None else check.one_of("mode", mode, ["min", "max"]) == "max"
     return check.instance(name, metric, str, "the name of a validation value"), maximize
 
@@ -121,7 +121,10 @@ class Ema(BuiltInHook):
 
 
 class EarlyStopping(BuiltInHook):
-    """Ends the run after `patience` validations in which `metric` has not improved."""
+    """Ends the run after `patience` validations in which `metric` has not improved.
+
+    `mode` is `"min"` or `"max"`. It is needed unless the name is a usual one.
+    """
 
     _needs_validation = True
 

@@ -20,6 +20,8 @@ class ImageData:
         if of_loader or keys.get("sampler", "group") != "group":
             raise TypeError(f"{[*of_loader, 'sampler'][0]} is for the DataLoader to decide")
         given = {key: value for key, value in keys.items() if value is not None}
+        for key, value in given.items():
+            check.as_json(key, value)
         text = check.as_json("the keywords", given | {"root": check.path("root", root)})
         ranks = job_for("a cache") if "cache" in given else job()
         self.train, self.val = _native.Images.open(ranks, text)

@@ -31,7 +31,8 @@ class DataLoader:
 
     `num_workers` are threads for an `ImageData` (default 1), and otherwise processes (default 0).
     `drop_last`, which leaves out an epoch's short last batch, is by default as `shuffle`.
-    Validation sees each sample once, in order.
+    Validation sees each sample once, in order. The engine decides `pin_memory` and
+    `persistent_workers` for itself.
 
     Iterating gives this rank's part of each batch, and moves on to the next epoch. That counts as
     training if it shuffles. A short batch may have no part for the last ranks.
@@ -50,6 +51,8 @@ class DataLoader:
         balanced: bool = False,
         prefetch: int = 2,
         worker_init_fn: Callable[[int], object] | None = None,
+        pin_memory: bool = True,
+        persistent_workers: bool = True,
     ) -> None:
         is_native = isinstance(dataset, Images)
         if is_native and (collate_fn or worker_init_fn):
@@ -128,6 +131,19 @@ def check_dataset(dataset: object) -> None:
         raise check.wrong_type("dataset", wanted, dataset)
 
 
+def _identity(dataset: object) -> object:
+    fingerprint = getattr(dataset, "fingerprint", None)
+    # Anything else may read differently in each process, or be cut short.
+    if not isinstance(fingerprint, str | bytes | int | None):
+        raise check.wrong_type("dataset.fingerprint", "a str, bytes or an int", fingerprint)
+    # A `random_split` that was not seeded is another on each rank.
+    if isinstance(dataset, torch.utils.data.Subset):
+        return fingerprint, _identity(dataset.dataset), list(map(int, dataset.indices))
+    if isinstance(dataset, torch.utils.data.ConcatDataset):
+        return fingerprint, list(map(_identity, dataset.datasets))
+    return fingerprint
+
+
 def describe(dataset: Any, reader: object, with_classes: bool = False) -> SimpleNamespace:
     """What the engine needs to know of a Python data set."""
 
@@ -146,11 +162,7 @@ def describe(dataset: Any, reader: object, with_classes: bool = False) -> Simple
 
     if with_classes and not hasattr(dataset, "targets"):
         raise ValueError("balanced needs a data set with `targets`, each sample's class")
-    fingerprint = getattr(dataset, "fingerprint", None)
-    # Anything else may read differently in each process, or be cut short.
-    if not isinstance(fingerprint, str | bytes | int | None):
-        raise check.wrong_type("dataset.fingerprint", "a str, bytes or an int", fingerprint)
-    digest = hashlib.sha256(repr(fingerprint).encode()).digest()
+    digest = hashlib.sha256(repr(_identity(dataset)).encode()).digest()
     return SimpleNamespace(
         length=len(dataset),
         groups=numbers("flag"),
@@ -170,14 +182,11 @@ def build_dataloader(
     *,
     seed: int | None = None,
     shards: int | None = None,
-    pin_memory: bool = True,
-    persistent_workers: bool = True,
     **options: Any,
 ) -> DataLoader:
     """A `DataLoader` by mmcv's arguments, with `samples_per_gpu` for each of `shards`.
 
     Those default to the ranks, or without `dist` to `num_gpus`. A `Runner` takes them from here.
-    `pin_memory` and `persistent_workers` change nothing, since the engine decides both.
     """
     if shards is None:
         shards = job().world_size if dist else check.whole("num_gpus", num_gpus)

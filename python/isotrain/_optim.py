@@ -1,6 +1,7 @@
 """isotrain's own optimizers, which update flat memory without the interpreter."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Self
 
 from torch import Tensor
 
@@ -21,6 +22,11 @@ class Optimizer:
 
     _native: NativeOptimizer
     _module: object = None
+
+    def __new__(cls, lr: object = 0, /, *_: object, **__: object) -> Self:
+        if isinstance(lr, Iterable):
+            raise TypeError(f"isotrain.{cls.__name__} takes no parameters: it updates the model's")
+        return super().__new__(cls)
 
     def _bound_to(self, model: object) -> DataParallel:
         net = check.instance("model", model, DataParallel, "an isotrain.DataParallel")

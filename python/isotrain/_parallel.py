@@ -1,7 +1,7 @@
 """The data-parallel wrapper."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +13,12 @@ from . import _checks as check
 from ._averaging import average_gradients, in_one_piece
 from ._collate import opened
 from ._context import Now, follow_torch
+from ._errors import logger
 from ._job import connect, ending_the_job_on_error, job_for
 from ._layers import name_cross_shard_layers
 from ._lent import has_torch_group
 from ._loader import DataLoader
+from ._metrics import Metric, joined_metrics
 from ._modes import Modes
 from ._native import Job, Net, ShardedBatch, run
 from ._step_guard import refusing_collectives_in_steps
@@ -91,6 +93,11 @@ class DataParallel(nn.Module):
         self.device = self._steps.variables.device
         if distributed:
             connect(self.device)
+        is_plain_ddp = has_torch_group() and self._steps.is_ranks_only_shard
+        if not is_plain_ddp and any(type(one) is nn.SyncBatchNorm for one in self.module.modules()):
+            logger.warning(
+                "torch's SyncBatchNorm sees one shard: use isotrain.SyncBatchNorm.convert"
+            )
         self._net: Net | None = None
         self._has_gradient = self._watches_backward = self._is_averaging_queued = False
         self._averages = True
@@ -178,11 +185,28 @@ class DataParallel(nn.Module):
 
     def val_step(self, batch: Any) -> dict[str, Any]:
         """Like `train_step`, in evaluation mode and without gradients."""
+        with self._evaluating():
+            return as_outputs(self._native().val_step(batch))
+
+    def evaluate(self, loader: DataLoader, *, metrics: Iterable[Metric] = ()) -> dict[str, float]:
+        """A `Runner`'s validation, without training. All ranks get its values."""
+        own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(False)
+        computed = joined_metrics(metrics)
+        loading, reading = own._open()
+        with reading(), self._evaluating():
+            (logged, _), outputs = self._native().evaluate(loading)
+            scores = [pair for one in computed if self._job.rank == 0 for pair in one(outputs)]
+            named = {name: torch.tensor(value, dtype=torch.float64) for name, value in scores}
+            shared = self._job.reduce(named, "sum", None)
+        return dict(logged) | {name: value.item() for name, value in shared.items()}
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         modes = Modes(self._steps.variables.module)
         modes.evaluate()
         try:
             with self._stepping():
-                return as_outputs(self._native().val_step(batch))
+                yield
         finally:
             modes.go_back()
 

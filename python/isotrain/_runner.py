@@ -21,6 +21,7 @@ from ._hook_adapter import HookAdapter, check_hook, priority_of
 from ._hooks import BuiltInHook, Ema, Priority, Scheduler, TorchScheduler, goal
 from ._job import job
 from ._loader import DataLoader
+from ._metrics import Metric, joined_metrics
 from ._mmcv import scheduler_of
 from ._mmcv_checkpoint import MmcvCheckpoint
 from ._optim import Optimizer
@@ -31,7 +32,9 @@ from ._steps import Steps
 from ._torch_optim import Adapter
 from ._updates import Update, plan_updates, resolve
 from ._weights import load_checkpoint
-from ._workflow import Metric, on_joined_outputs, read_workflow
+from ._workflow import read_workflow
+
+MMCV_ARGUMENTS = {"batch_processor": "step", "grad_clip": "clip_norm", "save_best": "keep_best"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +112,8 @@ class Runner(RunState):
             "shards": _optional(check.whole, "shards", shards),
         }
         for key in parallel.keys() - inspect.signature(DataParallel).parameters.keys():
-            raise TypeError(f"Runner has no argument {key!r}")
+            hint = f": use {MMCV_ARGUMENTS[key]}" if key in MMCV_ARGUMENTS else ""
+            raise TypeError(f"Runner has no argument {key!r}{hint}")
         self.model, self._net = model, None
         if isinstance(model, DataParallel):
             for key in (key for key, value in self._wrapping.items() if value is not None):
@@ -151,10 +155,7 @@ class Runner(RunState):
         self._plan = SimpleNamespace(
             clip_norm=None if clip_norm is None else check.number("clip_norm", clip_norm, True),
             clip_value=None if clip_value is None else check.number("clip_value", clip_value, True),
-            metrics=[
-                on_joined_outputs(check.function("each of metrics", one))
-                for one in check.items("metrics", metrics)
-            ],
+            metrics=joined_metrics(metrics),
             keep_best=None if keep_best is None else goal("keep_best", watched, mode),
             checkpoint_every=_optional(check.whole, "checkpoint_every", checkpoint_every),
             keep_last=check.whole("keep_last", keep_last),

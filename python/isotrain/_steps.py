@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from . import _checks as check
 from ._collate import opened
 from ._context import Now, StepInfo, follow_torch
+from ._errors import logger
 from ._variables import Variables
 
 # A mean loss, what it is the mean over, the values to log, and the outputs for metrics.
@@ -49,6 +50,7 @@ class Steps:
         self.variables = Variables(module)
         self.crosses_shards = self.is_ranks_only_shard = False
         self._calls = 0
+        self._seen_keys = {"loss", "num_samples", "log_vars", "outputs"}
         self._info: StepInfo | None = None
         self.serve({}, {}, False)
 
@@ -87,6 +89,7 @@ class Steps:
         with self._refusing_changed_parameters(), self._within_step():
             returned = callee.function(*args, **keywords)
         loss, count, logs, outputs = _read(returned, callee.name, samples)
+        self._mention_unlogged(returned)
         if trains and self.updates_itself:
             self.module.zero_grad()
             loss = torch.zeros(()) if loss is None else loss.detach()
@@ -98,9 +101,23 @@ class Steps:
             self.variables.take_back_buffers()
         return loss, count, logs, {} if trains else outputs
 
+    def _mention_unlogged(self, returned: object) -> None:
+        if not isinstance(returned, Mapping):
+            return
+        for key in returned.keys() - self._seen_keys:
+            self._seen_keys.add(key)
+            value = returned[key]
+            if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
+                logger.warning("the step's `%s` is not logged: put it in `log_vars`", key)
+
     def backward(self, loss: Tensor) -> None:
-        with self._within_step():
-            loss.backward()
+        try:
+            with self._within_step():
+                loss.backward()
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                error.add_note("hint: the engine runs the backward pass, so the step must not")
+            raise
         # Only now, since the pass may need a buffer's old values.
         self.variables.take_back_buffers()
 

@@ -65,7 +65,9 @@ def _one(name: str, optimizer: object, part: nn.Module | None, model: nn.Module)
     if isinstance(optimizer, Optimizer):
         return optimizer
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise check.wrong_type(name, "isotrain's, torch's, or a dict with its `type`", optimizer)
+        raise check.wrong_type(
+            name, "isotrain's, torch's, mmcv's dict, or a dict of those", optimizer
+        )
     if not set(map(id, parameters_of(optimizer))) <= set(map(id, model.parameters())):
         raise ValueError(
             f"{name} has parameters that are not the model's, so no rank would share them"

@@ -1,10 +1,8 @@
 """From the arguments of mmcv's `run` to the engine's loaders and stages."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch.utils.data
-from torch import Tensor
 
 from . import _checks as check
 from ._loader import DataLoader
@@ -50,30 +48,10 @@ def read_workflow(
         ):
             raise ValueError(f"data_loaders must have the same loader for every {mode!r} stage")
     if "train" not in by_mode:
-        raise ValueError("workflow must have a 'train' stage, and data_loaders a loader for it")
+        raise ValueError(
+            "workflow must have a 'train' stage, and data_loaders a loader for it\n"
+            "hint: DataParallel.evaluate validates without training"
+        )
     loaders = {mode: loader._for(mode == "train") for mode, loader in by_mode.items()}
     unit = len(loaders["train"]) if counts_epochs else 1
     return loaders, [count * unit if mode == "train" else VALIDATE for mode, count in workflow]
-
-
-Metric = Callable[[dict[str, Any]], Mapping[str, Any]]
-
-
-def on_joined_outputs(
-    metric: Metric,
-) -> Callable[[list[dict[str, Tensor]]], list[tuple[str, float]]]:
-    """An output whose shape differs between batches stays a list of them."""
-
-    def compute(batches: list[dict[str, Tensor]]) -> list[tuple[str, float]]:
-        joined: dict[str, Any] = {}
-        for name in dict.fromkeys(name for batch in batches for name in batch):
-            parts = [torch.atleast_1d(batch[name]) for batch in batches if name in batch]
-            joined[name] = torch.cat(parts) if len({one.shape[1:] for one in parts}) == 1 else parts
-        if not joined:
-            raise ValueError("metrics need val_step to return `outputs`, a dict of tensors")
-        values = metric(joined)
-        if not isinstance(values, Mapping):
-            raise check.wrong_type("what a metric returns", "a dict of numbers", values)
-        return [(str(name), float(value)) for name, value in values.items()]
-
-    return compute

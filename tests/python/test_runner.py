@@ -196,14 +196,14 @@ def test_metrics_see_each_sample_once_and_the_folder_is_the_commands(tmp_path, c
         assert outputs["labels"].tolist() == points(29).tensors[1].tolist()
         return {"hits": (outputs["logits"].argmax(1) == outputs["labels"]).sum()}
 
-    model, stopping = Small(), isotrain.EarlyStopping("hits", patience=2)
+    model, stopping = Small(), isotrain.EarlyStopping("hits", patience=2, mode="max")
     runner = Runner(
         model,
         isotrain.SGD(0.3),
         max_epochs=99,
         shards=4,
         metrics=[agreement],
-        keep_best="hits",
+        keep_best=("hits", "max"),
         hooks=[stopping],
         work_dir=tmp_path,
         meta={"CLASSES": ("a", "b", "c")},
@@ -306,6 +306,7 @@ MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD"}}
         ({"max_epochs": 1.5}, TypeError, "max_epochs must be an int"),
         ({"shards": 0}, ValueError, "shards must be at least 1"),
         ({"shards": 2**40}, ValueError, "shards"),
+        ({"batch_processor": print}, TypeError, "use step"),
         ({"shard": 2}, TypeError, "no argument 'shard'"),
         ({"precision": "half"}, ValueError, "precision must be one of"),
         ({"device": "tpu"}, ValueError, "no device `tpu`"),
@@ -486,3 +487,43 @@ def test_an_optimizers_early_state_follows_the_model_to_its_device():
     torch.utils.swap_tensors(model.weight, nn.Parameter(model.weight.detach().to("meta")))
     Adapter({"only": adagrad}, model).move_state()
     assert state["sum"].is_meta and state["step"].is_cpu
+
+
+def test_a_metrics_direction_follows_a_usual_name_and_is_never_guessed():
+    def best(name):
+        values = iter([2, 1, 3])
+        runner = Runner(
+            Small(),
+            isotrain.SGD(0.1),
+            max_epochs=3,
+            keep_best=name,
+            metrics=[lambda _: {name: next(values)}],
+        )
+        return runner.run([in_order(), in_order()]).best_score
+
+    assert list(map(best, ["val/MSE", "top5_error", "top-1", "bbox_mAP"])) == [1, 1, 3, 3]
+    for watch in [best, lambda name: isotrain.EarlyStopping(name, 1)]:
+        with pytest.raises(ValueError, match="whether a higher or a lower `overlap` is better"):
+            watch("overlap")
+
+
+def test_what_a_port_leaves_behind_is_pointed_out(caplog):
+    class Misnamed(isotrain.Hook):
+        def after_train_step(self, runner): ...
+
+    def step(model, batch):
+        return {"loss": model(batch[0]).sum(), "acc": 0.5}
+
+    model = nn.Sequential(nn.SyncBatchNorm(5))
+    Runner(model, isotrain.SGD(0.1), step=step, max_iters=2, hooks=[Misnamed()]).run(in_order())
+    for notice in ["is it after_train_iter?", "`acc` is not logged", "SyncBatchNorm.convert"]:
+        assert caplog.text.count(notice) == 1
+
+    def with_backward(model, x):
+        (loss := model(x).square().sum()).backward()
+        return loss
+
+    with pytest.raises(RuntimeError, match="the engine runs the backward pass"):
+        isotrain.DataParallel(nn.Linear(5, 1), step=with_backward).train_step(torch.ones(2, 5))
+    with pytest.raises(TypeError, match="takes no parameters"):
+        isotrain.SGD(model.parameters(), lr=0.1)

@@ -121,12 +121,31 @@ impl Goal {
         Self { metric: metric.into(), maximize: false }
     }
 
-    /// Lower is better if the name contains `loss` or `error`, and higher otherwise.
-    pub fn by_name(metric: &str) -> Self {
-        Self {
-            metric: metric.into(),
-            maximize: !metric.contains("loss") && !metric.contains("error"),
+    /// For a usual name, such as `loss`, `mse`, `accuracy` or `map`. Any other is an error.
+    pub fn by_name(metric: &str) -> Result<Self> {
+        const LOWER: &str = "loss losses error err mse rmse mae nll wer cer ppl perplexity fid";
+        const HIGHER: &str =
+            "accuracy acc top precision recall f auc auroc ap map iou miou dice psnr ssim bleu";
+        let name = metric.to_lowercase();
+        let has_one_of = |known: &str| {
+            name.split(|letter: char| !letter.is_alphabetic())
+                .any(|word| known.split(' ').any(|one| one == word))
+        };
+        match (has_one_of(LOWER), has_one_of(HIGHER)) {
+            (true, _) => Ok(Self::minimize(metric)),
+            (_, true) => Ok(Self::maximize(metric)),
+            _ => Err(Error::Setting(format!(
+                "it is not known whether a higher or a lower `{metric}` is better: say which"
+            ))),
         }
+    }
+
+    /// Without `maximize`, the name decides.
+    pub fn new(metric: &str, maximize: Option<bool>) -> Result<Self> {
+        maximize.map_or_else(
+            || Self::by_name(metric),
+            |maximize| Ok(Self { metric: metric.into(), maximize }),
+        )
     }
 
     pub(crate) fn read(&self, validation: &crate::Summary) -> Result<f64> {

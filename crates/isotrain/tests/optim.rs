@@ -104,6 +104,7 @@ fn schedules(group: &ProcessGroup) -> Result<serde_json::Value> {
         .workflow(&[Stage::TrainSteps(1), Stage::Validate])
         .metric(move |_: &Outputs| Ok(vec![("score".into(), next_score.next().unwrap())]))
         .hook(Scheduler::lr(Schedule::by_step(Curve::Plateau {
+            maximize: Some(true),
             metric: "score".into(),
             gamma: 0.5,
             patience: 2,

@@ -175,14 +175,6 @@ enum Settings {
 /// A metric, and whether higher is better, unless its name is to say.
 pub type GoalSpec = (String, Option<bool>);
 
-pub fn goal((metric, maximize): &GoalSpec) -> Goal {
-    match maximize {
-        Some(true) => Goal::maximize(metric),
-        Some(false) => Goal::minimize(metric),
-        None => Goal::by_name(metric),
-    }
-}
-
 #[pymethods]
 impl BuiltInHook {
     #[staticmethod]
@@ -191,8 +183,10 @@ impl BuiltInHook {
     }
 
     #[staticmethod]
-    fn early_stopping(spec: GoalSpec, patience: u64, min_delta: f64) -> Self {
-        Self(Settings::EarlyStopping(goal(&spec), patience, min_delta))
+    fn early_stopping(spec: GoalSpec, patience: u64, min_delta: f64) -> PyResult<Self> {
+        let goal =
+            Goal::new(&spec.0, spec.1).map_err(|error| PyValueError::new_err(error.to_string()))?;
+        Ok(Self(Settings::EarlyStopping(goal, patience, min_delta)))
     }
 
     #[staticmethod]

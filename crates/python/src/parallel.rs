@@ -13,7 +13,7 @@ use crate::data::{Batches, Loading, ShardedBatch};
 use crate::errors::{engine, lock, parse};
 use crate::job::Job;
 use crate::model::{Steps, Values, values};
-use crate::tensors::PyTensor;
+use crate::tensors::{Named, PyTensor, to_python};
 
 #[pyclass(module = "isotrain._native", frozen)]
 pub struct Net {
@@ -157,6 +157,14 @@ impl Net {
 
     fn val_step(&self, batch: &Bound<PyAny>) -> PyResult<Values> {
         self.step_on(batch, |net, shards| net.val_shards(shards))
+    }
+
+    /// With the outputs of each shard's batch, on rank 0.
+    fn evaluate(&self, py: Python, loading: &Loading) -> PyResult<(Values, Vec<Named>)> {
+        self.with(py, |net| {
+            let (summary, outputs) = net.evaluate(&loading.open(net.device())?)?;
+            Ok((values(&summary), outputs.batches().iter().map(to_python).collect()))
+        })
     }
 
     fn batches(&self, py: Python, loading: &Loading, epoch: u64) -> PyResult<Batches> {

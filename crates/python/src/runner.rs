@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use isotrain::metrics::Goal;
 use isotrain::{Error, Length, Outputs, Result, Runner, Stage, Update};
 use pyo3::prelude::*;
 
 use crate::data::Loading;
 use crate::errors::{engine, parse, python};
-use crate::hooks::{BuiltInHook, GoalSpec, Progress, PythonHook, goal};
+use crate::hooks::{BuiltInHook, GoalSpec, Progress, PythonHook};
 use crate::model::{Values, values};
 use crate::optim::{NativeOptimizer, TorchOptimizer};
 use crate::parallel::{Net, PhaseSpec, phase};
@@ -102,8 +103,8 @@ pub fn run(py: Python, net: &Net, plan: Plan) -> PyResult<Outcome> {
         if let Some(folder) = plan.work_dir {
             runner = runner.work_dir(folder);
         }
-        if let Some(spec) = plan.keep_best {
-            runner = runner.keep_best(goal(&spec));
+        if let Some((metric, maximize)) = plan.keep_best {
+            runner = runner.keep_best(Goal::new(&metric, maximize)?);
         }
         if plan.start_after > 0 {
             runner = runner.start_after(plan.start_after);

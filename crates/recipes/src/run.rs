@@ -71,6 +71,12 @@ impl From<&str> for Weights {
 
 /// With the runs that may have been meant.
 pub(crate) fn not_a_run(folder: &Path, lacked: &str) -> Error {
+    if lacked == RECIPE_FILE && folder.join(isotrain::RUN_FILE).is_file() {
+        return Error::Setting(format!(
+            "{} is a run of a program's own model, which only `report` and `weights` can read",
+            folder.display()
+        ));
+    }
     let inside = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let mut runs: Vec<_> = inside
         .chain([Path::new("runs").join(folder)])

@@ -120,6 +120,24 @@ def loops_and_steps_with_their_own_backward_pass_follow_ddp():
         assert_same(*trained, 1e-6)
 
 
+def a_validation_alone_gives_all_ranks_the_metrics():
+    def hits(outputs):
+        return {"hits": (outputs["logits"].argmax(1) == y).sum()}
+
+    net = isotrain.DataParallel(Small(), shards=3)
+    values = net.evaluate(isotrain.DataLoader(points(), 10), metrics=[hits])
+    assert net.module.training
+    assert values["hits"] == (net.module.eval()(x).argmax(1) == y).sum()
+    assert values["accuracy"] == pytest.approx(values["hits"] / len(y))
+
+
+def a_split_that_differs_between_ranks_is_refused():
+    own = torch.Generator().manual_seed(rank)
+    part, _ = torch.utils.data.random_split(points(), [24, 24], own)
+    with pytest.raises(isotrain.Error, match="training data"):
+        isotrain.Runner(Small(), isotrain.SGD(0.1), max_iters=1).run(isotrain.DataLoader(part, 12))
+
+
 def one_rank_can_train_and_resume_alone():
     def epochs(**more):
         sgd = torch.optim.SGD((model := Small()).parameters(), 1)
@@ -153,6 +171,8 @@ dist.init_process_group("gloo")
 a_shard_without_samples_joins_the_steps_own_collective_and_counts_for_nothing()
 loops_and_steps_with_their_own_backward_pass_follow_ddp()
 dist.destroy_process_group()
+a_validation_alone_gives_all_ranks_the_metrics()
+a_split_that_differs_between_ranks_is_refused()
 one_rank_can_train_and_resume_alone()
 isotrain.barrier()
 the_script_can_deal_with_what_all_ranks_raise()

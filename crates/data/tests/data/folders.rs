@@ -248,7 +248,7 @@ fn well_known_layouts_of_other_kinds_get_a_hint() {
         assert!(problem(&photos(files), "").ends_with(hint), "{files:?}")
     };
     ends(
-        &["images/a/x.png", "images/b/x.png", "meta/x.bin"],
+        &["images/a/x.png", "images/b/x.png", "meta/x.txt"],
         "are in ROOT/images, make that the root",
     );
     ends(&["Annotations/x.xml", "JPEGImages/x.png"], "Pascal VOC's annotations to COCO");

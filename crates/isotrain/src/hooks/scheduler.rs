@@ -109,6 +109,9 @@ impl Hook for Scheduler {
             .check()
             .map_err(|problem| Error::Setting(format!("the {}: {problem}", self.key())))?;
         self.claim_setting(run)?;
+        if let Curve::Plateau { metric, maximize, .. } = &self.schedule.curve {
+            Goal::new(metric, *maximize)?;
+        }
         let initial = |optimizer: &dyn Optimizer| match self.target {
             Target::Lr => optimizer.lr(),
             Target::Momentum => optimizer.momentum(),
@@ -135,7 +138,7 @@ impl Hook for Scheduler {
     }
 
     fn after_val_epoch(&mut self, run: &mut RunState) -> Result<()> {
-        let Curve::Plateau { metric, gamma, patience } = &self.schedule.curve else {
+        let Curve::Plateau { metric, gamma, patience, maximize } = &self.schedule.curve else {
             return Ok(());
         };
         if run.is_extra_validation() {
@@ -143,7 +146,9 @@ impl Hook for Scheduler {
         }
         let State { bases, plateau } = &mut self.state;
         // PyTorch's default threshold.
-        plateau.observe(&Goal::by_name(metric), run.epoch_summary(), |best| 1e-4 * best.abs())?;
+        plateau.observe(&Goal::new(metric, *maximize)?, run.epoch_summary(), |best| {
+            1e-4 * best.abs()
+        })?;
         if plateau.failures > *patience {
             plateau.failures = 0;
             bases.iter_mut().for_each(|base| *base *= gamma);

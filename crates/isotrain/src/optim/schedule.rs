@@ -49,7 +49,14 @@ pub enum Curve {
     /// From `start` to 1 over the share `peak_at` of the run, then to `end`, along cosines.
     OneCycle { start: f64, peak_at: f64, end: f64 },
     /// Times `gamma` whenever more than `patience` validations in a row fail to improve `metric`.
-    Plateau { metric: String, gamma: f64, patience: u64 },
+    Plateau {
+        metric: String,
+        gamma: f64,
+        patience: u64,
+        /// Whether higher is better, if [the name](crate::metrics::Goal::by_name) does not say.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        maximize: Option<bool>,
+    },
 }
 
 /// How a warm-up rises from its `start` to 1.

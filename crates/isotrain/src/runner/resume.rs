@@ -87,7 +87,9 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
                 "the run is already at step {step}, and cannot be shortened to {length} steps"
             )));
         }
-        files::copy_tensors(state.weights(), checkpoint.weights())?;
+        files::copy_tensors(state.weights(), checkpoint.weights()).map_err(|error| {
+            Error::invalid(format!("the run cannot be resumed: {error}\nhint: undo the change to the model, or choose another folder"))
+        })?;
         for (index, update) in state.updates.iter_mut().enumerate() {
             let saved =
                 manifest.optimizers.get(index).filter(|saved| saved.phase == update.phase.name);

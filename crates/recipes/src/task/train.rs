@@ -132,7 +132,7 @@ fn train_as<T: Task>(
     runner = keys.ema_decay.map(Ema::new).into_iter().fold(runner, Runner::hook);
     runner = T::add_hooks(runner, &run)?;
     if let Some((val, source)) = val.zip(data.splits.val) {
-        let goal = Goal::by_name(recipe.metric());
+        let goal = Goal::by_name(recipe.metric())?;
         let stopping = val_keys.patience.map(|patience| {
             EarlyStopping::new(goal.clone(), patience).with_min_delta(val_keys.min_delta)
         });
