@@ -9,8 +9,8 @@ from torch import Tensor
 
 from . import _checks as check
 from . import _state
-from ._errors import logger
 from ._hooks import Priority
+from ._job import warn
 from ._native import Progress
 
 STAGES = [
@@ -48,7 +48,7 @@ def check_hook(hook: object) -> None:
     for name in sorted(set(dir(type(hook))) - known):
         if name.startswith(("before_", "after_", "on_")):
             (nearest,) = difflib.get_close_matches(name.replace("_step", "_iter"), known, 1, 0)
-            logger.warning("%s.%s is never called: is it %s?", type(hook).__name__, name, nearest)
+            warn(f"{type(hook).__name__}.{name} is never called: is it {nearest}?")
     for name in REPLACED.keys() & _mmcv_classes(hook):
         raise ValueError(f"hook cannot be mmcv's {name}: use the runner's {REPLACED[name]}")
 

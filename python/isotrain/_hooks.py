@@ -155,7 +155,7 @@ class Scheduler(BuiltInHook):
         **numbers: Any,
     ) -> None:
         self._needs_validation = curve == "plateau"
-        self._sets_every_rate = of == "lr" and phase is None
+        self._of, self._phase = of, phase
         self._native = _native.BuiltInHook.scheduler(
             check.as_json("the curve's numbers", numbers | {"type": curve}),
             check.as_json("warmup", warmup),

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import json
 import os
 import secrets
 import socket
@@ -18,7 +19,7 @@ import torch.distributed as dist
 
 from . import _checks as check
 from ._context import Now
-from ._errors import Error, Interrupted, NonFiniteError
+from ._errors import Error, Interrupted, NonFiniteError, logger
 from ._lent import LentCollectives, has_torch_group
 from ._native import Job
 
@@ -100,6 +101,21 @@ def job_for(what: str) -> Job:
             "hint: pass cross_shard=True, and start as many ranks as there are shards"
         )
     return joined
+
+
+def warn(message: str) -> None:
+    """Once for all ranks, and without joining the job."""
+    if (_Joined.job.rank == 0) if _Joined.job else (os.environ.get("RANK", "0") == "0"):
+        logger.warning("%s", message)
+
+
+def of_rank_0(ranks: Job, value: object) -> Any:
+    """Gives every rank rank 0's value, which JSON must be able to hold."""
+    text = json.dumps(value).encode()
+    ranks.broadcast(length := torch.tensor(len(text)))
+    codes = torch.tensor(list(text.ljust(int(length))[: int(length)]), dtype=torch.uint8)
+    ranks.broadcast(codes)
+    return json.loads(codes.numpy().tobytes())
 
 
 def connect(device: torch.device) -> None:

@@ -110,10 +110,11 @@ class DataLoader:
         own._training, own._opened = training, None
         if not training:
             own.shuffle, own.balanced, own._drop_last = False, False, False
-        own._opened = own._open()
+        own._opened = own._open(_identity(self.dataset))
         return own
 
-    def _open(self) -> Opened:
+    def _open(self, identity: object = None) -> Opened:
+        """`identity` goes into the fingerprint, which only ranks and resumes need."""
         if self._opened:
             return self._opened
         drop_last = self.shuffle if self._drop_last is None else self._drop_last
@@ -121,7 +122,9 @@ class DataLoader:
         if isinstance(self.dataset, Images):
             return Opened(Loading(self.dataset, order), nullcontext)
         reader = Reader(self.dataset, self.collate_fn, self.num_workers, self.worker_init_fn)
-        return Opened(Loading(describe(self.dataset, reader, self.balanced), order), reader.reading)
+        return Opened(
+            Loading(describe(self.dataset, reader, self.balanced, identity), order), reader.reading
+        )
 
 
 def check_dataset(dataset: object) -> None:
@@ -144,7 +147,9 @@ def _identity(dataset: object) -> object:
     return fingerprint
 
 
-def describe(dataset: Any, reader: object, with_classes: bool = False) -> SimpleNamespace:
+def describe(
+    dataset: Any, reader: object, with_classes: bool = False, identity: object = None
+) -> SimpleNamespace:
     """What the engine needs to know of a Python data set."""
 
     def numbers(name: str) -> list[int] | None:
@@ -162,7 +167,7 @@ def describe(dataset: Any, reader: object, with_classes: bool = False) -> Simple
 
     if with_classes and not hasattr(dataset, "targets"):
         raise ValueError("balanced needs a data set with `targets`, each sample's class")
-    digest = hashlib.sha256(repr(_identity(dataset)).encode()).digest()
+    digest = hashlib.sha256(repr(identity).encode()).digest()
     return SimpleNamespace(
         length=len(dataset),
         groups=numbers("flag"),

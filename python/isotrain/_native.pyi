@@ -49,6 +49,7 @@ class Batches:
 
 class Loading:
     steps_per_epoch: int
+    description: str
     def __init__(self, source: object, order: object) -> None: ...
     def epoch(self, epoch: int, rank: int, ranks: int) -> Batches: ...
 

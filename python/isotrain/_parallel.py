@@ -13,8 +13,8 @@ from . import _checks as check
 from ._averaging import average_gradients, in_one_piece
 from ._collate import opened
 from ._context import Now, follow_torch
-from ._errors import logger
-from ._job import connect, ending_the_job_on_error, job_for
+from ._errors import Error
+from ._job import connect, ending_the_job_on_error, job_for, of_rank_0, warn
 from ._layers import name_cross_shard_layers
 from ._lent import has_torch_group
 from ._loader import DataLoader
@@ -24,7 +24,7 @@ from ._native import Job, Net, ShardedBatch, run
 from ._step_guard import refusing_collectives_in_steps
 from ._steps import Steps, Values, as_outputs
 
-PRECISIONS = {"full": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {"full": None, "fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def check_module(name: str, module: object) -> nn.Module:
@@ -95,9 +95,7 @@ class DataParallel(nn.Module):
             connect(self.device)
         is_plain_ddp = has_torch_group() and self._steps.is_ranks_only_shard
         if not is_plain_ddp and any(type(one) is nn.SyncBatchNorm for one in self.module.modules()):
-            logger.warning(
-                "torch's SyncBatchNorm sees one shard: use isotrain.SyncBatchNorm.convert"
-            )
+            warn("torch's SyncBatchNorm sees one shard: use isotrain.SyncBatchNorm.convert")
         self._net: Net | None = None
         self._has_gradient = self._watches_backward = self._is_averaging_queued = False
         self._averages = True
@@ -155,6 +153,9 @@ class DataParallel(nn.Module):
     def batches(self, loader: DataLoader, *, training: bool = True) -> Iterator[ShardedBatch]:
         """The loader's next epoch for `train_step` or `val_step`, in this rank's shards."""
         own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(training)
+        data = f"epoch {own.epoch * training} of {own._open().loading.description}"
+        if data != (first := of_rank_0(self._job, data)):
+            raise Error(f"the ranks' data differs: rank 0 has {first}, and this one {data}")
         if training:
             loader.epoch += 1
         else:
@@ -196,9 +197,7 @@ class DataParallel(nn.Module):
         with reading(), self._evaluating():
             (logged, _), outputs = self._native().evaluate(loading)
             scores = [pair for one in computed if self._job.rank == 0 for pair in one(outputs)]
-            named = {name: torch.tensor(value, dtype=torch.float64) for name, value in scores}
-            shared = self._job.reduce(named, "sum", None)
-        return dict(logged) | {name: value.item() for name, value in shared.items()}
+            return dict(logged) | dict(of_rank_0(self._job, scores))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The runner."""
 
 import inspect
+import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -19,7 +19,7 @@ from ._context import keeping_generators
 from ._errors import Error, logger
 from ._hook_adapter import HookAdapter, check_hook, priority_of
 from ._hooks import BuiltInHook, Ema, Priority, Scheduler, TorchScheduler, goal
-from ._job import job
+from ._job import job, of_rank_0
 from ._loader import DataLoader
 from ._metrics import Metric, joined_metrics
 from ._mmcv import scheduler_of
@@ -138,7 +138,9 @@ class Runner(RunState):
         self._is_running = False
         self._continues: MmcvCheckpoint | None = None
         self._settings = {
-            str(key): check.as_json(f"settings[{key!r}]", value)
+            str(key): json.dumps(
+                json.loads(check.as_json(f"settings[{key!r}]", value)), sort_keys=True
+            )
             for key, value in check.mapping("settings", settings).items()
         }
 
@@ -320,19 +322,31 @@ class Runner(RunState):
         ]
         if watching and not validates:
             raise ValueError(f"{watching[0]} needs a loader for validation")
-        kinds = set(map(type, self.hooks))
-        if Ema in kinds and not self.work_dir:
+        if any(isinstance(one, Ema) for one in self.hooks) and not self.work_dir:
             raise ValueError("Ema needs a work_dir, to save the average in")
-        sets_rates = any(getattr(one, "_sets_every_rate", False) for one in self.hooks)
-        if TorchScheduler in kinds and (sets_rates or self._lr_config):
-            raise ValueError("the lr has two schedules, torch's and isotrain's: keep one")
+        phases = {
+            one._phase for one in self.hooks if isinstance(one, Scheduler) and one._of == "lr"
+        }
+        stepped = [
+            getattr(one.scheduler, "optimizer", None)
+            for one in self.hooks
+            if isinstance(one, TorchScheduler)
+        ]
+        for update in self._updates:
+            own = (
+                update.optimizer.optimizers.values()
+                if isinstance(update.optimizer, Adapter)
+                else []
+            )
+            if (self._lr_config or phases & {None, update.phase}) and any(
+                one in stepped for one in own
+            ):
+                raise ValueError("the lr has two schedules, torch's and isotrain's: keep one")
 
     def _wrap(self, train: DataLoader) -> DataParallel:
         shards = self._wrapping["shards"] or train._shards
         if shards is None and self.work_dir:
-            earlier = torch.tensor(_native.shards_of_run(self.work_dir) or 0)
-            self._job.broadcast(earlier)
-            shards = int(earlier) or None
+            shards = of_rank_0(self._job, _native.shards_of_run(self.work_dir))
         options: dict[str, Any] = self._wrapping | {"shards": shards}
         return DataParallel(self._stepped, **options)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from . import _checks as check
 from ._collate import opened
 from ._context import Now, StepInfo, follow_torch
-from ._errors import logger
+from ._job import warn
 from ._variables import Variables
 
 # A mean loss, what it is the mean over, the values to log, and the outputs for metrics.
@@ -108,7 +108,7 @@ class Steps:
             self._seen_keys.add(key)
             value = returned[key]
             if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
-                logger.warning("the step's `%s` is not logged: put it in `log_vars`", key)
+                warn(f"the step's `{key}` is not logged: put it in `log_vars`")
 
     def backward(self, loss: Tensor) -> None:
         try:
@@ -116,7 +116,10 @@ class Steps:
                 loss.backward()
         except RuntimeError as error:
             if "a second time" in str(error):
-                error.add_note("hint: the engine runs the backward pass, so the step must not")
+                error.add_note(
+                    "hint: the engine runs the backward pass, so the step must not;"
+                    " and a tensor that is kept between steps needs detach()"
+                )
             raise
         # Only now, since the pass may need a buffer's old values.
         self.variables.take_back_buffers()

@@ -310,7 +310,7 @@ def test_a_fingerprint_that_may_differ_between_processes_is_refused():
         fingerprint = frozenset("ab")
 
     with pytest.raises(TypeError, match=r"dataset\.fingerprint must be a str"):
-        len(DataLoader(Data([1]), 1))
+        isotrain.DataParallel(Small()).batches(DataLoader(Data([1]), 1))
 
 
 def test_a_loop_gets_the_steps_own_count_and_can_have_phases():

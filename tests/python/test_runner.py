@@ -80,6 +80,7 @@ def test_a_step_with_a_phase_runs_once_for_each_optimizer(is_native):
     runner = Runner(model, optimizers, max_epochs=1)
     runner.run(in_order())
     assert_same(model, plain, 1e-6)
+    assert (runner.outputs["num_samples"], runner.epoch_outputs["num_samples"]) == (12, 48)
     assert {"head.loss", "body.loss"} < runner.outputs["log_vars"].keys()
 
 
@@ -473,7 +474,7 @@ def test_schedulers_and_hooks_that_would_not_do_what_they_say_are_refused():
     sgd = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.raises(ValueError, match="would be given the loss"):
         Runner(model, sgd, max_epochs=1, scheduler=lr_scheduler.ReduceLROnPlateau(sgd, "max"))
-    both = [lr_scheduler.StepLR(sgd, 1), isotrain.Scheduler("cosine")]
+    both = [lr_scheduler.StepLR(sgd, 1), isotrain.Scheduler("cosine", phase="train")]
     with pytest.raises(ValueError, match="two schedules"):
         Runner(model, sgd, max_epochs=1, scheduler=both).run(in_order())
     with pytest.raises(TypeError, match="Mine must derive from Hook"):
@@ -501,7 +502,11 @@ def test_a_metrics_direction_follows_a_usual_name_and_is_never_guessed():
         )
         return runner.run([in_order(), in_order()]).best_score
 
-    assert list(map(best, ["val/MSE", "top5_error", "top-1", "bbox_mAP"])) == [1, 1, 3, 3]
+    assert list(map(best, ["val/MSE", "valLoss", "top5_error"])) == [1, 1, 1]
+    assert list(map(best, ["top-1", "macro_f1", "bbox_mAP"])) == [3, 3, 3]
+    for name in ["f_norm", "depth_map_l1", "accuracy_gap", "neg_log_loss"]:
+        with pytest.raises(ValueError, match="is not known whether"):
+            isotrain.EarlyStopping(name, 1)
     for watch in [best, lambda name: isotrain.EarlyStopping(name, 1)]:
         with pytest.raises(ValueError, match="whether a higher or a lower `overlap` is better"):
             watch("overlap")

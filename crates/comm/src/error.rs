@@ -16,7 +16,7 @@ pub enum Error {
     /// Some ranks would have no shard to run.
     #[error(
         "{ranks} ranks are too many for {shards} shard(s), since every rank needs one\n\
-         hint: use --nproc {shards} or fewer (all hosts together), or raise train.shards (which changes the result)"
+         hint: use --nproc {shards} or fewer (on several hosts, as their total), or raise train.shards (which changes the result)"
     )]
     TooManyRanks {
         /// The world size.

@@ -123,19 +123,24 @@ impl Goal {
 
     /// For a usual name, such as `loss`, `mse`, `accuracy` or `map`. Any other is an error.
     pub fn by_name(metric: &str) -> Result<Self> {
-        const LOWER: &str = "loss losses error err mse rmse mae nll wer cer ppl perplexity fid";
+        const LOWER: &str = "err mse rmse mae nll wer cer ppl perplexity fid";
         const HIGHER: &str =
-            "accuracy acc top precision recall f auc auroc ap map iou miou dice psnr ssim bleu";
+            "accuracy acc precision recall auc auroc ap map iou miou dice psnr ssim bleu";
+        // These make another thing of it, as in `neg_log_loss` and `accuracy_gap`.
+        const UNCLEAR: &str = "neg negative gap drop std diff distance l";
         let name = metric.to_lowercase();
-        let has_one_of = |known: &str| {
-            name.split(|letter: char| !letter.is_alphabetic())
-                .any(|word| known.split(' ').any(|one| one == word))
-        };
-        match (has_one_of(LOWER), has_one_of(HIGHER)) {
-            (true, _) => Ok(Self::minimize(metric)),
-            (_, true) => Ok(Self::maximize(metric)),
+        let words = || name.split(|letter: char| !letter.is_alphabetic());
+        let has_one_of = |known: &str| words().any(|word| known.split(' ').any(|one| one == word));
+        let is_lower = name.contains("loss") || name.contains("error") || has_one_of(LOWER);
+        // As in `top5` and `f1`.
+        let is_numbered = name.ends_with(|last: char| last.is_ascii_digit())
+            && matches!(words().rfind(|word| !word.is_empty()), Some("top" | "f"));
+        match (is_lower, has_one_of(HIGHER) || is_numbered) {
+            (true, _) if !has_one_of("neg negative") => Ok(Self::minimize(metric)),
+            (_, true) if !has_one_of(UNCLEAR) => Ok(Self::maximize(metric)),
             _ => Err(Error::Setting(format!(
-                "it is not known whether a higher or a lower `{metric}` is better: say which"
+                "it is not known whether a higher or a lower `{metric}` is better\n\
+                 hint: give `maximize` to a plateau, and otherwise the mode, \"min\" or \"max\""
             ))),
         }
     }

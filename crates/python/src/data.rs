@@ -78,6 +78,8 @@ pub struct Loading {
     options: LoaderOptions,
     #[pyo3(get)]
     steps_per_epoch: u64,
+    #[pyo3(get)]
+    description: String,
 }
 
 enum Source {
@@ -144,8 +146,10 @@ impl Loading {
             .balanced(balanced)
             .drop_last(drop_last);
         (options.training, options.workers, options.prefetch) = (training, num_workers, prefetch);
-        let mut loading = Self { source, options, steps_per_epoch: 0 };
-        loading.steps_per_epoch = engine(py, || Ok(loading.open(Device::CPU)?.steps_per_epoch()))?;
+        let mut loading = Self { source, options, steps_per_epoch: 0, description: String::new() };
+        (loading.steps_per_epoch, loading.description) = engine(py, || {
+            loading.open(Device::CPU).map(|loader| (loader.steps_per_epoch(), loader.describe()))
+        })?;
         Ok(loading)
     }
 

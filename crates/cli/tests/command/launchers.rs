@@ -140,7 +140,7 @@ fn each_mistake_in_starting_a_job_has_its_own_message_on_every_host() {
         ),
         (
             &[&with(first, "--set=train.shards=1"), &with(second, "--set=train.shards=1")],
-            "1 or fewer (all hosts together)",
+            "1 or fewer (on several hosts, as their total)",
         ),
         (&[&with(first, "--timeout=2s")], "rank 1 of 2 did not join within 2s"),
         (

@@ -117,7 +117,7 @@ impl ParallelOptions {
         if shards != ranks {
             return Err(Error::Setting(format!(
                 "layers that talk across shards need one shard a rank, and there are {shards} shard(s) on {ranks} rank(s)\nhint: use --nproc {shards}{}",
-                if group.host().hosts() > 1 { " (all hosts together)" } else { "" }
+                if group.host().hosts() > 1 { " as the total of all hosts" } else { "" }
             )));
         }
         self.cross_shard = true;

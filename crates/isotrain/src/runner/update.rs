@@ -82,7 +82,9 @@ pub(super) fn join_phases(updates: &[Update], mut summaries: Vec<Summary>) -> Su
         return summaries.remove(0);
     }
     let mut joined = Summary::default();
-    joined.set("loss", summaries.iter().filter_map(|summary| summary.get("loss")).sum());
+    let loss: f64 = summaries.iter().filter_map(|summary| summary.get("loss")).sum();
+    let count = summaries.last().map_or(0, Summary::samples) as f64;
+    joined.means.insert("loss".into(), crate::Mean { total: loss * count, count });
     for (update, summary) in updates.iter().zip(summaries) {
         (joined.samples, joined.skipped) = (summary.samples, joined.skipped + summary.skipped);
         joined.means.extend(

@@ -44,6 +44,9 @@ pub(super) fn read(text: &str, path: &Path) -> Result<(Table, Vec<Layer>), Recip
             }) {
                 return Err(wrong(format!("`{EXTENDS}` leads back to {}", path.display())));
             }
+            if layer.path.is_file() && layer.path.file_stem() != Some(base.as_ref()) {
+                warn_of_unused_copy(&path, base.as_ref());
+            }
             let text = read_text(&path, base.as_ref())
                 .map_err(|error| wrong(format!("`{EXTENDS}`: {}: {error}", path.display())))?;
             layers.push(Layer { path, text });
@@ -120,18 +123,21 @@ impl Layer {
     }
 }
 
+/// `init` writes `NAME.toml`, which the name alone does not stand for.
+pub(super) fn warn_of_unused_copy(path: &Path, name: &Path) {
+    let shipped = name.to_str().filter(|_| !path.is_file()).and_then(Recipe::shipped);
+    let copy = || std::fs::read_to_string(path.with_extension("toml"));
+    if shipped.is_some_and(|text| copy().is_ok_and(|copy| copy != text)) {
+        tracing::warn!(
+            "`{}` is the shipped recipe: to use your copy, name it `{0}.toml`",
+            name.display()
+        );
+    }
+}
+
 /// Unless there is a file at `path`, the `name` that led there may be a shipped recipe's.
 pub(super) fn read_text(path: &Path, name: &Path) -> io::Result<String> {
     if let Some(text) = name.to_str().filter(|_| !path.is_file()).and_then(Recipe::shipped) {
-        let copy = path.with_extension("toml");
-        let is_edited =
-            |own: String| own != text && !own.contains(&format!("{EXTENDS} = {name:?}"));
-        if std::fs::read_to_string(&copy).is_ok_and(is_edited) {
-            tracing::warn!(
-                "`{}` is the shipped recipe: to use your copy, name it `{0}.toml`",
-                name.display()
-            );
-        }
         return Ok(text);
     }
     if path.is_dir() {

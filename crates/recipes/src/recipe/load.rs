@@ -90,6 +90,7 @@ impl Recipe {
 }
 
 fn read(path: &Path) -> Result<String, RecipeError> {
+    layers::warn_of_unused_copy(path, path);
     layers::read_text(path, path).map_err(|error| RecipeError::new(path.display(), error))
 }
 
