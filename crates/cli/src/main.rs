@@ -118,6 +118,7 @@ fn with_hint_at_set(mut error: clap::Error) -> clap::Error {
             }
         };
         error.remove(ContextKind::SuggestedArg);
+        error.remove(ContextKind::Usage);
         error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![hint.into()]));
     }
     error
