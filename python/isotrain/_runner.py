@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
-from torch.optim import lr_scheduler
 
 from . import _checks as check
 from . import _native
@@ -27,6 +26,7 @@ from ._mmcv_checkpoint import MmcvCheckpoint
 from ._optim import Optimizer
 from ._parallel import DataParallel, check_module
 from ._run_state import FirstHook, RunState
+from ._schedulers import as_hooks, descriptions, refuse_two_schedules
 from ._signals import stopping_on_signals
 from ._steps import Steps
 from ._torch_optim import Adapter
@@ -148,9 +148,7 @@ class Runner(RunState):
         if scheduler is not None and lr_config is not None:
             raise ValueError("give either scheduler or lr_config")
         self._lr_config = _optional(check.mapping, "lr_config", lr_config)
-        if scheduler is not None:
-            self._add_schedulers(scheduler)
-        for hook in check.items("hooks", hooks):
+        for hook in [*as_hooks(scheduler, self._counts_epochs), *check.items("hooks", hooks)]:
             self.register_hook(hook)
 
         watched, mode = keep_best if isinstance(keep_best, tuple) else (keep_best, None)
@@ -167,14 +165,6 @@ class Runner(RunState):
             allow_reshard=bool(allow_reshard),
             allow_new_data=bool(allow_new_data),
         )
-
-    def _add_schedulers(self, given: Any) -> None:
-        schedulers = given.values() if isinstance(given, Mapping) else given
-        for one in schedulers if isinstance(schedulers, Iterable) else [given]:
-            is_cyclic = isinstance(one, lr_scheduler.OneCycleLR | lr_scheduler.CyclicLR)
-            is_hook = isinstance(one, Scheduler | TorchScheduler)
-            by_epoch = self._counts_epochs and not is_cyclic
-            self.register_hook(one if is_hook else TorchScheduler(one, by_epoch=by_epoch))
 
     @property
     def _job(self) -> _native.Job:
@@ -293,7 +283,7 @@ class Runner(RunState):
             progress=self._progress,
             start_after=start_after,
             meta=check.as_json("meta", self.meta),
-            settings=list((self._settings | self._scheduler_names()).items()),
+            settings=list((self._settings | descriptions(self.hooks)).items()),
             work_dir=self.work_dir,
         )
         self._module.train()
@@ -324,24 +314,7 @@ class Runner(RunState):
             raise ValueError(f"{watching[0]} needs a loader for validation")
         if any(isinstance(one, Ema) for one in self.hooks) and not self.work_dir:
             raise ValueError("Ema needs a work_dir, to save the average in")
-        phases = {
-            one._phase for one in self.hooks if isinstance(one, Scheduler) and one._of == "lr"
-        }
-        stepped = [
-            getattr(one.scheduler, "optimizer", None)
-            for one in self.hooks
-            if isinstance(one, TorchScheduler)
-        ]
-        for update in self._updates:
-            own = (
-                update.optimizer.optimizers.values()
-                if isinstance(update.optimizer, Adapter)
-                else []
-            )
-            if (self._lr_config or phases & {None, update.phase}) and any(
-                one in stepped for one in own
-            ):
-                raise ValueError("the lr has two schedules, torch's and isotrain's: keep one")
+        refuse_two_schedules(self.hooks, self._updates, bool(self._lr_config))
 
     def _wrap(self, train: DataLoader) -> DataParallel:
         shards = self._wrapping["shards"] or train._shards
@@ -375,10 +348,6 @@ class Runner(RunState):
             yield
         finally:
             self._scheduled = [(one, name, before, one.get(name)) for one, name, before in first]
-
-    def _scheduler_names(self) -> dict[str, str]:
-        own = [hook._description for hook in self.hooks if isinstance(hook, TorchScheduler)]
-        return {f"scheduler {number}": text for number, text in enumerate(own, 1)}
 
     def _native_hooks(self, steps_per_epoch: int) -> list[object]:
         hooks: list[object] = [
