@@ -20,6 +20,8 @@ STAGES = [
     for what in ["epoch", "iter"]
 ]
 POINTS = ["before_run", "after_run", *STAGES]
+# The method that serves a point in both modes, such as `before_iter`.
+GENERAL = {point: re.sub("_(train|val)_", "_", point) for point in POINTS}
 # mmcv's hooks that do what the engine does, and the runner's argument for it.
 REPLACED = {
     "OptimizerHook": "clip_norm, precision and shards",
@@ -37,14 +39,13 @@ def _mmcv_classes(hook: object) -> list[str]:
 
 
 def _method(hook: object, point: str) -> Callable[[Any], object] | None:
-    general = re.sub("_(train|val)_", "_", point)
-    return getattr(hook, point, None) or getattr(hook, general, None)
+    return getattr(hook, point, None) or getattr(hook, GENERAL[point], None)
 
 
 def check_hook(hook: object) -> None:
     if isinstance(hook, type) or not any(_method(hook, point) for point in POINTS):
         raise check.wrong_type("hook", "an object with methods such as after_train_iter", hook)
-    known = {*POINTS, *(re.sub("_(train|val)_", "_", point) for point in POINTS)}
+    known = {*POINTS, *GENERAL.values()}
     for name in sorted(set(dir(type(hook))) - known):
         if name.startswith(("before_", "after_", "on_")):
             (nearest,) = difflib.get_close_matches(name.replace("_step", "_iter"), known, 1, 0)

@@ -71,8 +71,8 @@ def _rules(
     groups: Groups | None, decay_vectors: bool
 ) -> tuple[list[tuple[str, float, float]], bool]:
     rules = []
-    for prefix, rule in check.mapping("groups", groups).items():
-        for key in check.mapping(f"groups[{prefix!r}]", rule):
+    for prefix, given in check.mapping("groups", groups).items():
+        for key in (rule := check.mapping(f"groups[{prefix!r}]", given)):
             check.one_of(f"a key of groups[{prefix!r}]", key, ["lr_mult", "decay_mult"])
         lr, decay = (check.number(key, rule.get(key, 1)) for key in ["lr_mult", "decay_mult"])
         rules.append((str(prefix), lr, decay))

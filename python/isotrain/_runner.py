@@ -137,6 +137,7 @@ class Runner(RunState):
         self._scheduled: list[tuple[Update, str, float, float]] = []
         self._is_running = False
         self._continues: MmcvCheckpoint | None = None
+        # Read back before sorting, since a dict's keys may be of several types.
         self._settings = {
             str(key): json.dumps(
                 json.loads(check.as_json(f"settings[{key!r}]", value)), sort_keys=True

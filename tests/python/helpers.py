@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import isotrain
 import pytest
 import torch
 from torch import nn
@@ -114,6 +115,10 @@ class Small(nn.Module):
 def points(count=48):
     x = torch.randn(count, 5, generator=torch.Generator().manual_seed(1))
     return torch.utils.data.TensorDataset(x, x[:, :3].argmax(1))
+
+
+def in_order():
+    return isotrain.DataLoader(points(), 12, shuffle=False)
 
 
 def assert_same(first, second, tolerance=0):
