@@ -49,8 +49,8 @@ class Batches:
 
 class Loading:
     steps_per_epoch: int
-    description: str
     def __init__(self, source: object, order: object) -> None: ...
+    def describe(self) -> str: ...
     def epoch(self, epoch: int, rank: int, ranks: int) -> Batches: ...
 
 class Net:

@@ -153,7 +153,7 @@ class DataParallel(nn.Module):
     def batches(self, loader: DataLoader, *, training: bool = True) -> Iterator[ShardedBatch]:
         """The loader's next epoch for `train_step` or `val_step`, in this rank's shards."""
         own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(training)
-        data = f"epoch {own.epoch * training} of {own._open().loading.description}"
+        data = f"epoch {own.epoch * training} of {own._open().loading.describe()}"
         if data != (first := of_rank_0(self._job, data)):
             raise Error(f"the ranks' data differs: rank 0 has {first}, and this one {data}")
         if training:

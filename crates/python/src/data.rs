@@ -78,8 +78,6 @@ pub struct Loading {
     options: LoaderOptions,
     #[pyo3(get)]
     steps_per_epoch: u64,
-    #[pyo3(get)]
-    description: String,
 }
 
 enum Source {
@@ -146,11 +144,14 @@ impl Loading {
             .balanced(balanced)
             .drop_last(drop_last);
         (options.training, options.workers, options.prefetch) = (training, num_workers, prefetch);
-        let mut loading = Self { source, options, steps_per_epoch: 0, description: String::new() };
-        (loading.steps_per_epoch, loading.description) = engine(py, || {
-            loading.open(Device::CPU).map(|loader| (loader.steps_per_epoch(), loader.describe()))
-        })?;
+        let mut loading = Self { source, options, steps_per_epoch: 0 };
+        loading.steps_per_epoch = engine(py, || Ok(loading.open(Device::CPU)?.steps_per_epoch()))?;
         Ok(loading)
+    }
+
+    /// It reads every sample's name and label.
+    fn describe(&self, py: Python) -> PyResult<String> {
+        engine(py, || Ok(self.open(Device::CPU)?.describe()))
     }
 
     /// With one shard a rank, on the CPU.
