@@ -319,8 +319,9 @@ class Runner(RunState):
 
     def _wrap(self, train: DataLoader) -> DataParallel:
         shards = self._wrapping["shards"] or train._shards
-        if shards is None and self.work_dir:
-            shards = of_rank_0(self._job, _native.shards_of_run(self.work_dir))
+        if shards is None:
+            saved = _native.shards_of_run(self.work_dir) if self.work_dir else None
+            shards = of_rank_0(self._job, saved)
         options: dict[str, Any] = self._wrapping | {"shards": shards}
         return DataParallel(self._stepped, **options)
 

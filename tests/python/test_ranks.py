@@ -64,6 +64,11 @@ def test_a_killed_worker_ends_the_job(tmp_path):
     assert "rank 1" in said and "a worker of the loader was killed by SIGKILL" in said
 
 
+def test_a_work_dir_on_rank_0_alone_is_refused_at_the_start(tmp_path):
+    said = run(launcher(2), "faults.py", "no work_dir", tmp_path, status=1)
+    assert "`work_dir` is given on rank 0, but missing on rank 1" in said
+
+
 def test_torch_distributed_in_a_step_is_refused_with_more_shards_than_ranks(tmp_path):
     said = run(launcher(2), "faults.py", "collective", tmp_path, status=1)
     assert "the step calls torch.distributed" in said and "use --nproc 3" in said

@@ -232,6 +232,28 @@ fn ranks_with_different_data_fail_at_the_start() {
 }
 
 #[test]
+fn a_work_dir_or_a_metric_on_rank_0_alone_fails_at_the_start() {
+    let work = |group: ProcessGroup| -> Result<()> {
+        let mut runner = runner(net(&group, 2, 0)?, Length::Epochs(1))?;
+        if group.is_master() {
+            runner = match variable("GIVEN").as_str() {
+                "work_dir" => runner.work_dir(variable("OUT")),
+                _ => runner.metric(metrics::TopK(1)),
+            };
+        }
+        runner.run().map(drop)
+    };
+    for given in ["work_dir", "metrics"] {
+        let folder = tempfile::tempdir().unwrap();
+        let launcher = launcher(2).env("GIVEN", given).env("OUT", folder.path());
+        let message = launch_with(&launcher, work).unwrap_err().to_string();
+        let expected = format!("`{given}` is given on rank 0, but missing on rank 1");
+        assert!(message.contains(&expected), "{message}");
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+    }
+}
+
+#[test]
 fn saved_optimizer_state_continues_to_the_same_bits() {
     let work = |group: ProcessGroup| -> Result<()> {
         let file = Path::new(&variable("OUT")).join(format!("{}.safetensors", group.rank()));

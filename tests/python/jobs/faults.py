@@ -61,7 +61,12 @@ class Hook(isotrain.Hook):
 
 
 runner = isotrain.Runner(
-    Model(0.2), isotrain.Adam(0.01), max_epochs=3, shards=3, hooks=[Hook()], work_dir=out
+    Model(0.2),
+    isotrain.Adam(0.01),
+    max_epochs=3,
+    shards=None if fault == "no work_dir" else 3,
+    hooks=[Hook()],
+    work_dir=None if strikes("no work_dir") else out,
 )
 with contextlib.suppress(KeyError if fault == "swallowed" else ()):
     runner.run(isotrain.DataLoader(Data(), 12, num_workers=1))

@@ -57,6 +57,9 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         job.insert("workflow".into(), format!("{:?}", options.workflow));
         job.insert("log_every".into(), options.log_every.to_string());
         job.insert("checkpoint_every".into(), format!("{:?}", options.checkpoint_every));
+        // Only rank 0 uses these, but every rank takes part in saving and in gathering outputs.
+        job.extend(runner.state.work_dir().map(|_| ("work_dir".into(), "given".into())));
+        job.extend(runner.metrics.first().map(|_| ("metrics".into(), "given".into())));
         agree(&group, "runs", &job)?;
 
         let mut started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -345,22 +348,20 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     fn leave(&mut self) -> Result<()> {
         self.folder.as_mut().map_or(Ok(()), |(writer, _)| writer.wait())?;
         let state = &self.runner.state;
-
-        match state.work_dir() {
-            Some(folder) => state.replica.save(&folder.join(WEIGHTS_FILE))?,
-            None => state.replica.check_ranks_are_equal()?,
-        }
+        let Some(folder) = state.work_dir() else {
+            state.replica.check_ranks_are_equal()?;
+            return self.runner.call(Hook::after_run);
+        };
+        state.replica.save(&folder.join(WEIGHTS_FILE))?;
         let Some(cause) = self.interruption.filter(|_| !self.is_finished()) else {
             return self.runner.call(Hook::after_run);
         };
-        let saved = state.work_dir().map(|folder| {
-            format!(", and saved to {}: run the same command again to go on", folder.display())
-        });
         Err(Error::Interrupted(format!(
-            "stopped by {cause} after step {} of {}{}",
+            "stopped by {cause} after step {} of {}, and saved to {}: \
+             run the same command again to go on",
             state.step(),
             state.max_steps(),
-            saved.unwrap_or_default()
+            folder.display()
         )))
     }
 }
