@@ -12,7 +12,10 @@ export FASHION_MNIST
 CARGO_FLAGS = --release --locked --workspace
 SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
 
-.PHONY: build demo test bench gpu-bundle lint setup compile python
+PYTEST_FLAGS = --quiet --numprocesses auto --maxprocesses 4 --dist loadscope
+
+.PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-gpu-bundle compare \
+	bench gpu-bundle lint lint-quickly setup compile python
 .NOTPARALLEL:
 
 build: setup compile
@@ -26,12 +29,15 @@ setup: python
 
 compile: python
 	@$(SETUP)
-	@echo "==> Building target/release/isotrain (the first time, about 8 minutes on 2 cores)" >&2
+	@echo "==> Building target/release/isotrain (the first time, about 12 minutes on 2 cores)" >&2
 	@cargo build $(CARGO_FLAGS)
 
 demo: compile
 	@echo "==> Training LeNet on the bundled Fashion-MNIST sample, on 2 ranks (a few seconds)" >&2
 	target/release/isotrain train recipes/fashion-mnist.toml --nproc 2
+
+wheel: python
+	@$(PYTHON) scripts/portable_wheel.py --glibc "$(GLIBC)"
 
 # Tests that need outside data, programs or rights are marked as ignored, and run by name if they can.
 WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION_MNIST)),with_full_fashion_mnist) \
@@ -39,8 +45,14 @@ WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION
 	$(if $(shell command -v mpiexec.mpich),with_mpich) $(shell unshare --net ip link 2>&1 | grep -q lo: && echo with_namespaces) \
 	$(if $(wildcard .libtorch/lib/libtorch_cuda.so),with_cuda_build)
 
-test: build
-	@echo "==> Building and running the tests (about 22 minutes on 2 cores)" >&2
+check: lint-quickly build
+	cargo test $(CARGO_FLAGS) --quiet --lib
+	.venv/bin/python -m pytest $(PYTEST_FLAGS) -m "not slow"
+
+test: test-rust test-wheel
+
+test-rust: build
+	@echo "==> Building and running the Rust tests" >&2
 	cargo test $(CARGO_FLAGS)
 	$(if $(strip $(WITH_DATA)),cargo test $(CARGO_FLAGS) --tests -- --ignored $(WITH_DATA))
 ifneq ($(ISOTRAIN_TEST_DATA),)
@@ -48,9 +60,19 @@ ifneq ($(ISOTRAIN_TEST_DATA),)
 		cargo test $(CARGO_FLAGS) --tests -- --ignored with_pretrained; \
 	else echo "==> Skipping the tests that need pretrained weights" >&2; fi
 endif
-	.venv/bin/python -m pytest
-	@$(PYTHON) scripts/gpu_bundle.py
-	PYTHON=.venv/bin/python target/gpu-bundle/run --cpu --rounds 1 library:: ascend
+
+test-wheel: build wheel
+	$(PYTHON) scripts/try_wheel.py .venv/bin/python $(PYTEST_FLAGS)
+
+test-torch-2.1: wheel
+	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS)
+
+test-gpu-bundle: build gpu-bundle
+	PYTHON=.venv/bin/python target/gpu-bundle/run --cpu library:: ascend runs_ahead
+
+BASE ?= HEAD
+compare: build
+	$(PYTHON) scripts/compare_builds.py $(BASE)
 
 bench: build
 	@echo "==> Benchmarking beside PyTorch (about an hour; run nothing else meanwhile)" >&2
@@ -59,10 +81,12 @@ bench: build
 gpu-bundle: python
 	@$(if $(TORCH),,$(SETUP) &&) $(PYTHON) scripts/gpu_bundle.py --torch "$(TORCH)"
 
-lint: setup
+lint-quickly: setup
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+lint: lint-quickly
+	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps

@@ -1,15 +1,18 @@
 """ResNet-50 from JPEG files beside PyTorch DDP, on every GPU or in miniature on the CPU."""
 
+import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from peer_training import speed
 from PIL import Image
-from processes import torchrun
+from processes import ROOT, run, torchrun
 from results import Comparison, say
-from training import Training
+from training import Training, logged_speed
 
 CLASSES = 8
 
@@ -26,33 +29,98 @@ def make_photos(root: Path, count: int) -> None:
         (folder / f"{index}.jpg").hardlink_to(originals[index % len(originals)])
 
 
-def compare_resnet50(gpus: int, rounds: int, scratch: Path) -> Iterator[Comparison]:
-    nproc, device = (gpus, "cuda") if gpus else (1, "cpu")
-    size, batch, warm_up, steps = (224, 256 * gpus, 20, 200) if gpus else (32, 4, 1, 2)
-    workers = max(1, len(os.sched_getaffinity(0)) // nproc - 2)
-    photos, out = scratch / "photos", scratch / "run"
-    photos.mkdir()
+@dataclass(frozen=True)
+class Plan:
+    nproc: int
+    device: str
+    size: int
+    batch: int
+    warm_up: int
+    steps: int
+    precision: str
+    compiler: str
+    photos: Path
+
+    @property
+    def workers(self) -> int:
+        return max(1, len(os.sched_getaffinity(0)) // self.nproc - 2)
+
+    def title(self, how: str) -> str:
+        return f"ResNet-50 on {self.device}, {self.size} px, batch {self.batch}, {how}"
+
+    def peer_speed(self, recipe: object, *flags: str) -> float:
+        usual = [f"--workers={self.workers}", f"--device={self.device}", "--channels-last"]
+        return speed(torchrun(self.nproc, "ddp_train", recipe, *usual, *flags))
+
+
+def prepare(gpus: int, scratch: Path) -> Plan:
+    photos = scratch / "photos/train"
+    if gpus:
+        plan = Plan(gpus, "cuda", 224, 256 * gpus, 20, 120, "bf16", "inductor", photos)
+    else:
+        plan = Plan(1, "cpu", 32, 4, 1, 2, "full", "eager", photos)
+    photos.parent.mkdir()
     # One epoch, so that neither loader starts again.
-    make_photos(photos, max(batch * steps, CLASSES))
-    for deterministic in ["true", "false"] if gpus else ["true"]:
+    make_photos(photos.parent, max(plan.batch * plan.steps, CLASSES))
+    return plan
+
+
+def compare_command(plan: Plan, rounds: int, scratch: Path) -> Iterator[Comparison]:
+    out = scratch / "run"
+    for deterministic in ["true", "false"] if plan.device == "cuda" else ["true"]:
         settings: dict[str, object] = {
             "model.name": "resnet50",
-            "data.root": photos / "train",
-            "data.size": size,
+            "data.root": plan.photos,
+            "data.size": plan.size,
             "data.val_share": 0,
-            "data.workers": workers,
+            "data.workers": plan.workers,
             "optimizer.lr": 1e-3,
-            "train.batch_size": batch,
-            "train.precision": "bf16" if gpus else "full",
+            "train.batch_size": plan.batch,
+            "train.precision": plan.precision,
             "train.deterministic": deterministic,
         }
         kernels = "deterministic" if deterministic == "true" else "fastest"
-        name = f"ResNet-50 on {device}, {size} px, batch {batch}, {kernels} kernels"
-        say(f"{name}: {rounds} round(s)")
-        work, pairs = Training(name, "image-folder.toml", settings, warm_up, steps, device), []
+        name = plan.title(f"the command, {kernels} kernels, against DDP")
+        say(f"{name} (rounds: {rounds})")
+        work = Training(name, "image-folder.toml", settings, plan.warm_up, plan.steps, plan.device)
+        pairs = []
         for _ in range(rounds):
-            ours = work.samples_per_s(nproc, out)
-            recipe = shutil.copy(out / "recipe.toml", scratch)
-            flags = [f"--workers={workers}", f"--device={device}", "--channels-last"]
-            pairs.append((ours, speed(torchrun(nproc, "ddp_train", recipe, *flags))))
+            ours = work.samples_per_s(plan.nproc, out)
+            pairs.append((ours, plan.peer_speed(shutil.copy(out / "recipe.toml", scratch))))
         yield Comparison(name, "images/s", True, pairs)
+
+
+def compare_compiled(plan: Plan, rounds: int, scratch: Path) -> Comparison:
+    """It needs no engine, so it writes the part of a recipe that both sides read."""
+    name = plan.title("from Python, compiled, fastest kernels, against compiled DDP")
+    say(f"{name} (rounds: {rounds})")
+    settings = {
+        "model.name": "resnet50",
+        "data.root": str(plan.photos),
+        "data.size": plan.size,
+        "data.mean": [0.485, 0.456, 0.406],
+        "data.std": [0.229, 0.224, 0.225],
+        "data.workers": plan.workers,
+        "optimizer.lr": 1e-3,
+        "optimizer.momentum": 0.9,
+        "optimizer.nesterov": True,
+        "optimizer.weight_decay": 1e-4,
+        "train.batch_size": plan.batch,
+        "train.steps": plan.steps,
+        "train.threads": 1,
+        "train.precision": plan.precision,
+        "train.deterministic": False,
+        "log.every_steps": plan.warm_up,
+    }
+    recipe, out = scratch / "compiled.toml", scratch / "compiled"
+    recipe.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
+    launch = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={plan.nproc}"]
+    script = [ROOT / "bench/python_resnet50.py", recipe, out, plan.device, plan.compiler]
+
+    def ours() -> float:
+        shutil.rmtree(out, ignore_errors=True)
+        run([*launch, *map(str, script)])
+        return logged_speed(out, plan.warm_up)
+
+    pairs = [(ours(), plan.peer_speed(recipe, f"--compile={plan.compiler}")) for _ in range(rounds)]
+    return Comparison(name, "images/s", True, pairs)

@@ -8,60 +8,102 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import processes
-from processes import ROOT, isotrain
-from resnet50 import compare_resnet50
-from results import print_table, say
+from processes import ROOT, Command, isotrain
+from resnet50 import compare_command, compare_compiled, prepare
+from results import Comparison, print_table, say
 
 # In a process of its own, so that this one holds no GPU and no memory.
 ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.device_count(), torch.__file__)"
 
 
-def environment(libtorch: Path, device: str, scratch: str) -> dict[str, str]:
-    earlier = os.environ.get("LD_LIBRARY_PATH")
-    return {
-        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(libtorch / "lib"), earlier])),
+def environment(device: str, libtorch: Path | None, scratch: str) -> dict[str, str]:
+    """`libtorch` is given if the bundle's programs are built for it."""
+    variables = {
         "ISOTRAIN_CACHE_DIR": scratch,
         "ISOTRAIN_TEST_DEVICE": device,
-        "ISOTRAIN_TEST_PLUGIN": str(ROOT / "libmock.so"),
         "ISOTRAIN_TEST_ROOT": str(ROOT),
     }
+    if libtorch:
+        folders = [str(libtorch / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+        variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+        variables["ISOTRAIN_TEST_PLUGIN"] = str(ROOT / "libmock.so")
+    return variables
+
+
+def engine_fits(torch_version: str) -> bool:
+    file = ROOT / "torch-version"
+    if not file.exists():
+        return False
+    needed = file.read_text().strip()
+    fits = torch_version.split(".")[:2] == needed.split(".")[:2]
+    if not fits:
+        say(f"Leaving out the engine's half: it needs torch {needed}, and this is {torch_version}")
+    return fits
+
+
+def tests(gpus: int, has_engine: bool, names: list[str]) -> list[Command]:
+    on_device = ["--device=cuda", f"--nproc={gpus}"] if gpus else []
+    pytest = [sys.executable, "-m", "pytest", "-q", str(ROOT / "tests/python/test_devices.py")]
+    chosen = " or ".join(name.replace("::", "") for name in names)
+    commands = [[str(Path(sys.executable).with_name("isotrain")), "doctor", *on_device]]
+    commands.append([*pytest, "-k", chosen])
+    if has_engine:
+        flags = ["--include-ignored", "--test-threads=4"] if gpus else []
+        commands += [isotrain("doctor", *on_device), [str(ROOT / "device-tests"), *flags, *names]]
+    return commands
+
+
+def all_pass(commands: list[Command]) -> bool:
+    """Runs them side by side, and shows their output one after another."""
+    logs = [tempfile.TemporaryFile("w+") for _ in commands]  # noqa: SIM115
+    started = [
+        subprocess.Popen(command, env=processes.ENVIRONMENT, stdout=log, stderr=log)
+        for command, log in zip(commands, logs, strict=True)
+    ]
+    for process, log in zip(started, logs, strict=True):
+        process.wait()
+        log.seek(0)
+        print(log.read(), flush=True)
+    return not any(process.returncode for process in started)
+
+
+def benchmarks(gpus: int, has_engine: bool, rounds: int, scratch: Path) -> Iterator[Comparison]:
+    plan = prepare(gpus, scratch)
+    if has_engine:
+        yield from compare_command(plan, rounds, scratch)
+    yield compare_compiled(plan, rounds, scratch)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="leave any GPU alone")
     parser.add_argument("--only", choices=["tests", "bench"])
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=3)
+    parser.add_argument("--no-engine", action="store_true", help="only the Python half")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=1)
     parser.add_argument("names", nargs="*", help="run only the tests whose names contain these")
     args = parser.parse_args()
 
-    needed = (ROOT / "torch-version").read_text().strip()
     asked = subprocess.run(
         [sys.executable, "-c", ASK_TORCH], capture_output=True, text=True, check=False
     )
-    found, count, file = (
-        ("none", "0", "") if asked.returncode else asked.stdout.strip().split(" ", 2)
-    )
-    if found.split(".")[:2] != needed.split(".")[:2]:
-        sys.exit(
-            f"error: this bundle needs torch {needed}, and {sys.executable} has {found}\n"
-            "hint: PYTHON chooses the Python"
-        )
+    if asked.returncode:
+        sys.exit(f"error: torch cannot be imported:\n{asked.stderr}hint: PYTHON chooses the Python")
+    version, count, file = asked.stdout.strip().split(" ", 2)
     gpus = 0 if args.cpu else int(count)
+    has_engine, passed = not args.no_engine and engine_fits(version), True
     with tempfile.TemporaryDirectory() as scratch:
-        processes.ENVIRONMENT |= environment(Path(file).parent, "cuda" if gpus else "mock", scratch)
-        commands = [isotrain("doctor", *(["--device=cuda", f"--nproc={gpus}"] if gpus else []))]
+        libtorch = Path(file).parent if has_engine else None
+        processes.ENVIRONMENT |= environment("cuda" if gpus else "mock", libtorch, scratch)
         if args.only != "bench":
             say(f"Testing on {gpus} GPU(s)" if gpus else "Testing on the plug-in, without a GPU")
-            on_gpus = ["--include-ignored", "--test-threads=4"] if gpus else []
-            commands.append([str(ROOT / "device-tests"), *on_gpus, *args.names])
-        statuses = [subprocess.call(command, env=processes.ENVIRONMENT) for command in commands]
+            passed = all_pass(tests(gpus, has_engine, args.names))
         if args.only != "tests":
-            print_table(gpus or 1, compare_resnet50(gpus, args.rounds, Path(scratch)))
-    return int(any(statuses))
+            print_table(gpus or 1, benchmarks(gpus, has_engine, args.rounds, Path(scratch)))
+    return int(not passed)
 
 
 if __name__ == "__main__":

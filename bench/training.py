@@ -38,12 +38,12 @@ class Training:
         return self.logged_speed(out)
 
     def logged_speed(self, out: Path) -> float:
-        lines = [line for line in json_lines((out / "log.jsonl").read_text()) if "lr" in line]
-        timed = [
-            (before, line)
-            for before, line in itertools.pairwise(lines)
-            if line["step"] > self.warm_up
-        ]
-        weights = [line["step"] - before["step"] for before, line in timed]
-        rates: list[float] = [line["samples_per_s"] for _, line in timed]
-        return statistics.harmonic_mean(rates, weights)
+        return logged_speed(out, self.warm_up)
+
+
+def logged_speed(out: Path, warm_up: int) -> float:
+    lines = [line for line in json_lines((out / "log.jsonl").read_text()) if "lr" in line]
+    timed = [(before, line) for before, line in itertools.pairwise(lines) if line["step"] > warm_up]
+    weights = [line["step"] - before["step"] for before, line in timed]
+    rates: list[float] = [line["samples_per_s"] for _, line in timed]
+    return statistics.harmonic_mean(rates, weights)

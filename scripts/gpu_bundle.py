@@ -1,4 +1,7 @@
-"""Packs the command, the device tests and a benchmark, for a machine with PyTorch and no Rust."""
+"""Packs the wheel, the device tests and a benchmark, for a machine with PyTorch and no Rust.
+
+The Python half suits any torch. The engine's half is built for one.
+"""
 
 import argparse
 import json
@@ -9,18 +12,20 @@ import sys
 import tempfile
 from pathlib import Path
 
+import portable_wheel
 from setup import run_setup
 from toolchain import LINK, ROOT, SetupError, libtorch_version, mirror, say
 
 BUNDLE = ROOT / "target" / "gpu-bundle"
-LARGEST = 25_000_000
+LARGEST = 35_000_000
 RUN = """#!/bin/sh
 set -e
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 trap 'exit 1' INT TERM
 tar -xzf "$(dirname "$0")/contents.tar.gz" -C "$folder"
-"${PYTHON:-python3}" "$folder/bench/run_bundle.py" "$@"
+"${PYTHON:-python3}" "$folder/environments.py" "$folder/env" "$folder"/wheels/*.whl
+"$folder/env/bin/python" "$folder/bench/run_bundle.py" "$@"
 """
 
 
@@ -57,44 +62,52 @@ def build(workspace: Path, libtorch: Path) -> dict[str, Path]:
     }
 
 
-def gather(contents: Path, programs: dict[str, Path], version: str) -> None:
-    for folder in ["bench", "data", "recipes"]:
-        litter = shutil.ignore_patterns("__pycache__")
+def add_python_half(contents: Path) -> None:
+    litter = shutil.ignore_patterns("__pycache__", "fixtures")
+    for folder in ["bench", "data", "recipes", "tests/device", "tests/python"]:
         shutil.copytree(ROOT / folder, contents / folder, ignore=litter)
+    for file in ["pyproject.toml", "scripts/environments.py"]:
+        shutil.copy(ROOT / file, contents)
+    wheel = portable_wheel.build()
+    download = [str(portable_wheel.TOOLS / "bin/pip"), "download", "--quiet", "pytest"]
+    subprocess.run([*download, "--dest", contents / "wheels"], check=True)
+    shutil.copy(wheel, contents / "wheels")
+
+
+def add_engines_half(contents: Path, version: str) -> None:
+    if LINK.exists() and version == libtorch_version(LINK):
+        programs = build(ROOT, LINK)
+    else:
+        workspace = mirror(version)
+        programs = build(workspace, install_torch(workspace, version))
     for place, program in programs.items():
         (contents / place).parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["strip", "-o", contents / place, program], check=True)
     (contents / "torch-version").write_text(f"{version}\n")
 
 
-def pack(programs: dict[str, Path], version: str) -> int:
+def bundle(version: str) -> None:
+    version = version or libtorch_version(LINK)
     shutil.rmtree(BUNDLE, ignore_errors=True)
     BUNDLE.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as contents:
-        gather(Path(contents), programs, version)
+        add_python_half(Path(contents))
+        if version != "any":
+            add_engines_half(Path(contents), version)
         shutil.make_archive(str(BUNDLE / "contents"), "gztar", contents)
     (BUNDLE / "run").write_text(RUN)
     (BUNDLE / "run").chmod(0o755)
-    return sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
-
-
-def bundle(version: str) -> None:
-    own = libtorch_version(LINK) if LINK.exists() else None
-    if own and version in ("", own):
-        version, workspace, libtorch = own, ROOT, LINK
-    else:
-        workspace = mirror(version or "(none)")
-        libtorch = install_torch(workspace, version)
-    size = pack(build(workspace, libtorch), version)
+    size = sum(path.stat().st_size for path in BUNDLE.iterdir())
     if size >= LARGEST:
         raise SetupError(f"{BUNDLE} has grown to {size / 1e6:.1f} MB")
-    print(f"{BUNDLE} ({size / 1e6:.1f} MB): start its `run` on a machine with torch {version}")
+    needs = "any torch" if version == "any" else f"torch {version}"
+    print(f"{BUNDLE} ({size / 1e6:.1f} MB): start its `run` on a machine with {needs}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--torch", default="", help="its version there [default: that of this build]"
+        "--torch", default="", help="its version there, or `any` for no engine [default: this one]"
     )
     chosen = parser.parse_args().torch
     sys.exit(run_setup(lambda: bundle(chosen)))

@@ -4,7 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from setup import PYTHON, VENV, run_setup, venv_packages
+from environments import packages_of, write_command
+from setup import PYTHON, run_setup
 from toolchain import LINK, ROOT, libtorch_version
 
 
@@ -14,21 +15,23 @@ def copy(source: Path, target: Path) -> None:
     shutil.copy2(source, target)
 
 
-def add_command(workspace: Path, built: Path, torch_version: str) -> None:
-    start = workspace / "python/_isotrain_start"
-    copy(built / "isotrain", start / "isotrain")
+def add_engine(packages: Path, engine: Path, torch_version: str) -> None:
+    start = packages / "_isotrain_start"
+    copy(engine, start / "isotrain")
     (start / "torch-version").write_text(f"{torch_version}\n")
+
+
+def add_module(packages: Path, built: Path) -> None:
+    library = "lib_native.dylib" if sys.platform == "darwin" else "lib_native.so"
+    copy(built / library, packages / "isotrain/_native.abi3.so")
 
 
 def develop() -> None:
     built = ROOT / "target/release"
-    add_command(ROOT, built, libtorch_version(LINK))
-    library = "lib_native.dylib" if sys.platform == "darwin" else "lib_native.so"
-    copy(built / library, ROOT / "python/isotrain/_native.abi3.so")
-    (venv_packages() / "isotrain.pth").write_text(f"{ROOT / 'python'}\n")
-    command = VENV / "bin/isotrain"
-    command.write_text(f"#!{PYTHON}\nfrom _isotrain_start import main\n\nmain()\n")
-    command.chmod(0o755)
+    add_engine(ROOT / "python", built / "isotrain", libtorch_version(LINK))
+    add_module(ROOT / "python", built)
+    (packages_of(PYTHON) / "isotrain.pth").write_text(f"{ROOT / 'python'}\n")
+    write_command(PYTHON)
 
 
 if __name__ == "__main__":

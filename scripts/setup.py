@@ -13,7 +13,18 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
-from toolchain import LINK, ROOT, SetupError, check_tools, libtorch_version, match_tch, say, tch_for
+from environments import packages_of
+from toolchain import (
+    LINK,
+    PYTHON_OF_PINNED_TORCH,
+    ROOT,
+    SetupError,
+    check_tools,
+    libtorch_version,
+    match_tch,
+    say,
+    tch_for,
+)
 
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
@@ -29,11 +40,6 @@ def succeeds(*command: str | Path) -> bool:
     return subprocess.run(command, check=False).returncode == 0
 
 
-def venv_packages() -> Path:
-    code = "import sysconfig; print(sysconfig.get_path('purelib'))"
-    return Path(subprocess.check_output([PYTHON, "-c", code], text=True).strip())
-
-
 def wanted(own_torch: Path | None) -> str:
     packages = REQUIREMENTS.read_text() + OPENMMLAB.read_text()
     return f"# torch from: {own_torch or 'the wheel'}\n{packages}"
@@ -44,13 +50,13 @@ def venv_is_ready(own_torch: Path | None) -> bool:
 
 
 def make_venv(own_torch: Path | None) -> None:
-    if sys.version_info[:2] < (3, 11):  # noqa: UP036
+    if sys.version_info < PYTHON_OF_PINNED_TORCH:
         raise SetupError("torch needs Python 3.11 or later: pass one with `make PYTHON=...`")
     has_pip = PYTHON.exists() and succeeds(PYTHON, "-c", "import pip")
     if not has_pip and not succeeds(sys.executable, "-m", "venv", VENV):
         raise SetupError("Python cannot make a virtual environment: install python3-venv")
 
-    pointer = venv_packages() / "own-torch.pth"
+    pointer = packages_of(PYTHON) / "own-torch.pth"
     pointer.unlink(missing_ok=True)
     extension = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
     # The oracles are pinned, so another version would be installed over.
@@ -85,7 +91,7 @@ def point_link_at(folder: Path) -> None:
 
 
 def set_up(libtorch: str, needs_venv: bool) -> None:
-    check_tools()
+    check_tools(needs_cpp=True)
     # An earlier choice of libtorch stands until another is made.
     chosen = (
         Path(libtorch).expanduser().resolve()
@@ -99,7 +105,7 @@ def set_up(libtorch: str, needs_venv: bool) -> None:
         tch_for(libtorch_version(own))
     if (needs_venv or not own) and not venv_is_ready(own):
         make_venv(own)
-    folder = own or (venv_packages() / "torch").resolve()
+    folder = own or (packages_of(PYTHON) / "torch").resolve()
     match_tch(ROOT, libtorch_version(folder))
     point_link_at(folder)
 

@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parent.parent
 LINK = ROOT / ".libtorch"
 # Each release of tch fits one version of torch.
 TCH = {"2.11": "0.24.0", "2.12": "0.25.0", "2.13": "0.26.0", "2.15": "0.27.0"}
+PYTHON_OF_PINNED_TORCH = (3, 11)
 
 
 class SetupError(Exception):
@@ -22,12 +23,16 @@ def say(message: str) -> None:
     print(f"==> {message}", file=sys.stderr, flush=True)
 
 
-def check_tools() -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
-    tools = {
-        "cargo": "install Rust with rustup",
-        compiler: "install a C++20 compiler, such as Debian's g++",
-    }
+def pinned_torch() -> str:
+    (version,) = re.findall(r"(?m)^torch==([\d.]+)", (ROOT / "requirements.txt").read_text())
+    return str(version)
+
+
+def check_tools(*, needs_cpp: bool) -> None:
+    tools = {"cargo": "install Rust with rustup"}
+    if needs_cpp:
+        compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+        tools[compiler] = "install a C++20 compiler, such as Debian's g++"
     missing = [f"{tool} is missing: {fix}" for tool, fix in tools.items() if not shutil.which(tool)]
     if sys.platform not in ("linux", "darwin"):
         missing.append("isotrain runs on Linux and macOS only")
@@ -57,7 +62,7 @@ def libtorch_version(folder: Path) -> str:
 def tch_for(version: str) -> str:
     if tch := TCH.get(".".join(version.split(".")[:2])):
         return tch
-    raise SetupError(f"isotrain builds against torch {', '.join(TCH)}, and not {version}")
+    raise SetupError(f"the engine builds against torch {', '.join(TCH)}, and not {version}")
 
 
 def match_tch(workspace: Path, version: str) -> None:
@@ -74,13 +79,11 @@ def mirror(version: str) -> Path:
     workspace = ROOT / "target" / f"torch-{version}"
     workspace.mkdir(parents=True, exist_ok=True)
     # Copies keep their times, so cargo builds only what has changed.
-    for folder in [".cargo", "crates", "data", "examples", "python", "recipes", "tests"]:
+    for folder in [".cargo", "crates", "data", "examples", "recipes", "tests"]:
         shutil.rmtree(workspace / folder, ignore_errors=True)
-        built = shutil.ignore_patterns("__pycache__", "*.so")
+        built = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / folder, workspace / folder, ignore=built)
-    for file in [*ROOT.glob("Cargo.*"), *ROOT.glob("LICENSE-*"), ROOT / "README.md"]:
+    for file in [*ROOT.glob("Cargo.*"), ROOT / "README.md"]:
         shutil.copy2(file, workspace)
-    project = re.sub(r"torch==[\d.]+", f"torch=={version}", (ROOT / "pyproject.toml").read_text())
-    (workspace / "pyproject.toml").write_text(project)
     match_tch(workspace, version)
     return workspace

@@ -70,6 +70,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--as-tensor", action="store_true", help="transform all data beforehand")
     parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--compile", metavar="BACKEND", help="a back end of torch.compile")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     recipe = tomllib.loads(args.recipe.read_text())
@@ -88,6 +89,8 @@ def main() -> None:
     model = build(recipe["model"]["name"], len(dataset.classes))
     model = model.to(device).to(memory_format=layout)
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if args.compile:
+        model.compile(backend=args.compile)  # type: ignore[no-untyped-call, unused-ignore]
     keys = ["lr", "momentum", "nesterov", "weight_decay"]
     settings = {key: recipe["optimizer"][key] for key in keys}
     optimizer = torch.optim.SGD(model.parameters(), fused=True, **settings)

@@ -2,33 +2,40 @@
 
 A `Runner` trains a model on a `DataLoader`'s batches, and calls `Hook`s. For a loop of your own,
 `DataParallel` is the runner's step alone. `isotrain launch` or torchrun starts the processes.
+
+The private packages are layers, each of which imports only from earlier ones: `_base`, `_device`,
+`_distributed`, `_data`, `_parallel`, `_optim`, `_weights` and `_runner`. `_native` is Rust.
 """
 
-from _isotrain_start import matching_torch as _matching_torch
+from _isotrain_start import require_torch as _require_torch
 
-_matching_torch()
+_require_torch()
 
-# The native module needs the libraries that this loads.
-import torch  # noqa: F401
-
-# isort: split
-from ._collate import DataContainer, collate, scatter
-from ._context import SampleInfo, StepInfo, sample_info, step_info
-from ._errors import Error, Interrupted, NonFiniteError
-from ._hooks import EarlyStopping, Ema, Hook, Priority, Scheduler, TorchScheduler
-from ._images import ImageData
-from ._job import barrier, get_dist_info, init, master_only
-from ._layers import MinibatchStdDev, SyncBatchNorm, all_gather
-from ._loader import DataLoader, build_dataloader
-from ._native import Images, ShardedBatch, __version__
-from ._nested import move_to_cpu, move_to_cuda, reduce_tensors, tensors_to_np, tensors_to_scalars
-from ._optim import SGD, Adam, AdamW, Optimizer
-from ._parallel import DataParallel, wrap_distributed_model, wrap_non_distributed_model
-from ._run_state import LogBuffer
-from ._runner import Finished, Runner
-from ._samplers import DistributedSampler, GroupSampler
-from ._text_line import TextLine, TextLineResize
+from ._base.context import SampleInfo, StepInfo, sample_info, step_info
+from ._base.errors import Error, Interrupted, NonFiniteError
+from ._base.nested import move_to_cpu, move_to_cuda, tensors_to_np, tensors_to_scalars
+from ._data.batches import ShardedBatch
+from ._data.collate import DataContainer, collate
+from ._data.images import ImageData
+from ._data.loader import DataLoader, build_dataloader
+from ._data.samplers import DistributedSampler, GroupSampler
+from ._data.scatter import scatter
+from ._data.text_line import TextLine, TextLineResize
+from ._distributed.job import barrier, get_dist_info, init, master_only
+from ._distributed.layers import MinibatchStdDev, SyncBatchNorm, all_gather
+from ._distributed.reduce import reduce_tensors
+from ._native import Images, __version__
+from ._native import prepare_for_training as _prepare_for_training
+from ._optim.builtin import SGD, Adam, AdamW, Optimizer
+from ._parallel.wrapper import DataParallel, wrap_distributed_model, wrap_non_distributed_model
+from ._runner.builtin_hooks import EarlyStopping, Ema, Scheduler
+from ._runner.hooks import Hook, Priority
+from ._runner.runner import Finished, Runner
+from ._runner.schedulers import TorchScheduler
+from ._runner.state import LogBuffer
 from ._weights import LoadReport, class_map, load_checkpoint, load_state_dict
+
+_prepare_for_training()
 
 __all__ = [
     "SGD", "Adam", "AdamW", "DataContainer", "DataLoader", "DataParallel", "DistributedSampler",

@@ -5,17 +5,17 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from . import _checks as check
 from . import _native
-from ._errors import logger as own_logger
-from ._job import job
-from ._parallel import DataParallel, check_module
-from ._variables import named_tensors
+from ._base import checks as check
+from ._base.errors import logger as own_logger
+from ._distributed.job import job
+from ._parallel.variables import named_tensors
+from ._parallel.wrapper import DataParallel, check_module
 
 ClassMap = Sequence[int | None] | Mapping[int, int]
 
@@ -31,6 +31,57 @@ class LoadReport:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadRules:
+    """The checked options of `load_state_dict`, as the core reads them."""
+
+    strict: bool
+    force_matching: bool
+    class_maps: list[list[int | None]]
+    heads: list[tuple[str, bool]] | None
+    ignore_prefixes: list[str]
+    ignore_suffixes: list[str]
+    renames: list[tuple[str, ...]]
+    show_converted: bool
+
+
+class Change(NamedTuple):
+    """How the core wants the model's tensor `name` to be filled from the saved one, `key`."""
+
+    name: str
+    key: str
+    classes: tuple[int, list[int], list[int]] | None
+    """The dimension that counts classes, the saved classes, and the model's that take them."""
+    shape: list[int]
+    fit: str
+
+    def values(self, saved: Tensor, own: Tensor) -> Tensor:
+        if self.classes:
+            dim, saved_rows, _ = self.classes
+            saved = saved.index_select(dim, torch.tensor(saved_rows, device=saved.device))
+        if self.fit == "reshaped":
+            saved = saved.reshape(self.shape)
+        elif self.fit == "cropped":
+            saved = saved[tuple(map(slice, self.shape))]
+        if self.classes:
+            dim, _, own_rows = self.classes
+            saved = own.index_copy(dim, torch.tensor(own_rows, device=own.device), saved.to(own))
+        return saved
+
+
+@torch.no_grad()
+def _load(own: dict[str, Tensor], saved: dict[str, Tensor], rules: LoadRules) -> LoadReport:
+    shapes = [{name: tensor.shape for name, tensor in side.items()} for side in (own, saved)]
+    plan = _native.LoadPlan(shapes[0], shapes[1], rules)
+    changes = [Change(*fields) for fields in plan.changes()]
+    new = {change.name: change.values(saved[change.key], own[change.name]) for change in changes}
+    with_nan = (name for name in new if new[name].is_floating_point() and new[name].isnan().any())
+    plan.confirm(next(with_nan, None))
+    for name, values in new.items():
+        own[name].detach().copy_(values)
+    return LoadReport(outcomes=dict(plan.outcomes()), text=plan.text())
 
 
 def class_map(model_classes: Sequence[str], saved_classes: Sequence[str]) -> list[int | None]:
@@ -69,10 +120,10 @@ def load_state_dict(
         for name, value in check.mapping("state_dict", state_dict).items()
         if isinstance(value, Tensor)
     }
-    options = SimpleNamespace(
+    rules = LoadRules(
         strict=bool(strict),
         force_matching=bool(force_matching),
-        class_maps=[_listed(one) for one in check.items("class_maps", class_maps)],
+        class_maps=[_listed(mapping) for mapping in check.items("class_maps", class_maps)],
         heads=None
         if heads is None
         else [_head(*head) for head in check.mapping("heads", heads).items()],
@@ -83,10 +134,10 @@ def load_state_dict(
         ],
         show_converted=bool(show_converted),
     )
-    text, outcomes = _native.load_weights(named_tensors(inner), saved, options)
+    report = _load(named_tensors(inner), saved, rules)
     if job().rank == 0:
-        log.info("%s", text)
-    return LoadReport(outcomes=dict(outcomes), text=text)
+        log.info("%s", report.text)
+    return report
 
 
 def load_checkpoint(

@@ -406,6 +406,9 @@ extern "C" void isotrain_device_backend(const c10::intrusive_ptr<c10d::Store>& s
   backend = c10::make_intrusive<Post>(store, rank, size);
 }
 
+// For its Python module, `tests/python/mock_device.py`.
+extern "C" void mock_manual_seed(uint64_t seed) { state.generator.set_current_seed(seed); }
+
 // What Ascend's library exports.
 namespace torch_npu {
 void init_npu(c10::DeviceIndex index) { log("init_npu " + std::to_string(index)); }

@@ -1,4 +1,4 @@
-"""One process on the whole batch, for `crates/isotrain/tests/cross_shard.rs`.
+"""One process on the whole batch, for `crates/isotrain/tests/library/cross_shard.rs`.
 
 cross_shard.py OUT ROWS...: for each ROWS, such as 3,0,2, writes OUT/ROWS.safetensors.
 """

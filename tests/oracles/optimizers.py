@@ -1,4 +1,4 @@
-"""Repeats with torch.optim the runs of `crates/isotrain/tests/optim.rs`, and compares them.
+"""Repeats with torch.optim the runs of `crates/isotrain/tests/library/optim.rs`, and compares them.
 
 optimizers.py FOLDER. It holds data.safetensors, a run's folder for each case, and schedules.json.
 """

@@ -1,4 +1,4 @@
-"""PyTorch's side of `crates/isotrain/tests/weights.rs`.
+"""PyTorch's side of `crates/isotrain/tests/library/weights.rs`.
 
 torch_files.py write OUT: saves one set of tensors in many ways, and as `expected.safetensors`.
 torch_files.py same FILE.pth FILE.safetensors: checks that torch.load gives these tensors.

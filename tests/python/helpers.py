@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,12 +18,23 @@ ROOT = Path(__file__).resolve().parents[2]
 JOBS = Path(__file__).parent / "jobs"
 COMMAND = Path(sys.executable).with_name("isotrain")
 TEST_DATA = Path(os.environ.get("ISOTRAIN_TEST_DATA", "/no test data"))
+DEVICE = os.environ.get("ISOTRAIN_TEST_DEVICE", "mock")
+# The command with the built-in models, which a portable wheel lacks.
+ENGINE = ROOT / "target/release/isotrain"
 ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), str(ROOT / "bench")]),
 }
+with_engine = pytest.mark.skipif(
+    not ENGINE.exists() or Path(torch.__file__).parent.resolve() != (ROOT / ".libtorch").resolve(),
+    reason="needs `make build`, and its torch",
+)
 with_test_data = pytest.mark.skipif(not TEST_DATA.is_dir(), reason="needs ISOTRAIN_TEST_DATA")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def launcher(nproc, *flags):
@@ -37,10 +49,10 @@ def torchrun(nproc):
 class Job:
     """A script of `jobs`, none of whose processes outlives the test."""
 
-    def __init__(self, how, script, *args, **options):
+    def __init__(self, how, script, *args, variables=None, **options):
         self.process = subprocess.Popen(
             [*how, JOBS / script, *map(str, args)],
-            env=ENVIRONMENT,
+            env=ENVIRONMENT | (variables or {}),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

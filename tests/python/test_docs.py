@@ -7,16 +7,23 @@ import subprocess
 
 import isotrain
 import pytest
-from helpers import COMMAND, ENVIRONMENT, ROOT, TEST_DATA, launcher, run, with_test_data
+from helpers import (
+    ENGINE,
+    ENVIRONMENT,
+    ROOT,
+    TEST_DATA,
+    blocks,
+    launcher,
+    run,
+    with_engine,
+    with_test_data,
+)
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_PAGES = [ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/migrating-from-mmcv.md"]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PYTHON_PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order_on_two_ranks(page, tmp_path):
     assert blocks(page, "python")
@@ -24,9 +31,11 @@ def test_a_pages_examples_run_in_order_on_two_ranks(page, tmp_path):
     run(launcher(2), tmp_path / "page.py", cwd=tmp_path)
 
 
+@pytest.mark.slow
+@with_engine
 def test_the_readmes_commands_run(tmp_path):
     (commands,) = [block for block in blocks(PAGES[0], "sh") if "cmp " in block]
-    variables = ENVIRONMENT | {"PATH": f"{COMMAND.parent}:{ENVIRONMENT['PATH']}"}
+    variables = ENVIRONMENT | {"PATH": f"{ENGINE.parent}:{ENVIRONMENT['PATH']}"}
     subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=variables, check=True)
 
 
@@ -37,10 +46,12 @@ def test_the_manual_names_everything_that_is_public():
         assert public.__doc__, public
         if inspect.isfunction(public) or "__init__" in vars(public):
             parameters = inspect.signature(public).parameters.values()
-            names |= {one.name for one in parameters if one.kind == one.KEYWORD_ONLY}
+            names |= {arg.name for arg in parameters if arg.kind == arg.KEYWORD_ONLY}
     assert not {name for name in names if not re.search(rf"\b{name}\b", manual)}
 
 
+@pytest.mark.slow
+@with_engine
 @with_test_data
 def test_the_commands_results_are_read_as_the_docs_say(tmp_path):
     shutil.copy(TEST_DATA / "coco/instances.json", tmp_path / "instances_val.json")
@@ -51,7 +62,7 @@ def test_the_commands_results_are_read_as_the_docs_say(tmp_path):
         f"train detection {brief} --set data.root={TEST_DATA}/coco",
         "eval runs/detection --coco-results found.json",
     ]:
-        subprocess.run([COMMAND, *command.split()], cwd=tmp_path, check=True)
+        subprocess.run([ENGINE, *command.split()], cwd=tmp_path, check=True)
     others = [
         block for page in PAGES if page not in PYTHON_PAGES for block in blocks(page, "python")
     ]

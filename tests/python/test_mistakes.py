@@ -65,7 +65,7 @@ MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD"}}
         ({"optimizer": None}, TypeError, "optimizer must be"),
         ({"optimizer": {"type": "Sgd"}}, ValueError, "optimizer's type must be one of"),
         ({"optimizer": {"type": "LBFGS"}}, ValueError, "optimizer cannot be LBFGS"),
-        ({"optimizer": torch.optim.SGD(Small().parameters())}, ValueError, "not the model's"),
+        ({"optimizer": torch.optim.SGD(Small().parameters(), 0.1)}, ValueError, "not the model's"),
         ({"max_iters": 3}, ValueError, "either max_epochs or max_iters"),
         ({"max_epochs": 1.5}, TypeError, "max_epochs must be an int"),
         ({"shards": 0}, ValueError, "shards must be at least 1"),
@@ -81,7 +81,7 @@ MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD"}}
         ({"hooks": [isotrain.Hook]}, TypeError, "hook must be an object"),
         ({"hooks": [isotrain.EarlyStopping("loss", 1)]}, ValueError, "EarlyStopping needs"),
         (
-            {"scheduler": lr_scheduler.StepLR(torch.optim.SGD(Small().parameters()), 1)},
+            {"scheduler": lr_scheduler.StepLR(torch.optim.SGD(Small().parameters(), 0.1), 1)},
             ValueError,
             "another optimizer",
         ),
@@ -159,7 +159,7 @@ def test_a_step_that_changes_a_parameter_needs_one_shard_a_rank(change):
 
 
 def test_a_loader_that_was_sized_for_other_shards_is_refused():
-    with pytest.raises(ValueError, match=r"built for 1 shard\(s\), and the model has 4"):
+    with pytest.raises(ValueError, match=r"built for 1 shard, and the model has 4"):
         Runner(Small(), isotrain.SGD(0.1), max_iters=1, shards=4).run(
             isotrain.build_dataloader(points(), 8)
         )

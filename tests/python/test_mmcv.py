@@ -4,12 +4,14 @@ import contextlib
 import logging
 
 import isotrain
-import mmcv.parallel
-import mmcv.runner
 import pytest
 import torch
 from helpers import Small, assert_same, points
 from torch import nn
+
+pytest.importorskip("mmcv.runner", reason="needs mmcv 1.x")
+import mmcv.parallel
+import mmcv.runner
 
 SGD = {"type": "SGD", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
 

@@ -331,3 +331,13 @@ def test_messages_are_printed_once_with_or_without_logging_set_up(capsys, monkey
     logging.root.addHandler(logging.StreamHandler(kept))
     logger.info("second")
     assert (capsys.readouterr().err, kept.getvalue()) == ("first\n", "second\n")
+
+
+def test_mps_is_driven_without_streams_or_refused_on_an_old_torch():
+    from isotrain._device.device import Device
+
+    if torch.__version__ < "2.4":
+        with pytest.raises(ValueError, match=r"mps needs torch 2\.4"):
+            Device(torch.device("mps", 0))
+    else:
+        assert not Device(torch.device("mps", 0)).has_streams

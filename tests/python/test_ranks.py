@@ -1,6 +1,7 @@
 """The promises, on real processes."""
 
 import gzip
+import importlib.util
 import signal
 import time
 
@@ -16,6 +17,8 @@ from helpers import (
     weights,
     with_test_data,
 )
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("script", ["resnet.py", "transformer.py"])
@@ -96,6 +99,8 @@ def test_a_second_ctrl_c_ends_a_run_that_waits_for_a_stuck_worker(tmp_path):
 
 @pytest.fixture
 def fashion(tmp_path):
+    if not importlib.util.find_spec("mmcls"):
+        pytest.skip("needs mmcls, and so mmcv 1.x")
     for packed in (ROOT / "data/fashion-mnist-sample").glob("*.gz"):
         (tmp_path / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
     return tmp_path

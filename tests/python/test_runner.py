@@ -12,7 +12,7 @@ import pytest
 import torch
 from helpers import COMMAND, Small, assert_same, in_order, log, points, weights
 from isotrain import DataLoader, Runner
-from isotrain._torch_optim import Adapter
+from isotrain._optim.torch_adapter import Adapter
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler
@@ -180,7 +180,7 @@ def test_a_changed_run_is_refused_and_the_same_runner_can_go_on(tmp_path):
     for _ in range(3):
         with pytest.raises(isotrain.Interrupted):
             first.run(in_order())
-    with pytest.raises(ValueError, match=r"lr 0\.1.*is now.*lr 0\.2"):
+    with pytest.raises(ValueError, match=r"lr: 0\.1.*is now.*lr: 0\.2"):
         runner(0.2).run(in_order())
     with pytest.raises(ValueError, match="`width` was at its default"):
         runner(settings={"width": 8}).run(in_order())
@@ -234,7 +234,11 @@ def test_blocking_calls_release_the_gil():
     data = isotrain.ImageData(
         "bundled:fashion-mnist", size=400, train_transforms=[{"type": "resize"}]
     )
-    batches = DataLoader(data.train, 200, num_workers=0, prefetch=0)._open().loading.epoch(0, 0, 1)
+    batches = (
+        DataLoader(data.train, 200, num_workers=0, prefetch=0)
+        ._open()
+        .loading.batches((1, 0, 1), (0, 1))
+    )
     start, seen = threading.Event(), []
     other = threading.Thread(target=lambda: (start.wait(), seen.append("during")))
     other.start()
@@ -317,6 +321,7 @@ def test_a_compiled_model_stays_compiled():
     assert graphs
 
 
+@pytest.mark.skipif(not hasattr(torch.utils, "swap_tensors"), reason="needs torch 2.2")
 def test_an_optimizers_early_state_follows_the_model_to_its_device():
     model = nn.Linear(5, 1)
     adagrad = torch.optim.Adagrad(model.parameters())

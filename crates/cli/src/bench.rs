@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use isotrain::tch::{Device, Kind, Tensor};
 use isotrain::{Failure, ProcessGroup, ReduceOp};
-use isotrain_recipes::{Data, LoaderSpeed};
+use isotrain_recipes::{Data, LoaderSpeed, time_loader};
 use serde_json::json;
 
 use crate::data::RecipeArgs;
@@ -66,8 +66,8 @@ fn loader(recipe: &RecipeArgs, workers: usize, time: Duration, json: bool) -> Re
         let mut data = Data::open(&recipe)?;
         let index_seconds = began.elapsed().as_secs_f64();
         data.announce();
-        data.share_cache(&group)?;
-        let LoaderSpeed { samples_per_s, cached, .. } = data.time_loader(workers, time)?;
+        data.share_cache(group.host())?;
+        let LoaderSpeed { samples_per_s, cached, .. } = time_loader(&data, workers, time)?;
         let images = data.splits.train.len();
         print_result(match json {
             true => json!({"samples_per_s": samples_per_s, "workers": workers, "samples": images, "cached": cached, "index_seconds": index_seconds}).to_string(),

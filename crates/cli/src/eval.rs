@@ -43,7 +43,8 @@ pub fn run(args: &Args) -> Outcome {
         args.coco_results.as_deref().map_or(Ok(()), check_replaceable).map(|()| run)
     };
     if args.hosts.is_part_of_a_job(args.nproc)? {
-        return args.hosts.join(
+        return crate::join(
+            &args.hosts,
             &args.hosts.launcher(args.nproc.unwrap_or(1)),
             open,
             |run, group| score(args, &run, group),
@@ -53,6 +54,7 @@ pub fn run(args: &Args) -> Outcome {
     // A rank without a shard would have nothing to do.
     let requested = args.nproc.map(|nproc| nproc.min(run.recipe.shards().unwrap_or(nproc)));
     let nproc = run
+        .info
         .recipe
         .settle_ranks(requested, args.device.open()?.count(), cores())
         .map_err(usage_error)?;

@@ -1,39 +1,29 @@
 //! The `isotrain` command. Results go to standard output, and messages to standard error.
 //!
-//! Each command has a module with its `Args` and `run`, and `hosts` and `device` are shared flags.
-//! `train` runs again as each rank, and finds the settled recipe through `run_folder`.
+//! Each command has a module with its `Args` and `run`. Those that need no libtorch are in the
+//! crate `isotrain-commands`. `train` runs again as each rank, and finds the settled recipe through
+//! `run_folder`.
 
 mod bench;
-mod completions;
-mod data;
 mod device;
 mod doctor;
 mod eval;
 mod export;
-mod hosts;
-mod init;
-mod launch;
-mod messages;
 mod predict;
-mod report;
 mod run_folder;
 mod sample;
 mod train;
-mod weights;
 
-use std::io::Write;
-use std::path::Path;
 use std::process::ExitCode;
 
-use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 use isotrain::{Failure, Launcher, ProcessGroup};
+use isotrain_commands::hosts::{self, Hosts};
+use isotrain_commands::{
+    Outcome, completions, cores, data, init, launch, messages, parse_nproc, print_result, report,
+    require_ending, show, usage_error, weights, with_hint_at_set,
+};
 use isotrain_recipes::{Run, TaskName};
-
-type Outcome = Result<(), Failure>;
-
-/// The exit status for a wrong command line or recipe, which clap uses too.
-const USAGE: u8 = 2;
 
 /// Data-parallel training with the same weights, bit for bit, on any number of processes.
 #[derive(Parser)]
@@ -80,7 +70,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| with_hint_at_set(error).exit());
+    let words = Vec::from_iter(std::env::args_os().skip(1));
+    let cli = Cli::try_parse().unwrap_or_else(|error| with_hint_at_set(error, &words).exit());
     messages::show_on_stderr();
     let outcome = match cli.command {
         Command::Train(args) => train::run(&args),
@@ -97,50 +88,29 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions { shell } => completions::print(shell, Cli::command()),
     };
-    outcome.map_or_else(show, |()| ExitCode::SUCCESS)
+    outcome.map_or_else(show, |()| 0).into()
 }
 
-/// Other trainers take as flags or arguments what are a recipe's keys here.
-fn with_hint_at_set(mut error: clap::Error) -> clap::Error {
-    let typed = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-    let is_like = |flag: &ContextValue| flag.to_string().chars().take(3).eq(typed.chars().take(3));
-    let takes_keys = std::env::args_os()
-        .nth(1)
-        .is_some_and(|command| ["train", "eval", "data"].iter().any(|name| command == *name));
-    if error.kind() == ErrorKind::UnknownArgument
-        && takes_keys
-        && !error.get(ContextKind::SuggestedArg).is_some_and(is_like)
+/// Joins a job of several hosts. Each rank does its own `read`, so that all hear of a mistake on
+/// one host.
+fn join<T>(
+    hosts: &Hosts,
+    launcher: &Launcher,
+    read: impl Fn() -> Result<T, Failure>,
+    work: impl FnOnce(T, &ProcessGroup) -> Outcome,
+) -> Outcome {
+    // Whoever starts hosts by hand should not have to start them all to learn of a typo.
+    if hosts.are_started_by_hand()
+        && let Err(mistake) = read()
     {
-        let hint = match &*typed {
-            "--resume" => "the same command resumes by itself",
-            _ => {
-                "a recipe's values are changed with --set, as in --set data.root=PHOTOS --set train.epochs=10"
-            }
-        };
-        error.remove(ContextKind::SuggestedArg);
-        error.remove(ContextKind::Usage);
-        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![hint.into()]));
+        tracing::warn!("{mistake}\nwaiting to tell the other hosts");
     }
-    error
-}
-
-fn show(failure: Failure) -> ExitCode {
-    let label = if failure.exit_code() == isotrain::INTERRUPTED { "" } else { "error: " };
-    let _ = writeln!(std::io::stderr(), "{}{label}{failure}", messages::clear_line());
-    failure.exit_code().into()
+    isotrain::launch_with(launcher, |group| work(read()?, &group))
 }
 
 /// Runs `work` in this process, whatever has launched it.
 fn alone(work: impl FnOnce(ProcessGroup) -> Outcome) -> Outcome {
     isotrain::launch_with(&Launcher::new(1).ignore_outer_launcher(), work)
-}
-
-fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
-}
-
-fn usage_error(problem: impl ToString) -> Failure {
-    Failure::new(problem.to_string()).with_exit_code(USAGE)
 }
 
 /// Refuses a flag that was given for a run of another task.
@@ -149,32 +119,4 @@ fn only_for<T>(task: TaskName, flag: &str, value: &Option<T>, run: &Run) -> Outc
         own if own == task || value.is_none() => Ok(()),
         own => Err(usage_error(format!("{flag} is for {task}, and this is a run of {own}"))),
     }
-}
-
-/// Keeps a mistyped path from replacing a file of another kind.
-fn require_ending(flag: &str, path: &Path, ending: &str) -> Outcome {
-    match path.extension().is_some_and(|found| found.eq_ignore_ascii_case(ending)) {
-        true => Ok(()),
-        false => {
-            Err(usage_error(format!("{flag} must end in .{ending}, and is {}", path.display())))
-        }
-    }
-}
-
-/// Prints a line of results. A reader that has left, such as `head`, is no failure.
-fn print_result(line: impl std::fmt::Display) -> Outcome {
-    match writeln!(std::io::stdout(), "{line}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Failure::new(format!("cannot print the result: {error}")))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn parse_nproc(text: &str) -> Result<usize, String> {
-    let most = isotrain::comm::MAX_RANKS;
-    text.parse()
-        .ok()
-        .filter(|nproc| (1..=most).contains(nproc))
-        .ok_or(format!("expected a number from 1 to {most}"))
 }

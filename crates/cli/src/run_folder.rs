@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use isotrain::{CHECKPOINTS_FOLDER, Failure, RUN_FILE};
-use isotrain_recipes::{Recipe, Run};
+use isotrain_recipes::{Recipe, RunInfo};
 
 use crate::usage_error;
 
@@ -21,7 +21,7 @@ pub struct RunFolder {
 impl RunFolder {
     /// The folder that the user named.
     pub fn named(path: &Path, recipe: &Recipe) -> Result<Self, Failure> {
-        let taken = Run::FILES.iter().find(|name| path.join(name).exists());
+        let taken = RunInfo::FILES.iter().find(|name| path.join(name).exists());
         if let Some(taken) = taken
             .filter(|_| ![RUN_FILE, CHECKPOINTS_FOLDER].iter().any(|name| path.join(name).exists()))
         {
@@ -61,7 +61,7 @@ impl RunFolder {
         let runs: Vec<_> = earlier
             .into_iter()
             .map(numbered)
-            .filter_map(|path| Some((Run::recipe_in(&path)?, path)))
+            .filter_map(|path| Some((RunInfo::recipe_in(&path)?, path)))
             .collect();
         let continued_by = |recipe: &Recipe| {
             Vec::from_iter(runs.iter().filter(|(earlier, _)| recipe.continues(earlier)))

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, Shards, WEIGHTS_FILE};
-use isotrain_recipes::{Recipe, Run, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
+use isotrain_recipes::{Recipe, RunInfo, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
 use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
@@ -67,7 +67,7 @@ pub fn run(args: &Args) -> Outcome {
                 recipe.shards().map(|shards| Shards::new(shards, 0, args.hosts.ranks(nproc)));
             dealt.transpose().map(|_| recipe).map_err(usage_error)
         };
-        return args.hosts.join(&launcher(nproc), read_and_count, |recipe, group| {
+        return crate::join(&args.hosts, &launcher(nproc), read_and_count, |recipe, group| {
             train_on_any_host(args, recipe, group)
         });
     }
@@ -94,7 +94,7 @@ fn settle(
         Some(path) => RunFolder::named(path, recipe)?,
         None => RunFolder::by_default(&args.recipe, recipe, args.reshard)?,
     };
-    if let Some(earlier) = Run::recipe_in(&out.path) {
+    if let Some(earlier) = RunInfo::recipe_in(&out.path) {
         recipe.adopt_shards(&earlier);
     }
     let shards_were_open = recipe.shards().is_none();

@@ -1,4 +1,5 @@
 use crate::DType;
+use crate::wording::{count, hint_for};
 
 /// The result of a collective.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -15,8 +16,10 @@ pub enum Error {
     MeanOf(DType),
     /// Some ranks would have no shard to run.
     #[error(
-        "{ranks} ranks are too many for {shards} shard(s), since every rank needs one\n\
-         hint: use --nproc {shards} or fewer (on several hosts, as their total), or raise train.shards (which changes the result)"
+        "{ranks} ranks are too many for {}, since every rank needs one\n\
+         hint: use --nproc {shards} or fewer (on several hosts, as their total), or raise {} (which changes the result)",
+        count(*shards, "shard"),
+        hint_for("train.shards", "shards")
     )]
     TooManyRanks {
         /// The world size.

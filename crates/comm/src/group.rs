@@ -163,6 +163,12 @@ impl Group {
         Duration::from_nanos(self.0.nanoseconds.load(Ordering::Relaxed))
     }
 
+    /// Replaces that time, for a caller whose collectives have run beside other work.
+    #[doc(hidden)]
+    pub fn set_time_in_collectives(&self, time: Duration) {
+        self.0.nanoseconds.store(time.as_nanos() as u64, Ordering::Relaxed);
+    }
+
     /// Runs `collectives` on another thread while this one does `work`, which must call none
     /// meanwhile. Only the time by which they outlast it counts as time in collectives.
     #[doc(hidden)]
@@ -171,12 +177,12 @@ impl Group {
         collectives: impl FnOnce() -> C + Send,
         work: impl FnOnce() -> W,
     ) -> (C, W) {
-        let before = self.0.nanoseconds.load(Ordering::Relaxed);
+        let before = self.time_in_collectives();
         std::thread::scope(|scope| {
             let (thread, worked) = (scope.spawn(collectives), work());
             let idle = Instant::now();
             let collected = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            self.0.nanoseconds.store(before + idle.elapsed().as_nanos() as u64, Ordering::Relaxed);
+            self.set_time_in_collectives(before + idle.elapsed());
             (collected, worked)
         })
     }

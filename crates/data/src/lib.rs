@@ -28,4 +28,5 @@ pub use fetch::Unreadable;
 pub use loader::{Batches, Loader, ShardBatch};
 pub use options::{LoaderOptions, OnError};
 pub use rng::Rng;
+pub use sampler::Order;
 pub use text::decode_text;

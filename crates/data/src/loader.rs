@@ -6,7 +6,7 @@ use isotrain_comm::Shards;
 
 use crate::fetch::{Fetch, Fetched, Fetcher};
 use crate::prefetch::{Pending, Workers};
-use crate::sampler::Sampler;
+use crate::sampler::{Order, Sampler};
 use crate::{Dataset, Error, LoaderOptions, Result, SampleKey, Unreadable};
 
 /// One shard's part of a step.
@@ -56,12 +56,30 @@ impl<B: Send + 'static> Loader<B> {
         self.sampler.steps_per_epoch()
     }
 
-    /// The data and its order in words, by which ranks and resumed runs compare their loaders.
+    /// The data set's [fingerprint](Dataset::fingerprint).
+    pub fn fingerprint(&self) -> u64 {
+        self.fetcher.fingerprint()
+    }
+
+    #[doc(hidden)]
+    pub fn order(&self) -> Order {
+        self.sampler.kind_of_order()
+    }
+
+    /// The data and its order in words, by which ranks compare their loaders.
     pub fn describe(&self) -> String {
         let (samples, contents) = (self.samples(), self.fetcher.fingerprint());
         let batches =
             format!("{} batches of {}", self.steps_per_epoch(), self.options().batch_size);
-        let order = self.sampler.describe();
+        let shuffled = format!("shuffled by seed {}", self.options().seed);
+        let order = match self.order() {
+            Order::InOrder => "in order".into(),
+            Order::Shuffled => shuffled,
+            Order::Grouped { groups_hash } => format!("in groups ({groups_hash:x}), {shuffled}"),
+            Order::Balanced { classes_hash } => {
+                format!("class-balanced ({classes_hash:x}), {shuffled}")
+            }
+        };
         format!("{samples} samples (fingerprint {contents:x}) in {batches}, {order}")
     }
 

@@ -23,6 +23,16 @@ enum Kind {
     Balanced(Strata),
 }
 
+/// Which sampler a loader uses, for a run's identity.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    InOrder,
+    Shuffled,
+    Grouped { groups_hash: u64 },
+    Balanced { classes_hash: u64 },
+}
+
 /// The samples by group or by class.
 struct Strata {
     of_sample: Vec<u32>,
@@ -161,15 +171,13 @@ impl Sampler {
         }
     }
 
-    /// Checkpoints hold these words, to tell whether a resumed run has the same order.
-    pub fn describe(&self) -> String {
-        let shuffled = format!("shuffled by seed {}", self.options.seed);
+    pub fn kind_of_order(&self) -> Order {
         let hash = |strata: &Strata| xxh3_64(bytemuck::cast_slice(&strata.of_sample));
         match &self.kind {
-            Kind::InOrder => "in order".into(),
-            Kind::Shuffled => shuffled,
-            Kind::Grouped(groups) => format!("in groups ({:x}), {shuffled}", hash(groups)),
-            Kind::Balanced(classes) => format!("class-balanced ({:x}), {shuffled}", hash(classes)),
+            Kind::InOrder => Order::InOrder,
+            Kind::Shuffled => Order::Shuffled,
+            Kind::Grouped(groups) => Order::Grouped { groups_hash: hash(groups) },
+            Kind::Balanced(classes) => Order::Balanced { classes_hash: hash(classes) },
         }
     }
 }

@@ -1,9 +1,10 @@
 //! Which device a rank computes on. See `docs/devices.md`.
 
+use isotrain_core::notice;
 use isotrain_torch::{has_device_plugin, has_gpu_driver, load_cuda, other_accelerators};
 use tch::nn::VarStore;
 
-use crate::{DataParallel, Device, Error, ParallelOptions, ProcessGroup, Result, notice};
+use crate::{DataParallel, Device, Error, ParallelOptions, ProcessGroup, Result};
 
 /// The devices that a name such as `cuda`, `cuda:1` or `auto` stands for. The default is the CPU.
 ///

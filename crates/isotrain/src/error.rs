@@ -76,6 +76,28 @@ impl From<isotrain_torch::Error> for Error {
     }
 }
 
+impl From<isotrain_core::Error> for Error {
+    fn from(error: isotrain_core::Error) -> Self {
+        use isotrain_core::Error as Core;
+        match error {
+            Core::Setting(message) => Self::Setting(message),
+            Core::Invalid(message) => Self::Invalid(message),
+            Core::NonFinite(message) => Self::NonFinite(message),
+            Core::Interrupted(message) => Self::Interrupted(message),
+            Core::Comm(error) => Self::Comm(error),
+            Core::Data(error) => Self::Data(error),
+            Core::Io(error) => Self::Io(error),
+            // One of ours comes back as it went in.
+            Core::Other(error) => error.downcast().map_or_else(Self::Other, |own| *own),
+        }
+    }
+}
+
+/// Wraps an error for its way through the core.
+pub(crate) fn into_core(error: impl Into<Error>) -> isotrain_core::Error {
+    isotrain_core::Error::other(error.into())
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::new(error.to_string()).with_exit_code(error.exit_code())

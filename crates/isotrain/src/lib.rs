@@ -46,11 +46,9 @@ mod launch;
 pub mod metrics;
 mod model;
 pub mod nested;
-mod notice;
 mod optim;
 mod parallel;
 mod runner;
-mod summary;
 mod supervised;
 mod tensor_bytes;
 mod variables;
@@ -59,21 +57,24 @@ pub mod weights;
 pub use device::{DeviceChoice, devices, wrap_distributed_model, wrap_non_distributed_model};
 pub use error::{Error, INTERRUPTED, Result};
 pub use isotrain_comm::{Failure, Launcher, ReduceOp, Shards};
+pub use isotrain_core::file_names::{
+    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, UNREADABLE_FILE,
+    WEIGHTS_FILE,
+};
+pub use isotrain_core::run::{Mode, Stage, TimeSplit, shards_of_run};
+pub use isotrain_core::schedule::{Curve, ParamGroups, Warmup, WarmupShape};
+pub use isotrain_core::step::{NonFinite, Precision, Reduce};
+pub use isotrain_core::{LogBuffer, Mean, Summary};
 pub use isotrain_torch::{
-    Device, Error as TensorError, Precision, ProcessGroup, has_gpu_driver, has_nccl,
-    libtorch_version, load_device_plugin, load_nccl,
+    Device, Error as TensorError, ProcessGroup, has_gpu_driver, has_nccl, libtorch_version,
+    load_device_plugin, load_nccl,
 };
 pub use launch::{launch, launch_with};
 pub use model::{Model, StepFn, StepInfo, StepOutput};
 pub use nested::{Nested, OnHost, PerSample, Value};
-pub use optim::{Adam, Curve, Optimizer, ParamGroups, Schedule, Sgd, Warmup, WarmupShape};
-pub use parallel::{DataParallel, NonFinite, Outputs, ParallelOptions, Phase, Reduce};
-pub use runner::{
-    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, Finished, Hook, LOG_FILE, Length,
-    Mode, RUN_FILE, RunState, Runner, Stage, TimeSplit, UNREADABLE_FILE, Update, WEIGHTS_FILE,
-    shards_of_run,
-};
-pub use summary::{LogBuffer, Mean, Summary};
+pub use optim::{Adam, Optimizer, Schedule, Sgd};
+pub use parallel::{DataParallel, Outputs, ParallelOptions, Phase};
+pub use runner::{Finished, Hook, Length, RunState, Runner, Update};
 pub use supervised::{Classifier, Supervised};
 pub use variables::{NamedTensors, Parameters, freeze};
 pub use {indexmap, ndarray, serde_json, tch};

@@ -105,76 +105,32 @@ impl Confusion {
 
 /// A validation value to watch, and which way is better.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Goal {
-    pub(crate) metric: String,
-    maximize: bool,
-}
+pub struct Goal(pub(crate) isotrain_core::Goal);
 
 impl Goal {
     /// Higher is better.
     pub fn maximize(metric: &str) -> Self {
-        Self { metric: metric.into(), maximize: true }
+        Self(isotrain_core::Goal::maximize(metric))
     }
 
     /// Lower is better.
     pub fn minimize(metric: &str) -> Self {
-        Self { metric: metric.into(), maximize: false }
+        Self(isotrain_core::Goal::minimize(metric))
     }
 
     /// For a usual name, such as `loss`, `mse`, `accuracy` or `map`. Any other is an error.
     pub fn by_name(metric: &str) -> Result<Self> {
-        const LOWER: &str = "err mse rmse mae nll wer cer ppl perplexity fid";
-        const HIGHER: &str =
-            "accuracy acc precision recall auc auroc ap map iou miou dice psnr ssim bleu";
-        // These make another thing of it, as in `neg_log_loss` and `accuracy_gap`.
-        const UNCLEAR: &str = "neg negative gap drop std diff distance l";
-        let name = metric.to_lowercase();
-        let words = || name.split(|letter: char| !letter.is_alphabetic());
-        let has_one_of = |known: &str| words().any(|word| known.split(' ').any(|one| one == word));
-        let is_lower = name.contains("loss") || name.contains("error") || has_one_of(LOWER);
-        // As in `top5` and `f1`.
-        let is_numbered = name.ends_with(|last: char| last.is_ascii_digit())
-            && matches!(words().rfind(|word| !word.is_empty()), Some("top" | "f"));
-        match (is_lower, has_one_of(HIGHER) || is_numbered) {
-            (true, _) if !has_one_of("neg negative") => Ok(Self::minimize(metric)),
-            (_, true) if !has_one_of(UNCLEAR) => Ok(Self::maximize(metric)),
-            _ => Err(Error::Setting(format!(
-                "it is not known whether a higher or a lower `{metric}` is better\n\
-                 hint: give `maximize` to a plateau, and otherwise the mode, \"min\" or \"max\""
-            ))),
-        }
+        Self::new(metric, None)
     }
 
     /// Without `maximize`, the name decides.
     pub fn new(metric: &str, maximize: Option<bool>) -> Result<Self> {
-        maximize.map_or_else(
-            || Self::by_name(metric),
-            |maximize| Ok(Self { metric: metric.into(), maximize }),
-        )
-    }
-
-    pub(crate) fn read(&self, validation: &crate::Summary) -> Result<f64> {
-        validation.get(&self.metric).ok_or_else(|| {
-            let names: Vec<_> = validation.iter().map(|(name, _)| name).collect();
-            Error::Setting(format!(
-                "validation has no `{}` to watch, only {}",
-                self.metric,
-                names.join(", ")
-            ))
-        })
-    }
-
-    /// Whether `score` is finite, and better than `best` by more than `margin`.
-    pub(crate) fn improves(&self, score: f64, best: Option<f64>, margin: f64) -> bool {
-        score.is_finite()
-            && best.is_none_or(|best| {
-                if self.maximize { score > best + margin } else { score < best - margin }
-            })
+        Ok(Self(isotrain_core::Goal::new(metric, maximize)?))
     }
 }
 
 impl std::fmt::Display for Goal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}", if self.maximize { "highest" } else { "lowest" }, self.metric)
+        self.0.fmt(f)
     }
 }

@@ -1,81 +1,69 @@
-//! Named tensors as the bytes of a safetensors file, for files and for messages between ranks.
+//! tch's tensors on their way to and from the core, which knows only bytes.
 
-use std::io::Write;
+use std::borrow::Cow;
 
+use isotrain_core::tensor::{ElementType, Named, TensorBytes};
+use isotrain_core::tensor_file;
 use isotrain_torch::TensorExt;
-use safetensors::{Dtype, SafeTensors};
-use serde_json::json;
 use tch::{Kind, Tensor};
 
-use crate::{Error, NamedTensors, Result};
+use crate::error::into_core;
+use crate::{NamedTensors, Result};
 
-const TYPES: [(Kind, Dtype); 10] = [
-    (Kind::Bool, Dtype::BOOL),
-    (Kind::Uint8, Dtype::U8),
-    (Kind::Int8, Dtype::I8),
-    (Kind::Int16, Dtype::I16),
-    (Kind::Int, Dtype::I32),
-    (Kind::Int64, Dtype::I64),
-    (Kind::BFloat16, Dtype::BF16),
-    (Kind::Half, Dtype::F16),
-    (Kind::Float, Dtype::F32),
-    (Kind::Double, Dtype::F64),
+const TYPES: [(Kind, ElementType); 10] = [
+    (Kind::Bool, ElementType::Bool),
+    (Kind::Uint8, ElementType::U8),
+    (Kind::Int8, ElementType::I8),
+    (Kind::Int16, ElementType::I16),
+    (Kind::Int, ElementType::I32),
+    (Kind::Int64, ElementType::I64),
+    (Kind::BFloat16, ElementType::BF16),
+    (Kind::Half, ElementType::F16),
+    (Kind::Float, ElementType::F32),
+    (Kind::Double, ElementType::F64),
 ];
 
-pub(crate) fn write_tensors(out: &mut dyn Write, tensors: &NamedTensors) -> Result<()> {
-    write_tensors_with(out, tensors, &[])
+/// A tensor that the core can write.
+pub(crate) struct Writable(pub Tensor);
+
+impl TensorBytes for Writable {
+    fn element_type(&self) -> std::result::Result<ElementType, String> {
+        let kind = self.0.f_kind().map_err(|error| error.to_string())?;
+        let known = TYPES.iter().find(|(known, _)| *known == kind);
+        known.map(|(_, element_type)| *element_type).ok_or(format!("{kind:?}"))
+    }
+
+    fn shape(&self) -> Vec<i64> {
+        self.0.size()
+    }
+
+    fn bytes(&self) -> isotrain_core::Result<Cow<'_, [u8]>> {
+        self.0.to_bytes().map(Cow::Owned).map_err(into_core)
+    }
 }
 
-/// Streams one tensor at a time, where the library would want all of them in memory again.
-pub(crate) fn write_tensors_with(
-    out: &mut dyn Write,
-    tensors: &NamedTensors,
-    metadata: &[(&str, String)],
-) -> Result<()> {
-    let mut ordered = tensors
-        .iter()
-        .map(|(name, tensor)| Ok((name, tensor, tensor.f_kind()?)))
-        .collect::<Result<Vec<_>>>()?;
-    // The widest types first, which keeps every tensor aligned.
-    ordered.sort_by_key(|(_, _, kind)| std::cmp::Reverse(kind.elt_size_in_bytes()));
-    let (mut header, mut start) = (json!({"__metadata__": {"format": "pt"}}), 0);
-    metadata.iter().for_each(|(key, text)| header["__metadata__"][key] = json!(text));
-    for (name, tensor, kind) in &ordered {
-        let Some((_, dtype)) = TYPES.iter().find(|(known, _)| known == kind) else {
-            return Err(Error::invalid(format!(
-                "safetensors cannot hold `{name}`, of type {kind:?}"
-            )));
-        };
-        let end = start + tensor.numel() * kind.elt_size_in_bytes();
-        header[name] =
-            json!({"dtype": dtype, "shape": tensor.size(), "data_offsets": [start, end]});
-        start = end;
-    }
-    let mut header = header.to_string().into_bytes();
-    header.resize(header.len().next_multiple_of(8), b' ');
-    out.write_all(&(header.len() as u64).to_le_bytes())?;
-    out.write_all(&header)?;
-    ordered.iter().try_for_each(|(_, tensor, _)| Ok(out.write_all(&tensor.to_bytes()?)?))
+pub(crate) fn writable(tensors: &NamedTensors) -> Named<Writable> {
+    tensors.iter().map(|(name, tensor)| (name.clone(), Writable(tensor.shallow_clone()))).collect()
+}
+
+pub(crate) fn shapes(tensors: &NamedTensors) -> Named<Vec<i64>> {
+    tensors.iter().map(|(name, tensor)| (name.clone(), tensor.size())).collect()
+}
+
+/// A tensor with a copy of `bytes`.
+pub(crate) fn make_tensor(
+    element_type: ElementType,
+    shape: &[i64],
+    bytes: &[u8],
+) -> isotrain_core::Result<Tensor> {
+    let (kind, _) = TYPES.iter().find(|(_, known)| *known == element_type).expect("all are listed");
+    Tensor::f_from_data_size(bytes, shape, *kind).map_err(into_core)
 }
 
 pub(crate) fn encode_tensors(tensors: &NamedTensors) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    write_tensors(&mut bytes, tensors).map(|()| bytes)
+    Ok(tensor_file::encode(&writable(tensors))?)
 }
 
 pub(crate) fn decode_tensors(bytes: &[u8]) -> Result<NamedTensors> {
-    let file = SafeTensors::deserialize(bytes).map_err(|error| {
-        Error::invalid(format!("this is not a whole safetensors file ({error})"))
-    })?;
-    let decode = |(name, view): (&str, safetensors::tensor::TensorView)| {
-        let Some((kind, _)) = TYPES.iter().find(|(_, known)| *known == view.dtype()) else {
-            return Err(Error::invalid(format!(
-                "`{name}` is of type {:?}, which tch lacks",
-                view.dtype()
-            )));
-        };
-        let shape: Vec<_> = view.shape().iter().map(|&size| size as i64).collect();
-        Ok((name.to_owned(), Tensor::f_from_data_size(view.data(), &shape, *kind)?))
-    };
-    file.iter().map(decode).collect()
+    Ok(tensor_file::decode_with(bytes, make_tensor)?)
 }

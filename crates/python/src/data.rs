@@ -1,43 +1,51 @@
 //! The loader, on isotrain's images or on a Python data set.
+//!
+//! For a Python data set it gives only *requests*: which samples each shard gets, and their seeds.
+//! Python then reads them.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError, SampleKey, ShardBatch};
-use isotrain::{Device, Error, Result, Shards};
+use isotrain_comm::Shards;
+use isotrain_core::identity::data_settings;
+use isotrain_core::{Result, notice};
+use isotrain_data::{self as data, Dataset, Loader, LoaderOptions, OnError, SampleKey};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
-use crate::batch::Batch;
-use crate::errors::{engine, lock, python};
-use crate::images::Images;
+use crate::errors::{without_gil, wrong_setting};
+use crate::images::{ImageTensors, Images};
+use crate::job::Job;
 
-/// Its `reader` has processes of its own, so the loader needs no threads, and waits in Python.
+/// Each sample's index and seed, the batch's seed, the epoch, the shard, and whether it trains.
+type Request = (Vec<(usize, usize)>, usize, u64, usize, bool);
+
+pub enum Batch {
+    Images(Box<ImageTensors>),
+    Request(Request),
+}
+
+/// `_data.source.DatasetInfo`.
 #[derive(FromPyObject)]
-struct PythonData {
+struct DatasetInfo {
     length: usize,
     groups: Option<Vec<u32>>,
     classes: Option<Vec<u32>>,
     fingerprint: u64,
-    reader: Py<PyAny>,
 }
 
-struct Shared(Arc<PythonData>);
+/// Requests that will soon be due, for Python's workers to read ahead.
+type Upcoming = Arc<Mutex<Vec<Request>>>;
 
-impl Shared {
-    fn call(&self, method: &str, keys: &[SampleKey]) -> Result<Py<PyAny>> {
-        let samples = keys.iter().map(|key| (key.index, key.rng().below(usize::MAX)));
-        let first = keys.first().copied().unwrap_or_default();
-        let request = (
-            Vec::from_iter(samples),
-            first.batch_rng().below(usize::MAX),
-            first.epoch,
-            first.shard,
-            first.training,
-        );
-        python(|py| self.0.reader.call_method1(py, method, request))
-    }
+struct Requests(Arc<DatasetInfo>, Upcoming);
+
+fn request(keys: &[SampleKey]) -> Request {
+    let samples = keys.iter().map(|key| (key.index, key.rng().below(usize::MAX)));
+    let first = keys.first().copied().unwrap_or_default();
+    let seed = first.batch_rng().below(usize::MAX);
+    (samples.collect(), seed, first.epoch, first.shard, first.training)
 }
 
-impl Dataset for Shared {
+impl Dataset for Requests {
     type Sample = SampleKey;
     type Batch = Batch;
 
@@ -46,8 +54,7 @@ impl Dataset for Shared {
     }
 
     fn expect(&self, keys: &[SampleKey]) {
-        // The next call of Python fails in its place.
-        let _ = self.call("expect", keys);
+        self.1.lock().unwrap_or_else(PoisonError::into_inner).push(request(keys));
     }
 
     fn sample(&self, key: &SampleKey) -> data::Result<SampleKey> {
@@ -55,7 +62,7 @@ impl Dataset for Shared {
     }
 
     fn collate(&self, keys: Vec<SampleKey>) -> data::Result<Batch> {
-        self.call("read", &keys).map(Batch::Python).map_err(data::Error::other)
+        Ok(Batch::Request(request(&keys)))
     }
 
     fn groups(&self) -> Option<Vec<u32>> {
@@ -71,7 +78,7 @@ impl Dataset for Shared {
     }
 }
 
-/// A data set and its order. Each use makes a loader of it, for the device at hand.
+/// A data set and its order. Each use makes a loader of it.
 #[pyclass(module = "isotrain._native", frozen)]
 pub struct Loading {
     source: Source,
@@ -82,9 +89,10 @@ pub struct Loading {
 
 enum Source {
     Images(Py<Images>),
-    Python(Arc<PythonData>),
+    Python(Arc<DatasetInfo>),
 }
 
+/// `_data.source.Order`.
 #[derive(FromPyObject)]
 struct Order {
     batch_size: usize,
@@ -98,26 +106,20 @@ struct Order {
 }
 
 impl Loading {
-    pub fn open(&self, device: Device) -> Result<Loader<Batch>> {
+    fn open(&self, as_bytes: bool, upcoming: Upcoming) -> Result<Loader<Batch>> {
         match &self.source {
-            Source::Images(images) => images.get().loader(self.options, device),
-            Source::Python(data) => {
+            Source::Images(images) => images.get().loader(self.options, as_bytes),
+            Source::Python(info) => {
                 let ahead = self.options.prefetch.max(self.options.workers);
-                let options = self.options.workers(0).prefetch(ahead).on_error(OnError::Stop);
-                Loader::new(Shared(Arc::clone(data)), options)
-                    .map_err(|error| Error::Setting(error.to_string()))
+                let options = self.options.workers(0).prefetch(ahead);
+                Loader::new(Requests(Arc::clone(info), upcoming), options).map_err(wrong_setting)
             }
         }
     }
 
-    pub fn epoch_on(
-        &self,
-        device: Device,
-        shards: Shards,
-        epoch: u64,
-        fills: bool,
-    ) -> Result<Batches> {
-        Ok(Batches(Some(self.open(device)?.epoch(shards, epoch).fill_empty_shards(fills)).into()))
+    /// For a run's identity. It reads every sample's name and label.
+    pub fn settings(&self) -> Result<serde_json::Value> {
+        Ok(data_settings(&self.open(false, Upcoming::default())?))
     }
 }
 
@@ -129,84 +131,109 @@ impl Loading {
             Ok(images) => Source::Images(images.clone().unbind()),
             Err(_) => Source::Python(Arc::new(source.extract()?)),
         };
-        let Order {
-            batch_size,
-            training,
-            shuffle,
-            balanced,
-            drop_last,
-            seed,
-            num_workers,
-            prefetch,
-        } = order;
-        let mut options = LoaderOptions::training(batch_size, seed)
-            .shuffle(shuffle)
-            .balanced(balanced)
-            .drop_last(drop_last);
-        (options.training, options.workers, options.prefetch) = (training, num_workers, prefetch);
+        let mut options = LoaderOptions::training(order.batch_size, order.seed)
+            .shuffle(order.shuffle)
+            .balanced(order.balanced)
+            .drop_last(order.drop_last)
+            .workers(order.num_workers)
+            .prefetch(order.prefetch);
+        options.training = order.training;
         let mut loading = Self { source, options, steps_per_epoch: 0 };
-        loading.steps_per_epoch = engine(py, || Ok(loading.open(Device::CPU)?.steps_per_epoch()))?;
+        loading.steps_per_epoch =
+            without_gil(py, || Ok(loading.open(false, Upcoming::default())?.steps_per_epoch()))?;
         Ok(loading)
     }
 
-    /// It reads every sample's name and label.
     fn describe(&self, py: Python) -> PyResult<String> {
-        engine(py, || Ok(self.open(Device::CPU)?.describe()))
+        without_gil(py, || Ok(self.open(false, Upcoming::default())?.describe()))
     }
 
-    /// With one shard a rank, on the CPU.
-    fn epoch(&self, py: Python, epoch: u64, rank: usize, ranks: usize) -> PyResult<Batches> {
-        engine(py, || self.epoch_on(Device::CPU, Shards::new(ranks, rank, ranks)?, epoch, false))
+    fn steps_of_epoch(&self, epoch: u64) -> (u64, u64) {
+        let start = |epoch: u64| epoch.saturating_mul(self.steps_per_epoch);
+        (start(epoch), start(epoch.saturating_add(1)))
+    }
+
+    /// The batches of a range of `steps`, for the shards of one rank: `(shards, rank, ranks)`.
+    ///
+    /// With `fills`, an empty shard gets a placeholder sample. With `as_bytes`, images that are
+    /// neither mixed nor padded are left for a device to normalise.
+    #[pyo3(signature = (place, steps, fills = false, as_bytes = false))]
+    fn batches(
+        &self,
+        py: Python,
+        place: (usize, usize, usize),
+        steps: (u64, u64),
+        fills: bool,
+        as_bytes: bool,
+    ) -> PyResult<Batches> {
+        without_gil(py, || {
+            let (shards, upcoming) = (Shards::new(place.0, place.1, place.2)?, Upcoming::default());
+            let batches =
+                self.open(as_bytes, Arc::clone(&upcoming))?.steps(shards, steps.0..steps.1);
+            Ok(Batches { inner: Some(batches.fill_empty_shards(fills)).into(), upcoming })
+        })
     }
 }
 
 #[pyclass(module = "isotrain._native", frozen)]
-pub struct Batches(Mutex<Option<data::Batches<Batch>>>);
+pub struct Batches {
+    inner: Mutex<Option<data::Batches<Batch>>>,
+    upcoming: Upcoming,
+}
+
+/// Each shard's number, its samples' indices, and its images or its request.
+type ShardBatches = Vec<(usize, Vec<usize>, Py<PyAny>)>;
 
 #[pymethods]
 impl Batches {
-    fn next(&self, py: Python) -> PyResult<Option<ShardedBatch>> {
-        engine(py, || {
-            let Some(mut batches) = lock(&self.0).take() else { return Ok(None) };
-            let step = batches.next().transpose()?;
-            for sample in batches.unreadable() {
-                tracing::warn!("left out {}: {}", sample.path, sample.reason);
-            }
-            *lock(&self.0) = step.is_some().then_some(batches);
-            Ok(step.map(|shards| ShardedBatch(shards.into())))
-        })
+    /// The next step's batches, the requests that are new since the last call, and what was skipped.
+    fn next(&self, py: Python) -> PyResult<Option<(ShardBatches, Vec<Request>, Unreadable)>> {
+        let step = without_gil(py, || {
+            let mut inner = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
+            let Some(batches) = inner.as_mut() else { return Ok(None) };
+            let Some(shards) = batches.next().transpose()? else { return Ok(None) };
+            let skips = batches.options().on_error != OnError::Stop;
+            Ok(Some((shards, Unreadable(skips.then(|| batches.unreadable().into())))))
+        })?;
+        let Some((shards, unreadable)) = step else { return Ok(None) };
+        let to_python = |batch: data::ShardBatch<Batch>| {
+            let data = match batch.data {
+                Batch::Images(images) => images.into_python(py)?,
+                Batch::Request(request) => request.into_py_any(py)?,
+            };
+            Ok((batch.shard, batch.indices, data))
+        };
+        let shards = shards.into_iter().map(to_python).collect::<PyResult<_>>()?;
+        let mut upcoming = self.upcoming.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(Some((shards, std::mem::take(&mut upcoming), unreadable)))
     }
 
     /// Without the GIL, since it waits for the loader's threads.
     fn close(&self, py: Python) {
-        py.detach(|| drop(lock(&self.0).take()));
+        py.detach(|| drop(self.inner.lock().unwrap_or_else(PoisonError::into_inner).take()));
     }
 }
 
-/// This rank's shards of one step.
-#[pyclass(module = "isotrain", frozen)]
-pub struct ShardedBatch(Mutex<Vec<ShardBatch<Batch>>>);
+/// The samples that this rank skipped in a step, or `None` if its loader never skips any.
+#[pyclass(module = "isotrain._native", frozen)]
+pub struct Unreadable(Option<Vec<data::Unreadable>>);
 
-impl ShardedBatch {
-    /// Lends the shards without holding the lock, since `work` may call Python.
-    pub fn with<R>(&self, work: impl FnOnce(&[ShardBatch<Batch>]) -> R) -> R {
-        let shards = std::mem::take(&mut *lock(&self.0));
-        let result = work(&shards);
-        *lock(&self.0) = shards;
-        result
+impl Unreadable {
+    /// Those of all ranks.
+    pub fn gather(&self, job: &Job) -> Result<Vec<data::Unreadable>> {
+        let Some(own) = &self.0 else { return Ok(Vec::new()) };
+        Ok(isotrain_core::agreement::exchange(&job.group, own)?.concat())
     }
 }
 
 #[pymethods]
-impl ShardedBatch {
-    /// Each shard's samples' numbers, and its batch.
-    #[pyo3(name = "_shards")]
-    fn shards(&self, py: Python) -> PyResult<Vec<(Vec<usize>, Py<PyAny>)>> {
-        self.with(|shards| {
-            shards
-                .iter()
-                .map(|shard| Ok((shard.indices.clone(), shard.data.to_python(py)?)))
-                .collect()
+impl Unreadable {
+    /// Names each, for a loop that keeps no list of them.
+    fn warn(&self, py: Python) -> PyResult<()> {
+        crate::logging::capture(py, crate::logging::Delivery::Afterwards, || {
+            for sample in self.0.iter().flatten() {
+                notice::warn(format!("left out {}: {}", sample.path, sample.reason));
+            }
         })
     }
 }

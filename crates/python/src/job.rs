@@ -1,35 +1,30 @@
-//! This process as a rank.
+//! This process as a rank, and the collectives on host memory.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::Mutex;
+use std::borrow::Cow;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use isotrain::comm::{OuterLauncher, Rank, StopSignals};
-use isotrain::{Device, DeviceChoice, Error, Failure, Launcher, ProcessGroup, ReduceOp, Value};
+use isotrain_comm::{
+    DType, Failure, Group, Launcher, OuterLauncher, Rank, ReduceOp, StopSignals, TreeStack,
+};
+use isotrain_core::Error;
+use isotrain_core::agreement::{self, Description};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
-use crate::errors::{engine, lock, parse};
-use crate::lent::Lent;
-use crate::tensors::{Named, PyTensor};
+use crate::errors::{exception, parse_name, without_gil, wrong_setting};
+use crate::network::{TorchDistributed, open_store};
+use crate::tensors::TorchTensor;
 
 #[pyclass(module = "isotrain._native", frozen)]
 pub struct Job {
-    pub group: ProcessGroup,
+    pub group: Group,
     rank: Mutex<Option<Rank>>,
 }
 
 /// A rank and the world size, the master, and the job's name if it is all on this host.
-type Identity = (usize, usize, String, Option<String>);
-
-fn reduce_op(name: &str) -> PyResult<ReduceOp> {
-    let all = [ReduceOp::Mean, ReduceOp::Sum, ReduceOp::Min, ReduceOp::Max];
-    let found = all.into_iter().find(|op| op.to_string() == name);
-    found.ok_or_else(|| {
-        PyValueError::new_err(format!("op must be 'mean', 'sum', 'min' or 'max', not '{name}'"))
-    })
-}
+type Place = (usize, usize, String, Option<String>);
 
 fn seconds(argument: &str, seconds: f64) -> PyResult<Duration> {
     let time = Duration::try_from_secs_f64(seconds).ok().filter(|time| time.as_secs() >= 1);
@@ -46,24 +41,35 @@ impl Job {
         backend: &str,
         timeout: f64,
         link_timeout: f64,
-        identity: Option<Identity>,
+        place: Option<Place>,
     ) -> PyResult<Self> {
         let launcher = Launcher::new(1)
-            .network(&isotrain_torch::C10d)
-            .backend(parse("backend", &format!("{backend:?}"))?)
+            .network(&TorchDistributed)
+            .backend(parse_name("backend", backend)?)
             .timeout(seconds("timeout", timeout)?)
             .link_timeout(seconds("link_timeout", link_timeout)?);
-        let rank = engine(py, || {
-            let joined = match identity.filter(|_| !Launcher::started_this_process()) {
+        let rank = without_gil(py, || {
+            let joined = match place.filter(|_| !Launcher::started_this_process()) {
                 Some((rank, size, master, job)) => {
                     OuterLauncher::new("torch.distributed", (rank, size), &master, job)
                         .and_then(|outer| launcher.join_under(&outer))
                 }
                 None => launcher.join(),
             };
-            joined.map_err(|failure| Error::Setting(failure.to_string()))
+            joined.map_err(wrong_setting)
         })?;
-        Ok(Self { group: rank.group().clone().into(), rank: Some(rank).into() })
+        Ok(Self { group: rank.group().clone(), rank: Some(rank).into() })
+    }
+
+    /// This process alone, beside the job.
+    #[staticmethod]
+    fn single() -> Self {
+        Self { group: Group::single(), rank: None.into() }
+    }
+
+    #[staticmethod]
+    fn machine() -> String {
+        OuterLauncher::machine()
     }
 
     #[getter]
@@ -76,67 +82,140 @@ impl Job {
         self.group.world_size()
     }
 
-    #[staticmethod]
-    fn machine() -> String {
-        OuterLauncher::machine()
+    #[getter]
+    fn local_ranks(&self) -> Vec<usize> {
+        self.group.local_ranks().into()
     }
 
-    /// This process alone, beside the job.
-    #[staticmethod]
-    fn single() -> Self {
-        Self { group: ProcessGroup::single(), rank: None.into() }
+    #[getter]
+    fn hosts(&self) -> usize {
+        self.group.hosts()
     }
 
-    fn device(&self, py: Python, name: &str) -> PyResult<String> {
-        engine(py, || Ok(DeviceChoice::new(name)?.for_rank(&self.group)?.to_string()))
+    #[getter]
+    fn uses_network(&self) -> bool {
+        self.group.uses_network()
     }
 
-    /// Has tensors that are where `example` is travel by `collectives`.
-    fn connect_through(&self, example: PyTensor, collectives: Py<PyAny>) {
-        self.group.connect_through(Device::of(&example.0), Lent(collectives));
+    #[getter]
+    fn backend(&self) -> String {
+        format!("{:?}", self.group.backend()).to_lowercase()
+    }
+
+    #[getter]
+    fn seconds_in_collectives(&self) -> f64 {
+        self.group.time_in_collectives().as_secs_f64()
+    }
+
+    /// Adds `seconds`, which may be negative, for collectives that Python has run or overlapped.
+    fn add_seconds_in_collectives(&self, seconds: f64) {
+        let total = (self.seconds_in_collectives() + seconds).max(0.0);
+        self.group.set_time_in_collectives(Duration::from_secs_f64(total));
     }
 
     fn barrier(&self, py: Python) -> PyResult<()> {
-        engine(py, || Ok(self.group.barrier()?))
+        without_gil(py, || Ok(self.group.barrier()?))
     }
 
-    fn broadcast(&self, py: Python, mut tensor: PyTensor) -> PyResult<()> {
-        engine(py, move || Ok(self.group.broadcast(&mut tensor.0, 0)?))
+    /// A barrier that all ranks must call by the same name.
+    fn meet(&self, py: Python, name: &str) -> PyResult<()> {
+        without_gil(py, || Ok(self.group.meet(name)?))
     }
 
-    fn all_reduce(&self, py: Python, mut tensor: PyTensor, op: &str) -> PyResult<()> {
-        let op = reduce_op(op)?;
-        engine(py, move || Ok(self.group.all_reduce(&mut tensor.0, op)?))
+    /// Gives every rank the values of rank 0.
+    fn broadcast(&self, py: Python, mut tensor: TorchTensor) -> PyResult<()> {
+        // A copy needs no arithmetic, so any other type can travel as bytes.
+        let dtype = tensor.dtype().unwrap_or(DType::U8);
+        without_gil(py, || Ok(self.group.broadcast_raw(dtype, tensor.as_bytes_mut(), 0)?))
     }
 
-    /// Reduces each leaf over the ranks that have one of its name.
-    fn reduce(&self, py: Python, leaves: Named, op: &str, count: Option<f64>) -> PyResult<Named> {
-        let op = reduce_op(op)?;
-        engine(py, move || {
-            let value =
-                Value::Map(leaves.into_iter().map(|(name, leaf)| (name, leaf.0.into())).collect());
-            let reduced = match count {
-                Some(count) => value.weighted_mean(&self.group, count),
-                None => value.reduce(&self.group, op),
-            };
-            let Value::Map(reduced) = reduced? else { return Ok(BTreeMap::new()) };
-            let tensor = |(name, leaf)| {
-                if let Value::Tensor(leaf) = leaf { Some((name, PyTensor(leaf))) } else { None }
-            };
-            Ok(reduced.into_iter().filter_map(tensor).collect())
+    /// Adds over the ranks, along the tree. Unlike `sum_shards`, it takes integers.
+    fn sum_ranks(&self, py: Python, mut tensor: TorchTensor) -> PyResult<()> {
+        without_gil(py, || {
+            Ok(self.group.all_reduce_raw(tensor.dtype()?, tensor.as_bytes_mut(), ReduceOp::Sum)?)
         })
+    }
+
+    /// Finishes the tree over this rank's partial sums and the others'. The result replaces the first.
+    fn sum_shards(
+        &self,
+        py: Python,
+        shards: usize,
+        mut partials: Vec<TorchTensor>,
+        divisor: f64,
+    ) -> PyResult<()> {
+        without_gil(py, || {
+            let dtype =
+                partials.first().ok_or(Error::invalid("there is no partial sum"))?.dtype()?;
+            let mut bytes = TorchTensor::all_bytes_mut(&mut partials)?;
+            Ok(self.group.sum_shards(shards, dtype, &mut bytes, divisor)?)
+        })
+    }
+
+    fn sum_natively(&self, py: Python, mut tensor: TorchTensor, divisor: f64) -> PyResult<()> {
+        without_gil(py, || {
+            Ok(self.group.sum_natively(tensor.dtype()?, tensor.as_bytes_mut(), divisor)?)
+        })
+    }
+
+    /// The tree above the ranks' partial sums. For each rank and each of its partial sums, it says
+    /// how many times the top two of a stack are added, once that sum has been pushed.
+    fn subtree_merges(&self, shards: usize) -> PyResult<Vec<Vec<usize>>> {
+        let shards = self.group.shards(shards).map_err(|error| exception(wrong_setting(error)))?;
+        let mut tree = TreeStack::new(shards.count());
+        let mut merges_after = |subtree| {
+            let mut merges = 0;
+            tree.push(subtree, (), |(), ()| merges += 1);
+            merges
+        };
+        let of_rank = |rank| shards.subtrees(rank).into_iter().map(&mut merges_after).collect();
+        Ok((0..self.world_size()).map(of_rank).collect())
+    }
+
+    fn all_gather_bytes(&self, py: Python, bytes: &[u8]) -> PyResult<Vec<Cow<'static, [u8]>>> {
+        let all = without_gil(py, || Ok(self.group.all_gather_bytes(bytes)?))?;
+        Ok(all.into_iter().map(Cow::Owned).collect())
+    }
+
+    /// Rank 0 gets every rank's parts, one rank after another. The others get none.
+    fn gather_parts(
+        &self,
+        py: Python,
+        parts: Vec<PyBackedBytes>,
+    ) -> PyResult<Vec<Cow<'static, [u8]>>> {
+        let parts = Vec::from_iter(parts.iter().map(|part| &part[..]));
+        let all = without_gil(py, || agreement::gather_parts(&self.group, &parts))?;
+        Ok(all.into_iter().map(Cow::Owned).collect())
+    }
+
+    fn agree(&self, py: Python, subject: &str, description: Description) -> PyResult<()> {
+        without_gil(py, || agreement::agree(&self.group, subject, &description))
+    }
+
+    fn same_batch(&self, py: Python, samples: usize, checksum: u64) -> PyResult<()> {
+        without_gil(py, || agreement::same_batch(&self.group, samples, checksum))
+    }
+
+    fn same_weights(&self, py: Python, checksums: Description) -> PyResult<()> {
+        without_gil(py, || agreement::same_weights(&self.group, &checksums))
+    }
+
+    /// A `gloo.Store` on a new port of rank 0's host, at which a device's back end can meet.
+    fn open_store(&self, py: Python) -> PyResult<Py<PyAny>> {
+        without_gil(py, || Ok(self.group.meet_at_new_port(open_store)?.0))
+    }
+
+    /// `isotrain doctor`'s lines about the ranks.
+    fn check_ranks(&self, py: Python) -> PyResult<Vec<String>> {
+        let check = || isotrain_commands::doctor::check_ranks(&self.group);
+        without_gil(py, || check().map_err(|error| Error::other(error.to_string())))
     }
 
     /// With a message and an exit status, it ends the job, and returns only if this rank is alone.
     fn leave(&self, py: Python, failure: Option<(String, u8)>) {
-        let Some(rank) = lock(&self.rank).take() else { return };
-        py.detach(|| {
-            let outcome = match failure {
-                Some((message, status)) => Err(Failure::new(message).with_exit_code(status)),
-                None => self.group.disconnect().map_err(|error| Failure::new(error.to_string())),
-            };
-            let _ = rank.leave(outcome);
-        });
+        let rank = self.rank.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let failure = failure.map(|(text, status)| Failure::new(text).with_exit_code(status));
+        py.detach(|| rank.map(|rank| rank.leave(failure.map_or(Ok(()), Err))));
     }
 }
 
@@ -145,7 +224,9 @@ pub fn ask_to_stop(stop: bool) {
     StopSignals::set_received(stop);
 }
 
+/// The range of part `index`, when `total` items are cut into `parts`.
 #[pyfunction]
-pub fn shards_of_run(folder: PathBuf) -> Option<usize> {
-    isotrain::shards_of_run(&folder)
+pub fn even_cut(total: usize, parts: std::num::NonZeroUsize, index: usize) -> (usize, usize) {
+    let range = isotrain_comm::even_cut(total, parts.get(), index);
+    (range.start, range.end)
 }

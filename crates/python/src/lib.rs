@@ -1,49 +1,68 @@
-//! `isotrain._native`, which `python/isotrain` wraps and `_native.pyi` there describes.
+//! `isotrain._native`, which `python/isotrain` drives and `_native.pyi` there describes.
 //!
-//! Python enters through `errors::engine`, which releases the GIL. The engine calls back through
-//! `errors::python`: to a `model`'s steps, to `hooks`, to an `optim`izer, to a `data` set, and to a
-//! process group that was `lent`. `tensors` cross in both directions without a copy.
+//! It does not link libtorch, and so works with any torch. Python calls in, and whatever may wait
+//! or take long runs without the GIL, through `errors::without_gil`. Tensors come in as pointers,
+//! and go out through DLPack: see `tensors`. Rust calls back only for `logging`, and to reach other
+//! hosts through the `network` of `torch.distributed`.
 
-mod batch;
+mod checkpoint;
 mod data;
 mod errors;
-mod hooks;
 mod images;
 mod job;
-mod layers;
-mod lent;
+mod layout;
 mod logging;
-mod model;
-mod optim;
-mod parallel;
-mod runner;
+mod network;
+mod run;
+mod schedule;
+mod steps;
 mod tensors;
 mod weights;
 
-#[pyo3::pymodule]
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Makes this process one that trains from Python. The command, which also loads the module, does not.
+#[pyfunction]
+fn prepare_for_training() {
+    isotrain_comm::StopSignals::leave_to_the_program();
+    isotrain_comm::wording::address_python_users();
+    logging::forward_to_python();
+}
+
+/// Runs the `isotrain` command, and returns its exit status.
+#[pyfunction]
+fn run_command(py: Python, args: Vec<OsString>, without_engine: &str) -> u8 {
+    py.detach(|| isotrain_commands::portable::main(&args, without_engine))
+}
+
+#[pymodule]
 mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
     use crate::{
-        batch::{cut, stack},
-        data::{Batches, Loading, ShardedBatch},
-        hooks::{BuiltInHook, Progress},
+        checkpoint::Checkpoint,
+        data::{Batches, Loading, Unreadable},
         images::{Images, resize_text_line},
-        job::{Job, ask_to_stop, shards_of_run},
-        layers::{all_gather, minibatch_std_dev, sync_batch_norm},
-        optim::NativeOptimizer,
-        parallel::Net,
-        runner::run,
-        weights::{class_map, load_weights, read_weights},
+        job::{Job, ask_to_stop, even_cut},
+        layout::Layout,
+        prepare_for_training,
+        run::{Progress, RunControl, shards_of_run},
+        run_command,
+        schedule::{EarlyStopping, Scheduler},
+        steps::{StepControl, Summary},
+        tensors::{checksum, decode_tensors, encode_tensors, save_tensors},
+        weights::{LoadPlan, class_map, read_weights},
     };
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
-        // Tensors can be wrapped only once torch has made its types.
-        module.py().import("torch")?;
-        isotrain::comm::StopSignals::leave_to_the_program();
-        crate::logging::forward_to_python();
-        module.add("__version__", env!("CARGO_PKG_VERSION"))
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        module.add("CPU_PIECE", isotrain_core::step::CPU_PIECE)?;
+        module.add("LOGS_PRIORITY", isotrain_core::logs::Logs::PRIORITY)?;
+        module.add("WEIGHTS_FILE", isotrain_core::file_names::WEIGHTS_FILE)?;
+        module.add("EMA_WEIGHTS_FILE", isotrain_core::file_names::EMA_WEIGHTS_FILE)
     }
 }

@@ -1,14 +1,24 @@
-//! Hands the engine's messages to Python's `logging`.
+//! Hands Rust's messages to Python's `logging`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
 
 use pyo3::prelude::*;
 use tracing::{Level, Metadata};
 use tracing_subscriber::fmt::MakeWriter;
 
+/// When a call's messages reach Python.
+#[derive(Clone, Copy)]
+pub enum Delivery {
+    AtOnce,
+    Afterwards,
+}
+
 thread_local! {
-    static IS_PYTHONS: Cell<bool> = const { Cell::new(false) };
+    /// `None` on Rust's own threads. They write to standard error, so that none waits for the GIL.
+    static DELIVERY: Cell<Option<Delivery>> = const { Cell::new(None) };
+    /// Each message, and whether it is a warning.
+    static WAITING: RefCell<Vec<(String, bool)>> = const { RefCell::new(Vec::new()) };
 }
 
 pub fn forward_to_python() {
@@ -16,12 +26,32 @@ pub fn forward_to_python() {
     let _ = tracing::subscriber::set_global_default(plain.with_writer(Logger).finish());
 }
 
-/// The engine's own threads write to standard error, so that none ever waits for the GIL.
-pub fn on_pythons_thread<R>(work: impl FnOnce() -> R) -> R {
-    let before = IS_PYTHONS.replace(true);
+/// Runs `work`, and has Python log its messages.
+pub fn capture<R>(py: Python, delivery: Delivery, work: impl FnOnce() -> R) -> PyResult<R> {
+    let before = DELIVERY.replace(Some(delivery));
     let result = work();
-    IS_PYTHONS.set(before);
-    result
+    DELIVERY.set(before);
+    for (message, is_warning) in WAITING.take() {
+        log(py, &message, is_warning)?;
+    }
+    Ok(result)
+}
+
+/// `ImageData`'s keywords are the keys of a recipe's `[data]`, which messages quote with that section.
+pub fn with_python_names(message: &str) -> String {
+    let mut message = message.to_owned();
+    for key in isotrain_recipe_core::Recipe::keys() {
+        let Some(keyword) = key.strip_prefix("data.") else { continue };
+        for end in ["`", " =", "["] {
+            message = message.replace(&format!("`{key}{end}"), &format!("`{keyword}{end}"));
+        }
+    }
+    message
+}
+
+fn log(py: Python, message: &str, is_warning: bool) -> PyResult<()> {
+    let errors = py.import("isotrain._base.errors")?;
+    errors.call_method1("log_native", (with_python_names(message), is_warning)).map(drop)
 }
 
 struct Logger;
@@ -44,16 +74,17 @@ impl MakeWriter<'_> for Logger {
 
 impl Write for Message {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if !IS_PYTHONS.get() {
-            return io::stderr().write_all(line).map(|()| line.len());
-        }
         let text = String::from_utf8_lossy(line);
-        Python::attach(|py| {
-            let told = py
-                .import("isotrain._errors")
-                .and_then(|errors| errors.call_method1("tell", (text.trim_end(), self.is_warning)));
-            told.map(|_| line.len()).map_err(io::Error::from)
-        })
+        match DELIVERY.get() {
+            None => io::stderr().write_all(line)?,
+            Some(Delivery::AtOnce) => {
+                Python::attach(|py| log(py, text.trim_end(), self.is_warning))?
+            }
+            Some(Delivery::Afterwards) => {
+                WAITING.with_borrow_mut(|all| all.push((text.trim_end().into(), self.is_warning)));
+            }
+        }
+        Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

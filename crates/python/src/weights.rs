@@ -1,22 +1,21 @@
-//! Reading weights, and fitting them to a module.
+//! Reading weight files, and planning how they fit a module.
 
-use isotrain::weights::{self, ClassMap, Head, LoadOptions, Outcome, WeightFile};
+use isotrain_core::tensor::Named;
+use isotrain_core::weights::{self, Change, ClassMap, Head, LoadRules, Outcome, WeightFile};
 use pyo3::prelude::*;
 
-use crate::errors::engine;
-use crate::tensors::{Named, from_python, to_python};
+use crate::errors::{without_gil, without_gil_logging_at_once};
+use crate::tensors::all_to_torch;
 
 /// The tensors, the file's other values as JSON, and its class names.
+type Contents = (Named<Py<PyAny>>, String, Option<Vec<String>>);
+
 #[pyfunction]
-pub fn read_weights(
-    py: Python,
-    source: &str,
-    section: Option<&str>,
-) -> PyResult<(Named, String, Option<Vec<String>>)> {
-    engine(py, || {
-        let file = WeightFile::open_section(&isotrain_recipes::locate_weights(source)?, section)?;
-        Ok((to_python(&file.tensors), file.meta.to_string(), file.classes))
-    })
+pub fn read_weights(py: Python, source: &str, section: Option<&str>) -> PyResult<Contents> {
+    let file = without_gil_logging_at_once(py, || {
+        WeightFile::open(&isotrain_recipe_core::locate_weights(source)?, section)
+    })?;
+    Ok((all_to_torch(py, file.tensors)?, file.meta.to_string(), file.classes))
 }
 
 #[pyfunction]
@@ -24,8 +23,9 @@ pub fn class_map(model: Vec<String>, saved: Vec<String>) -> Vec<Option<usize>> {
     ClassMap::by_name(&model, &saved).0
 }
 
+/// `_weights.LoadRules`.
 #[derive(FromPyObject)]
-pub struct Options {
+struct Rules {
     strict: bool,
     force_matching: bool,
     class_maps: Vec<Vec<Option<usize>>>,
@@ -37,33 +37,60 @@ pub struct Options {
     renames: Vec<(String, String)>,
 }
 
-/// The report in words, and each key's outcome.
-#[pyfunction]
-pub fn load_weights(
-    py: Python,
-    variables: Named,
-    saved: Named,
-    given: Options,
-) -> PyResult<(String, Vec<(String, String)>)> {
-    engine(py, move || {
-        let mut options =
-            LoadOptions::default().strict(given.strict).force_matching(given.force_matching);
+/// The fields of `_weights.Change`.
+type ChangeFields = (String, String, Option<(usize, Vec<i64>, Vec<i64>)>, Vec<i64>, String);
+
+#[pyclass(module = "isotrain._native", frozen)]
+pub struct LoadPlan(weights::LoadPlan);
+
+#[pymethods]
+impl LoadPlan {
+    /// From the shapes of the model's tensors, and of the saved ones.
+    #[new]
+    fn new(
+        py: Python,
+        own: Named<Vec<i64>>,
+        saved: Named<Vec<i64>>,
+        rules: Rules,
+    ) -> PyResult<Self> {
         let head = |(name, has_columns): &(String, bool)| {
             if *has_columns { Head::columns(name) } else { Head::rows(name) }
         };
-        options.heads = given.heads.map_or(options.heads, |heads| heads.iter().map(head).collect());
-        options.class_maps = given.class_maps.into_iter().map(ClassMap).collect();
-        (options.ignore_prefixes, options.ignore_suffixes) =
-            (given.ignore_prefixes, given.ignore_suffixes);
-        (options.show_converted, options.renames) = (given.show_converted, given.renames);
-        let report = weights::load(&from_python(variables), &from_python(saved), &options)?;
+        let rules = LoadRules {
+            strict: rules.strict,
+            force_matching: rules.force_matching,
+            class_maps: rules.class_maps.into_iter().map(ClassMap).collect(),
+            heads: rules.heads.map_or_else(Head::usual, |heads| heads.iter().map(head).collect()),
+            ignore_prefixes: rules.ignore_prefixes,
+            ignore_suffixes: rules.ignore_suffixes,
+            show_converted: rules.show_converted,
+            renames: rules.renames,
+        };
+        without_gil(py, || weights::plan(&own, &saved, &rules, &mut |_| Ok(false)).map(Self))
+    }
+
+    fn changes(&self) -> Vec<ChangeFields> {
+        let fields = |Change { name, key, classes, shape, fit }| {
+            (name, key, classes.map(|rows| (rows.dim, rows.from, rows.to)), shape, fit.to_string())
+        };
+        self.0.changes.iter().cloned().map(fields).collect()
+    }
+
+    fn confirm(&self, py: Python, tensor_with_nan: Option<&str>) -> PyResult<()> {
+        without_gil(py, || self.0.confirm(tensor_with_nan))
+    }
+
+    /// The report in words.
+    fn text(&self) -> String {
+        self.0.report.to_string()
+    }
+
+    fn outcomes(&self) -> Vec<(&str, String)> {
         let word = |outcome| match outcome {
             Outcome::ClassMapped { .. } => "class-mapped".into(),
             other => other.to_string(),
         };
-        Ok((
-            report.to_string(),
-            report.entries.iter().map(|entry| (entry.key.clone(), word(entry.outcome))).collect(),
-        ))
-    })
+        let entries = self.0.report.entries.iter();
+        entries.map(|entry| (entry.key.as_str(), word(entry.outcome))).collect()
+    }
 }

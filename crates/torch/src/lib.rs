@@ -22,20 +22,19 @@ mod gradient_hooks;
 mod group;
 pub mod kernels;
 mod process;
-pub mod python;
 mod tensor;
 
-pub use autocast::{Autocast, Precision};
+pub use autocast::Autocast;
 pub use autograd::self_adjoint;
 pub use c10d::C10d;
 pub use device::libraries::{
     has_device_plugin, has_gpu_driver, has_nccl, load_cuda, load_device_plugin, load_nccl,
     other_accelerators,
 };
-pub use device::{Device, Mark, Reading, SideStream};
+pub use device::{Device, Event, PendingCopy, SideStream};
 pub use error::{Error, Result};
 pub use fused::Fused;
 pub use gradient_hooks::with_gradient_hooks;
-pub use group::{Collectives, ProcessGroup};
+pub use group::ProcessGroup;
 pub use process::{libtorch_version, prepare_process};
 pub use tensor::TensorExt;

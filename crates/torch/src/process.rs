@@ -19,20 +19,10 @@ pub fn libtorch_version() -> &'static str {
 pub fn prepare_process() {
     static PREPARE: Once = Once::new();
     PREPARE.call_once(|| {
-        keep_freed_memory();
+        isotrain_comm::keep_freed_memory();
         if std::env::var_os("TORCH_SHOW_CPP_STACKTRACES").is_none() {
             // SAFETY: replaces a global that libtorch reads only while it builds an error.
             unsafe { isotrain_omit_cpp_traces() };
         }
     });
-}
-
-/// By default glibc returns large blocks to the kernel, and every step faults them in again.
-fn keep_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: `mallopt` takes the allocator's lock and only changes its thresholds.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_MAX, 0);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
-    }
 }

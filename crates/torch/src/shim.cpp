@@ -103,15 +103,6 @@ const void* isotrain_identity(const at::Tensor* tensor) noexcept {
   return tensor->unsafeGetTensorImpl();
 }
 
-// The caller owns `*out`.
-const char* isotrain_share(c10::TensorImpl* impl, at::Tensor** out) noexcept {
-  return guarded([&] { *out = new at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl)); });
-}
-
-const char* isotrain_wrap(void* (*wrap)(const at::TensorBase&), const at::Tensor* tensor, void** object) noexcept {
-  return guarded([&] { *object = wrap(*tensor); });
-}
-
 bool isotrain_is_leaf(const at::Tensor* tensor) noexcept {
   bool leaf = false;
   guarded([&] { leaf = tensor->is_leaf(); });

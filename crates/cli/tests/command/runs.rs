@@ -106,7 +106,7 @@ fn mistakes_in_the_recipe_exit_with_2_and_leave_nothing() {
             "train.epoch=1",
             "fashion-mnist.toml, --set train.epoch=1: unknown key `train.epoch`\nhint: the nearest valid key is `train.epochs`",
         ),
-        (3, "train.shards=2", "3 ranks are too many for 2 shard(s)"),
+        (3, "train.shards=2", "3 ranks are too many for 2 shards"),
         (
             2,
             "train.batch_size=3001",

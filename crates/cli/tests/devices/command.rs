@@ -62,14 +62,19 @@ fn seven_shards_give_the_same_bits_on_any_ranks_and_transport_and_after_a_stop()
 fn resnet18_in_half_precision_gives_the_same_bits_on_any_ranks() {
     let photos = photos();
     for precision in ["train.precision=bf16", "train.precision=fp16"] {
+        // fp16 skips steps until its loss scale has come down.
+        let steps = if precision.ends_with("fp16") { 12 } else { 2 };
+        let length = format!("train.steps={steps}");
         let overrides =
-            [precision, "train.shards=3", "train.batch_size=6", "train.steps=2", "data.size=32"];
+            [precision, "train.shards=3", "train.batch_size=6", &length, "data.size=32"];
         let [alone, together] = [1, 2]
             .map(|ranks| on_device(ranks, Job::resnet(photos.path(), ranks, &overrides)).succeed());
         assert!(
             alone.read("model.safetensors") == together.read("model.safetensors"),
             "{precision}"
         );
+        let skipped: u64 = alone.log().iter().filter_map(|line| line["skipped"].as_u64()).sum();
+        assert!(skipped + 2 <= steps, "{precision} has skipped {skipped} of {steps} steps");
     }
 }
 
@@ -131,13 +136,17 @@ fn a_killed_rank_ends_the_job() {
 }
 
 #[test]
-fn a_run_goes_on_on_another_kind_of_device_and_says_so() {
+fn a_run_resumes_on_another_kind_of_device_and_says_so() {
     let mut job = on_device(1, Job::lenet(1, &["train.steps=2"])).succeed();
     let mut again = Job::lenet(1, &["train.steps=4"]);
     again.command.arg("--out").arg(&job.runs()[0]);
-    assert!(
-        again.messages().contains(&format!("the run was on {}, and goes on on cpu", test_device()))
-    );
+    let said = again.messages();
+    let (_, notice) = said.split_once("the run was on ").expect(&said);
+    let (before, _) = notice.split_once(", and resumes on cpu").expect(&said);
+    // A GPU comes with its model, as in `cuda (NVIDIA H100)`.
+    let (kind, model) = before.split_once(" (").unzip();
+    assert_eq!(kind.unwrap_or(before), test_device());
+    assert_eq!(model.is_some(), test_device() == "cuda", "{before}");
     job = on_device(1, Job::lenet(1, &["train.steps=1", "train.deterministic=false"]));
     assert!(job.messages().contains("the fastest kernels are on"));
 }

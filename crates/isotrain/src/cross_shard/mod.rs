@@ -13,8 +13,8 @@ pub use batch_norm::{Norm, SyncBatchNorm};
 pub use stddev::MinibatchStdDev;
 use tch::Tensor;
 
-use crate::parallel::exchange;
 use crate::{Device, Error, ProcessGroup, ReduceOp, Result};
+use isotrain_core::agreement::exchange;
 
 /// Collectives for use inside a step, with derivatives of any order.
 ///
@@ -58,7 +58,7 @@ impl CrossShard {
     /// A rank's rows get the sum of every rank's gradient for them.
     pub fn all_gather(&self, name: &str, tensor: &Tensor) -> Result<Gathered> {
         self.group.host().meet(&format!("the layer `{name}`"))?;
-        let shapes = exchange(&self.group, &tensor.size())?;
+        let shapes = exchange(self.group.host(), &tensor.size())?;
         let fits = |shape: &Vec<i64>| !shape.is_empty() && shape.get(1..) == shapes[0].get(1..);
         if let Some(rank) = shapes.iter().position(|shape| !fits(shape)) {
             let (first, other) = (&shapes[0], &shapes[rank]);

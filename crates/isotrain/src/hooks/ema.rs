@@ -1,4 +1,6 @@
+use isotrain_core::identity::number;
 use isotrain_torch::TensorExt;
+use serde_json::json;
 use tch::Tensor;
 
 use crate::checkpoint::Checkpoint;
@@ -24,13 +26,7 @@ impl Ema {
 }
 
 impl Hook for Ema {
-    fn waits_for_steps(&self) -> bool {
-        false
-    }
-
-    fn describe(&self) -> Option<String> {
-        Some(format!("moving average with decay {}", self.decay))
-    }
+    super::identified_by!(|hook| json!({"type": "ema", "decay": number(hook.decay)}));
 
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {
         if !(0.0..=1.0).contains(&self.decay) {
@@ -49,9 +45,10 @@ impl Hook for Ema {
         for (name, average) in run.average.iter().flatten() {
             let mut average = average.shallow_clone();
             let weight = run.weights()[name].f_detach()?;
-            match weight.f_is_floating_point()? {
-                true => drop(average.f_lerp_(&weight, 1.0 - self.decay)?),
-                false => average.f_copy_(&weight)?,
+            if weight.f_is_floating_point()? {
+                let _ = average.f_lerp_(&weight, 1.0 - self.decay)?;
+            } else {
+                average.f_copy_(&weight)?;
             }
         }
         Ok(())

@@ -2,18 +2,27 @@
 
 mod early_stopping;
 mod ema;
-mod json_log;
-mod progress;
 mod scheduler;
-mod tensorboard;
-mod unreadable;
 
 pub use early_stopping::EarlyStopping;
 pub use ema::Ema;
-pub(crate) use json_log::JsonLog;
-pub(crate) use progress::Progress;
 pub use scheduler::Scheduler;
-pub(crate) use unreadable::UnreadableLog;
 
-/// Of the log and the progress display: late, so that they show what other hooks have done.
-const PRIORITY: u8 = 90;
+/// The methods of a built-in hook that follow from its `settings`, an expression of `self`.
+macro_rules! identified_by {
+    (|$hook:ident| $settings:expr) => {
+        fn identity_settings(&self) -> Option<serde_json::Value> {
+            let $hook = self;
+            Some($settings)
+        }
+
+        fn describe(&self) -> Option<String> {
+            self.identity_settings().as_ref().map(isotrain_core::identity::hook_sentence)
+        }
+
+        fn waits_for_steps(&self) -> bool {
+            false
+        }
+    };
+}
+use identified_by;

@@ -3,9 +3,9 @@
 use tch::{Kind, Tensor};
 
 use super::Value;
-use crate::parallel::exchange;
-use crate::summary::divisor;
 use crate::{Device, Error, NamedTensors, ProcessGroup, ReduceOp, Result, tensor_bytes};
+use isotrain_core::agreement::exchange;
+use isotrain_core::divisor;
 
 impl Value {
     /// Reduces each number and tensor over the ranks that have one at the same place.
@@ -28,10 +28,12 @@ impl Value {
             Ok(None)
         })?;
         let mut ranks = Vec::new();
-        for (rank, (their_op, weight, bytes)) in
-            exchange(group, &(op.to_string(), weight, tensor_bytes::encode_tensors(&leaves)?))?
-                .into_iter()
-                .enumerate()
+        for (rank, (their_op, weight, bytes)) in exchange(
+            group.host(),
+            &(op.to_string(), weight, tensor_bytes::encode_tensors(&leaves)?),
+        )?
+        .into_iter()
+        .enumerate()
         {
             if their_op != op.to_string() {
                 return Err(Error::invalid(format!(

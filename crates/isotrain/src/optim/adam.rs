@@ -1,10 +1,13 @@
 use std::collections::hash_map::{Entry, HashMap};
 
+use isotrain_core::identity::number;
+use isotrain_core::schedule::{ParamGroups, check_not_negative};
 use isotrain_torch::{Fused, TensorExt};
+use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
+use super::Optimizer;
 use super::state::State;
-use super::{Optimizer, ParamGroups, check_not_negative};
 use crate::{Error, NamedTensors, Parameters, Result};
 
 /// Adam and AdamW, with the formulas of `torch.optim`.
@@ -75,7 +78,7 @@ impl Optimizer for Adam {
                 "Adam's betas must be from 0 to below 1, not {beta1} and {beta2}"
             )));
         }
-        let multipliers = self.groups.resolve(parameters.layout())?;
+        let multipliers = self.groups.resolve(&parameters.layout().slots)?;
         let memory = self.state.begin_update(parameters)?;
         if parameters.fuses {
             let settings = |slot: usize| {
@@ -96,20 +99,20 @@ impl Optimizer for Adam {
                         )
                         .shallow_clone(),
                 };
-                Ok(vec![memory.values[0].run(piece)?, memory.values[1].run(piece)?, count])
+                Ok(vec![memory.values[0].span(piece)?, memory.values[1].span(piece)?, count])
             });
         }
         let settings = |slot: usize| (multipliers[slot], memory.updates[slot] as f64);
         parameters.for_each_piece(settings, |piece, (scale, updates), mut gradient| {
             let (lr, decay) = (self.lr * scale.lr, self.weight_decay * scale.decay);
-            let mut weights = parameters.housed.values.run(piece)?;
+            let mut weights = parameters.flat.values.span(piece)?;
             if decay != 0.0 && self.decoupled {
                 let _ = weights.f_mul_scalar_(1.0 - lr * decay)?;
             } else if decay != 0.0 {
                 gradient = gradient.plus_scaled(&weights, decay)?;
             }
-            let mean = memory.values[0].run(piece)?.f_lerp_(&gradient, 1.0 - beta1)?;
-            let mut mean_square = memory.values[1].run(piece)?.f_mul_scalar_(beta2)?;
+            let mean = memory.values[0].span(piece)?.f_lerp_(&gradient, 1.0 - beta1)?;
+            let mut mean_square = memory.values[1].span(piece)?.f_mul_scalar_(beta2)?;
             mean_square.add_scaled(&gradient.f_square()?, 1.0 - beta2)?;
             let spread = mean_square
                 .f_sqrt()?
@@ -121,11 +124,13 @@ impl Optimizer for Adam {
 
     super::common_methods!(beta1);
 
-    fn describe(&self) -> String {
-        let Self { lr, beta1, beta2, eps, weight_decay, groups, .. } = self;
-        let name = if self.decoupled { "AdamW" } else { "Adam" };
-        format!(
-            "{name} with rate {lr}, betas {beta1} and {beta2}, eps {eps:e}, decay {weight_decay}{groups}"
-        )
+    fn identity_settings(&self) -> Value {
+        self.groups.add_to(json!({
+            "type": if self.decoupled { "AdamW" } else { "Adam" },
+            "lr": number(self.lr),
+            "betas": [number(self.beta1), number(self.beta2)],
+            "eps": number(self.eps),
+            "weight_decay": number(self.weight_decay),
+        }))
     }
 }

@@ -1,17 +1,15 @@
 //! Optimizers over the flat buckets of [`Parameters`], and schedules for their settings.
 
 mod adam;
-mod groups;
 mod schedule;
 mod sgd;
 mod state;
 
 pub use adam::Adam;
-pub use groups::ParamGroups;
-pub use schedule::{Curve, Schedule, Warmup, WarmupShape};
+pub use schedule::Schedule;
 pub use sgd::Sgd;
 
-use crate::{Error, NamedTensors, Parameters, Result};
+use crate::{NamedTensors, Parameters, Result};
 
 /// Updates parameters from their gradient. Every rank makes the same update.
 pub trait Optimizer {
@@ -41,19 +39,16 @@ pub trait Optimizer {
     /// The settings in words. A run refuses to resume if they have changed.
     fn describe(&self) -> String;
 
+    /// The settings as the keys of a run's identity.
+    #[doc(hidden)]
+    fn identity_settings(&self) -> serde_json::Value {
+        isotrain_core::identity::described(&self.describe())
+    }
+
     /// Whether the device itself leaves out a step whose gradient is not finite.
     #[doc(hidden)]
     fn is_fused(&self, _: &Parameters) -> bool {
         false
-    }
-}
-
-fn check_not_negative(optimizer: &str, settings: &[(&str, f64)]) -> Result<()> {
-    match settings.iter().find(|(_, value)| !(*value >= 0.0 && value.is_finite())) {
-        Some((name, value)) => {
-            Err(Error::Setting(format!("{optimizer}'s {name} must be 0 or more, not {value}")))
-        }
-        None => Ok(()),
     }
 }
 
@@ -74,6 +69,10 @@ macro_rules! common_methods {
 
         fn set_momentum(&mut self, momentum: f64) {
             self.$momentum = momentum;
+        }
+
+        fn describe(&self) -> String {
+            isotrain_core::identity::optimizer_sentence(&self.identity_settings())
         }
 
         fn is_fused(&self, parameters: &Parameters) -> bool {

@@ -1,7 +1,10 @@
+use isotrain_core::identity::number;
+use isotrain_core::schedule::{ParamGroups, check_not_negative};
 use isotrain_torch::{Fused, TensorExt};
+use serde_json::{Value, json};
 
+use super::Optimizer;
 use super::state::State;
-use super::{Optimizer, ParamGroups, check_not_negative};
 use crate::{NamedTensors, Parameters, Result};
 
 /// Stochastic gradient descent, with the formula and the rounding of `torch.optim.SGD`.
@@ -56,7 +59,7 @@ impl Optimizer for Sgd {
             "SGD",
             &[("lr", self.lr), ("momentum", self.momentum), ("weight_decay", self.weight_decay)],
         )?;
-        let multipliers = self.groups.resolve(parameters.layout())?;
+        let multipliers = self.groups.resolve(&parameters.layout().slots)?;
         let Self { lr, momentum, nesterov, weight_decay, .. } = *self;
         let [velocities] = &self.state.begin_update(parameters)?.values;
         if parameters.fuses {
@@ -66,20 +69,20 @@ impl Optimizer for Sgd {
                 (Fused::Sgd { lr, momentum, decay, nesterov }, ())
             };
             return parameters.update_fused(settings, |piece, ()| {
-                (momentum != 0.0).then(|| velocities.run(piece)).into_iter().collect()
+                (momentum != 0.0).then(|| velocities.span(piece)).into_iter().collect()
             });
         }
         parameters.for_each_piece(
             |slot| multipliers[slot],
             |piece, scale, mut direction| {
                 let (mut weights, decay) =
-                    (parameters.housed.values.run(piece)?, self.weight_decay * scale.decay);
+                    (parameters.flat.values.span(piece)?, self.weight_decay * scale.decay);
                 if decay != 0.0 {
                     direction = direction.plus_scaled(&weights, decay)?;
                 }
                 if self.momentum != 0.0 {
                     let velocity =
-                        velocities.run(piece)?.f_mul_scalar_(self.momentum)?.f_add_(&direction)?;
+                        velocities.span(piece)?.f_mul_scalar_(self.momentum)?.f_add_(&direction)?;
                     direction = if self.nesterov {
                         direction.plus_scaled(&velocity, self.momentum)?
                     } else {
@@ -93,9 +96,13 @@ impl Optimizer for Sgd {
 
     super::common_methods!(momentum);
 
-    fn describe(&self) -> String {
-        let Self { lr, momentum, weight_decay, groups, .. } = self;
-        let nesterov = if self.nesterov { "Nesterov " } else { "" };
-        format!("SGD with rate {lr}, {nesterov}momentum {momentum}, decay {weight_decay}{groups}")
+    fn identity_settings(&self) -> Value {
+        self.groups.add_to(json!({
+            "type": "SGD",
+            "lr": number(self.lr),
+            "momentum": number(self.momentum),
+            "nesterov": self.nesterov,
+            "weight_decay": number(self.weight_decay),
+        }))
     }
 }

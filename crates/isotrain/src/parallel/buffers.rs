@@ -2,12 +2,12 @@
 
 use tch::Tensor;
 
-use crate::variables::{Flat, Housed};
+use crate::variables::{Flat, FlatParams};
 use crate::{ProcessGroup, Result};
 
 #[derive(Debug)]
 pub(super) struct Buffers {
-    live: Housed,
+    live: FlatParams,
     /// As the phase began.
     start: Flat,
     /// As the rank's first shard left them.
@@ -17,14 +17,14 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub fn new(live: Housed) -> Self {
+    pub fn new(live: FlatParams) -> Self {
         let layout = live.values.layout();
         Self { start: Flat::new(layout), kept: Flat::new(layout), live, has_kept: false }
     }
 
     /// For training only: validation leaves alone buffers that the caller has swapped for a while.
-    pub fn bring_home(&mut self) -> Result<()> {
-        self.live.bring_home()
+    pub fn rebind(&mut self) -> Result<()> {
+        self.live.rebind()
     }
 
     pub fn names(&self) -> Vec<String> {

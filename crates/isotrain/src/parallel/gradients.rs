@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use isotrain_comm::TreeStack;
+use isotrain_core::step::Placement;
 use tch::Tensor;
 
-use super::Reduce;
-use crate::variables::{Flat, Gradient, Layout, Run};
-use crate::{ProcessGroup, Result, Shards};
+use crate::variables::{Flat, Gradient, Layout, Span};
+use crate::{ProcessGroup, Reduce, Result, Shards};
 
 /// The sums of the subtrees that this rank's shards have filled so far.
 pub(super) struct GradientTree {
     summing: Summing,
     layout: Arc<Layout>,
-    /// Which shards each entry of `sums` covers.
-    shape: TreeStack<()>,
+
     sums: Vec<Gradient>,
     /// How many of the last `sums` the shard at hand completes, so that each joins the one before.
     folds: usize,
@@ -29,7 +27,7 @@ impl Summing {
     pub fn run(self, group: &ProcessGroup, partials: &mut [Tensor], divisor: f64) -> Result<()> {
         Ok(match self {
             Self(shards, Reduce::Tree) => group.sum_shards(shards, partials, divisor),
-            Self(_, Reduce::Native) => group.sum_natively(&mut partials[0], divisor),
+            Self(..) => group.sum_natively(&mut partials[0], divisor),
         }?)
     }
 }
@@ -37,8 +35,8 @@ impl Summing {
 impl GradientTree {
     /// `spare` is memory from earlier phases.
     pub fn new(shards: Shards, reduce: Reduce, layout: &Arc<Layout>, spare: Vec<Flat>) -> Self {
-        let (summing, shape) = (Summing(shards.count(), reduce), TreeStack::new(shards.count()));
-        Self { summing, layout: Arc::clone(layout), shape, sums: Vec::new(), folds: 0, spare }
+        let summing = Summing(shards.count(), reduce);
+        Self { summing, layout: Arc::clone(layout), sums: Vec::new(), folds: 0, spare }
     }
 
     pub fn summing(&self) -> Summing {
@@ -46,19 +44,13 @@ impl GradientTree {
     }
 
     /// Every slot must then be [`add`](Self::add)ed once, in any order.
-    pub fn begin_shard(&mut self, shard: usize) {
+    pub fn begin_shard(&mut self, placement: Placement) {
         self.release_folded();
-        let mut merges = 0;
-        match self.summing.1 {
-            Reduce::Tree => self.shape.push(shard..shard + 1, (), |(), ()| merges += 1),
-            Reduce::Native => merges = self.sums.len(),
-        }
-        // A right child goes straight into its sibling, and needs no memory of its own.
-        if merges == 0 {
+        if placement.pushes {
             let values = self.spare.pop().unwrap_or_else(|| Flat::new(&self.layout));
             self.sums.push(Gradient { values, used: vec![false; self.layout.slots.len()] });
         }
-        self.folds = merges.saturating_sub(1);
+        self.folds = placement.folds;
     }
 
     /// Takes the shard's gradient of a parameter as autograd left it, if it has one.
@@ -87,21 +79,23 @@ impl GradientTree {
             .collect()
     }
 
-    /// This rank's partial sums of a run, once its last shard has added the run's `slots`.
+    /// This rank's partial sums of a span, once its last shard has added the span's `slots`.
     pub fn partials(
         &self,
-        run: &Run,
+        span: &Span,
         slots: impl Iterator<Item = usize> + Clone,
     ) -> Result<Vec<Tensor>> {
         let partial = |sum: &Gradient| {
             for slot in slots.clone().filter(|&slot| !sum.used[slot]) {
                 // Only a negative zero leaves every number as it is, like the additions that
                 // `accumulate` skips: -0.0 + 0.0 is 0.0.
-                let unused =
-                    Run { bucket: run.bucket, elements: self.layout.slots[slot].elements.clone() };
-                let _ = sum.values.run(&unused)?.f_fill_(-0.0)?;
+                let unused = Span {
+                    bucket: span.bucket,
+                    elements: self.layout.slots[slot].elements.clone(),
+                };
+                let _ = sum.values.span(&unused)?.f_fill_(-0.0)?;
             }
-            sum.values.run(run)
+            sum.values.span(span)
         };
         self.sums[..self.sums.len() - self.folds].iter().map(partial).collect()
     }
@@ -117,21 +111,21 @@ impl GradientTree {
         is_summed: bool,
         divisor: f64,
     ) -> Result<(Gradient, Vec<Flat>)> {
-        for run in self.layout.runs(|slot| used[slot]) {
+        for span in self.layout.spans(|slot| used[slot]) {
             if is_summed {
                 // A sum over one shard only divides, and rounds as any other does.
                 ProcessGroup::single().sum_shards(
                     1,
-                    &mut [self.sums[0].values.run(&run)?],
+                    &mut [self.sums[0].values.span(&span)?],
                     divisor,
                 )?;
                 continue;
             }
             let is_inside = |slot: &usize| {
-                used[*slot] && run.elements.contains(&self.layout.slots[*slot].elements.start)
+                used[*slot] && span.elements.contains(&self.layout.slots[*slot].elements.start)
             };
-            let slots = self.layout.buckets[run.bucket].slots.iter().copied().filter(is_inside);
-            self.summing.run(group, &mut self.partials(&run, slots)?, divisor)?;
+            let slots = self.layout.buckets[span.bucket].slots.iter().copied().filter(is_inside);
+            self.summing.run(group, &mut self.partials(&span, slots)?, divisor)?;
         }
         let values = self.sums.remove(0).values;
         self.spare.extend(self.sums.into_iter().map(|sum| sum.values));
@@ -141,9 +135,10 @@ impl GradientTree {
 
 fn accumulate(sum: &mut Gradient, slot: usize, grad: &Tensor) -> Result<()> {
     let mut target = sum.values.slot(slot)?;
-    match std::mem::replace(&mut sum.used[slot], true) {
-        true => drop(target.f_add_(grad)?),
-        false => target.f_copy_(grad)?,
+    if std::mem::replace(&mut sum.used[slot], true) {
+        let _ = target.f_add_(grad)?;
+    } else {
+        target.f_copy_(grad)?;
     }
     Ok(())
 }

@@ -1,10 +1,9 @@
 //! The data-parallel wrapper.
 //!
 //! A `replica` runs a `phase` on this rank's shards. It adds their `gradients` along the fixed tree
-//! and keeps their `buffers` apart, and the ranks then exchange `reports` of what each shard found.
+//! and keeps their `buffers` apart, and the ranks then total the `values` that each shard found.
 //! On a network or a GPU, the sum and the last backward pass `overlap`.
 
-mod agreement;
 mod buffers;
 mod gradients;
 mod options;
@@ -12,25 +11,23 @@ mod outputs;
 mod overlap;
 mod phase;
 mod replica;
-mod reports;
-mod scaler;
+mod values;
 
 use std::path::Path;
 
+use isotrain_core::agreement::{agree, gather_unreadable, same_batch};
+use isotrain_core::notice;
+use isotrain_core::step::StepControl;
+pub use options::{ParallelOptions, Phase};
+pub use outputs::Outputs;
+pub(crate) use phase::PendingPhase;
+pub(crate) use replica::Replica;
 use tch::Tensor;
 use tch::nn::{ModuleT, VarStore};
 
-pub(crate) use agreement::{MISSING, agree, differences, exchange};
-pub use options::{NonFinite, ParallelOptions, Phase, Reduce};
-pub use outputs::Outputs;
-pub(crate) use outputs::check_anything_was_read;
-pub(crate) use phase::Unchecked;
-pub(crate) use replica::Replica;
-pub(crate) use scaler::Scaler;
-
-use crate::data::{Loader, ShardBatch, gather_unreadable};
+use crate::data::{Loader, ShardBatch};
 use crate::{
-    Device, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, Summary, nested, notice,
+    Device, Model, NamedTensors, Parameters, ProcessGroup, Result, Shards, Summary, nested,
 };
 
 /// A model that is trained by all ranks together, to bits that do not depend on their number.
@@ -75,7 +72,7 @@ impl<M> DataParallel<M> {
 
     /// What a [`Loader`](crate::data::Loader) needs to load this rank's samples.
     pub fn shards(&self) -> Shards {
-        self.replica.shards
+        self.replica.control.shards
     }
 
     /// The number of finished training steps.
@@ -109,8 +106,7 @@ impl<M: ModuleT> DataParallel<M> {
     pub fn forward(&self, inputs: &Tensor) -> Result<Tensor> {
         let inputs = nested::to_device(inputs, self.replica.device)?;
         let _no_grad = tch::no_grad_guard();
-        let _autocast =
-            isotrain_torch::Autocast::enter(self.replica.options.precision, self.device())?;
+        let _autocast = self.replica.autocast()?;
         Ok(self.model.forward_t(&inputs, false))
     }
 }
@@ -158,19 +154,19 @@ impl<M: Model> DataParallel<M> {
     {
         let (mut summary, mut outputs) = (Summary::default(), Outputs::default());
         let group = self.replica.group.clone();
-        agree(&group, "loaders", &[("validation data".into(), loader.describe())].into())?;
+        agree(group.host(), "loaders", &[("validation data".into(), loader.describe())].into())?;
         let mut batches =
-            loader.epoch(self.shards(), 0).fill_empty_shards(self.replica.options.cross_shard);
+            loader.epoch(self.shards(), 0).fill_empty_shards(self.replica.crosses_shards());
         while let Some(batch) = batches.next().transpose()? {
-            for sample in gather_unreadable(&group, &batches)? {
-                summary.unreadable += 1;
+            for sample in gather_unreadable(group.host(), &batches)? {
+                summary.set_unreadable(summary.unreadable() + 1);
                 group.master_only(|| {
                     notice::warn(format!("left out {}: {}", sample.path, sample.reason))
                 });
             }
             summary.absorb(&self.replica.validate(&self.model, &batch, Some(&mut outputs))?);
         }
-        check_anything_was_read(&summary)?;
+        summary.require_samples()?;
         Ok((summary, outputs))
     }
 
@@ -178,15 +174,11 @@ impl<M: Model> DataParallel<M> {
     ///
     /// The ranks compare the batch's size each time, and its contents on a sample of the steps.
     pub fn scatter(&self, batch: &M::Batch) -> Result<Vec<ShardBatch<M::Batch>>> {
-        let Replica { shards, options, group, .. } = &self.replica;
+        let control = &self.replica.control;
+        let StepControl { shards, settings: options, group, .. } = control;
         let samples = nested::count_samples(batch, options.dim)?;
-        let compare_contents =
-            group.world_size() > 1 && (self.step() < 4 || self.step().is_multiple_of(64));
-        agreement::same_batch(
-            group,
-            samples,
-            if compare_contents { nested::checksum(batch)? } else { 0 },
-        )?;
+        let checksum = if control.compares_batch_contents() { nested::checksum(batch)? } else { 0 };
+        same_batch(group, samples, checksum)?;
         let cut = |shard: usize| {
             let data = nested::cut(batch, shards.count(), shard, options.dim)?;
             Ok(ShardBatch::new(shard, shards.samples(samples, shard).collect(), data))

@@ -1,6 +1,6 @@
 use tch::Tensor;
 
-use crate::{Error, NamedTensors, ProcessGroup, Result, Summary, tensor_bytes};
+use crate::{Error, NamedTensors, ProcessGroup, Result, tensor_bytes};
 
 /// What validation steps gave to [`StepOutput::output`](crate::StepOutput::output), in the data
 /// set's order, with each sample once.
@@ -8,13 +8,6 @@ use crate::{Error, NamedTensors, ProcessGroup, Result, Summary, tensor_bytes};
 pub struct Outputs {
     batches: Vec<NamedTensors>,
     indices: Vec<usize>,
-}
-
-pub(crate) fn check_anything_was_read(validation: &Summary) -> Result<()> {
-    match validation.samples() {
-        0 => Err(Error::invalid("none of the validation samples can be read")),
-        _ => Ok(()),
-    }
 }
 
 impl Outputs {

@@ -1,28 +1,25 @@
 //! Lets the host queue a step while a GPU still works on the one before, so that it never idles.
 
-use isotrain_torch::Reading;
+use isotrain_torch::PendingCopy;
 
 use super::update::{join_phases, note_norm};
 use crate::data::ShardBatch;
-use crate::parallel::Unchecked;
-use crate::{Hook, Model, ReduceOp, Result, RunState, Summary};
+use crate::parallel::PendingPhase;
+use crate::{Hook, Model, Result, RunState, Summary};
 
 /// A training step that has been queued on the device, and whose values have not been read.
 pub(super) struct QueuedStep<B> {
     /// Kept so that a shard whose numbers are not finite can be found.
     batch: Vec<ShardBatch<B>>,
-    phases: Vec<(Unchecked, Option<Reading>)>,
+    phases: Vec<(PendingPhase, Option<PendingCopy>)>,
     unreadable: usize,
 }
 
-/// Every rank must call it, and all get the same answer.
-pub(super) fn may_run_ahead(state: &RunState, hooks: &[Box<dyn Hook>]) -> Result<bool> {
-    let here = state.replica.can_run_ahead()
+/// True if nothing on this rank needs a step's values before the next step is queued.
+pub(super) fn may_run_ahead(state: &RunState, hooks: &[Box<dyn Hook>]) -> bool {
+    state.replica.can_run_ahead()
         && state.updates.iter().all(|update| update.optimizer.is_fused(state.parameters()))
-        && !hooks.iter().any(|hook| hook.waits_for_steps());
-    let mut may = [here];
-    state.group().host().all_reduce(&mut may, ReduceOp::Min)?;
-    Ok(may[0])
+        && !hooks.iter().any(|hook| hook.waits_for_steps())
 }
 
 impl<B> QueuedStep<B> {
@@ -33,20 +30,20 @@ impl<B> QueuedStep<B> {
     ) -> Result<Self> {
         let mut phases = Vec::new();
         for update in &mut state.updates {
-            let unchecked = state.replica.train_ahead(model, &update.phase, &batch)?;
-            phases.push((unchecked, update.apply(&state.replica.parameters)?));
+            let pending = state.replica.train_ahead(model, &update.phase, &batch)?;
+            phases.push((pending, update.apply(&state.replica.parameters)?));
         }
-        Ok(Self { batch, phases, unreadable: state.unreadable.len() })
+        Ok(Self { batch, phases, unreadable: state.unreadable().len() })
     }
 
     /// Waits for this step, and for none that was queued after it.
     pub fn read(self, state: &mut RunState, model: &impl Model<Batch = B>) -> Result<Summary> {
         let mut summaries = Vec::new();
-        for (update, (unchecked, norm)) in state.updates.iter().zip(self.phases) {
-            let mut summary = state.replica.check(unchecked, model, &update.phase, &self.batch)?;
+        for (update, (pending, norm)) in state.updates.iter().zip(self.phases) {
+            let mut summary = state.replica.check(pending, model, &update.phase, &self.batch)?;
             note_norm(&mut summary, norm)?;
             summaries.push(summary);
         }
-        Ok(Summary { unreadable: self.unreadable, ..join_phases(&state.updates, summaries) })
+        Ok(join_phases(&state.updates, summaries, self.unreadable))
     }
 }

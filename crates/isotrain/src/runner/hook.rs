@@ -1,3 +1,6 @@
+use isotrain_core::identity::described;
+use isotrain_core::run::Point;
+
 use crate::checkpoint::Checkpoint;
 use crate::{Result, RunState};
 
@@ -35,9 +38,16 @@ pub trait Hook {
         50
     }
 
-    /// The settings in words, if they decide the result. Ranks and resumes must then agree on them.
+    /// The settings in words, if they decide the result. Ranks and resumes must then agree on them,
+    /// word for word, so a run does not resume after they are reworded.
     fn describe(&self) -> Option<String> {
         None
+    }
+
+    /// The settings as the keys of a run's identity.
+    #[doc(hidden)]
+    fn identity_settings(&self) -> Option<serde_json::Value> {
+        self.describe().as_deref().map(described)
     }
 
     /// Whether, at a training step, the hook needs that step's own values or may stop the run.
@@ -96,5 +106,20 @@ pub trait Hook {
 
     fn after_val_step(&mut self, run: &mut RunState) -> Result<()> {
         Ok(())
+    }
+}
+
+pub(super) fn call(hook: &mut dyn Hook, point: Point, run: &mut RunState) -> Result<()> {
+    match point {
+        Point::BeforeRun => hook.before_run(run),
+        Point::AfterRun => hook.after_run(run),
+        Point::BeforeTrainEpoch => hook.before_train_epoch(run),
+        Point::AfterTrainEpoch => hook.after_train_epoch(run),
+        Point::BeforeTrainStep => hook.before_train_step(run),
+        Point::AfterTrainStep => hook.after_train_step(run),
+        Point::BeforeValEpoch => hook.before_val_epoch(run),
+        Point::AfterValEpoch => hook.after_val_epoch(run),
+        Point::BeforeValStep => hook.before_val_step(run),
+        Point::AfterValStep => hook.after_val_step(run),
     }
 }

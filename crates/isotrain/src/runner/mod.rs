@@ -3,34 +3,24 @@
 
 mod ahead;
 mod hook;
-mod identity;
 mod resume;
 mod session;
 mod state;
-mod timing;
 mod update;
-mod work_dir;
-mod workflow;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use hook::Hook;
-pub(crate) use identity::Identity;
-pub use state::{Mode, RunState};
-pub use timing::TimeSplit;
+use isotrain_core::agreement::Description;
+use isotrain_core::run::RunOptions;
+pub use state::RunState;
 pub use update::Update;
-pub use work_dir::{
-    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, UNREADABLE_FILE,
-    WEIGHTS_FILE, shards_of_run,
-};
-pub use workflow::Stage;
 
 use crate::checkpoint::Best;
 use crate::data::Loader;
 use crate::metrics::{Goal, Metric};
-use crate::variables::Description;
-use crate::{DataParallel, Model, Result, Summary};
+use crate::{DataParallel, Model, Result, Stage, Summary};
 
 /// How long a run is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,19 +42,9 @@ pub struct Runner<M: Model> {
     val: Option<Loader<M::Batch>>,
     hooks: Vec<Box<dyn Hook>>,
     metrics: Vec<Box<dyn Metric>>,
-    options: Options,
-}
-
-struct Options {
-    workflow: Vec<Stage>,
-    log_every: u64,
-    progress: bool,
-    checkpoint_every: Option<u64>,
-    keep_last: usize,
-    goal: Option<Goal>,
-    time_limit: Option<Duration>,
-    allowed: identity::Allowed,
+    options: RunOptions,
     settings: Description,
+    start_after: Option<u64>,
 }
 
 /// A run that reached its end, or that a hook stopped.
@@ -94,17 +74,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
             Length::Epochs(epochs) => epochs.saturating_mul(steps_per_epoch),
             Length::Steps(steps) => steps,
         };
-        let options = Options {
-            workflow: vec![Stage::TrainEpochs(1), Stage::Validate],
-            log_every: 50,
-            progress: true,
-            checkpoint_every: None,
-            keep_last: 2,
-            goal: None,
-            time_limit: None,
-            allowed: identity::Allowed::default(),
-            settings: Description::new(),
-        };
+
         let state = RunState::new(
             net.replica,
             std::any::type_name::<M>(),
@@ -119,7 +89,9 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
             val: None,
             hooks: Vec::new(),
             metrics: Vec::new(),
-            options,
+            options: RunOptions::default(),
+            settings: Description::new(),
+            start_after: None,
         }
     }
 
@@ -132,6 +104,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     /// Validates on `val` as the workflow says, and after the last step.
     pub fn validate_on(mut self, val: Loader<M::Batch>) -> Self {
         self.val = Some(val);
+        self.options.validates = true;
         self
     }
 
@@ -144,6 +117,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     /// Adds a metric over each validation's outputs. All ranks must add the same ones.
     pub fn metric(mut self, metric: impl Metric + 'static) -> Self {
         self.metrics.push(Box::new(metric));
+        self.options.has_metrics = true;
         self
     }
 
@@ -159,7 +133,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     /// SIGINT, SIGTERM and SIGUSR1 then make the run save and return
     /// [`Error::Interrupted`](crate::Error::Interrupted).
     pub fn work_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.state.work_dir = Some(folder.into());
+        self.state.progress.work_dir = Some(folder.into());
         self
     }
 
@@ -177,7 +151,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
 
     /// Also saves and keeps the checkpoint of the best validation, and its weights as a file.
     pub fn keep_best(mut self, goal: Goal) -> Self {
-        self.options.goal = Some(goal);
+        self.options.goal = Some(goal.0);
         self
     }
 
@@ -201,7 +175,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
 
     /// Records a setting of your own that decides the result. A run resumes only if it is unchanged.
     pub fn setting(mut self, name: &str, value: impl ToString) -> Self {
-        self.options.settings.insert(name.into(), value.to_string());
+        self.settings.insert(name.into(), value.to_string());
         self
     }
 
@@ -209,13 +183,14 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     ///
     /// The data and the schedules go on from there. Load the weights and the optimizers' state first.
     pub fn start_after(mut self, steps: u64) -> Self {
-        self.state.go_to(steps);
-        self.setting("first step", steps.saturating_add(1))
+        self.state.progress.go_to(steps);
+        self.start_after = Some(steps);
+        self
     }
 
     /// Sets data of your own that goes into every checkpoint.
     pub fn metadata(mut self, metadata: serde_json::Value) -> Self {
-        self.state.metadata = metadata;
+        self.state.progress.metadata = metadata;
         self
     }
 
@@ -227,19 +202,12 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
 
     /// Sets whether progress is shown on standard error, as it is by default.
     pub fn progress(mut self, show: bool) -> Self {
-        self.options.progress = show;
+        self.options.shows_progress = show;
         self
     }
 
     /// Trains to the end.
     pub fn run(self) -> Result<Finished<M>> {
         session::Session::begin(self)?.run()
-    }
-
-    fn call(
-        &mut self,
-        mut point: impl FnMut(&mut (dyn Hook + 'static), &mut RunState) -> Result<()>,
-    ) -> Result<()> {
-        self.hooks.iter_mut().try_for_each(|hook| point(hook.as_mut(), &mut self.state))
     }
 }

@@ -1,4 +1,6 @@
-use isotrain_torch::Reading;
+use isotrain_core::checkpoint::OptimizerSettings;
+use isotrain_core::identity::UpdateSettings;
+use isotrain_torch::PendingCopy;
 
 use crate::data::ShardBatch;
 use crate::nested::scalar;
@@ -10,7 +12,7 @@ use crate::{Model, Optimizer, Parameters, Phase, Result, Summary};
 /// Any [`Optimizer`] converts into the update of a step that has one phase.
 pub struct Update {
     pub(super) phase: Phase,
-    pub(super) optimizer: Box<dyn Optimizer>,
+    pub(crate) optimizer: Box<dyn Optimizer>,
     clip_norm: Option<f64>,
     clip_value: Option<f64>,
 }
@@ -45,21 +47,26 @@ impl Update {
     }
 
     /// Clips and steps. Returns the gradient's norm, if that is limited.
-    pub(super) fn apply(&mut self, parameters: &Parameters) -> Result<Option<Reading>> {
+    pub(super) fn apply(&mut self, parameters: &Parameters) -> Result<Option<PendingCopy>> {
         self.clip_value.map(|limit| parameters.clip_gradient_value(limit)).transpose()?;
         let norm = self.clip_norm.map(|limit| parameters.clip_to_norm(limit)).transpose()?;
         self.optimizer.step(parameters)?;
-        Ok(norm.as_ref().map(Reading::start).transpose()?)
+        Ok(norm.as_ref().map(PendingCopy::start).transpose()?)
     }
 
-    pub(super) fn describe(&self) -> String {
-        let mut text = self.optimizer.describe();
-        text.extend(
-            self.phase.prefixes.as_ref().map(|prefixes| format!(", on {}", prefixes.join(" and "))),
-        );
-        text.extend(self.clip_value.map(|limit| format!(", values clipped to {limit}")));
-        text.extend(self.clip_norm.map(|limit| format!(", norm clipped to {limit}")));
-        text
+    pub(super) fn identity_settings(&self) -> UpdateSettings {
+        UpdateSettings {
+            phase: self.phase.name.clone(),
+            optimizer: self.optimizer.identity_settings(),
+            trains: self.phase.prefixes.clone(),
+            clip_value: self.clip_value,
+            clip_norm: self.clip_norm,
+        }
+    }
+
+    pub(crate) fn current_settings(&self) -> OptimizerSettings {
+        let phase = self.phase.name.clone();
+        OptimizerSettings { phase, lr: self.optimizer.lr(), momentum: self.optimizer.momentum() }
     }
 }
 
@@ -69,30 +76,17 @@ impl<O: Optimizer + 'static> From<O> for Update {
     }
 }
 
-pub(super) fn note_norm(summary: &mut Summary, norm: Option<Reading>) -> Result<()> {
+pub(super) fn note_norm(summary: &mut Summary, norm: Option<PendingCopy>) -> Result<()> {
     if let Some(norm) = norm {
         summary.set("grad_norm", scalar(&norm.finish()?)?);
     }
     Ok(())
 }
 
-/// With several phases, each value is named `PHASE.NAME`, and `loss` is the sum of the losses.
-pub(super) fn join_phases(updates: &[Update], mut summaries: Vec<Summary>) -> Summary {
-    if summaries.len() == 1 {
-        return summaries.remove(0);
-    }
-    let mut joined = Summary::default();
-    let loss: f64 = summaries.iter().filter_map(|summary| summary.get("loss")).sum();
-    let count = summaries.last().map_or(0, Summary::samples) as f64;
-    joined.means.insert("loss".into(), crate::Mean { total: loss * count, count });
-    for (update, summary) in updates.iter().zip(summaries) {
-        (joined.samples, joined.skipped) = (summary.samples, joined.skipped + summary.skipped);
-        joined.means.extend(
-            summary
-                .means
-                .into_iter()
-                .map(|(name, mean)| (format!("{}.{name}", update.phase.name), mean)),
-        );
-    }
-    joined
+/// The values of a step, from each update's, and the number of its `unreadable` samples.
+pub(super) fn join_phases(updates: &[Update], phases: Vec<Summary>, unreadable: usize) -> Summary {
+    let names = updates.iter().map(|update| update.phase.name());
+    let mut summary = Summary::of_phases(names.zip(phases).collect());
+    summary.set_unreadable(unreadable);
+    summary
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use isotrain_torch::TensorExt;
 use tch::Tensor;
 
-use super::{Layout, Run};
+use super::{Layout, Span};
 use crate::{Device, Error, ProcessGroup, Result};
 
 /// One value for each element of a layout, zero at first.
@@ -65,8 +65,8 @@ impl Flat {
         Ok(get_or_make(&self.slots[index], view)?.shallow_clone())
     }
 
-    pub fn run(&self, run: &Run) -> Result<Tensor> {
-        Ok(self.bucket(run.bucket)?.f_slice(0, run.elements.start, run.elements.end, 1)?)
+    pub fn span(&self, span: &Span) -> Result<Tensor> {
+        Ok(self.bucket(span.bucket)?.f_slice(0, span.elements.start, span.elements.end, 1)?)
     }
 
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
@@ -91,28 +91,28 @@ impl Flat {
 
 /// A model's own tensors, moved into flat memory.
 #[derive(Debug)]
-pub(crate) struct Housed {
+pub(crate) struct FlatParams {
     pub tensors: Vec<Tensor>,
     pub values: Flat,
     addresses: Vec<usize>,
 }
 
-impl Housed {
+impl FlatParams {
     pub fn new(named: Vec<(Vec<String>, Tensor)>, cap: usize, device: Device) -> Result<Self> {
         let values = Flat::new(&Arc::new(Layout::new(&named, cap, device)));
         let address = |slot| Ok(values.slot(slot)?.data_ptr().addr());
         let addresses = (0..named.len()).map(address).collect::<Result<_>>()?;
-        let mut housed = Self {
+        let mut flat = Self {
             tensors: named.into_iter().map(|(_, tensor)| tensor).collect(),
             values,
             addresses,
         };
-        housed.bring_home()?;
-        Ok(housed)
+        flat.rebind()?;
+        Ok(flat)
     }
 
     /// Moves in every tensor that lives elsewhere, as one does after `set_data`.
-    pub fn bring_home(&mut self) -> Result<()> {
+    pub fn rebind(&mut self) -> Result<()> {
         for (slot, tensor) in self.tensors.iter_mut().enumerate() {
             if tensor.data_ptr().addr() != self.addresses[slot] {
                 tensor.move_into(&self.values.slot(slot)?).map_err(|error| {

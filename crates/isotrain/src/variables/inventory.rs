@@ -1,6 +1,8 @@
 //! What a `VarStore` holds.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
+
+use isotrain_core::agreement::Description;
 
 use isotrain_torch::TensorExt;
 use tch::nn::VarStore;
@@ -8,9 +10,6 @@ use tch::{Kind, Tensor};
 
 use super::NamedTensors;
 use crate::{Device, Error, Result};
-
-/// Each variable's name, and in words everything about it that ranks must agree on.
-pub(crate) type Description = BTreeMap<String, String>;
 
 pub(crate) struct Inventory {
     /// Every name, as it is saved.
@@ -79,6 +78,7 @@ impl Inventory {
         self.all.values().next().map(Device::of)
     }
 
+    /// Each variable's name, and in words everything about it that ranks must agree on.
     pub fn describe(&self) -> Description {
         let mut description = Description::new();
         for (role, variables) in [("parameter", &self.parameters), ("buffer", &self.buffers)] {

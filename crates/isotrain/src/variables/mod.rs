@@ -11,9 +11,10 @@ mod parameters;
 
 use std::collections::BTreeMap;
 
-pub(crate) use flat::{Flat, Housed};
-pub(crate) use inventory::{Description, Inventory};
-pub(crate) use layout::{Layout, Run, Slot};
+pub(crate) use flat::{Flat, FlatParams};
+pub(crate) use inventory::Inventory;
+pub(crate) use isotrain_core::step::Span;
+pub(crate) use layout::Layout;
 pub(crate) use parameters::Gradient;
 pub use parameters::Parameters;
 

@@ -1,14 +1,13 @@
 use std::sync::Arc;
 
+use isotrain_core::step::CPU_PIECE;
 use isotrain_torch::{Fused, TensorExt};
 use tch::{Kind, Tensor};
 
-use super::{Flat, Housed, Layout, Run};
+use super::{Flat, FlatParams, Layout, Span};
 use crate::{Error, Result};
 
-/// On the CPU, the several operations of an update run on pieces that stay in the core's cache.
-const PIECE: usize = 1 << 15;
-/// Elsewhere only the libraries' 32-bit lengths limit a piece.
+/// On the CPU, an update works on pieces that stay in the CPU's cache. Elsewhere only the libraries' 32-bit lengths limit a piece.
 const LARGEST_PIECE: usize = 1 << 30;
 
 /// A sum of gradients over some shards.
@@ -25,7 +24,7 @@ pub(crate) struct Gradient {
 /// undefined for a parameter that no shard used.
 #[derive(Debug)]
 pub struct Parameters {
-    pub(crate) housed: Housed,
+    pub(crate) flat: FlatParams,
     gradient: Option<Gradient>,
     /// Whether updates are libtorch's fused ones.
     pub(crate) fuses: bool,
@@ -34,23 +33,18 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    pub(crate) fn new(housed: Housed) -> Self {
-        let device = housed.values.layout().device;
-        Self {
-            housed,
-            gradient: None,
-            fuses: !device.is_cpu() && Fused::runs_on(device),
-            hold: None,
-        }
+    pub(crate) fn new(flat: FlatParams) -> Self {
+        let device = flat.values.layout().device;
+        Self { flat, gradient: None, fuses: !device.is_cpu() && Fused::runs_on(device), hold: None }
     }
 
     /// Each parameter and its name, frozen ones included. A tied one comes once.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
-        self.layout().slots.iter().map(|slot| slot.name()).zip(&self.housed.tensors)
+        self.layout().slots.iter().map(|slot| slot.name()).zip(&self.flat.tensors)
     }
 
     pub(crate) fn layout(&self) -> &Arc<Layout> {
-        self.housed.values.layout()
+        self.flat.values.layout()
     }
 
     /// The L2 norm of the whole gradient.
@@ -113,16 +107,16 @@ impl Parameters {
     pub(crate) fn for_each_piece<K: PartialEq + Copy>(
         &self,
         settings: impl Fn(usize) -> K,
-        mut visit: impl FnMut(&Run, K, Tensor) -> Result<()>,
+        mut visit: impl FnMut(&Span, K, Tensor) -> Result<()>,
     ) -> Result<()> {
         let Some(gradient) = &self.gradient else { return Ok(()) };
-        let size = if self.layout().device.is_cpu() { PIECE } else { LARGEST_PIECE };
-        for (Run { bucket, elements }, settings) in
-            self.layout().runs_by(|slot| gradient.used[slot].then(|| settings(slot)))
+        let size = if self.layout().device.is_cpu() { CPU_PIECE } else { LARGEST_PIECE };
+        for (Span { bucket, elements }, settings) in
+            self.layout().spans_by(|slot| gradient.used[slot].then(|| settings(slot)))
         {
             for start in elements.clone().step_by(size) {
-                let piece = Run { bucket, elements: start..elements.end.min(start + size as i64) };
-                visit(&piece, settings, gradient.values.run(&piece)?)?;
+                let piece = Span { bucket, elements: start..elements.end.min(start + size as i64) };
+                visit(&piece, settings, gradient.values.span(&piece)?)?;
             }
         }
         Ok(())
@@ -134,13 +128,13 @@ impl Parameters {
     pub(crate) fn update_fused<K: PartialEq + Copy>(
         &self,
         settings: impl Fn(usize) -> (Fused, K),
-        mut state: impl FnMut(&Run, K) -> Result<Vec<Tensor>>,
+        mut state: impl FnMut(&Span, K) -> Result<Vec<Tensor>>,
     ) -> Result<()> {
         // One launch takes all pieces that have the same settings and type.
         let mut launches: Vec<(_, Vec<Vec<Tensor>>)> = Vec::new();
         self.for_each_piece(settings, |piece, (update, detail), gradient| {
             let key = (update, gradient.f_kind()?);
-            let mut row = vec![self.housed.values.run(piece)?, gradient];
+            let mut row = vec![self.flat.values.span(piece)?, gradient];
             row.extend(state(piece, detail)?);
             match launches.iter_mut().find(|(other, _)| *other == key) {
                 Some((_, rows)) => rows.push(row),
@@ -167,7 +161,7 @@ impl Parameters {
 
     /// Empties every `grad()`, and gives back the memory of the last gradient.
     pub(crate) fn clear_gradient(&mut self) -> Result<Option<Flat>> {
-        self.housed.tensors.iter_mut().try_for_each(|tensor| tensor.set_grad(None))?;
+        self.flat.tensors.iter_mut().try_for_each(|tensor| tensor.set_grad(None))?;
         Ok(self.gradient.take().map(|gradient| gradient.values))
     }
 
@@ -178,11 +172,11 @@ impl Parameters {
             tensor.set_grad(None)?;
             Ok(grad.defined().then_some(grad))
         };
-        self.housed.tensors.iter_mut().map(take).collect()
+        self.flat.tensors.iter_mut().map(take).collect()
     }
 
     pub(crate) fn set_gradient(&mut self, gradient: Gradient) -> Result<()> {
-        for (slot, tensor) in self.housed.tensors.iter_mut().enumerate() {
+        for (slot, tensor) in self.flat.tensors.iter_mut().enumerate() {
             if gradient.used[slot] {
                 tensor.set_grad(Some(&gradient.values.slot(slot)?))?;
             }

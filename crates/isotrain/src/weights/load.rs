@@ -1,113 +1,38 @@
-use std::collections::BTreeMap;
-
+use isotrain_core::agreement::exchange;
+use isotrain_core::notice;
+use isotrain_core::weights::{Change, plan};
+use isotrain_torch::TensorExt;
 use tch::Tensor;
 
-use super::fit::fit;
-use super::{Entry, LoadOptions, LoadReport, Outcome};
-use crate::parallel::exchange;
-use crate::{Error, NamedTensors, ProcessGroup, Result, notice};
+use super::{LoadOptions, LoadReport, Outcome};
+use crate::error::into_core;
+use crate::tensor_bytes::shapes;
+use crate::{Device, Error, NamedTensors, ProcessGroup, Result};
 
-/// What DDP and `torch.compile` put before every key.
-const WRAPPERS: [&str; 2] = ["module.", "_orig_mod."];
-/// PyTorch does not insist on it either, since files from before version 0.4.1 lack it.
-const BATCH_COUNTER: &str = "num_batches_tracked";
-
-/// The model's name for a saved key. Wrappers' prefixes go, unless the model has them too.
-fn own_name(key: &str, variables: &NamedTensors, options: &LoadOptions) -> String {
-    let unwrapped =
-        |key: &str| WRAPPERS.iter().find_map(|wrapper| Some(key.strip_prefix(wrapper)?.to_owned()));
-    let layers = |key: String| std::iter::successors(Some(key), move |key| unwrapped(key));
-    let renamed = layers(key.into()).map(|key| options.renamed(&key).unwrap_or(key));
-    let mut names = Vec::from_iter(renamed.flat_map(layers));
-    let known = names.iter().position(|name| variables.contains_key(name));
-    names.swap_remove(known.unwrap_or(names.len() - 1))
+fn indices(rows: &[i64], like: &Tensor) -> Result<Tensor> {
+    Ok(Device::of(like).place(&Tensor::f_from_slice(rows)?)?)
 }
 
-/// A start that, taken off the saved keys, would leave most of the model's.
-fn surplus_prefix<'a>(variables: &NamedTensors, saved: &'a NamedTensors) -> Option<&'a str> {
-    let longest = variables.keys().max_by_key(|name| name.len())?;
-    let mut prefixes = saved
-        .keys()
-        .filter_map(|key| key.strip_suffix(longest))
-        .filter(|start| start.ends_with('.'));
-    prefixes.find(|start| {
-        2 * variables.keys().filter(|name| saved.contains_key(&format!("{start}{name}"))).count()
-            > variables.len()
-    })
+/// The saved tensor of a change, or the rows of its classes.
+fn pick(change: &Change, saved: &NamedTensors) -> Result<Tensor> {
+    let whole = &saved[&change.key];
+    match &change.classes {
+        Some(rows) => Ok(whole.f_index_select(rows.dim as i64, &indices(&rows.from, whole)?)?),
+        None => Ok(whole.shallow_clone()),
+    }
 }
 
-/// Options that name nothing are most likely misspelled.
-fn idle_options(
-    variables: &NamedTensors,
-    saved: &NamedTensors,
-    options: &LoadOptions,
-) -> Vec<String> {
-    let any = |test: &dyn Fn(&str) -> bool| {
-        variables
-            .keys()
-            .chain(saved.keys())
-            .any(|key| test(key) || test(&own_name(key, variables, options)))
+/// The new values for the model's tensor `own`, from those that were `picked` or adapted.
+fn fit(change: &Change, picked: Tensor, own: &Tensor) -> Result<Tensor> {
+    let narrow = |part: Tensor, (dim, side): (i64, &i64)| part.f_narrow(dim, 0, *side);
+    let values = match change.fit {
+        Outcome::Reshaped => picked.f_reshape(&change.shape)?,
+        Outcome::Cropped => (0..).zip(&change.shape).try_fold(picked, narrow)?,
+        _ => picked,
     };
-    let starts =
-        options.ignore_prefixes.iter().filter(|start| !any(&|key| key.starts_with(*start)));
-    let renames = options
-        .renames
-        .iter()
-        .map(|(from, _)| from)
-        .filter(|from| !saved.keys().any(|key| key.contains(*from)));
-    let ends = options.ignore_suffixes.iter().filter(|end| !any(&|key| key.ends_with(*end)));
-    let has_head = variables.iter().any(|(key, tensor)| {
-        options.heads.iter().any(|head| head.class_dim(key, tensor.dim()).is_some())
-    });
-    starts
-        .chain(renames)
-        .map(|start| format!("no key starts with `{start}`, which the options name"))
-        .chain(ends.map(|end| format!("no key ends with `{end}`, which the options name")))
-        .chain((!options.class_maps.is_empty() && !has_head).then(|| {
-            "the class map is not used, since none of the model's layers is named as a head".into()
-        }))
-        .collect()
-}
-
-/// The report, and the values to copy. Nothing is changed yet.
-fn plan(
-    variables: &NamedTensors,
-    saved: &NamedTensors,
-    options: &LoadOptions,
-) -> Result<(LoadReport, Vec<(String, Tensor)>)> {
-    let mut by_name = BTreeMap::new();
-    for key in saved.keys() {
-        if let Some(other) = by_name.insert(own_name(key, variables, options), key) {
-            let name = own_name(key, variables, options);
-            return Err(Error::Setting(format!(
-                "both `{other}` and `{key}` would be loaded as `{name}`"
-            )));
-        }
-    }
-    let unexpected = by_name.keys().filter(|name| !variables.contains_key(*name));
-    let (mut entries, mut changes) = (Vec::new(), Vec::new());
-    for name in variables.keys().chain(unexpected) {
-        let (own, key) = (variables.get(name), by_name.get(name));
-        let tensor = key.map(|key| &saved[*key]);
-        let outcome = match (own, tensor) {
-            _ if options.ignores(name) || key.is_some_and(|key| options.ignores(key)) => {
-                Outcome::Ignored
-            }
-            (Some(own), Some(tensor)) => match fit(name, tensor, own, options)? {
-                Some((values, outcome)) => {
-                    changes.push((name.clone(), values));
-                    outcome
-                }
-                None => Outcome::Mismatched,
-            },
-            _ if name.ends_with(BATCH_COUNTER) => Outcome::Ignored,
-            (Some(_), None) => Outcome::Missing,
-            (None, _) => Outcome::Unexpected,
-        };
-        let (expected, loaded) = (own.map(Tensor::size), tensor.map(Tensor::size));
-        entries.push(Entry { key: name.clone(), outcome, expected, loaded });
-    }
-    Ok((LoadReport { entries, show_matched: options.show_converted }, changes))
+    let Some(rows) = &change.classes else { return Ok(values) };
+    let values = Device::of(own).place(&values)?.f_to_kind(own.f_kind()?)?;
+    Ok(own.snapshot()?.f_index_copy(rows.dim as i64, &indices(&rows.to, own)?, &values)?)
 }
 
 /// Copies what fits of `saved` into `variables`, converting the type. After an error, nothing has
@@ -117,42 +42,31 @@ pub fn load(
     saved: &NamedTensors,
     options: &LoadOptions,
 ) -> Result<LoadReport> {
-    let (report, changes) = plan(variables, saved, options)?;
-    let gives_values = |entry: &Entry| {
-        let is_empty = matches!(entry.outcome, Outcome::ClassMapped { matched: 0, .. });
-        entry.outcome.is_loaded() && !is_empty && !entry.key.ends_with(BATCH_COUNTER)
+    let mut adapted = NamedTensors::new();
+    let mut adapt = |change: &Change| -> Result<bool> {
+        let Some(adapt) = &options.adapt else { return Ok(false) };
+        let made = adapt(&change.name, &pick(change, saved)?, &change.shape)?;
+        let made = made.filter(|made| made.size() == change.shape);
+        Ok(made.map(|made| adapted.insert(change.name.clone(), made)).is_some())
     };
-    if !report.entries.iter().any(gives_values) {
-        let show = |tensors: &NamedTensors| {
-            let first =
-                tensors.iter().take(3).map(|(key, tensor)| format!("`{key}` {:?}", tensor.size()));
-            first.collect::<Vec<_>>().join(", ")
-        };
-        let hint = match surplus_prefix(variables, saved) {
-            Some(prefix) => format!(
-                "take `{prefix}` off the keys: in a recipe, --set 'load.rename={{ {prefix:?} = \"\" }}'"
-            ),
-            None => "they may be another model's; if only the names differ, rename them (`load.rename` in a recipe)".into(),
-        };
-        return Err(Error::Setting(format!(
-            "no saved tensor fits the model. The file has {}, and the model has {}\nhint: {hint}",
-            show(saved),
-            show(variables)
-        )));
-    }
-    if options.strict && report.entries.iter().any(|entry| entry.outcome.is_fault()) {
-        return Err(Error::Setting(format!("the weights do not fit strictly: {report}")));
-    }
-    for (name, values) in &changes {
+    let plan = plan(&shapes(variables), &shapes(saved), &options.rules(), &mut |change| {
+        adapt(change).map_err(into_core)
+    })?;
+    let mut copies = Vec::new();
+    let mut with_nan = None;
+    for change in &plan.changes {
+        let picked = adapted.remove(&change.name).map_or_else(|| pick(change, saved), Ok)?;
+        let values = fit(change, picked, &variables[&change.name])?;
         if values.f_is_floating_point()? && values.f_isnan()?.f_any()?.f_int64_value(&[])? != 0 {
-            return Err(Error::Setting(format!("the saved values for `{name}` include NaN")));
+            with_nan.get_or_insert(change.name.as_str());
         }
+        copies.push((&variables[&change.name], values));
     }
-    idle_options(variables, saved, options).into_iter().for_each(notice::warn);
-    for (name, values) in changes {
-        variables[&name].f_detach()?.f_copy_(&values)?;
+    plan.confirm(with_nan)?;
+    for (variable, values) in copies {
+        variable.f_detach()?.f_copy_(&values)?;
     }
-    Ok(report)
+    Ok(plan.report)
 }
 
 /// Has rank 0 `read` the weights, [`load`] them and print the report. The others get its values.
@@ -167,7 +81,7 @@ pub fn load_on_all_ranks(
         let report = read().and_then(|(saved, options)| load(variables, &saved, &options));
         report.map_err(|error| (matches!(error, Error::Setting(_)), error.to_string()))
     });
-    let report = match exchange(group, &outcome)?.swap_remove(0) {
+    let report = match exchange(group.host(), &outcome)?.swap_remove(0) {
         Some(Ok(report)) => report,
         Some(Err((true, problem))) => return Err(Error::Setting(problem)),
         Some(Err((false, problem))) => return Err(Error::Invalid(problem)),

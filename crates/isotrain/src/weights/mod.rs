@@ -14,18 +14,13 @@
 //! # Ok::<(), isotrain::Error>(())
 //! ```
 
-mod classes;
 mod file;
-mod fit;
 mod load;
 mod options;
 mod pth;
-mod pytorch;
-mod report;
 
-pub use classes::{ClassMap, Head};
 pub use file::WeightFile;
+pub use isotrain_core::weights::{ClassMap, Entry, Head, LoadReport, Outcome};
 pub use load::{load, load_on_all_ranks};
 pub use options::LoadOptions;
 pub use pth::save_pth;
-pub use report::{Entry, LoadReport, Outcome};

@@ -1,3 +1,4 @@
+use isotrain_core::weights::LoadRules;
 use tch::Tensor;
 
 use super::{ClassMap, Head};
@@ -79,14 +80,16 @@ impl LoadOptions {
         self
     }
 
-    pub(super) fn ignores(&self, key: &str) -> bool {
-        self.ignore_prefixes.iter().any(|prefix| key.starts_with(prefix))
-            || self.ignore_suffixes.iter().any(|suffix| key.ends_with(suffix))
-    }
-
-    pub(super) fn renamed(&self, key: &str) -> Option<String> {
-        let fitting = self.renames.iter().filter(|(from, _)| key.starts_with(from));
-        let (from, to) = fitting.max_by_key(|(from, _)| from.len())?;
-        Some(format!("{to}{}", &key[from.len()..]))
+    pub(super) fn rules(&self) -> LoadRules {
+        LoadRules {
+            strict: self.strict,
+            force_matching: self.force_matching,
+            class_maps: self.class_maps.clone(),
+            heads: self.heads.clone(),
+            ignore_prefixes: self.ignore_prefixes.clone(),
+            ignore_suffixes: self.ignore_suffixes.clone(),
+            show_converted: self.show_converted,
+            renames: self.renames.clone(),
+        }
     }
 }

@@ -2,8 +2,6 @@
 
 mod details;
 
-pub use details::Mistake;
-pub use details::{ClassDetails, ClassScore};
 use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, LabelKind, Source};
 use isotrain::data::{self, ImageTensors, class_tensors_on};
@@ -12,10 +10,10 @@ use isotrain::nested::to_cpu;
 use isotrain::tch::{Kind, Tensor, nn};
 use isotrain::{Classifier, DataParallel, Device, Error, Outputs, Result};
 
-use crate::data::unset;
 use crate::models::BuiltIn;
 use crate::task::{Scored, Task, require_labels};
 use crate::{Data, Details, Guess, Prediction, Recipe, Run};
+use isotrain_recipe_core::data::unset;
 
 pub(crate) struct Classification;
 
@@ -68,7 +66,7 @@ impl Task for Classification {
         values.extend(PrecisionRecall.compute(outputs)?);
         Ok(Scored {
             values,
-            details: Details::Classes(ClassDetails::of(outputs, &run.classes, source)?),
+            details: Details::Classes(details::class_details(outputs, &run.classes, source)?),
         })
     }
 

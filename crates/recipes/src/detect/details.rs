@@ -1,58 +1,12 @@
 //! A detector's validation: its scores by class, and what it found as COCO's result JSON.
 
-use std::path::Path;
-
 use isotrain::data::images::Source;
-use isotrain::{Error, Result};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use isotrain_recipe_core::details::{BoxDetails, BoxScore, CocoResult};
 
 use super::found::Found;
 use super::precision::{Tally, count_image};
 use crate::task::Scored;
 use crate::{Details, Run};
-
-pub(crate) const RESULTS_FILE: &str = "detections.json";
-
-/// A validation by class, and the boxes that were found.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct BoxDetails {
-    /// In the order of their numbers.
-    pub classes: Vec<BoxScore>,
-    #[serde(skip)]
-    results: Vec<CocoResult>,
-}
-
-/// How well one class is found.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct BoxScore {
-    /// The class.
-    pub name: String,
-    /// Its boxes, crowds aside.
-    pub count: u32,
-    /// Its average precision over the overlaps from 0.5 to 0.95, if it has boxes.
-    pub ap: Option<f64>,
-    /// That at 0.5.
-    pub ap50: Option<f64>,
-}
-
-#[derive(Debug, Clone, Serialize)]
-struct CocoResult {
-    image_id: Value,
-    category_id: Value,
-    bbox: [f64; 4],
-    score: f32,
-}
-
-impl BoxDetails {
-    /// Writes the file that pycocotools' `loadRes` takes, with the ids of the data's own file.
-    pub fn write_coco_results(&self, path: &Path) -> Result<()> {
-        let json = serde_json::to_vec(&self.results).map_err(Error::other)?;
-        isotrain::files::write_atomically(path, &json)
-    }
-}
 
 fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) =

@@ -7,8 +7,6 @@ mod found;
 mod loss;
 mod precision;
 
-pub(crate) use details::RESULTS_FILE;
-pub use details::{BoxDetails, BoxScore};
 use detector::Detector;
 use found::Found;
 use isotrain::cross_shard::CrossShard;
@@ -18,10 +16,10 @@ use isotrain::tch::nn;
 use isotrain::{DataParallel, Device, Error, Outputs, Result};
 use serde::Serialize;
 
-use crate::data::canvas::{encode_png, mark, zoomed};
 use crate::models::CenterNet;
 use crate::task::{Scored, Task, require_labels};
 use crate::{Data, Prediction, Recipe, Run};
+use isotrain_recipe_core::data::canvas::{encode_png, mark, zoomed};
 
 /// A smaller picture is enlarged towards this, so that the tags do not cover it.
 const DRAWN_SIDE: usize = 640;
@@ -109,5 +107,5 @@ pub(crate) fn draw(image: Image, boxes: &[Detected]) -> Result<Vec<u8>> {
         let tag = format!("{label} {:.0}%", 100.0 * score);
         mark(&mut picture, &BoundingBox::new(edges, *class), &tag, zoom);
     }
-    encode_png(&picture)
+    Ok(encode_png(&picture)?)
 }

@@ -10,7 +10,7 @@ use isotrain::data::{self, ImageTensors};
 use isotrain::tch::{Tensor, nn};
 use isotrain::{DataParallel, Device, Error, Outputs, Phase, Result, Runner};
 use samples::SampleGrids;
-pub use samples::{SAMPLES_FOLDER, sample};
+pub use samples::sample;
 
 use crate::task::{Scored, Task};
 use crate::{Data, Prediction, Recipe, Run};

@@ -8,12 +8,10 @@ use isotrain::tch::{self, Device, Kind, Tensor};
 use isotrain::{Error, Hook, NamedTensors, Result, RunState};
 
 use super::game::{GENERATOR, generator};
-use crate::data::canvas::{encode_png, paste, zoomed};
 use crate::models::Generator;
-use crate::{Run, TaskName, Weights};
+use crate::{Run, SAMPLES_FOLDER, TaskName, Weights};
+use isotrain_recipe_core::data::canvas::{encode_png, paste, zoomed};
 
-/// Where in a GAN's run each epoch's grid of images is.
-pub const SAMPLES_FOLDER: &str = "samples";
 const EPOCH_SAMPLES: usize = 64;
 /// Smaller images are enlarged towards this side.
 const TILE_SIDE: usize = 96;
@@ -74,7 +72,7 @@ impl SampleGrids {
             let tile = zoomed(&self.image(seed, place)?.into_rgb(), zoom as f64)?;
             paste(&mut grid, &tile, corner.map(|at| (GAP + at) as isize));
         }
-        encode_png(&grid)
+        Ok(encode_png(&grid)?)
     }
 
     fn image(&self, seed: u64, place: usize) -> Result<Image> {

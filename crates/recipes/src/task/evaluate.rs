@@ -2,8 +2,8 @@ use isotrain::files::copy_tensors;
 use isotrain::{Error, ProcessGroup, Result, Summary};
 
 use super::loaders::val_loader;
-use super::{Details, Scored, Task, with_task};
-use crate::{Data, Run, TaskName, Weights};
+use super::{Scored, Task, with_task};
+use crate::{Data, Details, Run, RunInfo, TaskName, Weights};
 
 /// The scores of some weights.
 #[derive(Debug, Clone)]
@@ -22,7 +22,10 @@ pub fn evaluate(run: &Run, weights: &Weights, group: &ProcessGroup) -> Result<Op
     if run.recipe.task() == TaskName::Generation {
         return Err(crate::gan::only_samples());
     }
-    let run = &Run { recipe: run.recipe.agreed(group)?, ..run.clone() };
+    let run = &Run {
+        info: RunInfo { recipe: run.recipe.agreed(group.host())?, ..run.info.clone() },
+        device: run.device,
+    };
     with_task!(run.recipe, evaluate_as(run, weights, group))
 }
 
@@ -33,12 +36,12 @@ fn evaluate_as<T: Task>(
 ) -> Result<Option<Evaluation>> {
     let mut data = Data::of_run(run)?;
     T::class_names(&run.recipe, &data)?;
-    let is_own = Run::recipe_in(&run.folder)
+    let is_own = RunInfo::recipe_in(&run.folder)
         .is_some_and(|own| own.data_root() == run.recipe.data_root())
         || data.held_out() == run.held_out;
     if data.splits.held_out && !is_own {
         let mut whole = run.clone();
-        whole.recipe.data.val_share = 0.0;
+        whole.info.recipe.data.val_share = 0.0;
         data = Data::of_run(&whole)?;
     }
     if data.splits.val.is_none() {

@@ -5,8 +5,8 @@ use isotrain::data::{self, Dataset, Loader, LoaderOptions, OnError, SampleKey};
 use isotrain::{Error, Model, Result};
 
 use super::Task;
-use crate::data::loader;
 use crate::{ModelName, Run};
+use isotrain_recipe_core::data::loader;
 
 type Batches<T> = Loader<<<T as Task>::Model as Model>::Batch>;
 
@@ -29,7 +29,7 @@ pub(super) fn batches<T: Task>(
     options: LoaderOptions,
 ) -> Result<Batches<T>> {
     let (classes, device) = (run.classes.len(), run.device);
-    loader(dataset.map(move |batch| T::tensors(batch, classes, device)), options)
+    Ok(loader(dataset.map(move |batch| T::tensors(batch, classes, device)), options)?)
 }
 
 /// Loads the first batch, so that a mistake shows before training and not after an epoch of it.

@@ -1,14 +1,11 @@
 //! What all tasks share: training, scoring and predicting, around the parts that a [`Task`] gives.
 
-mod details;
 mod evaluate;
 mod loaders;
 mod model;
 mod predict;
 mod train;
 
-pub use details::Details;
-pub(crate) use details::{DETAILS_FILE, MISTAKES};
 pub use evaluate::{Evaluation, evaluate};
 use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, LabelKind, Source};
@@ -18,7 +15,7 @@ use isotrain::{DataParallel, Device, Error, Model, Outputs, Phase, Result, Runne
 pub use predict::{Guess, Prediction, Predictor};
 pub use train::{TrainOptions, Trained, train};
 
-use crate::{Data, Recipe, Run};
+use crate::{Data, Details, Recipe, Run};
 
 /// Joins a kind of model to a kind of labels.
 pub(crate) trait Task: 'static {

@@ -7,7 +7,7 @@ use isotrain::data::{self, Dataset, ImageTensors, SampleKey};
 use serde::Serialize;
 
 use super::{Task, with_task};
-use crate::{Detected, Run, TaskName, Weights};
+use crate::{Detected, Run, RunInfo, TaskName, Weights};
 
 /// A trained model that is applied to image files.
 pub struct Predictor {
@@ -56,7 +56,7 @@ impl Predictor {
     ///
     /// If a classifier's recipe has no validation transforms, it is resized to the model's input.
     pub fn predict(&self, path: &Path) -> Result<Prediction> {
-        let Run { recipe, input: [channels, height, width], .. } = &self.run;
+        let RunInfo { recipe, input: [channels, height, width], .. } = &self.run.info;
         let mut image = read_image(path, recipe.decoding())?;
         if recipe.task() == TaskName::Classification && recipe.data.val_transforms.is_empty() {
             image = if *channels == 1 { image.into_grey() } else { image };

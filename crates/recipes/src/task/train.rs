@@ -13,10 +13,10 @@ use isotrain::{
 
 use super::loaders::{batches, input_shape, val_loader};
 use super::{Scored, Task, with_task};
-use crate::data::unset;
-use crate::recipe::{OptimizerName, TimeUnit};
 use crate::weights::StartingWeights;
-use crate::{Data, Details, Recipe, Run, TaskName};
+use crate::{Data, Details, Recipe, Run, RunInfo, TaskName};
+use isotrain_recipe_core::data::unset;
+use isotrain_recipe_core::recipe::{OptimizerName, TimeUnit};
 
 /// How a run is started, apart from its recipe.
 #[derive(Debug, Clone, Copy, Default)]
@@ -49,7 +49,7 @@ pub fn train(
     out: &Path,
     options: TrainOptions,
 ) -> Result<Trained> {
-    let recipe = &recipe.agreed(group)?;
+    let recipe = &recipe.agreed(group.host())?;
     with_task!(recipe, train_as(recipe, group, out, options))
 }
 
@@ -62,18 +62,18 @@ fn train_as<T: Task>(
     let Recipe { train: keys, val: val_keys, checkpoint, .. } = recipe;
     let mut data = Data::open(recipe)?;
     let classes = T::class_names(recipe, &data)?;
-    data.share_cache(group)?;
+    data.share_cache(group.host())?;
     let train = data.train_dataset()?;
     let input = input_shape(&train, recipe.data.on_error)?;
-    let run = Run {
+    let info = RunInfo {
         folder: out.into(),
         recipe: recipe.clone(),
         classes,
         data_classes: data.splits.classes.clone(),
         held_out: data.held_out(),
         input,
-        device: options.device,
     };
+    let run = Run { info, device: options.device };
     group.master_only(|| T::check_training_data(&run, &data)).transpose()?;
     // Or a later mistake on another rank could be reported first.
     group.barrier()?;
@@ -158,7 +158,8 @@ fn train_as<T: Task>(
     })
 }
 
-fn announce(Run { recipe, classes, device, .. }: &Run, group: &ProcessGroup, data: &Data) {
+fn announce(run: &Run, group: &ProcessGroup, data: &Data) {
+    let Run { info: RunInfo { recipe, classes, .. }, device } = run;
     data.announce();
     let samples = data.splits.train.len();
     if data.splits.val.is_none() && recipe.task() != TaskName::Generation {
@@ -236,7 +237,7 @@ impl Hook for Record {
     }
 
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {
-        run.group().master_only(|| self.0.write()).unwrap_or(Ok(()))
+        Ok(run.group().master_only(|| self.0.write()).unwrap_or(Ok(()))?)
     }
 }
 
@@ -253,6 +254,6 @@ impl Hook for RecordDetails {
     }
 
     fn after_val_epoch(&mut self, _: &mut RunState) -> Result<()> {
-        self.latest.take().map_or(Ok(()), |details| details.write(&self.folder))
+        Ok(self.latest.take().map_or(Ok(()), |details| details.write(&self.folder))?)
     }
 }

@@ -9,35 +9,17 @@ use isotrain::data::images::{ImageBatch, LabelKind, Source, Target};
 use isotrain::data::{self, Dataset, ImageTensors, SampleKey};
 use isotrain::tch::nn;
 use isotrain::{DataParallel, Device, Error, Outputs, Result};
+use isotrain_recipe_core::details::{MISTAKES, Misread, TextDetails};
 use reader::Reader;
-use serde::{Deserialize, Serialize};
 
 use crate::models::Crnn;
-use crate::task::{MISTAKES, Scored, Task, require_labels};
+use crate::task::{Scored, Task, require_labels};
 use crate::{Data, Details, Prediction, Recipe, Run};
 
 /// How many training lines are measured before the run.
 const LINES_TRIED: usize = 200;
 
 pub(crate) struct TextRecognition;
-
-/// A validation's worst mistakes.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct TextDetails {
-    /// Those with the most wrong characters come first.
-    pub mistakes: Vec<Misread>,
-}
-
-/// A line that was read wrongly.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub struct Misread {
-    pub path: String,
-    pub label: String,
-    pub prediction: String,
-}
 
 /// Spaces at the ends cannot be seen.
 fn text(target: &Target) -> &str {

@@ -7,8 +7,8 @@ use isotrain::weights::save_pth;
 use isotrain::{Error, Result, WEIGHTS_FILE};
 use serde_json::{Value, json};
 
-use crate::recipe::Fitting;
 use crate::{ModelName, Run, TaskName, Weights};
+use isotrain_recipe_core::recipe::Fitting;
 
 const TIMM_CONFIG: &str = "config.json";
 
@@ -53,7 +53,8 @@ pub fn export(
         )));
     }
     let tensors = run.checked_weights(weights)?;
-    let name = run.recipe.model.name.ok_or_else(|| crate::data::unset("model.name"))?;
+    let name =
+        run.recipe.model.name.ok_or_else(|| isotrain_recipe_core::data::unset("model.name"))?;
     if format == ExportFormat::Mmcv {
         let mut meta = json!({
             "CLASSES": run.classes,

@@ -10,9 +10,9 @@ use isotrain::weights::{
 use isotrain::{CHECKPOINTS_FOLDER, Hook, NamedTensors, ProcessGroup, Result, RunState};
 use serde_json::Value;
 
-use super::locate_weights;
-use crate::Run;
+use crate::locate_weights;
 use crate::models::ViT;
+use crate::{Run, RunInfo};
 
 /// From MMClassification's ResNets to torchvision's names.
 const OPENMMLAB_RENAMES: [(&str, &str); 2] = [("backbone.", ""), ("head.fc.", "fc.")];
@@ -90,7 +90,7 @@ impl StartingWeights {
     }
 
     fn options(&self, file: &WeightFile) -> LoadOptions {
-        let Run { recipe, classes, input: [_, height, width], .. } = &self.0;
+        let RunInfo { recipe, classes, input: [_, height, width], .. } = &self.0.info;
         let (keys, sides) = (&recipe.load, [*height, *width]);
         let mut options =
             LoadOptions::default().strict(keys.strict).force_matching(keys.force_matching);

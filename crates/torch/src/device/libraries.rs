@@ -32,7 +32,6 @@ const ASCEND: [&str; 2] = [
     "_ZN7c10_npu6option9SetOptionERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES8_",
 ];
 
-/// If not, a vendor's device came with its Python package, which starts it.
 static HAS_PLUGIN: AtomicBool = AtomicBool::new(false);
 
 fn open(path: impl AsRef<OsStr>, flags: i32) -> std::result::Result<&'static Library, String> {
@@ -74,18 +73,6 @@ fn gpu_library() -> Option<PathBuf> {
         .map(beside_libtorch)
         .into_iter()
         .find(|path| path.exists())
-}
-
-/// `THPVariable_Wrap(const at::TensorBase&)`, if Python has loaded it.
-pub(crate) fn python_wrapper() -> Result<*mut c_void> {
-    const NAME: &str = "_Z16THPVariable_WrapRKN2at10TensorBaseE";
-    static LOADED: OnceLock<Option<usize>> = OnceLock::new();
-    let find = || {
-        let file = beside_libtorch(&format!("libtorch_python{}", std::env::consts::DLL_SUFFIX));
-        Some(symbol(open(file, RTLD_LAZY | libc::RTLD_NOLOAD).ok()?, NAME)?.expose_provenance())
-    };
-    let found = LOADED.get_or_init(find).map(std::ptr::with_exposed_provenance_mut);
-    found.ok_or_else(|| Error::Tensor("PyTorch's Python side is not loaded".into()))
 }
 
 /// Whether this host has NVIDIA's or AMD's driver. It loads nothing of libtorch.

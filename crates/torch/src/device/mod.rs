@@ -8,7 +8,7 @@ mod stream;
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt;
 
-pub use stream::{Mark, Reading, SideStream};
+pub use stream::{Event, PendingCopy, SideStream};
 use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
 

@@ -20,16 +20,16 @@ unsafe extern "C" {
 
 /// The point up to which work had been queued on a thread's current stream.
 #[derive(Debug)]
-pub struct Mark {
+pub struct Event {
     /// Null without streams.
     event: *mut c_void,
     device: Device,
 }
 
 // SAFETY: it owns its event, which is tied to no thread.
-unsafe impl Send for Mark {}
+unsafe impl Send for Event {}
 
-impl Mark {
+impl Event {
     /// Marks all that this thread has queued on `device` so far.
     pub fn now(device: Device) -> Result<Self> {
         let mut event = ptr::null_mut();
@@ -54,7 +54,7 @@ impl Mark {
     }
 }
 
-impl Drop for Mark {
+impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: this value owns the event, or it is null.
         unsafe { isotrain_mark_free(self.event) }
@@ -66,7 +66,7 @@ impl Drop for Mark {
 pub struct SideStream(*mut c_void);
 
 impl SideStream {
-    /// Only [`Mark`]s order the work of the two streams.
+    /// Only [`Event`]s order the work of the two streams.
     pub fn enter(device: Device) -> Result<Self> {
         let mut guard = ptr::null_mut();
         if device.has_streams() {
@@ -86,12 +86,12 @@ impl Drop for SideStream {
 
 /// A tensor's values on their way to the host.
 #[derive(Debug)]
-pub struct Reading {
+pub struct PendingCopy {
     values: Tensor,
-    arrived: Mark,
+    arrived: Event,
 }
 
-impl Reading {
+impl PendingCopy {
     /// Does not wait for the device. A tensor on the CPU is shared, not copied.
     pub fn start(tensor: &Tensor) -> Result<Self> {
         let device = Device::of(tensor);
@@ -100,7 +100,7 @@ impl Reading {
             true => unsafe { made(|out| isotrain_start_reading(tensor.as_ptr(), out)) }?,
             false => Device::CPU.place(&tensor.f_detach()?)?,
         };
-        Ok(Self { values, arrived: Mark::now(device)? })
+        Ok(Self { values, arrived: Event::now(device)? })
     }
 
     /// Waits for the work that came before the start, and for none that came later.

@@ -5,15 +5,15 @@ use std::sync::{Arc, PoisonError};
 
 use isotrain_comm::Backend;
 
+use super::ProcessGroup;
 use super::link::Link;
-use super::{Collectives, ProcessGroup};
 use crate::device::libraries;
 use crate::{Device, Error, Result};
 
 #[derive(Debug)]
 pub(super) struct Connection {
     pub device: Device,
-    pub link: Box<dyn Collectives>,
+    pub link: Link,
 }
 
 impl ProcessGroup {
@@ -48,15 +48,9 @@ impl ProcessGroup {
                 return Ok(Some("ranks share a device".into()));
             }
         }
-        self.connect_through(device, Link::open(&self.0, maker?)?);
-        Ok(None)
-    }
-
-    /// Has tensors on `device` travel by `link`, whose ranks are this group's. Every rank must call it.
-    #[doc(hidden)]
-    pub fn connect_through(&self, device: Device, link: impl Collectives + 'static) {
-        let connection = Connection { device, link: Box::new(link) };
+        let connection = Connection { device, link: Link::open(&self.0, maker?)? };
         *self.1.lock().unwrap_or_else(PoisonError::into_inner) = Some(connection.into());
+        Ok(None)
     }
 
     /// Whether tensors on `device` travel by its own back end.

@@ -1,7 +1,7 @@
 //! A device's own c10d back end, such as NCCL, which moves tensors without the host.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::fmt::Debug;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use isotrain_comm::Group;
@@ -44,26 +44,7 @@ unsafe extern "C" {
 
 /// What moves one device's tensors between the ranks.
 ///
-/// The collectives take flat tensors, are queued on the current stream, and need compare no calls.
-pub trait Collectives: Debug + Send + Sync {
-    /// Replaces the values with those of rank `root`.
-    fn broadcast(&self, values: &Tensor, root: usize) -> Result<()>;
-
-    /// `input` may be this rank's part of `output`.
-    fn all_gather(&self, output: &Tensor, input: &Tensor) -> Result<()>;
-
-    /// Each tensor comes with the length of each rank's part of it.
-    fn all_to_all(&self, output: (&Tensor, &[i64]), input: (&Tensor, &[i64])) -> Result<()>;
-
-    /// Adds in place, in any order.
-    fn sum(&self, values: &Tensor) -> Result<()>;
-
-    /// Every rank calls this at its end.
-    fn close(self: Box<Self>) -> Result<()> {
-        Ok(())
-    }
-}
-
+/// The collectives take flat tensors, are queued on the current stream, and compare no calls.
 /// Dropping it leaks the back end, whose destructor may wait for ranks that have failed.
 #[derive(Debug)]
 pub(super) struct Link {
@@ -98,20 +79,20 @@ impl Link {
     fn backend(&self) -> MutexGuard<'_, Backend> {
         self.backend.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-impl Collectives for Link {
-    fn broadcast(&self, values: &Tensor, root: usize) -> Result<()> {
+    /// Replaces the values with those of rank `root`.
+    pub fn broadcast(&self, values: &Tensor, root: usize) -> Result<()> {
         // SAFETY: the back end and the tensor are live, and c10d checks the arguments.
         unsafe { checked(isotrain_broadcast(self.backend().0, values.as_ptr(), root as c_int)) }
     }
 
-    fn all_gather(&self, output: &Tensor, input: &Tensor) -> Result<()> {
+    /// `input` may be this rank's part of `output`.
+    pub fn all_gather(&self, output: &Tensor, input: &Tensor) -> Result<()> {
         // SAFETY: as above.
         unsafe { checked(isotrain_all_gather(self.backend().0, output.as_ptr(), input.as_ptr())) }
     }
 
-    fn all_to_all(
+    /// Each tensor comes with the length of each rank's part of it.
+    pub fn all_to_all(
         &self,
         (output, received): (&Tensor, &[i64]),
         (input, sent): (&Tensor, &[i64]),
@@ -131,12 +112,14 @@ impl Collectives for Link {
         }
     }
 
-    fn sum(&self, values: &Tensor) -> Result<()> {
+    /// Adds in place, in any order.
+    pub fn sum(&self, values: &Tensor) -> Result<()> {
         // SAFETY: as above.
         unsafe { checked(isotrain_all_sum(self.backend().0, values.as_ptr())) }
     }
 
-    fn close(self: Box<Self>) -> Result<()> {
+    /// Every rank calls this at its end.
+    pub fn close(self) -> Result<()> {
         // SAFETY: this value owns the back end, and is not used again.
         unsafe {
             checked(isotrain_backend_shut_down(self.backend().0))?;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use connection::Connection;
 use isotrain_comm::{DType, Group, ReduceOp};
-pub use link::Collectives;
+use link::Link;
 use on_host::{edit, produce};
 use tch::{Kind, Tensor};
 
@@ -86,7 +86,7 @@ impl ProcessGroup {
         &self,
         call: impl FnOnce(String) -> String,
         tensors: &[Tensor],
-        collective: impl FnOnce(&dyn Collectives, &[Tensor]) -> Result<()>,
+        collective: impl FnOnce(&Link, &[Tensor]) -> Result<()>,
     ) -> Result<bool> {
         let Some(connection) = self.link(Device::of(&tensors[0])) else { return Ok(false) };
         let flatten = |tensor| Ok(dense(tensor)?.f_contiguous()?.f_view(-1)?);
@@ -95,7 +95,7 @@ impl ProcessGroup {
             format!("{} × {} on {}", flat[0].numel(), dtype(&flat[0])?, connection.device.kind());
         self.0.meet(&call(values))?;
         if flat[0].numel() > 0 {
-            collective(&*connection.link, &flat)?;
+            collective(&connection.link, &flat)?;
         }
         if !tensors[0].is_contiguous() {
             tensors[0].f_detach()?.f_copy_(&flat[0].f_view_as(&tensors[0])?)?;
@@ -132,7 +132,7 @@ impl ProcessGroup {
         }
         let (shards, call) =
             (self.0.shards(ranks)?, |values| format!("all_reduce({values}, {op})"));
-        let reduce = |link: &dyn Collectives, flat: &[Tensor]| {
+        let reduce = |link: &Link, flat: &[Tensor]| {
             on_device::reduce(link, (self.rank(), ranks), shards, flat, op)
         };
         if !self.is_alone_with(&tensors[0])? && !self.over_link(call, tensors, reduce)? {
@@ -152,8 +152,7 @@ impl ProcessGroup {
             });
         }
         let all = device.empty(&shape, tensor.f_kind()?, false)?;
-        let gather =
-            |link: &dyn Collectives, flat: &[Tensor]| link.all_gather(&all.f_view(-1)?, &flat[0]);
+        let gather = |link: &Link, flat: &[Tensor]| link.all_gather(&all.f_view(-1)?, &flat[0]);
         self.over_link(
             |values| format!("all_gather({values})"),
             &[dense(tensor)?.f_contiguous()?],
@@ -203,7 +202,7 @@ impl ProcessGroup {
         let (place, call) = ((self.rank(), self.world_size()), |values| {
             format!("sum of {shards} shards({values})")
         });
-        let reduce = |link: &dyn Collectives, flat: &[Tensor]| {
+        let reduce = |link: &Link, flat: &[Tensor]| {
             on_device::reduce(link, place, dealt, flat, ReduceOp::Sum)
         };
         if !self.is_alone_with(&partials[0])? && !self.over_link(call, partials, reduce)? {
@@ -226,7 +225,7 @@ impl ProcessGroup {
     }
 
     fn travels_as_it_lies(&self, tensor: &Tensor) -> bool {
-        Device::of(tensor).is_cpu() && !self.is_connected(Device::CPU)
+        Device::of(tensor).is_cpu()
     }
 
     /// Whether a device's tensor can stay where it is, since there is nobody to send it to.

@@ -3,7 +3,7 @@
 use isotrain_comm::{ReduceOp, Shards, TreeStack};
 use tch::Tensor;
 
-use super::Collectives;
+use super::Link;
 use crate::{Device, Error, Result};
 
 fn combine(op: ReduceOp, left: &Tensor, right: &Tensor) -> Result<Tensor> {
@@ -17,7 +17,7 @@ fn combine(op: ReduceOp, left: &Tensor, right: &Tensor) -> Result<Tensor> {
 
 /// `partials` are this rank's flat subtrees of `shards`. The result replaces the first.
 pub(super) fn reduce(
-    link: &dyn Collectives,
+    link: &Link,
     (rank, ranks): (usize, usize),
     shards: Shards,
     partials: &[Tensor],

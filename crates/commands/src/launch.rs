@@ -1,0 +1,55 @@
+//! `isotrain launch`.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
+
+use crate::hosts::Hosts;
+use crate::{Outcome, parse_nproc, usage_error};
+
+/// The Python package's command sets it to its own interpreter.
+const PYTHON_VARIABLE: &str = "ISOTRAIN_PYTHON";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Processes to start on this host
+    #[arg(long, value_name = "N", value_parser = parse_nproc)]
+    nproc: usize,
+    /// Start the script again, up to N times, after a process is killed or crashes
+    #[arg(long, value_name = "N", default_value = "0")]
+    max_restarts: usize,
+    /// Run SCRIPT as a module, as `python -m` does
+    #[arg(short, long)]
+    module: bool,
+    /// A Python script, and its own arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "SCRIPT")]
+    script: Vec<OsString>,
+    #[command(flatten)]
+    hosts: Hosts,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    if let Some(outer) = args.hosts.outer_launcher(None)? {
+        return Err(usage_error(format!(
+            "this process is already {outer}\nhint: have that launcher start the script itself, or add --nnodes, --node-rank and --master"
+        )));
+    }
+    let script = Path::new(&args.script[0]);
+    if !args.module && !script.exists() {
+        return Err(usage_error(format!("there is no script {}", script.display())));
+    }
+    // Unbuffered, since ranks are killed when one fails.
+    let flags = ["-u"].into_iter().chain(args.module.then_some("-m")).map(OsString::from);
+    let launcher = args.hosts.launcher(args.nproc).max_restarts(args.max_restarts);
+    // For any number of ranks, since threads change how a script's own computations round.
+    let threads = env::var_os("OMP_NUM_THREADS").unwrap_or("1".into());
+    launcher
+        .env("OMP_NUM_THREADS", threads)
+        .args(flags.chain(args.script.iter().cloned()))
+        .run_program(python())
+}
+
+/// The interpreter that runs scripts.
+pub(crate) fn python() -> OsString {
+    env::var_os(PYTHON_VARIABLE).unwrap_or("python3".into())
+}

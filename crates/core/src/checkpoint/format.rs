@@ -1,0 +1,189 @@
+//! The files of one checkpoint. What a release has written, every later one must read.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::Path;
+
+use isotrain_comm::Group;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::{Best, Checkpoint, WEIGHTS};
+use crate::agreement::exchange;
+use crate::identity::Identity;
+use crate::step::Scaler;
+use crate::tensor::{ElementType, TensorBytes};
+use crate::{Error, LogBuffer, Result, Summary, files, tensor_file};
+
+pub const VERSION: u64 = 1;
+const INDEX_FILE: &str = "index.json";
+const STATE_FILE: &str = "state.json";
+const TENSORS_ENDING: &str = ".safetensors";
+
+/// `state.json`. `docs/checkpoints.md` describes the fields.
+#[allow(missing_docs)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub step: u64,
+    /// With `step_in_epoch`, the data position. Both follow from `step`, and are for readers.
+    pub epoch: u64,
+    pub step_in_epoch: u64,
+    /// Whether `validation` is of this step.
+    pub validated: bool,
+    /// Whether a hook ended the run.
+    pub stopped: bool,
+    /// When the run first started, in seconds since 1970.
+    pub started: u64,
+    pub identity: Identity,
+    pub metadata: serde_json::Value,
+    pub optimizers: Vec<OptimizerSettings>,
+    pub scaler: Option<Scaler>,
+    pub best: Option<Best>,
+    pub validation: Option<Summary>,
+    pub epoch_summary: Summary,
+    pub hooks: BTreeMap<String, serde_json::Value>,
+    pub log_buffer: LogBuffer,
+}
+
+/// What a schedule may have changed of a phase's optimizer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct OptimizerSettings {
+    pub phase: String,
+    pub lr: f64,
+    pub momentum: f64,
+}
+
+/// `index.json`.
+#[derive(Serialize, Deserialize)]
+struct Index {
+    format_version: u64,
+    /// Each other file's XXH3 hash of 64 bits, in hexadecimal.
+    xxh3: BTreeMap<String, String>,
+}
+
+/// Why a checkpoint cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    #[error("{0}")]
+    Damaged(String),
+    /// The checkpoint may well be sound, so an older one is no substitute.
+    #[error("{0}")]
+    Unreadable(String),
+}
+
+pub fn is_plain(name: &str) -> bool {
+    !name.is_empty()
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
+}
+
+pub fn weights_file() -> String {
+    format!("{WEIGHTS}{TENSORS_ENDING}")
+}
+
+struct Hashing<'a>(&'a mut dyn Write, Xxh3);
+
+impl Write for Hashing<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).inspect(|&written| self.1.update(&bytes[..written]))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+/// Writes and syncs the files into an empty folder.
+pub fn write(checkpoint: &Checkpoint<impl TensorBytes>, folder: &Path) -> Result<()> {
+    let mut index = Index { format_version: VERSION, xxh3: BTreeMap::new() };
+    let mut add = |name: String, write: &dyn Fn(&mut dyn Write) -> Result<()>| {
+        files::write_synced(&folder.join(&name), |file| {
+            let mut file = Hashing(file, Xxh3::new());
+            write(&mut file)?;
+            index.xxh3.insert(name.clone(), format!("{:016x}", file.1.digest()));
+            Ok(())
+        })
+    };
+    for (name, tensors) in &checkpoint.tensors {
+        add(format!("{name}{TENSORS_ENDING}"), &|file| tensor_file::write(file, tensors, &[]))?;
+    }
+    add(STATE_FILE.into(), &|file| Ok(file.write_all(&files::to_json(&checkpoint.manifest)?)?))?;
+    files::write_synced(&folder.join(INDEX_FILE), |file| {
+        Ok(file.write_all(&files::to_json(&index)?)?)
+    })?;
+    Ok(std::fs::File::open(folder)?.sync_all()?)
+}
+
+/// A checkpoint's files by name, known to match their checksums.
+#[derive(Debug, Default)]
+pub struct CheckpointFiles(BTreeMap<String, Vec<u8>>);
+
+impl CheckpointFiles {
+    pub(super) fn read(folder: &Path) -> std::result::Result<Self, Unusable> {
+        let read = |name: &str| {
+            std::fs::read(folder.join(name)).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => Unusable::Damaged(format!("{name} is missing")),
+                _ => Unusable::Unreadable(format!("cannot read {name}: {error}")),
+            })
+        };
+        let garbled = |error| Unusable::Damaged(format!("{INDEX_FILE} is garbled ({error})"));
+        let index: serde_json::Value =
+            serde_json::from_slice(&read(INDEX_FILE)?).map_err(garbled)?;
+        if let Some(version) = index["format_version"].as_u64().filter(|&version| version > VERSION)
+        {
+            return Err(Unusable::Unreadable(format!(
+                "its format is version {version}, and this isotrain reads up to {VERSION}"
+            )));
+        }
+        let Index { xxh3, .. } = serde_json::from_value(index).map_err(garbled)?;
+        let known = |name: &String| {
+            name == STATE_FILE || name.strip_suffix(TENSORS_ENDING).is_some_and(is_plain)
+        };
+        if !xxh3.keys().all(known)
+            || !xxh3.contains_key(STATE_FILE)
+            || !xxh3.contains_key(&weights_file())
+        {
+            return Err(Unusable::Damaged(format!(
+                "{INDEX_FILE} does not list a checkpoint's files"
+            )));
+        }
+        let verify = |(name, expected): (String, String)| match read(&name)? {
+            bytes if format!("{:016x}", xxh3_64(&bytes)) == expected => Ok((name, bytes)),
+            _ => Err(Unusable::Damaged(format!("{name} does not match its checksum"))),
+        };
+        xxh3.into_iter().map(verify).collect::<std::result::Result<_, _>>().map(Self)
+    }
+
+    pub(super) fn weights(&self) -> &[u8] {
+        &self.0[&weights_file()]
+    }
+
+    /// Gives every rank what rank 0 has read, so that only it needs the files.
+    pub(crate) fn share(files: Option<Self>, group: &Group) -> Result<Option<Self>> {
+        let mut files = files.unwrap_or_default().0;
+        let names: Vec<String> =
+            exchange(group, &files.keys().cloned().collect::<Vec<_>>())?.swap_remove(0);
+        for name in names {
+            group.broadcast_bytes(files.entry(name).or_default(), 0)?;
+        }
+        Ok((!files.is_empty()).then_some(Self(files)))
+    }
+
+    pub(crate) fn manifest(&self) -> Result<Manifest> {
+        serde_json::from_slice(&self.0[STATE_FILE])
+            .map_err(|error| Error::invalid(format!("the checkpoint's {STATE_FILE}: {error}")))
+    }
+
+    /// Parses the files. `make` copies a tensor out of its type, shape and bytes.
+    pub fn decode<T>(
+        mut self,
+        make: impl Fn(ElementType, &[i64], &[u8]) -> Result<T>,
+    ) -> Result<Checkpoint<T>> {
+        let manifest = self.manifest()?;
+        self.0.remove(STATE_FILE);
+        let decode = |(name, bytes): (String, Vec<u8>)| {
+            Ok((name.replace(TENSORS_ENDING, ""), tensor_file::decode_with(&bytes, &make)?))
+        };
+        Ok(Checkpoint { manifest, tensors: self.0.into_iter().map(decode).collect::<Result<_>>()? })
+    }
+}

@@ -1,0 +1,80 @@
+//! Writes checkpoints off the training thread, one at a time.
+
+use std::thread::{self, JoinHandle};
+
+use isotrain_comm::Reprieve;
+
+use super::{Checkpoint, CheckpointStore, WEIGHTS};
+use crate::tensor::TensorBytes;
+use crate::{Error, Result};
+
+pub struct CheckpointWriter {
+    store: CheckpointStore,
+    keep_last: usize,
+    writing: Option<JoinHandle<Result<()>>>,
+}
+
+impl CheckpointWriter {
+    pub fn new(store: CheckpointStore, keep_last: usize) -> Self {
+        Self { store, keep_last, writing: None }
+    }
+
+    /// Call [`wait`](Self::wait) before making `checkpoint`, so that only one copy is in memory.
+    ///
+    /// Of the weights, those that `may_be_infinite` only must not be NaN.
+    pub fn start(
+        &mut self,
+        checkpoint: Checkpoint<impl TensorBytes + Send + 'static>,
+        may_be_infinite: Vec<String>,
+    ) -> Result<()> {
+        self.wait()?;
+        let (store, keep_last) = (self.store.clone(), self.keep_last);
+        let reprieve = Reprieve::begin();
+        let write = move || {
+            let _until_written = reprieve;
+            check_numbers(&checkpoint, &may_be_infinite)?;
+            store.commit(&checkpoint, keep_last)
+        };
+        self.writing = Some(thread::Builder::new().name("checkpoint".into()).spawn(write)?);
+        Ok(())
+    }
+
+    /// Fails if the write in hand has failed.
+    pub fn check(&mut self) -> Result<()> {
+        if self.writing.as_ref().is_some_and(JoinHandle::is_finished) {
+            self.wait()
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        let panicked = |_| Error::invalid("the thread that writes checkpoints panicked");
+        self.writing.take().map_or(Ok(()), |thread| thread.join().map_err(panicked)?)
+    }
+}
+
+/// A finite gradient can still overflow an update.
+fn check_numbers(
+    checkpoint: &Checkpoint<impl TensorBytes>,
+    may_be_infinite: &[String],
+) -> Result<()> {
+    let own = checkpoint
+        .tensors
+        .iter()
+        .filter(|(file, _)| *file == WEIGHTS || file.starts_with("optimizer-"));
+    for (name, tensor) in own.flat_map(|(_, tensors)| tensors) {
+        // Writing the tensor reports a type that files cannot hold.
+        let Ok(element_type) = tensor.element_type() else { continue };
+        let bytes = tensor.bytes()?;
+        if element_type.any_float(&bytes, |value| !value.is_finite())
+            && (!may_be_infinite.contains(name) || element_type.any_float(&bytes, f64::is_nan))
+        {
+            return Err(Error::invalid(format!(
+                "`{name}` is not finite after step {}, which is not saved",
+                checkpoint.manifest.step
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,175 @@
+//! Compares identities, and puts their differences into words.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use isotrain_comm::wording::{count, hint_for};
+use serde_json::Value;
+
+use super::{Identity, Keys, VERSION, v1};
+use crate::agreement::{Description, MISSING, differences};
+use crate::{Error, Result, notice};
+
+/// Changes that the user has accepted, although they change the run's bits.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct AllowedChanges {
+    /// Another number of shards.
+    pub reshard: bool,
+    /// Other data.
+    pub new_data: bool,
+}
+
+/// What messages call a key.
+fn label(key: &str) -> String {
+    match (key, key.split_once('.')) {
+        ("train", _) => "training data".into(),
+        ("val", _) => "validation data".into(),
+        ("frozen_parameters", _) => "frozen parameters".into(),
+        (_, Some(("optimizer", phase))) => format!("optimizer of {phase}"),
+        (_, Some((kind, number))) => format!("{kind} {number}"),
+        _ => key.into(),
+    }
+}
+
+fn show_nested(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Array(items) => {
+            format!("[{}]", Vec::from_iter(items.iter().map(show_nested)).join(", "))
+        }
+        Value::Object(fields) => {
+            let fields = fields.iter().map(|(key, value)| format!("{key}: {}", show_nested(value)));
+            format!("{{{}}}", Vec::from_iter(fields).join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
+/// `value` in words, without the fields that it shares with `other`.
+fn show(value: Option<&Value>, other: Option<&Value>) -> String {
+    let Some(Value::Object(fields)) = value else {
+        return value.map_or(MISSING.into(), show_nested);
+    };
+    let of_other = |key: &str| other.and_then(|other| other.get(key));
+    let changed =
+        (fields.iter().filter(|(key, value)| of_other(key) != Some(value))).map(|(key, value)| {
+            match key.as_str() {
+                "samples" | "batches" => format!("{value} {key}"),
+                _ => format!("{key} {}", show_nested(value)),
+            }
+        });
+    let keys_of_other = other.and_then(Value::as_object).into_iter().flat_map(|other| other.keys());
+    let lacking =
+        keys_of_other.filter(|key| !fields.contains_key(*key)).map(|key| format!("no {key}"));
+    Vec::from_iter(changed.chain(lacking)).join(", ")
+}
+
+fn line(name: &str, before: &str, now: &str) -> String {
+    format!("\n  `{name}` was {before}, and is now {now}")
+}
+
+/// A line for each key that differs, or nothing.
+fn list_keys(before: &Keys, now: &Keys) -> String {
+    let keys = BTreeSet::from_iter(before.keys().chain(now.keys()));
+    let entries = keys.into_iter().map(|key| (key, before.get(key), now.get(key)));
+    entries
+        .filter(|(_, before, now)| before != now)
+        .map(|(key, before, now)| line(&label(key), &show(before, now), &show(now, before)))
+        .collect()
+}
+
+/// The same for the user's settings, which leave out their defaults.
+fn list_settings(before: &Description, now: &Description) -> String {
+    let word = |entry| if entry == MISSING { "at its default" } else { entry };
+    let changes = differences(before, now).into_iter();
+    changes.map(|(name, before, now)| line(name, word(before), word(now))).collect()
+}
+
+impl Identity {
+    /// Everything on which the ranks of a job must agree.
+    pub(crate) fn description(&self) -> Description {
+        let keys = self.engine.iter().chain(&self.data);
+        let mut description =
+            Description::from_iter(keys.map(|(key, value)| (label(key), show(Some(value), None))));
+        description.extend(self.settings.clone());
+        description.insert("length".into(), format!("{} steps", self.steps));
+        description
+    }
+
+    /// Fails unless a run with this identity may continue the `earlier` one in `folder`.
+    pub(crate) fn may_continue(
+        &self,
+        earlier: &Self,
+        folder: &Path,
+        allowed: AllowedChanges,
+    ) -> Result<()> {
+        let refuse = |what: String, hint: &str| {
+            Err(Error::Setting(format!("{} holds {what}\nhint: {hint}", folder.display())))
+        };
+        let current = match earlier.version {
+            1 => &v1::rewrite(self),
+            VERSION => self,
+            version => {
+                let what = format!("a run whose identity is of version {version}");
+                return refuse(what, "a later isotrain wrote it, and is needed to resume it");
+            }
+        };
+        let undo = "undo the change to resume it, or choose another folder";
+        // A setting is in the user's own words, and usually explains the engine's differences.
+        let changes = [
+            list_settings(&earlier.settings, &current.settings),
+            list_keys(&earlier.engine, &current.engine),
+        ];
+        if let Some(lines) = changes.iter().find(|lines| !lines.is_empty()) {
+            return refuse(format!("a different run:{lines}"), undo);
+        }
+        let anyway = |option: &str| {
+            format!(
+                "pass {option} to resume anyway. The weights will differ from an uninterrupted run's"
+            )
+        };
+        let new_data = list_keys(&earlier.data, &current.data);
+        if !new_data.is_empty() && !allowed.new_data {
+            let option =
+                hint_for("--new-data (the runner's allow_new_data)", "allow_new_data=True");
+            let hint = format!("choose another folder, or {}", anyway(option));
+            return refuse(format!("a run on other data:{new_data}"), &hint);
+        }
+        let is_resharded = earlier.shards != self.shards;
+        if is_resharded && !allowed.reshard {
+            let what = format!(
+                "a run of {}, and `{}` is now {}",
+                count(earlier.shards, "shard"),
+                hint_for("train.shards", "shards"),
+                self.shards
+            );
+            let option = hint_for("--reshard (the runner's allow_reshard)", "allow_reshard=True");
+            return refuse(what, &anyway(option));
+        }
+        if self.steps < earlier.steps && new_data.is_empty() {
+            let (before, now) = (earlier.steps, self.steps);
+            return refuse(
+                format!("a run of {before} steps, which cannot be shortened to {now}"),
+                undo,
+            );
+        }
+        if is_resharded || !new_data.is_empty() {
+            notice::warn(
+                "resuming with other shards or data: the bits will differ from an uninterrupted run's",
+            );
+        }
+        if self.device != earlier.device {
+            let [before, now] = [earlier, self].map(|run| run.device.as_deref().unwrap_or("cpu"));
+            notice::warn(format!(
+                "the run was on {before}, and resumes on {now}: the bits will differ from an uninterrupted run's"
+            ));
+        }
+        if self.steps > earlier.steps {
+            notice::info(format!(
+                "the run grows from {} to {} steps, and any schedule stretches from here on",
+                earlier.steps, self.steps
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! `log.jsonl`, one JSON object a line, and its copy for TensorBoard.
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::tensorboard::Events;
+use crate::checkpoint::Manifest;
+use crate::file_names::LOG_FILE;
+use crate::run::{Point, RunProgress, TimeSplit};
+use crate::{Result, Summary};
+
+const KEY: &str = "log";
+
+pub struct JsonLog {
+    work_dir: PathBuf,
+    every: u64,
+    files: Option<(fs_err::File, Events)>,
+    state: State,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct State {
+    /// The length of the file. A resumed run drops what follows, and writes it again.
+    bytes: u64,
+    /// The training steps that no line covers yet, and the last one's rates.
+    window: Summary,
+    time: TimeSplit,
+    rates: Map<String, Value>,
+}
+
+fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as f64 / 1e3
+}
+
+impl JsonLog {
+    pub fn new(work_dir: &Path, every: u64) -> Self {
+        Self { work_dir: work_dir.into(), every, files: None, state: State::default() }
+    }
+
+    fn write(
+        &mut self,
+        run: &RunProgress,
+        mode: &str,
+        summary: &Summary,
+        mut own: Map<String, Value>,
+    ) -> Result<()> {
+        own.extend(
+            (summary.unreadable() > 0).then(|| ("unreadable".into(), summary.unreadable().into())),
+        );
+        let mut line = json!({"mode": mode, "step": run.step(), "epoch": run.epoch()});
+        for (name, mean) in summary.iter() {
+            // A model's own `step` or `count` must not displace the runner's.
+            let taken = line.get(name).is_some() || own.contains_key(name) || name == "wall_time";
+            line[if taken { format!("model.{name}") } else { name.into() }] = mean.value().into();
+        }
+        own.into_iter().for_each(|(name, value)| line[name] = value);
+        line["wall_time"] = now().into();
+        let Some((file, events)) = &mut self.files else { return Ok(()) };
+        // One write a line, so that a killed run leaves whole lines.
+        let text = format!("{line}\n");
+        file.write_all(text.as_bytes())?;
+        self.state.bytes += text.len() as u64;
+        events.add(&line)
+    }
+
+    fn write_window(&mut self, run: &RunProgress) -> Result<()> {
+        let (window, time) =
+            (std::mem::take(&mut self.state.window), std::mem::take(&mut self.state.time));
+        if window.samples() == 0 {
+            return Ok(());
+        }
+        let mut own = self.state.rates.clone();
+        own.extend((window.skipped() > 0).then(|| ("skipped".into(), window.skipped().into())));
+        own.insert("samples_per_s".into(), (window.samples() as f64 / time.seconds()).into());
+        let mut seconds = json!(time);
+        for part in seconds
+            .as_object_mut()
+            .into_iter()
+            .flat_map(Map::values_mut)
+            .filter_map(Value::as_array_mut)
+            .flatten()
+        {
+            *part = ((part.as_f64().unwrap_or(0.0) * 1e5).round() / 1e5).into();
+        }
+        own.insert("seconds".into(), seconds);
+        self.write(run, "train", &window, own)
+    }
+    /// Opens the files, and drops the lines that came after the checkpoint.
+    fn open(&mut self) -> Result<()> {
+        let mut file = fs_err::OpenOptions::new()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(self.work_dir.join(LOG_FILE))?;
+        let mut kept = Vec::new();
+        (&mut file).take(self.state.bytes).read_to_end(&mut kept)?;
+        kept.truncate(kept.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+        self.state.bytes = kept.len() as u64;
+        file.set_len(self.state.bytes)?;
+        let mut events = Events::create(&self.work_dir, now())?;
+        for line in
+            kept.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
+        {
+            events.add(&line)?;
+        }
+        self.files = Some((file, events));
+        Ok(())
+    }
+
+    pub fn set_rates<'a>(&mut self, rates: impl IntoIterator<Item = (&'a str, f64)>) {
+        for (index, (phase, rate)) in rates.into_iter().enumerate() {
+            let name = if index == 0 { "lr".into() } else { format!("{phase}.lr") };
+            self.state.rates.insert(name, rate.into());
+        }
+    }
+
+    pub fn at(&mut self, point: Point, run: &RunProgress) -> Result<()> {
+        match point {
+            Point::BeforeRun => self.open(),
+            Point::AfterTrainStep => {
+                self.state.window.absorb(run.step_summary());
+                self.state.time.absorb(run.step_time());
+                if run.step().is_multiple_of(self.every) { self.write_window(run) } else { Ok(()) }
+            }
+            Point::AfterTrainEpoch | Point::BeforeValEpoch => self.write_window(run),
+            Point::AfterValEpoch => {
+                let summary = run.epoch_summary();
+                let count = Map::from_iter([("count".into(), summary.samples().into())]);
+                self.write(run, "val", summary, count)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn save(&self, manifest: &mut Manifest) -> Result<()> {
+        manifest.put(KEY, &self.state)
+    }
+
+    pub fn load(&mut self, manifest: &Manifest) -> Result<()> {
+        self.state = manifest.get(KEY)?.unwrap_or_default();
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! What rank 0 tells of a run: the JSON log, its copy for TensorBoard, the list of unreadable
+//! samples, and the progress on standard error.
+
+mod display;
+mod json_log;
+mod tensorboard;
+mod unreadable;
+
+use display::ProgressDisplay;
+use isotrain_comm::Shards;
+use json_log::JsonLog;
+use unreadable::UnreadableLog;
+
+use crate::Result;
+use crate::checkpoint::Manifest;
+use crate::run::{Point, RunOptions, RunProgress};
+
+/// All of a run's logs. A loop calls them as one hook, at every point.
+pub struct Logs {
+    json: Option<JsonLog>,
+    unreadable: UnreadableLog,
+    display: Option<ProgressDisplay>,
+}
+
+impl Logs {
+    /// Their priority as a hook: late, so that they show what other hooks have done.
+    pub const PRIORITY: u8 = 90;
+
+    /// The logs of a run, if this rank keeps them. No file is touched before the first point.
+    pub fn new(options: &RunOptions, run: &RunProgress, shards: Shards) -> Option<Self> {
+        run.is_master().then(|| Self {
+            json: run.work_dir().map(|folder| JsonLog::new(folder, options.log_every)),
+            unreadable: UnreadableLog::default(),
+            display: options.shows_progress.then(|| ProgressDisplay::new(shards)),
+        })
+    }
+
+    /// Notes each phase's learning rate, before a training step.
+    pub fn set_rates<'a>(&mut self, rates: impl IntoIterator<Item = (&'a str, f64)>) {
+        if let Some(json) = &mut self.json {
+            json.set_rates(rates);
+        }
+    }
+
+    /// Writes and shows whatever is due at `point`.
+    pub fn at(&mut self, point: Point, run: &RunProgress) -> Result<()> {
+        self.json.iter_mut().try_for_each(|json| json.at(point, run))?;
+        self.unreadable.at(point, run)?;
+        self.display.iter_mut().for_each(|display| display.at(point, run));
+        Ok(())
+    }
+
+    /// Adds their state to a checkpoint.
+    pub fn save(&self, manifest: &mut Manifest) -> Result<()> {
+        self.json.iter().try_for_each(|json| json.save(manifest))
+    }
+
+    /// Takes their state back.
+    pub fn load(&mut self, manifest: &Manifest) -> Result<()> {
+        self.json.iter_mut().try_for_each(|json| json.load(manifest))
+    }
+}

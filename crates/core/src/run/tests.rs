@@ -1,0 +1,83 @@
+//! A loop without tensors, which notes what the control asks of it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use isotrain_comm::Group;
+
+use super::*;
+use crate::checkpoint::Checkpoint;
+use crate::identity::Identity;
+use crate::step::{StepControl, StepSettings};
+use crate::tensor::{HostTensor, Named};
+use crate::{Error, Goal, Result};
+
+/// Six steps in epochs of two. The validation after step n scores `scores[n]`.
+fn drive(folder: Option<&Path>, options: RunOptions, scores: [f64; 7]) -> (String, Result<()>) {
+    let mut steps = StepControl::new(&Group::single(), StepSettings::new(1), 0).unwrap();
+    let mut run = RunProgress::new(0, 2, 6);
+    run.work_dir = folder.map(Into::into);
+    let identity = Identity::new(1, 6, Default::default(), steps.settings(0), None);
+    let (mut control, _) = RunControl::begin(options, identity, &mut run, &mut steps).unwrap();
+    let mut actions = String::new();
+    loop {
+        match control.next(&run, false) {
+            Action::Train => {
+                run.begin_epoch_if_due();
+                run.count_step();
+                control.end_step(&mut run, Duration::ZERO).unwrap();
+                control.agree_on_stopping(&mut run, true).unwrap();
+                actions += &run.step().to_string();
+            }
+            Action::Validate => {
+                control.begin_validation(&mut run, 1);
+                let metrics = vec![("score".into(), scores[run.step() as usize])];
+                control.score(&mut run, &steps, metrics).unwrap();
+                control.end_validation(&mut run).unwrap();
+                actions += "v";
+            }
+            Action::Save => {
+                let manifest = control.begin_save(&run, &steps).unwrap();
+                let checkpoint = Checkpoint::new(manifest, Named::<HostTensor>::new());
+                control.end_save(checkpoint, Vec::new()).unwrap();
+                actions += "s";
+            }
+            Action::Leave => {
+                control.wait_for_writer().unwrap();
+                return (actions, control.leave(&run));
+            }
+        }
+    }
+}
+
+fn validating() -> RunOptions {
+    RunOptions { validates: true, ..RunOptions::default() }
+}
+
+#[test]
+fn a_run_without_a_folder_never_saves() {
+    assert_eq!(drive(None, validating(), [0.0; 7]).0, "12v34v56v");
+}
+
+#[test]
+fn a_step_is_saved_before_its_validation_and_again_if_that_is_the_best_or_the_last() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = RunOptions { goal: Some(Goal::maximize("score")), ..validating() };
+    let scores = [0.0, 0.0, 5.0, 0.0, 3.0, 0.0, 4.0];
+    assert_eq!(drive(Some(folder.path()), options.clone(), scores).0, "12svs34sv56svs");
+    assert_eq!(drive(Some(folder.path()), options, scores).0, "");
+}
+
+#[test]
+fn an_interrupted_run_leaves_its_validation_to_the_next_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = RunOptions { time_limit: Some(Duration::ZERO), ..validating() };
+    for expected in ["1s", "2s", "v3s", "4s", "v5s", "6s"] {
+        let (actions, outcome) = drive(Some(folder.path()), options.clone(), [0.0; 7]);
+        assert_eq!(actions, expected);
+        assert!(matches!(outcome, Err(Error::Interrupted(_))));
+    }
+    assert!(
+        matches!(drive(Some(folder.path()), options, [0.0; 7]), (last, Ok(())) if last == "vs")
+    );
+}

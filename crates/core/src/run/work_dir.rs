@@ -1,0 +1,104 @@
+//! A run's folder, as rank 0 sees it: who may use it, and what is there to resume.
+
+use std::fs::{File, TryLockError};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{CheckpointFiles, CheckpointStore, VERSION};
+use crate::file_names::{
+    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, WEIGHTS_FILE,
+};
+use crate::identity::{AllowedChanges, Identity};
+use crate::{Error, Result, files};
+
+const LOCK_FILE: &str = ".lock";
+
+#[derive(Serialize, Deserialize)]
+struct RunFile {
+    format_version: u64,
+    /// In seconds since 1970.
+    started: u64,
+    identity: Identity,
+}
+
+/// The number of shards of the run in a work folder, if it holds one.
+#[doc(hidden)]
+pub fn shards_of_run(folder: &Path) -> Option<usize> {
+    files::read_json::<RunFile>(&folder.join(RUN_FILE)).ok().map(|run| run.identity.shards)
+}
+
+/// No other job can use the folder while this lives. A killed process gives it up by itself.
+pub struct Claim {
+    _lock: File,
+    pub started: u64,
+}
+
+/// Takes the folder for a run, and returns the checkpoint to go on from, if any.
+///
+/// Nothing in it changes unless it is new, or holds this same run.
+pub fn claim(
+    folder: &Path,
+    identity: &Identity,
+    now: u64,
+    allowed: AllowedChanges,
+) -> Result<(Claim, Option<CheckpointFiles>)> {
+    let refuse = |why: String| {
+        Err(Error::Setting(format!(
+            "{} {why}\nhint: choose another folder, or remove this one",
+            folder.display()
+        )))
+    };
+    let present =
+        |names: &[&'static str]| names.iter().copied().find(|name| folder.join(name).exists());
+    let weights = [WEIGHTS_FILE, BEST_WEIGHTS_FILE, EMA_WEIGHTS_FILE];
+    let run_file = folder.join(RUN_FILE);
+    let store = CheckpointStore::new(folder);
+    if !run_file.exists()
+        && store.is_empty()?
+        && let Some(name) = present(&weights).or(present(&[LOG_FILE, CHECKPOINTS_FOLDER]))
+    {
+        return refuse(format!("already holds {name}, and no {RUN_FILE} of a run to resume"));
+    }
+    fs_err::create_dir_all(folder)?;
+    let lock = fs_err::OpenOptions::new()
+        .create(true)
+        .append(true)
+        .open(folder.join(LOCK_FILE))?
+        .into_file();
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            return Err(Error::invalid(format!("another job is writing to {}", folder.display())));
+        }
+        Err(TryLockError::Error(error)) => {
+            return Err(Error::invalid(format!("cannot lock {}: {error}", folder.display())));
+        }
+        Ok(()) => {}
+    }
+
+    let newest = store.newest_sound()?;
+    if newest.is_none()
+        && let Some(name) = present(&weights)
+    {
+        return refuse(format!("holds {name}, and no checkpoint to go on from"));
+    }
+    // A run that failed before it logged a line has nothing to lose.
+    let has_logged = folder.join(LOG_FILE).metadata().is_ok_and(|log| log.len() > 0);
+    let earlier = match &newest {
+        Some((_, files)) => {
+            files.manifest().map(|manifest| Some((manifest.started, manifest.identity)))?
+        }
+        None if has_logged => {
+            files::read_json(&run_file).map(|run: RunFile| Some((run.started, run.identity)))?
+        }
+        None => None,
+    };
+    if let Some((_, earlier)) = &earlier {
+        identity.may_continue(earlier, folder, allowed)?;
+    }
+    let started = earlier.map_or(now, |(started, _)| started);
+    let described = RunFile { format_version: VERSION, started, identity: identity.clone() };
+    files::write_atomically(&run_file, &files::to_json(&described)?)?;
+    let files = newest.map(|(id, files)| store.set_aside_after(id).map(|()| files)).transpose()?;
+    Ok((Claim { _lock: lock, started }, files))
+}

@@ -1,0 +1,180 @@
+use isotrain_comm::{Group, Shards};
+use serde_json::json;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Precision, Reduce, Scaler, StepSettings};
+use crate::agreement::{Description, agree, exchange};
+use crate::identity::{Keys, number};
+use crate::{Error, Result, notice};
+
+/// The uses of a generator. Each has seeds of its own.
+#[derive(Debug, Clone, Copy)]
+pub enum Draws {
+    /// This shard's, in the current phase.
+    Training(usize),
+    /// This shard's, in the current validation batch.
+    Validation(usize),
+    /// The caller's, between phases. Otherwise a generator would stay as the rank's last shard left it.
+    Between,
+    /// The hooks', before a training step. A resumed run finds the same.
+    BeforeStep,
+    /// The hooks', before a validation.
+    BeforeValidation,
+}
+
+/// A wrapped model's place in its run, and the seeds and the loss scale that follow from it.
+#[derive(Debug)]
+pub struct StepControl {
+    /// The ranks.
+    pub group: Group,
+    /// The job's shards, and this rank's.
+    pub shards: Shards,
+    /// What the model was wrapped with.
+    pub settings: StepSettings,
+    /// The loss scale, with fp16.
+    pub scaler: Option<Scaler>,
+    pub(super) skips_in_a_row: u32,
+    seed: u64,
+    step: u64,
+    /// How many phases, and how many validation batches, have run since the last finished step.
+    phases: u64,
+    val_batches: u64,
+}
+
+impl StepControl {
+    /// Checks the settings, and that all ranks have the same. Every rank must call it.
+    ///
+    /// If the settings have no seed, it is rank 0's `drawn_seed`.
+    pub fn new(group: &Group, settings: StepSettings, drawn_seed: u64) -> Result<Self> {
+        let shards =
+            group.shards(settings.shards).map_err(|error| Error::Setting(error.to_string()))?;
+        settings.check()?;
+        let named = json!(settings);
+        let named = named.as_object().into_iter().flatten();
+        let named = named.map(|(name, value)| (name.clone(), value.to_string()));
+        agree(group, "settings", &named.collect())?;
+        if !settings.broadcast_buffers && group.rank() == 0 {
+            notice::warn(
+                "broadcast_buffers is off, so the result may depend on the number of ranks",
+            );
+        }
+        if settings.reduce == Reduce::Native && group.rank() == 0 {
+            notice::warn(
+                "gradients are added natively, so the result depends on the ranks and their hosts",
+            );
+        }
+        Ok(Self {
+            group: group.clone(),
+            shards,
+            scaler: (settings.precision == Precision::Fp16).then(Scaler::default),
+            skips_in_a_row: 0,
+            seed: settings.seed.unwrap_or(exchange(group, &drawn_seed)?[0]),
+            step: 0,
+            phases: 0,
+            val_batches: 0,
+            settings,
+        })
+    }
+
+    /// Fails unless all ranks have the same `variables`, and their `parameters` in the same order.
+    pub fn compare_models(&self, variables: &Description, parameters: &[String]) -> Result<()> {
+        agree(&self.group, "models", variables)?;
+        let places = parameters.iter().enumerate();
+        let places =
+            places.map(|(place, name)| (name.clone(), format!("parameter number {place}")));
+        agree(&self.group, "models", &places.collect())
+    }
+
+    /// Fails unless all ranks use one `kind` of device, and warns of what would change the bits.
+    pub fn compare_devices(&self, kind: &str, model: &str) -> Result<()> {
+        agree(&self.group, "devices", &[("device".into(), kind.into())].into())?;
+        let models = exchange(&self.group, &model.to_owned())?;
+        if self.group.rank() != 0 {
+            return Ok(());
+        }
+        if let Some(rank) = models.iter().position(|other| other != model) {
+            notice::warn(format!(
+                "rank 0 is on {model} and rank {rank} on {}, so the result depends on the ranks",
+                models[rank]
+            ));
+        }
+        if !self.settings.deterministic && kind != "cpu" {
+            notice::warn("the fastest kernels are on, so no two runs need give the same bits");
+        }
+        Ok(())
+    }
+
+    /// The settings that decide the result, for a run's identity. The shards are kept apart.
+    pub fn settings(&self, frozen_parameters: usize) -> Keys {
+        let settings = &self.settings;
+        let entries = [
+            ("seed", self.seed.into()),
+            ("threads", settings.threads.into()),
+            ("broadcast_buffers", settings.broadcast_buffers.into()),
+            ("bucket_cap_mb", number(settings.bucket_cap_mb)),
+            ("precision", json!(settings.precision)),
+            ("frozen_parameters", frozen_parameters.into()),
+        ];
+        let reduce = (settings.reduce != Reduce::Tree).then(|| ("reduce", json!(settings.reduce)));
+        entries.into_iter().chain(reduce).map(|(key, value)| (key.into(), value)).collect()
+    }
+
+    /// The number of finished training steps.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    /// The numbers of finished steps, and of finished phases since.
+    pub fn position(&self) -> (u64, u64) {
+        (self.step, self.phases)
+    }
+
+    /// Goes to a [`position`](Self::position), with the seeds of a run that got there.
+    pub fn go_to(&mut self, position: (u64, u64)) {
+        (self.step, self.phases) = position;
+        self.val_batches = 0;
+    }
+
+    /// Counts a phase.
+    pub fn end_phase(&mut self) {
+        self.phases += 1;
+    }
+
+    /// Counts a validation batch, and returns its name for messages.
+    pub fn end_validation_batch(&mut self) -> String {
+        self.val_batches += 1;
+        format!("validation batch {} after step {}", self.val_batches, self.step)
+    }
+
+    /// The current phase's name for messages.
+    pub fn name_phase(&self, phase: &str) -> String {
+        match phase {
+            "train" => format!("step {}", self.step + 1),
+            _ => format!("phase `{phase}` of step {}", self.step + 1),
+        }
+    }
+
+    /// True if the ranks should compare the contents of this step's global batch, not only its size.
+    pub fn compares_batch_contents(&self) -> bool {
+        self.group.world_size() > 1 && (self.step < 4 || self.step.is_multiple_of(64))
+    }
+
+    /// The seed for a use of the generators at the current position.
+    pub fn seed(&self, draws: Draws) -> u64 {
+        let [kind, first, second] = match draws {
+            Draws::Training(shard) => [0, self.phases, shard as u64],
+            Draws::Validation(shard) => [1, self.val_batches, shard as u64],
+            Draws::Between => [2, self.phases, self.val_batches],
+            Draws::BeforeStep => [3, 0, 0],
+            Draws::BeforeValidation => [3, 1, 0],
+        };
+        // Hashed, since torch's CPU generator ignores a seed's high 32 bits.
+        let key = [self.seed, self.step, kind, first, second].map(u64::to_le_bytes);
+        xxh3_64(key.as_flattened())
+    }
+
+    /// What a loss is multiplied by before its backward pass: 1, except with fp16.
+    pub fn loss_scale(&self) -> f64 {
+        self.scaler.map_or(1.0, |scaler| scaler.scale)
+    }
+}

@@ -1,0 +1,367 @@
+//! The core's control of a run, for the loop in `_runner/loop.py`.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use isotrain_core::agreement::Description;
+use isotrain_core::identity::{AllowedChanges, Identity};
+use isotrain_core::logs::Logs;
+use isotrain_core::run::{self, Action, Mode, Point, RunOptions, RunProgress, Stage};
+use isotrain_core::tensor::{HostTensor, Named};
+use isotrain_core::{Error, Result, checkpoint};
+use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
+
+use crate::checkpoint::Checkpoint;
+use crate::data::{Loading, Unreadable};
+use crate::errors::{exception, parse, parse_name, without_gil};
+use crate::job::Job;
+use crate::schedule::{GoalSpec, goal};
+use crate::steps::{StepControl, Summary};
+use crate::tensors::copy_all;
+
+/// Where a run stands. It has a lock, since any of the user's threads may read it.
+#[pyclass(module = "isotrain._native", frozen)]
+pub struct Progress(Mutex<RunProgress>);
+
+impl Progress {
+    /// For use without the GIL.
+    pub fn lock(&self) -> MutexGuard<'_, RunProgress> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// For use with the GIL, which the lock's holder may need in order to reach other hosts.
+    pub fn lock_attached(&self, py: Python) -> MutexGuard<'_, RunProgress> {
+        self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl Progress {
+    #[new]
+    fn new(rank: usize, steps_per_epoch: u64, max_steps: u64) -> Self {
+        Self(RunProgress::new(rank, steps_per_epoch, max_steps).into())
+    }
+
+    /// The fields of `_runner.state.Position`.
+    fn position(&self, py: Python) -> (u64, u64, u64, bool, bool, u64) {
+        let run = self.lock_attached(py);
+        let (validates, is_extra) = (run.mode() == Mode::Val, run.is_extra_validation());
+        (run.step(), run.epoch(), run.step_in_epoch(), validates, is_extra, run.timestamp())
+    }
+
+    fn step_summary(&self, py: Python) -> Summary {
+        Summary(self.lock_attached(py).step_summary().clone())
+    }
+
+    fn epoch_summary(&self, py: Python) -> Summary {
+        Summary(self.lock_attached(py).epoch_summary().clone())
+    }
+
+    fn recent_summary(&self, py: Python, steps: usize) -> Summary {
+        Summary(self.lock_attached(py).log_buffer().mean(steps))
+    }
+
+    fn validation(&self, py: Python) -> Option<Summary> {
+        self.lock_attached(py).validation().cloned().map(Summary)
+    }
+
+    /// The step and the score of the best validation.
+    fn best(&self, py: Python) -> Option<(u64, f64)> {
+        self.lock_attached(py).best().map(|best| (best.step, best.score))
+    }
+
+    fn stop(&self, py: Python) {
+        self.lock_attached(py).stop();
+    }
+
+    fn begin_epoch_if_due(&self, py: Python) -> bool {
+        self.lock_attached(py).begin_epoch_if_due()
+    }
+
+    fn ends_epoch(&self, py: Python) -> bool {
+        self.lock_attached(py).ends_epoch()
+    }
+
+    /// Notes what all ranks have skipped in this step, and returns their number.
+    fn gather_unreadable(&self, py: Python, job: &Job, own: &Unreadable) -> PyResult<usize> {
+        without_gil(py, || {
+            let all = own.gather(job)?;
+            let count = all.len();
+            self.lock().unreadable = all;
+            Ok(count)
+        })
+    }
+
+    fn count_step(&self, py: Python) {
+        self.lock_attached(py).count_step();
+    }
+
+    fn record(&self, py: Python, summary: Summary, unreadable: usize) {
+        let Summary(mut summary) = summary;
+        summary.set_unreadable(unreadable);
+        self.lock_attached(py).record(summary);
+    }
+}
+
+/// `_runner.plan.RunPlan`.
+#[derive(FromPyObject)]
+struct RunPlan {
+    train: Py<Loading>,
+    val: Option<Py<Loading>>,
+    /// Steps of training, with 0 for a validation.
+    workflow: Vec<u64>,
+    start_after: u64,
+    meta: String,
+    options: Options,
+    identity: IdentityParts,
+}
+
+/// `_runner.plan.RunOptions`.
+#[derive(FromPyObject)]
+struct Options {
+    work_dir: Option<PathBuf>,
+    has_metrics: bool,
+    checkpoint_every: Option<u64>,
+    keep_last: usize,
+    keep_best: Option<GoalSpec>,
+    time_limit: Option<f64>,
+    log_every: u64,
+    shows_progress: bool,
+    allow_reshard: bool,
+    allow_new_data: bool,
+}
+
+/// `_runner.plan.IdentityParts`. The lists are of JSON texts.
+#[derive(FromPyObject)]
+struct IdentityParts {
+    settings: Description,
+    frozen_parameters: usize,
+    device: Option<String>,
+    updates: Vec<String>,
+    hooks: Vec<String>,
+    torch_schedulers: Vec<String>,
+}
+
+impl RunPlan {
+    fn run_options(&self) -> PyResult<RunOptions> {
+        let options = &self.options;
+        let stage =
+            |&steps: &u64| if steps == 0 { Stage::Validate } else { Stage::TrainSteps(steps) };
+        Ok(RunOptions {
+            workflow: self.workflow.iter().map(stage).collect(),
+            validates: self.val.is_some(),
+            has_metrics: options.has_metrics,
+            log_every: options.log_every,
+            shows_progress: options.shows_progress,
+            checkpoint_every: options.checkpoint_every,
+            keep_last: options.keep_last,
+            goal: options.keep_best.as_ref().map(goal).transpose()?,
+            time_limit: options
+                .time_limit
+                .and_then(|limit| Duration::try_from_secs_f64(limit).ok()),
+            allowed: AllowedChanges {
+                reshard: options.allow_reshard,
+                new_data: options.allow_new_data,
+            },
+        })
+    }
+
+    fn identity(&self, py: Python, steps: &StepControl, max_steps: u64) -> PyResult<Identity> {
+        let parts = &self.identity;
+        let mut identity = Identity::new(
+            steps.0.shards.count(),
+            max_steps,
+            parts.settings.clone(),
+            steps.0.settings(parts.frozen_parameters),
+            parts.device.clone(),
+        );
+        let (train, val) = without_gil(py, || {
+            let val = self.val.as_ref().map(|val| val.get().settings()).transpose()?;
+            Ok((self.train.get().settings()?, val))
+        })?;
+        identity.set_data(train, val);
+        for update in &parts.updates {
+            identity.add_update(parse("optimizer", update)?);
+        }
+        for hook in &parts.hooks {
+            identity.add_hook(parse("hook", hook)?);
+        }
+        for scheduler in &parts.torch_schedulers {
+            identity.add_torch_scheduler(parse("scheduler", scheduler)?);
+        }
+        if self.start_after > 0 {
+            identity.set_start_after(self.start_after);
+        }
+        Ok(identity)
+    }
+}
+
+#[pyclass(module = "isotrain._native")]
+pub struct RunControl {
+    /// Empty after `close`.
+    control: Option<run::RunControl>,
+    logs: Option<Logs>,
+    progress: Py<Progress>,
+}
+
+impl RunControl {
+    /// Runs `work` without the GIL.
+    fn with<T: Send>(
+        &mut self,
+        py: Python,
+        work: impl FnOnce(&mut run::RunControl, &mut RunProgress) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let Self { control, progress, .. } = self;
+        without_gil(py, || {
+            let control = control.as_mut().ok_or_else(|| Error::invalid("the run has ended"))?;
+            work(control, &mut progress.get().lock())
+        })
+    }
+}
+
+#[pymethods]
+impl RunControl {
+    /// Takes the run's folder. Also returns the checkpoint to go on from, if there is one.
+    #[staticmethod]
+    fn begin(
+        py: Python,
+        plan: RunPlan,
+        progress: Py<Progress>,
+        steps: &mut StepControl,
+    ) -> PyResult<(Self, Option<Checkpoint>)> {
+        let options = plan.run_options()?;
+        let metadata = parse("meta", &plan.meta)?;
+        let max_steps = progress.get().lock_attached(py).max_steps();
+        let identity = plan.identity(py, steps, max_steps)?;
+        let (control, logs, checkpoint) = without_gil(py, || {
+            let mut run = progress.get().lock();
+            run.work_dir = plan.options.work_dir;
+            run.metadata = metadata;
+            run.go_to(plan.start_after);
+            let mut logs = Logs::new(&options, &run, steps.0.shards);
+            let (control, files) =
+                run::RunControl::begin(options, identity, &mut run, &mut steps.0)?;
+            let checkpoint = files.map(|files| files.decode(HostTensor::new)).transpose()?;
+            if let Some((logs, checkpoint)) = logs.as_mut().zip(checkpoint.as_ref()) {
+                logs.load(&checkpoint.manifest)?;
+            }
+            Ok((control, logs, checkpoint))
+        })?;
+        let checkpoint = checkpoint.map(|contents| Checkpoint(Some(contents)));
+        Ok((Self { control: Some(control), logs, progress }, checkpoint))
+    }
+
+    fn finish_resume(&mut self, py: Python) -> PyResult<()> {
+        self.with(py, |control, run| control.finish_resume(run))
+    }
+
+    fn on_all_ranks(&mut self, py: Python, condition: bool) -> PyResult<bool> {
+        self.with(py, |control, _| control.on_all_ranks(condition))
+    }
+
+    fn start_clock(&mut self) {
+        self.control.iter_mut().for_each(run::RunControl::start_clock);
+    }
+
+    fn next(&mut self, py: Python, has_queued_step: bool) -> PyResult<&'static str> {
+        Ok(match self.with(py, |control, run| Ok(control.next(run, has_queued_step)))? {
+            Action::Train => "train",
+            Action::Validate => "validate",
+            Action::Save => "save",
+            Action::Leave => "leave",
+        })
+    }
+
+    fn needs_values_now(&mut self, py: Python) -> PyResult<bool> {
+        self.with(py, |control, run| Ok(control.needs_values_now(run)))
+    }
+
+    fn end_step(&mut self, py: Python, data_seconds: f64) -> PyResult<()> {
+        self.with(py, |control, run| control.end_step(run, Duration::from_secs_f64(data_seconds)))
+    }
+
+    fn agree_on_stopping(&mut self, py: Python, after_step: bool) -> PyResult<()> {
+        self.with(py, |control, run| control.agree_on_stopping(run, after_step))
+    }
+
+    fn begin_validation(&mut self, py: Python, batches: u64) -> PyResult<()> {
+        self.with(py, |control, run| {
+            control.begin_validation(run, batches);
+            Ok(())
+        })
+    }
+
+    fn abandons_validation(&mut self, py: Python) -> PyResult<bool> {
+        self.with(py, run::RunControl::abandons_validation)
+    }
+
+    fn score(
+        &mut self,
+        py: Python,
+        steps: &StepControl,
+        metrics: Vec<(String, f64)>,
+    ) -> PyResult<()> {
+        self.with(py, |control, run| control.score(run, &steps.0, metrics))
+    }
+
+    fn end_validation(&mut self, py: Python) -> PyResult<()> {
+        self.with(py, run::RunControl::end_validation)
+    }
+
+    /// A checkpoint with a copy of `weights`, which only rank 0 needs to give.
+    fn begin_save(
+        &mut self,
+        py: Python,
+        steps: &StepControl,
+        weights: Named<Bound<PyAny>>,
+    ) -> PyResult<Checkpoint> {
+        let mut manifest = self.with(py, |control, run| control.begin_save(run, &steps.0))?;
+        self.logs.iter().try_for_each(|logs| logs.save(&mut manifest)).map_err(exception)?;
+        Ok(Checkpoint(Some(checkpoint::Checkpoint::new(manifest, copy_all(py, weights)?))))
+    }
+
+    fn end_save(
+        &mut self,
+        py: Python,
+        checkpoint: &mut Checkpoint,
+        buffers: Vec<String>,
+    ) -> PyResult<()> {
+        let contents = checkpoint.0.take();
+        self.with(py, |control, _| contents.map_or(Ok(()), |all| control.end_save(all, buffers)))
+    }
+
+    fn wait_for_writer(&mut self, py: Python) -> PyResult<()> {
+        self.with(py, |control, _| control.wait_for_writer())
+    }
+
+    fn leave(&mut self, py: Python) -> PyResult<()> {
+        self.with(py, |control, run| control.leave(run))
+    }
+
+    /// Notes each phase's learning rate for the log, before a training step.
+    fn set_rates(&mut self, rates: Vec<(String, f64)>) {
+        if let Some(logs) = &mut self.logs {
+            logs.set_rates(rates.iter().map(|(phase, rate)| (phase.as_str(), *rate)));
+        }
+    }
+
+    /// Writes and shows whatever is due at a hook's `point`.
+    fn log(&mut self, py: Python, point: &str) -> PyResult<()> {
+        let Self { logs: Some(logs), progress, .. } = self else { return Ok(()) };
+        let point: Point = parse_name("point", point)?;
+        without_gil(py, || logs.at(point, &progress.get().lock()))
+    }
+
+    /// Gives up the folder and the signals, which a traceback might otherwise keep.
+    fn close(&mut self) {
+        self.logs = None;
+        self.control = None;
+    }
+}
+
+#[pyfunction]
+pub fn shards_of_run(folder: PathBuf) -> Option<usize> {
+    run::shards_of_run(&folder)
+}

@@ -1,0 +1,208 @@
+//! The core's decisions within a step, and the values that a step gives.
+
+use isotrain_core::agreement::Description;
+use isotrain_core::step::{self, Draws, RankReport, ShardFault, ShardReport, SumPlan};
+use isotrain_core::{Result, divisor};
+use pyo3::prelude::*;
+
+use crate::errors::{exception, parse, without_gil};
+use crate::job::Job;
+
+/// The loss and the logged values of one or more steps, over all shards.
+#[pyclass(module = "isotrain._native", from_py_object)]
+#[derive(Clone, Default)]
+pub struct Summary(pub isotrain_core::Summary);
+
+#[pymethods]
+impl Summary {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    #[staticmethod]
+    fn of_phases(phases: Vec<(String, Self)>) -> Self {
+        let phases = phases.iter().map(|(name, summary)| (name.as_str(), summary.0.clone()));
+        Self(isotrain_core::Summary::of_phases(phases.collect()))
+    }
+
+    #[getter]
+    fn loss(&self) -> f64 {
+        self.0.loss()
+    }
+
+    #[getter]
+    fn is_skipped(&self) -> bool {
+        self.0.skipped() > 0
+    }
+
+    /// What the loss is the mean over, or without a loss the number of samples.
+    #[getter]
+    fn count(&self) -> f64 {
+        let loss = self.0.iter().find(|(name, _)| *name == "loss");
+        loss.map_or(self.0.samples() as f64, |(_, mean)| mean.count)
+    }
+
+    fn values(&self) -> Vec<(&str, f64)> {
+        self.0.iter().map(|(name, mean)| (name, mean.value())).collect()
+    }
+
+    fn set(&mut self, name: &str, value: f64) {
+        self.0.set(name, value);
+    }
+
+    fn absorb(&mut self, later: &Self) {
+        self.0.absorb(&later.0);
+    }
+
+    fn require_samples(&self) -> PyResult<()> {
+        self.0.require_samples().map_err(exception)
+    }
+}
+
+/// A shard's samples, what its values are means over, and those values.
+type ShardValues = (usize, f64, Vec<(String, f64)>);
+
+fn shard_report((samples, count, values): ShardValues) -> Result<ShardReport> {
+    let mut report = ShardReport::new(samples, count)?;
+    values.iter().try_for_each(|(name, value)| report.record(name, *value, count, count))?;
+    Ok(report)
+}
+
+#[pyclass(module = "isotrain._native")]
+pub struct StepControl(pub step::StepControl);
+
+#[pymethods]
+impl StepControl {
+    /// `settings` is the JSON of the core's `StepSettings`.
+    #[new]
+    fn new(py: Python, job: &Job, settings: &str) -> PyResult<Self> {
+        let settings: step::StepSettings = parse("settings", settings)?;
+        isotrain_comm::keep_freed_memory();
+        without_gil(py, || {
+            if settings.cross_shard {
+                settings.require_one_shard_a_rank(&job.group)?;
+            }
+            step::StepControl::new(&job.group, settings, 0).map(Self)
+        })
+    }
+
+    fn compare_models(
+        &self,
+        py: Python,
+        variables: Description,
+        parameters: Vec<String>,
+    ) -> PyResult<()> {
+        without_gil(py, || self.0.compare_models(&variables, &parameters))
+    }
+
+    fn compare_devices(&self, py: Python, kind: &str, model: &str) -> PyResult<()> {
+        without_gil(py, || self.0.compare_devices(kind, model))
+    }
+
+    #[getter]
+    fn bucket_cap_bytes(&self) -> usize {
+        self.0.settings.bucket_cap_bytes()
+    }
+
+    /// For each of this rank's shards: its number, whether it pushes a sum, and how many then fold.
+    fn sum_plan(&self) -> Vec<(usize, bool, usize)> {
+        let placements = SumPlan::new(self.0.shards, self.0.settings.reduce).0;
+        let shards = self.0.shards.local().zip(placements);
+        shards.map(|(shard, placement)| (shard, placement.pushes, placement.folds)).collect()
+    }
+
+    #[getter]
+    fn step(&self) -> u64 {
+        self.0.step()
+    }
+
+    #[getter]
+    fn position(&self) -> (u64, u64) {
+        self.0.position()
+    }
+
+    fn go_to(&mut self, step: u64, phases: u64) {
+        self.0.go_to((step, phases));
+    }
+
+    fn end_phase(&mut self) {
+        self.0.end_phase();
+    }
+
+    fn end_validation_batch(&mut self) -> String {
+        self.0.end_validation_batch()
+    }
+
+    fn name_phase(&self, phase: &str) -> String {
+        self.0.name_phase(phase)
+    }
+
+    #[getter]
+    fn compares_batch_contents(&self) -> bool {
+        self.0.compares_batch_contents()
+    }
+
+    fn shard_seed(&self, shard: usize, training: bool) -> u64 {
+        self.0.seed(if training { Draws::Training(shard) } else { Draws::Validation(shard) })
+    }
+
+    fn seed_before(&self, training: bool) -> u64 {
+        self.0.seed(if training { Draws::BeforeStep } else { Draws::BeforeValidation })
+    }
+
+    fn seed_between(&self) -> u64 {
+        self.0.seed(Draws::Between)
+    }
+
+    #[getter]
+    fn loss_scale(&self) -> f64 {
+        self.0.loss_scale()
+    }
+
+    /// Adds up all ranks' values. Also returns what the gradient's sum is divided by, which
+    /// parameters any rank has used, and whether any had a late gradient.
+    #[pyo3(signature = (position, shards, used = Vec::new(), has_late_gradient = false))]
+    fn total(
+        &self,
+        py: Python,
+        position: String,
+        shards: Vec<ShardValues>,
+        used: Vec<bool>,
+        has_late_gradient: bool,
+    ) -> PyResult<(Summary, f64, Vec<bool>, bool)> {
+        let totals = without_gil(py, || {
+            let shards = shards.into_iter().map(shard_report).collect::<Result<_>>()?;
+            RankReport { position, used, has_late_gradient, shards }.total(&self.0.group)
+        })?;
+        let divisor = divisor(totals.denominator) * self.0.loss_scale();
+        Ok((Summary(totals.summary), divisor, totals.used, totals.has_late_gradient))
+    }
+
+    #[getter]
+    fn always_stops_on_non_finite(&self) -> bool {
+        self.0.always_stops_on_non_finite()
+    }
+
+    fn accept_phase(&mut self) {
+        self.0.accept_phase();
+    }
+
+    fn skip_overflow(&mut self, summary: &mut Summary) -> bool {
+        self.0.skip_overflow(&mut summary.0)
+    }
+
+    /// `shards` has each one's number, its samples, its loss, and a parameter with a bad gradient.
+    fn reject_phase(
+        &mut self,
+        py: Python,
+        phase: &str,
+        summary: &mut Summary,
+        shards: Vec<(usize, Vec<usize>, f64, Option<String>)>,
+    ) -> PyResult<()> {
+        let fault =
+            |(shard, indices, loss, parameter)| ShardFault { shard, indices, loss, parameter };
+        let faults = Vec::from_iter(shards.into_iter().map(fault));
+        without_gil(py, || self.0.reject_phase(phase, &mut summary.0, &faults))
+    }
+}

@@ -1,0 +1,4 @@
+//! The built-in models.
+
+mod built_in;
+mod pytorch;

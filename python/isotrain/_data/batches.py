@@ -1,0 +1,97 @@
+"""A step's batches on this rank, from the loader to the model's device."""
+
+import queue
+import threading
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.nested import move_to
+from .._device.device import Device
+from .._native import Unreadable
+from .scatter import Cut, opened
+
+# How long the end of a pass waits for the thread that pins, which may be held up by a stuck worker.
+PATIENCE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class ShardBatch:
+    """One shard's part of a step. Without `indices`, its `data` is empty or a placeholder."""
+
+    shard: int
+    indices: list[int]
+    data: Any
+
+    def on_device(self, device: Device) -> Any:
+        """What the model gets."""
+        return opened(device.pin(self.data), device.torch)
+
+    def emptied(self, dim: int) -> "ShardBatch":
+        """Slices the one-sample placeholder down to an empty batch."""
+        return replace(self, data=Cut(2, 1, dim).apply(self.data))
+
+
+@dataclass(frozen=True)
+class ImageBatch(ShardBatch):
+    """A batch of an `ImageData`. Its `data` is a dict of fields."""
+
+    normalize: tuple[list[float], list[float]] | None
+    """The mean and the deviation, if the images are bytes for the device to normalise."""
+
+    def on_device(self, device: Device) -> Any:
+        fields = self.data if device.is_cpu else super().on_device(device)
+        if self.normalize:
+            constants = device.pin(torch.tensor(self.normalize, dtype=torch.float32, device="cpu"))
+            mean, deviation = move_to(constants, device.torch)[:, :, None, None]
+            pixels: Tensor = fields["images"].permute(0, 3, 1, 2).contiguous().float()
+            fields["images"] = pixels.div_(255.0).sub_(mean).div_(deviation)
+        return dict(fields) if "indices" in fields else (fields["images"], fields["labels"])
+
+    def emptied(self, dim: int) -> "ShardBatch":
+        return replace(self, data={name: field[:0] for name, field in self.data.items()})
+
+
+class ShardedBatch:
+    """This rank's shards of one step."""
+
+    def __init__(self, _shards: list[ShardBatch], _unreadable: Unreadable) -> None:
+        self._shards, self._unreadable = _shards, _unreadable
+
+
+Steps = Generator[ShardedBatch, None, None]
+
+
+def pinned_on_a_thread(steps: Steps, device: Device) -> Steps:
+    """Reads and pins the next step's batches while the caller works on this one's."""
+    ready: queue.SimpleQueue[ShardedBatch | BaseException | None] = queue.SimpleQueue()
+    wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+    def pin_steps() -> None:
+        try:
+            device.make_current()
+            with closing(steps):
+                for step in steps:
+                    shards = [replace(part, data=device.pin(part.data)) for part in step._shards]
+                    ready.put(ShardedBatch(shards, step._unreadable))
+                    if not wanted.get():
+                        break
+            ready.put(None)
+        except BaseException as error:  # noqa: BLE001
+            ready.put(error)
+
+    thread = threading.Thread(target=pin_steps, name="isotrain-pin", daemon=True)
+    thread.start()
+    try:
+        while (step := ready.get()) is not None:
+            if isinstance(step, BaseException):
+                raise step
+            wanted.put(True)
+            yield step
+    finally:
+        wanted.put(False)
+        thread.join(PATIENCE_SECONDS)

@@ -1,0 +1,28 @@
+"""Images that the engine reads, decodes and augments itself."""
+
+import os
+from typing import Any
+
+from .. import _native
+from .._base import checks as check
+from .._distributed.job import group_for, job
+
+
+class ImageData:
+    """Labelled images in any format that the command reads.
+
+    The keywords are the keys of a recipe's `[data]`. Give `train` and `val` to a `DataLoader`. Its
+    batches are `(images, labels)` for classes, and dicts for text lines and boxes.
+    """
+
+    def __init__(self, root: str | os.PathLike[str], **keys: Any) -> None:
+        of_loader = [key for key in ("workers", "drop_last") if key in keys]
+        if of_loader or keys.get("sampler", "group") != "group":
+            raise TypeError(f"{[*of_loader, 'sampler'][0]} is for the DataLoader to decide")
+        given = {key: value for key, value in keys.items() if value is not None}
+        for key, value in given.items():
+            check.as_json(key, value)
+        text = check.as_json("the keywords", given | {"root": check.path("root", root)})
+        ranks = group_for("a cache").job if "cache" in given else job()
+        self.train, self.val = _native.Images.open(ranks, text)
+        self.classes = self.train.classes

@@ -1,0 +1,1 @@
+"""This process as a rank, and collectives on tensors."""

@@ -1,0 +1,143 @@
+"""Collectives on the tensors of any device."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._native import Job
+from .gloo import FOR_EVER
+from .link import Link, has_nccl, has_torch_group
+
+_ALONE = Job.single()
+
+
+def all_gather_json(job: Job, value: object) -> list[Any]:
+    """Every rank's value, which JSON must be able to hold."""
+    return list(map(json.loads, job.all_gather_bytes(json.dumps(value).encode())))
+
+
+def of_rank_0(job: Job, value: object) -> Any:
+    """Gives every rank rank 0's value."""
+    return all_gather_json(job, value if job.rank == 0 else None)[0]
+
+
+def divide(values: Tensor, divisor: float) -> None:
+    """Divides a flat sum as `Group.sum_shards` does, since a device may round otherwise."""
+    if values.is_cpu:
+        _ALONE.sum_shards(1, [values], divisor)
+    elif divisor != 1:
+        values.div_(divisor)
+
+
+def _nccl(store: object, rank: int, size: int) -> object:
+    backend: Any = dist.ProcessGroupNCCL
+    # So that a sum does not queue behind the backward pass.
+    options = backend.Options(is_high_priority_stream=True)
+    options._timeout = FOR_EVER
+    return backend(store, rank, size, options)
+
+
+class Group:
+    """The ranks of a job. Every rank must make the same calls, on flat, contiguous tensors.
+
+    Tensors on the CPU go through the native module: shared memory within a host, and Gloo between
+    hosts. A device's go over its `Link`, or else through the host's memory, to the same bits.
+    """
+
+    def __init__(self, job: Job, external_group: object = None) -> None:
+        """`external_group` is the script's own, if that is to carry the tensors."""
+        self.job, self._external_group = job, external_group
+        self._links: dict[torch.device, Link] = {}
+
+    def connect(self, device: torch.device) -> str | None:
+        """Gives a device its link. If it gets none against the user's wish, returns the reason."""
+        job, is_gpu = self.job, device.type == "cuda"
+        if job.backend == "nccl" and not (is_gpu and has_nccl()):
+            why = f"torch {torch.__version__} lacks it" if is_gpu else f"the model is on {device}"
+            raise ValueError(f"the back end is NCCL, which connects GPUs, but {why}")
+        is_vendors = device.type not in ("cpu", "cuda")
+        if self._external_group is not None:
+            self._links[device] = Link(job, self._external_group)
+        elif is_vendors and job.world_size > 1 and has_torch_group():
+            self._links[device] = Link(job, dist.group.WORLD)
+        elif job.backend == "nccl" and device not in self._links:
+            self._links[device] = Link.open(job, _nccl)
+        elif job.backend == "auto" and job.world_size > 1 and device.type != "cpu":
+            return self._connect_by_default(device)
+        return None
+
+    def _connect_by_default(self, device: torch.device) -> str | None:
+        if device.type != "cuda":
+            self._links.pop(device, None)
+            return "call torch.distributed.init_process_group with the vendor's back end first"
+        if device in self._links:
+            return None
+        places = all_gather_json(self.job, [self.job.local_ranks[0], device.index, has_nccl()])
+        if not all(has_it for _, _, has_it in places):
+            return "this torch has no NCCL"
+        if len(set(map(tuple, places))) < len(places):
+            return "ranks share a device"
+        self._links[device] = Link.open(self.job, _nccl)
+        return None
+
+    def is_connected(self, device: torch.device) -> bool:
+        return device in self._links
+
+    def close(self) -> None:
+        while self._links:
+            self._links.popitem()[1].close()
+
+    def broadcast(self, values: Tensor) -> None:
+        """Gives every rank the values of rank 0."""
+        if self.job.world_size == 1 or not len(values):
+            return
+        if link := self._link("broadcast", values):
+            link.broadcast(values.view(torch.uint8))
+        else:
+            self._on_host([values], lambda copies: self.job.broadcast(copies[0]))
+
+    def sum_shards(self, shards: int, partials: list[Tensor], divisor: float) -> None:
+        """Finishes the tree over all ranks' partial sums. The result replaces the first."""
+        first = partials[0]
+        if link := self._link(f"sum of {shards} shards", first):
+            link.sum_shards(shards, partials)
+        elif first.is_cpu:
+            return self.job.sum_shards(shards, partials, divisor)
+        elif self.job.world_size > 1:
+            self._on_host(partials, lambda copies: self.job.sum_shards(shards, copies, 1))
+        return divide(first, divisor)
+
+    def sum_natively(self, values: Tensor, divisor: float) -> None:
+        """Adds over the ranks in the back end's own order."""
+        if link := self._link("native sum", values):
+            link.sum_natively(values)
+        elif values.is_cpu:
+            return self.job.sum_natively(values, divisor)
+        elif self.job.world_size > 1:
+            self._on_host([values], lambda copies: self.job.sum_natively(copies[0], 1))
+        return divide(values, divisor)
+
+    def sum_ranks(self, values: Tensor) -> None:
+        """Adds along the tree that has one leaf a rank. The values may be integers."""
+        if link := self._link("all_reduce", values):
+            link.sum_shards(self.job.world_size, [values])
+        elif self.job.world_size > 1:
+            self._on_host([values], lambda copies: self.job.sum_ranks(copies[0]))
+
+    def _link(self, call: str, values: Tensor) -> Link | None:
+        """The hosts compare the call first, since a back end would hang on a mismatch."""
+        link = self._links.get(values.device) if self._links and len(values) else None
+        if link:
+            self.job.meet(f"{call}({len(values)} × {values.dtype} on {values.device.type})")
+        return link
+
+    @staticmethod
+    def _on_host(tensors: list[Tensor], collective: Callable[[list[Tensor]], None]) -> None:
+        copies = [tensor.cpu() for tensor in tensors]
+        collective(copies)
+        if not tensors[0].is_cpu:
+            tensors[0].copy_(copies[0])

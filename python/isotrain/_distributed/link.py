@@ -1,0 +1,101 @@
+"""A back end of `torch.distributed` for one device's tensors: NCCL, or the script's group."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._native import Job
+
+# Tells isotrain's own collectives from those of a model's step.
+own_call = threading.local()
+
+
+def has_torch_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def has_nccl() -> bool:
+    return dist.is_available() and dist.is_nccl_available()
+
+
+@contextmanager
+def _calling() -> Iterator[None]:
+    own_call.is_running = True
+    try:
+        yield
+    finally:
+        own_call.is_running = False
+
+
+class Link:
+    """Collectives on flat tensors. A device queues them on its current stream."""
+
+    def __init__(self, job: Job, backend: Any, store: object = None) -> None:
+        """`backend` is a process group or a bare back end, whose ranks are the job's."""
+        self._job, self._backend = job, backend
+        # Only a back end of our own has one. Rank 0's serves the others.
+        self._store = store
+
+    @classmethod
+    def open(cls, job: Job, make_backend: Callable[[Any, int, int], object]) -> "Link":
+        """Makes a back end from a store, the rank and the world size. Every rank must call it."""
+        store = job.open_store()
+        return cls(job, make_backend(store.tcp, job.rank, job.world_size), store)
+
+    def close(self) -> None:
+        """Every rank calls this at its end."""
+        if self._store is not None:
+            self._job.meet("the end of its work")
+            shut_down = getattr(
+                self._backend, "shutdown", getattr(self._backend, "_shutdown", None)
+            )
+            if shut_down:
+                shut_down()
+
+    def broadcast(self, values: Tensor) -> None:
+        with _calling():
+            self._backend.broadcast([values], dist.BroadcastOptions()).wait()
+
+    def sum_natively(self, values: Tensor) -> None:
+        with _calling():
+            dist.all_reduce(values, group=self._backend)
+
+    def sum_shards(self, shards: int, partials: list[Tensor]) -> None:
+        """Each rank finishes the tree for one slice, and the slices are gathered.
+
+        `partials` are this rank's subtrees. The result replaces the first.
+        """
+        rank, ranks, first = self._job.rank, self._job.world_size, partials[0]
+        width = -(-len(first) // ranks)
+        lengths = [min(width, max(0, len(first) - owner * width)) for owner in range(ranks)]
+        merges = self._job.subtree_merges(shards)
+
+        # One exchange for the ranks' first partial sums, one for their second, and so on.
+        inboxes = []
+        for turn in range(max(map(len, merges))):
+            received = [lengths[rank] if turn < len(own) else 0 for own in merges]
+            has_one = turn < len(partials)
+            sent = lengths if has_one else [0] * ranks
+            inbox = first.new_empty(sum(received))
+            with _calling():
+                outbox = partials[turn] if has_one else first[:0]
+                dist.all_to_all_single(inbox, outbox, received, sent, group=self._backend)
+            inboxes.append(inbox.split(received))
+        stack: list[Tensor] = []
+        for sender, subtrees in enumerate(merges):
+            for turn, count in enumerate(subtrees):
+                total = inboxes[turn][sender]
+                for _ in range(count):
+                    total = stack.pop() + total
+                stack.append(total)
+
+        # The last slices are short, and a gather needs equal ones.
+        own, gathered = first.new_empty(width), first.new_empty(width * ranks)
+        own[: lengths[rank]].copy_(stack[0])
+        with _calling():
+            dist.all_gather(list(gathered.split(width)), own, group=self._backend)
+        first.copy_(gathered[: len(first)])

@@ -1,0 +1,1 @@
+"""Optimizers: isotrain's own, torch's, and the updates that a step makes with them."""

@@ -1,0 +1,1 @@
+"""The data-parallel wrapper. `replica` runs a phase on this rank's shards."""

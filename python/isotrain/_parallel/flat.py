@@ -1,0 +1,133 @@
+"""Flat buckets for gradients, optimizer state and copies of buffers."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._distributed.group import Group
+from .variables import Variable
+
+# A bucket, and a range of its elements.
+Span = tuple[int, int, int]
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """One call, and on a GPU few kernels, for many tensors."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def _place(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
+    return tensor.data_ptr(), tensor.stride()
+
+
+class Layout:
+    """The core's places for some variables. They never depend on the number of ranks."""
+
+    def __init__(self, variables: list[Variable], cap_bytes: int, device: torch.device) -> None:
+        self.names = [variable.names[0] for variable in variables]
+        self.tensors, self.device = [variable.tensor for variable in variables], device
+        self._may_move = [variable.may_move for variable in variables]
+        self.specs = [
+            (
+                variable.names,
+                tensor.shape,
+                tensor.stride(),
+                str(tensor.dtype),
+                tensor.element_size(),
+            )
+            for variable, tensor in zip(variables, self.tensors, strict=True)
+        ]
+        self.native = _native.Layout(self.specs, cap_bytes)
+        self.slots, self.buckets = self.native.slots(), self.native.buckets()
+        self.dtypes = [self.tensors[slots[0]].dtype for _, slots in self.buckets]
+        self.spans = functools.lru_cache(16)(self.native.spans)
+        for tensor, (_, strides) in zip(self.tensors, self.slots, strict=True):
+            # An expanded tensor cannot be written to, and one with gaps has no place like itself.
+            if list(tensor.stride()) != strides:
+                tensor.data = tensor.data.contiguous()
+        self._places = list(map(_place, self.tensors))
+
+    def copy_assigned_data(self) -> None:
+        """Turns `weight.data = other` into a copy of the values, in the weight's first strides.
+
+        A checkpoint would not know that the two share memory, and a fused optimizer would pair a
+        gradient's elements with the wrong weights.
+        """
+        if self._places == list(map(_place, self.tensors)):
+            return
+        for slot, tensor in enumerate(self.tensors):
+            (address, strides), shape = self._places[slot], self.specs[slot][1]
+            has_moved = tensor.data_ptr() != address and not self._may_move[slot]
+            # Another shape is an error that `Variables.check_unchanged` names.
+            if (has_moved or tensor.stride() != strides) and tensor.shape == shape:
+                with torch.inference_mode(False):
+                    tensor.data = tensor.data.new_empty_strided(shape, strides).copy_(tensor.data)
+            self._places[slot] = tensor.data_ptr(), strides
+
+
+class Flat:
+    """One value for each element of a layout, zero at first.
+
+    A bucket is allocated on first use, so frozen parameters need no gradient or optimizer memory.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._buckets: dict[int, Tensor] = {}
+        self._slots: dict[int, Tensor] = {}
+
+    def has_slot(self, slot: int) -> bool:
+        return self.layout.slots[slot][0][0] in self._buckets
+
+    def bucket(self, index: int) -> Tensor:
+        if index not in self._buckets:
+            length, dtype = self.layout.buckets[index][0], self.layout.dtypes[index]
+            # An ordinary tensor, also if its first use is under `torch.inference_mode`.
+            with torch.inference_mode(False):
+                self._buckets[index] = torch.zeros(length, dtype=dtype, device=self.layout.device)
+        return self._buckets[index]
+
+    def slot(self, index: int) -> Tensor:
+        """A slot in its tensor's shape."""
+        if index not in self._slots:
+            (bucket, start, _), strides = self.layout.slots[index]
+            with torch.inference_mode(False):
+                view = self.bucket(bucket).as_strided(self.layout.specs[index][1], strides, start)
+                self._slots[index] = view.detach()
+        return self._slots[index]
+
+    def slots(self, indices: list[int]) -> list[Tensor]:
+        return list(map(self.slot, indices))
+
+    def span(self, span: Span) -> Tensor:
+        bucket, start, end = span
+        return self.bucket(bucket)[start:end]
+
+    @torch.no_grad()
+    def read_variables(self) -> None:
+        """Copies the layout's own tensors in."""
+        for _, slots in self.layout.buckets:
+            copy_all(self.slots(slots), [self.layout.tensors[slot] for slot in slots])
+
+    @torch.no_grad()
+    def write_variables(self) -> None:
+        """Copies the values out, into the layout's own tensors."""
+        for _, slots in self.layout.buckets:
+            copy_all([self.layout.tensors[slot] for slot in slots], self.slots(slots))
+
+    def broadcast(self, group: Group) -> None:
+        for index in range(len(self.layout.buckets)):
+            group.broadcast(self.bucket(index))
+
+
+@torch.no_grad()
+def broadcast_variables(layout: Layout, group: Group) -> None:
+    """Gives every rank rank 0's values, with one bucket in memory at a time."""
+    for index, (_, slots) in enumerate(layout.buckets if group.job.world_size > 1 else []):
+        flat, tensors = Flat(layout), [layout.tensors[slot].data for slot in slots]
+        copy_all(flat.slots(slots), tensors)
+        group.broadcast(flat.bucket(index))
+        copy_all(tensors, flat.slots(slots))

@@ -1,0 +1,203 @@
+"""Calls a model's steps, one shard at a time, and checks what they return."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base import checks as check
+from .._base.context import Now, StepInfo, follow_torch
+from .._base.errors import Error, add_note
+from .._distributed.job import warn
+from .._native import Summary
+from .variables import Variables
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a step has returned for one shard."""
+
+    loss: Tensor | None
+    count: float
+    """What the loss and the logged values are means over."""
+    logs: list[tuple[str, Tensor | float]]
+    outputs: dict[str, Tensor]
+
+
+class _Callee:
+    """A step, and which of the optional arguments it takes."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name = function, name
+        parameters = inspect.signature(function).parameters.values()
+        kinds = {argument.kind for argument in parameters}
+        self.names = {argument.name for argument in parameters}
+        self.takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        positional = [
+            argument for argument in parameters if argument.kind <= argument.VAR_POSITIONAL
+        ]
+        self.takes_optimizer = inspect.Parameter.VAR_POSITIONAL in kinds or (
+            len(positional) > 1 and positional[1].name != "phase"
+        )
+
+
+class Steps:
+    """A module's `train_step` and `val_step`, or the function that stands for both."""
+
+    def __init__(self, module: nn.Module, step: Callable[..., Any] | None) -> None:
+        if check.function("step", step) and hasattr(module, "train_step"):
+            raise ValueError("the model has a train_step, so it cannot also be given a step")
+        self.module = module
+        self.function = _Callee(step, "step") if step else None
+        self.methods = {
+            trains: _Callee(getattr(module, name), name)
+            for trains, name in [(True, "train_step"), (False, "val_step")]
+            if hasattr(module, name)
+        }
+        self.variables = Variables(module)
+        self.crosses_shards = self.is_ranks_only_shard = False
+        self._calls = 0
+        self._seen_keys = {"loss", "num_samples", "log_vars", "outputs"}
+        self._info: StepInfo | None = None
+        self.serve({}, {}, False)
+
+    def serve(
+        self, optimizers: Mapping[str, object], keywords: Mapping[str, Any], updates_itself: bool
+    ) -> None:
+        """Takes what a runner adds: the optimizer that each phase is given, and other keywords."""
+        self.optimizers, self.keywords, self.updates_itself = optimizers, keywords, updates_itself
+
+    def callee(self, trains: bool) -> _Callee:
+        if found := self.methods.get(trains) or self.function:
+            return found
+        name = "train_step" if trains else "val_step"
+        hint = (
+            ""
+            if self.methods
+            else ": give it one, or pass step=, a function of the model and a batch"
+        )
+        raise TypeError(f"the model has no {name}{hint}")
+
+    def run(self, batch: Any, trains: bool, info: StepInfo) -> StepResult:
+        """Runs the forward pass on a batch that is on the model's device."""
+        callee, keywords, phase = self.callee(trains), dict(self.keywords), info.phase
+        args = [batch]
+        if callee is self.function:
+            args.insert(0, self.module)
+            if "train_mode" in callee.names or callee.takes_any_keyword:
+                keywords["train_mode"] = trains
+        elif callee.takes_optimizer:
+            args.append(self.optimizers.get(phase))
+        if "phase" in callee.names:
+            keywords["phase"] = phase
+        follow_torch(again=True)
+        self._info = info
+        with self._refusing_changed_parameters(), self._within_step():
+            returned = callee.function(*args, **keywords)
+        result = _read(returned, callee.name, info.samples)
+        loss, count = result.loss, result.count
+        self._mention_unlogged(returned)
+        if trains and self.updates_itself:
+            self.module.zero_grad()
+            loss = torch.zeros(()) if loss is None else loss.detach()
+        elif trains and loss is None:
+            raise ValueError(f"{callee.name} must return a loss")
+        elif trains and count and loss is not None and not loss.requires_grad and loss.item():
+            raise ValueError(f"the loss of {callee.name} depends on no parameter that is trained")
+        return StepResult(loss, count, result.logs, {} if trains else result.outputs)
+
+    def _mention_unlogged(self, returned: object) -> None:
+        if not isinstance(returned, Mapping):
+            return
+        for key in returned.keys() - self._seen_keys:
+            self._seen_keys.add(key)
+            value = returned[key]
+            if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
+                warn(f"the step's `{key}` is not logged: put it in `log_vars`")
+
+    def backward(self, loss: Tensor) -> None:
+        try:
+            with self._within_step():
+                loss.backward()
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                add_note(
+                    error,
+                    "hint: the engine runs the backward pass, so the step must not;"
+                    " and a tensor that is kept between steps needs detach()",
+                )
+            raise
+
+    @contextmanager
+    def _refusing_changed_parameters(self) -> Iterator[None]:
+        """The change would be made once for each of a rank's shards."""
+        if self.is_ranks_only_shard:
+            yield
+            return
+        self._calls += 1
+        by_value = self._calls.bit_count() == 1
+        before = self.variables.marks(by_value)
+        yield
+        after = self.variables.marks(by_value)
+        if before != after:
+            name = next(name for name in before if before[name] != after[name])
+            raise ValueError(
+                f"the step changes the parameter `{name}`, which needs one shard a rank\n"
+                "hint: change it in a hook, or make it a buffer"
+            )
+
+    @contextmanager
+    def _within_step(self) -> Iterator[None]:
+        Now.step, Now.crosses_shards = self._info, self.crosses_shards
+        try:
+            yield
+        finally:
+            Now.step = None
+
+
+def _read(returned: object, step: str, samples: int) -> StepResult:
+    if isinstance(returned, Tensor):
+        returned = {"loss": returned}
+    if not isinstance(returned, Mapping):
+        raise check.wrong_type(f"what {step} returns", "a loss, or a dict with `loss`", returned)
+    loss = returned.get("loss")
+    if loss is not None:
+        loss = check.instance(f"the loss of {step}", loss, Tensor)
+        if loss.numel() != 1:
+            raise ValueError(
+                f"the loss of {step} must be one number, not of shape {list(loss.shape)}"
+            )
+    count = returned.get("num_samples", samples)
+    count = check.number("num_samples", count.item() if isinstance(count, Tensor) else count)
+    logs: list[tuple[str, Tensor | float]] = []
+    for name, value in check.mapping("log_vars", returned.get("log_vars")).items():
+        if not isinstance(value, Tensor | Real):
+            raise check.wrong_type(f"log_vars[{name!r}]", "a number or a tensor", value)
+        if isinstance(value, Tensor) and value.numel() != 1 and (name != "loss" or loss is None):
+            raise Error(f"`{name}`: a logged value must be one number, not {list(value.shape)}")
+        if name != "loss" or loss is None:
+            logs.append((str(name), value.detach() if isinstance(value, Tensor) else float(value)))
+    outputs = {
+        str(name): check.instance(f"outputs[{name!r}]", value, Tensor).detach()
+        for name, value in check.mapping("outputs", returned.get("outputs")).items()
+    }
+    if not samples:
+        # The batch was a placeholder.
+        nothing = {name: torch.atleast_1d(output)[:0] for name, output in outputs.items()}
+        return StepResult(loss, 0.0, logs, nothing)
+    return StepResult(loss, count, logs, outputs)
+
+
+def as_outputs(summary: Summary) -> dict[str, Any]:
+    """The values of all shards together, in the form of a step's own."""
+    logged, count = dict(summary.values()), summary.count
+    return {
+        "loss": logged.get("loss"),
+        "log_vars": logged,
+        "num_samples": int(count) if count.is_integer() else count,
+    }

@@ -1,0 +1,306 @@
+"""The data-parallel wrapper."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._base import checks as check
+from .._base.containers import map_leaves
+from .._base.context import Now, follow_torch
+from .._base.errors import Error
+from .._data.batches import ShardBatch, ShardedBatch
+from .._data.loader import DataLoader
+from .._data.scatter import Cut, opened
+from .._device.choice import choose_device
+from .._device.kernels import choosing_kernels
+from .._distributed.averaging import average_gradients, in_one_piece
+from .._distributed.group import Group, of_rank_0
+from .._distributed.job import ending_the_job_on_error, group_for, warn
+from .._distributed.layers import name_cross_shard_layers
+from .._distributed.link import has_torch_group
+from .._distributed.step_guard import refusing_collectives_in_steps
+from .metrics import Metric, joined_metrics
+from .modes import Modes
+from .replica import Replica
+from .settings import AUTOCAST_DTYPES, Phase, StepSettings
+from .steps import Steps, as_outputs
+
+
+def check_module(name: str, module: object) -> nn.Module:
+    """Takes off another library's wrapper, which would average the gradients a second time."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        module = module.module
+    return check.instance(name, module, nn.Module, "an nn.Module")
+
+
+class DataParallel(nn.Module):
+    """A module that all ranks train together. Wrapping gives every rank rank 0's weights.
+
+    Each batch is cut into `shards` logical replicas, by default one a rank. With that number fixed,
+    `train_step` gives the same bits on any number of ranks. The steps are the module's own
+    `train_step` and `val_step`, or else `step(module, batch)`.
+
+    `device` is a name as the command takes it. By default the module stays where it is.
+    `cross_shard` lets a step call isotrain's collectives, which needs one shard a rank. The other
+    keywords are the keys of a recipe's `[train]`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        shards: int | None = None,
+        *,
+        step: Callable[..., Any] | None = None,
+        device: str | torch.device | None = None,
+        seed: int = 0,
+        threads: int = 1,
+        precision: str = "full",
+        on_non_finite: str = "stop",
+        reduce: str = "tree",
+        deterministic: bool = True,
+        broadcast_buffers: bool = True,
+        bucket_cap_mb: float = 25,
+        dim: int = 0,
+        cross_shard: bool = False,
+        distributed: bool = True,
+    ) -> None:
+        super().__init__()
+        self.module = check_module("module", module)
+        self.training = self.module.training
+        group = group_for("DataParallel") if distributed else Group(_native.Job.single())
+        self._job = group.job
+        self.shards = self._job.world_size if shards is None else check.whole("shards", shards)
+        settings = StepSettings(
+            shards=self.shards,
+            seed=check.whole("seed", seed, 0, 2**64 - 1),
+            threads=check.whole("threads", threads, 1, 1024),
+            precision=check.one_of("precision", precision, AUTOCAST_DTYPES),
+            on_non_finite=check.one_of("on_non_finite", on_non_finite, ["stop", "skip"]),
+            reduce=check.one_of("reduce", reduce, ["tree", "native"]),
+            deterministic=check.instance("deterministic", deterministic, bool),
+            broadcast_buffers=check.instance("broadcast_buffers", broadcast_buffers, bool),
+            bucket_cap_mb=check.number("bucket_cap_mb", bucket_cap_mb, positive=True),
+            dim=check.whole("dim", dim, 0),
+            cross_shard=name_cross_shard_layers(self.module) or bool(cross_shard),
+        )
+        if device is not None:
+            if not isinstance(device, str | torch.device):
+                raise check.wrong_type("device", "a name such as 'cuda'", device)
+            self.module.to(choose_device(str(device), self._job))
+        self._steps = Steps(self.module, step)
+        self._steps.is_ranks_only_shard = self.shards == self._job.world_size
+        self.device = self._steps.variables.device
+        is_plain_ddp = has_torch_group() and self._steps.is_ranks_only_shard
+        if not is_plain_ddp and any(
+            type(layer) is nn.SyncBatchNorm for layer in self.module.modules()
+        ):
+            warn("torch's SyncBatchNorm sees one shard: use isotrain.SyncBatchNorm.convert")
+        self._replica = Replica(self._steps, group, settings)
+        self._has_gradient = self._watches_backward = self._is_averaging_queued = False
+        self._averages = True
+        self._is_busy = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a DataParallel cannot be copied or pickled, but its `module` can")
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """Around a step, a validation, or a runner's whole run."""
+        if self._is_busy:
+            raise Error("the wrapped model is in the middle of a step or a run")
+        self._is_busy = True
+        try:
+            with (
+                refusing_collectives_in_steps(self.shards, self._job.world_size),
+                ending_the_job_on_error(),
+                choosing_kernels(self._replica.device, self._replica.settings.deterministic),
+            ):
+                yield
+        finally:
+            self._is_busy = False
+        follow_torch()
+
+    @property
+    def iter(self) -> int:
+        """The finished training steps, which seed the next. Set it when you resume a loop."""
+        return self._replica.control.step
+
+    @iter.setter
+    def iter(self, finished: int) -> None:
+        if self._is_busy:
+            raise Error("iter cannot be set in the middle of a step or a run")
+        self._replica.go_to(check.whole("iter", finished, 0))
+
+    def batches(self, loader: DataLoader, *, training: bool = True) -> Iterator[ShardedBatch]:
+        """The loader's next epoch for `train_step` or `val_step`, in this rank's shards."""
+        own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(training)
+        data = f"epoch {own.epoch * training} of {own._open().loading.describe()}"
+        if data != (first := of_rank_0(self._job, data)):
+            raise Error(f"the ranks' data differs: rank 0 has {first}, and this one {data}")
+        if training:
+            loader.epoch += 1
+        else:
+            own.epoch = 0
+        replica = self._replica
+        return own._next_epoch(replica.place, replica.crosses_shards, replica.device)
+
+    def _shards_of(self, batch: Any) -> list[ShardBatch]:
+        """The ranks compare a global batch's size each time, and its contents on some steps."""
+        if isinstance(batch, ShardedBatch):
+            return batch._shards
+        replica, dim = self._replica, self._replica.settings.dim
+        whole = Cut(1, 0, dim)
+        whole.apply(batch)
+        if whole.samples is None:
+            raise Error("the batch has no tensor or per-sample list to cut")
+        compares_contents = replica.control.compares_batch_contents
+        self._job.same_batch(whole.samples, _checksum(batch) if compares_contents else 0)
+        return [
+            ShardBatch(
+                shard,
+                list(range(*_native.even_cut(whole.samples, self.shards, shard))),
+                Cut(self.shards, shard, dim).apply(batch),
+            )
+            for shard in range(*_native.even_cut(self.shards, replica.place.ranks, self._job.rank))
+        ]
+
+    def train_step(
+        self,
+        batch: Any,
+        *,
+        phase: str = "train",
+        trains: Sequence[str] | None = None,
+        last: bool = True,
+    ) -> dict[str, Any]:
+        """Leaves the gradient of a batch in each parameter's `grad`. Step an optimizer next.
+
+        `batch` is from `batches`, or else the global batch, the same on every rank. With `trains`,
+        only parameters whose names start so get a gradient. A step of several phases, as a GAN's,
+        ends with its `last`. It returns all shards' `loss`, `log_vars` and `num_samples`.
+        """
+        prefixes = None if trains is None else check.strings("trains", trains)
+        own_phase = Phase(check.instance("phase", phase, str), prefixes)
+        with self._stepping():
+            summary = self._replica.train(own_phase, self._shards_of(batch))
+            if last:
+                self._replica.go_to(self.iter + 1)
+        self._has_gradient = True
+        return as_outputs(summary)
+
+    def val_step(self, batch: Any) -> dict[str, Any]:
+        """Like `train_step`, in evaluation mode and without gradients."""
+        with self._evaluating():
+            return as_outputs(self._replica.validate(self._shards_of(batch)))
+
+    def evaluate(self, loader: DataLoader, *, metrics: Iterable[Metric] = ()) -> dict[str, float]:
+        """A `Runner`'s validation, without training. All ranks get its values."""
+        own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(False)
+        computed = joined_metrics(metrics)
+        source, replica = own._open(), self._replica
+        summary = _native.Summary()
+        outputs: list[dict[str, Tensor]] = []
+        with source.reading(), self._evaluating():
+            self._job.agree("loaders", {"validation data": source.loading.describe()})
+            steps = source.loading.steps_of_epoch(0)
+            batches = source.batches(replica.place, steps, replica.crosses_shards, replica.device)
+            with closing(batches):
+                for batch in batches:
+                    batch._unreadable.warn()
+                    summary.absorb(replica.validate(batch._shards, outputs))
+            summary.require_samples()
+            scores = [
+                pair for metric in computed if self._job.rank == 0 for pair in metric(outputs)
+            ]
+            return dict(summary.values()) | dict(of_rank_0(self._job, scores))
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = Modes(self._steps.variables.module)
+        modes.evaluate()
+        try:
+            with self._stepping():
+                yield
+        finally:
+            modes.go_back()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Has rank 0 write the weights as safetensors, if all ranks have the same."""
+        self._steps.variables.check_unchanged()
+        self._replica.save(check.path("path", path))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the module on this rank's own inputs, on its device.
+
+        As under PyTorch's DDP, a backward pass from the result averages the gradients over the
+        ranks. The bits then depend on the number of ranks.
+        """
+        if torch.is_grad_enabled() and not self._watches_backward:
+            self._watches_backward = True
+            for parameter in self.module.parameters():
+                if parameter.is_floating_point():
+                    was_trained = parameter.requires_grad
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+                    parameter.requires_grad_(was_trained)
+        self._is_averaging_queued = False
+        args, kwargs = opened((args, kwargs), self.device)
+        with self._replica.autocast():
+            return self.module(*args, **kwargs)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Leaves the averaging of `forward`'s gradients to a later backward pass."""
+        before, self._averages = self._averages, False
+        try:
+            yield
+        finally:
+            self._averages = before
+
+    def _on_gradient(self, _: Tensor) -> None:
+        if Now.step:
+            return
+        self._has_gradient = False
+        if self.shards != self._job.world_size:
+            raise ValueError("a backward pass of your own needs one shard a rank: use train_step")
+        if self._averages and not self._is_averaging_queued:
+            self._is_averaging_queued = True
+            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+
+    def _average(self) -> None:
+        self._is_averaging_queued = False
+        group = self._replica.group
+        average_gradients(group, self.module.parameters())
+        if self._replica.settings.broadcast_buffers and self._job.world_size > 1:
+            in_one_piece(list(self.module.buffers()), group.broadcast)
+
+
+def _checksum(batch: Any) -> int:
+    """A sum over the dense tensors, since their order may differ between ranks."""
+    total = 0
+
+    def add(leaf: Any, _: str) -> Any:
+        nonlocal total
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+            total += _native.checksum(leaf)
+        return leaf
+
+    map_leaves(batch, add)
+    return total % 2**64
+
+
+def wrap_distributed_model(
+    model: nn.Module, device: str | torch.device = "auto", **options: Any
+) -> DataParallel:
+    """Moves the model to this rank's device, and wraps it for all ranks."""
+    return DataParallel(model, device=device, **options)
+
+
+def wrap_non_distributed_model(
+    model: nn.Module, device: str | torch.device = "auto", **options: Any
+) -> DataParallel:
+    """Moves the model to the device, and wraps it for this process alone."""
+    return DataParallel(model, device=device, distributed=False, **options)

@@ -1,0 +1,1 @@
+"""The runner: its arguments, its hooks, and in `loop` the training loop."""

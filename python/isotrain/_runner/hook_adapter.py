@@ -1,0 +1,101 @@
+"""A Python hook, as the loop calls it."""
+
+import difflib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from .._base import checks as check
+from .._base import state as state_codec
+from .._distributed.job import warn
+from .._native import Checkpoint
+from .hooks import Hook, LoopHook, Priority
+
+STAGES = [
+    f"{when}_{mode}_{what}"
+    for when in ["before", "after"]
+    for mode in ["train", "val"]
+    for what in ["epoch", "iter"]
+]
+POINTS = ["before_run", "after_run", *STAGES]
+# The method that serves a point in both modes, such as `before_iter`.
+GENERAL = {point: re.sub("_(train|val)_", "_", point) for point in POINTS}
+# mmcv's hooks that do what the engine does, and the runner's argument for it.
+REPLACED = {
+    "OptimizerHook": "clip_norm, precision and shards",
+    "CheckpointHook": "checkpoint_every and keep_last",
+    "LoggerHook": "log_every",
+    "IterTimerHook": "log_every",
+    "EMAHook": "hooks=[isotrain.Ema(decay)]",
+    "EvalHook": "metrics and keep_best",
+    "DistSamplerSeedHook": "loader",
+}
+
+
+def _mmcv_classes(hook: object) -> list[str]:
+    return [kind.__name__ for kind in type(hook).__mro__ if kind.__module__.startswith("mmcv.")]
+
+
+def _method(hook: object, point: str) -> Callable[[Any], object] | None:
+    return getattr(hook, point, None) or getattr(hook, GENERAL[point], None)
+
+
+def check_hook(hook: object) -> None:
+    if isinstance(hook, type) or not any(_method(hook, point) for point in POINTS):
+        raise check.wrong_type("hook", "an object with methods such as after_train_iter", hook)
+    known = {*POINTS, *GENERAL.values()}
+    for name in sorted(set(dir(type(hook))) - known):
+        if name.startswith(("before_", "after_", "on_")):
+            (nearest,) = difflib.get_close_matches(name.replace("_step", "_iter"), known, 1, 0)
+            warn(f"{type(hook).__name__}.{name} is never called: is it {nearest}?")
+    for name in REPLACED.keys() & _mmcv_classes(hook):
+        raise ValueError(f"hook cannot be mmcv's {name}: use the runner's {REPLACED[name]}")
+
+
+def priority_of(priority: object) -> int:
+    if isinstance(priority, str):
+        return Priority[check.one_of("priority", priority.upper(), Priority.__members__)]
+    # mmcv's own priorities are an enum.
+    return check.whole("priority", getattr(priority, "value", priority), 0, 100)
+
+
+def _acts_at_training_steps(hook: object) -> bool:
+    def is_own(name: str) -> bool:
+        method = getattr(hook, name, None)
+        return bool(method) and getattr(method, "__func__", None) is not getattr(Hook, name)
+
+    return any(map(is_own, ["before_train_iter", "after_train_iter", "before_iter", "after_iter"]))
+
+
+class HookAdapter(LoopHook):
+    def __init__(self, hook: Any, priority: int, number: int, runner: Any) -> None:
+        """`number` tells it from earlier hooks of its class."""
+        self.hook, self.priority, self.runner = hook, priority, runner
+        self.waits_for_steps = bool(getattr(hook, "waits_for_steps", _acts_at_training_steps(hook)))
+        self.name = type(hook).__name__
+        self.key = f"hook-{re.sub('[^a-z0-9]', '', self.name.lower())}-{number}"
+        self.methods = {point.replace("_iter", "_step"): _method(hook, point) for point in POINTS}
+        self.has_state = hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict")
+        # mmcv's hooks keep nothing in checkpoints, and work it out again as an epoch begins.
+        self.lacks_epoch = bool(_mmcv_classes(hook)) and not self.has_state
+
+    def call(self, point: str) -> None:
+        if point == "before_train_step" and self.lacks_epoch:
+            self.call("before_train_epoch")
+        self.lacks_epoch &= point != "before_train_epoch"
+        if method := self.methods[point]:
+            method(self.runner)
+        if point == "before_run" and self.runner.work_dir and self._keeps_state():
+            # A state that cannot be saved should not wait for the first checkpoint to say so.
+            state_codec.encode(self.hook.state_dict(), self.name)
+
+    def _keeps_state(self) -> bool:
+        return self.has_state and self.runner.rank == 0
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        if self._keeps_state():
+            checkpoint.put_tensors(self.key, state_codec.encode(self.hook.state_dict(), self.name))
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if self.has_state and (tensors := checkpoint.take_tensors(self.key)):
+            self.hook.load_state_dict(state_codec.decode(tensors))

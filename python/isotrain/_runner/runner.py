@@ -1,0 +1,433 @@
+"""The runner."""
+
+import inspect
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from .. import _native
+from .._base import checks as check
+from .._base.context import keeping_generators
+from .._base.errors import Error, count, logger
+from .._data.loader import DataLoader
+from .._distributed.group import of_rank_0
+from .._distributed.job import job
+from .._optim.builtin import Optimizer
+from .._optim.torch_adapter import Adapter
+from .._optim.updates import Update, plan_updates, resolve
+from .._parallel.metrics import Metric, joined_metrics
+from .._parallel.steps import Steps
+from .._parallel.wrapper import DataParallel, check_module
+from .._weights import load_checkpoint
+from .builtin_hooks import BuiltInHook, Ema, RunParts, Scheduler, goal
+from .hook_adapter import HookAdapter, check_hook, priority_of
+from .hooks import LoopHook, Priority
+from .loop import Loop
+from .lr_config import scheduler_of
+from .mmcv_checkpoint import MmcvCheckpoint
+from .plan import IdentityParts, RunOptions, RunPlan
+from .schedulers import TorchScheduler, as_hooks, refuse_two_schedules
+from .signals import stopping_on_signals
+from .state import FirstHook, Position, RunState
+from .workflow import read_workflow
+
+MMCV_ARGUMENTS = {"batch_processor": "step", "grad_clip": "clip_norm", "save_best": "keep_best"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    """A run that reached its end, or that a hook stopped."""
+
+    validation: dict[str, float] | None
+    """The values of the last validation."""
+    best_step: int | None
+    best_score: float | None
+
+
+class Runner(RunState):
+    """Trains a model on all ranks, validates, logs, saves, and calls hooks.
+
+    With a `work_dir`, running the same script again resumes it, on any number of ranks up to
+    `shards`, to the weights of an unbroken run. Further keywords are those of `DataParallel`.
+
+    Args:
+        optimizer: torch's, isotrain's, mmcv's dict, or a dict of these by name.
+        max_epochs, max_iters: The length of the run. Give one.
+        shards: The logical replicas of a batch. By default, the ranks of the first start.
+        step: For a model without `train_step`, a function of the model and a batch.
+        scheduler, lr_config: torch's schedulers or a `Scheduler`, or else mmcv's dict.
+        manual_optimization: The step runs the backward pass and the optimizer itself.
+        metrics: Functions from a validation's `outputs` to a dict of numbers.
+        keep_best: The validation value whose best weights are kept, or `(name, "min")`.
+        checkpoint_every, log_every: In steps. By default, a checkpoint follows each epoch.
+        time_limit: Seconds after which the run saves, and raises `Interrupted`.
+        meta: JSON values for every checkpoint.
+        settings: JSON values that decide the result. A resume is refused if one has changed.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        *,
+        max_epochs: int | None = None,
+        max_iters: int | None = None,
+        work_dir: str | os.PathLike[str] | None = None,
+        shards: int | None = None,
+        step: Callable[..., Any] | None = None,
+        scheduler: Any = None,
+        lr_config: Mapping[str, Any] | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        manual_optimization: bool = False,
+        hooks: Iterable[Any] = (),
+        metrics: Iterable[Metric] = (),
+        keep_best: str | tuple[str, str] | None = None,
+        checkpoint_every: int | None = None,
+        keep_last: int = 2,
+        time_limit: float | None = None,
+        log_every: int = 50,
+        progress: bool = True,
+        allow_reshard: bool = False,
+        allow_new_data: bool = False,
+        meta: Mapping[str, Any] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **parallel: Any,
+    ) -> None:
+        super().__init__()
+        if (max_epochs is None) == (max_iters is None):
+            raise ValueError("give either max_epochs or max_iters")
+        self.max_epochs: int | None = _optional(check.whole, "max_epochs", max_epochs)
+        self.max_iters: int | None = _optional(check.whole, "max_iters", max_iters)
+        self._counts_epochs = max_iters is None
+        self.work_dir = _optional(check.path, "work_dir", work_dir)
+        self.meta = check.mapping("meta", meta)
+        self.logger = logger
+
+        self._wrapping: dict[str, Any] = parallel | {
+            "step": step,
+            "shards": _optional(check.whole, "shards", shards),
+        }
+        for key in parallel.keys() - inspect.signature(DataParallel).parameters.keys():
+            hint = f": use {MMCV_ARGUMENTS[key]}" if key in MMCV_ARGUMENTS else ""
+            raise TypeError(f"Runner has no argument {key!r}{hint}")
+        self.model, self._net = model, None
+        if isinstance(model, DataParallel):
+            for key in (key for key, value in self._wrapping.items() if value is not None):
+                raise ValueError(
+                    f"{key} is for the DataParallel to take, since the model is wrapped"
+                )
+            self._net, steps = model, model._steps
+        else:
+            steps = Steps(check_module("model", model), step)
+        # The first may be compiled.
+        self._stepped, self._module = steps.module, steps.variables.module
+        self.model_name = type(self._module).__name__
+
+        self.optimizer = resolve(optimizer, self._module)
+        self._is_manual = bool(manual_optimization)
+        if self._is_manual and (clip_norm or clip_value):
+            raise ValueError("clip_norm and clip_value are not for manual_optimization")
+        has_phases = "phase" in steps.callee(trains=True).names
+        self._updates = plan_updates(self.optimizer, self._module, has_phases, self._is_manual)
+        # For each phase and setting that the last run changed, its value before and after.
+        self._scheduled: list[tuple[Update, str, float, float]] = []
+        self._is_running = False
+        self._continues: MmcvCheckpoint | None = None
+        # Read back before sorting, since a dict's keys may be of several types.
+        self._settings = {
+            str(key): json.dumps(
+                json.loads(check.as_json(f"settings[{key!r}]", value)), sort_keys=True
+            )
+            for key, value in check.mapping("settings", settings).items()
+        }
+
+        self._hooks: list[tuple[Any, int]] = []
+        if scheduler is not None and lr_config is not None:
+            raise ValueError("give either scheduler or lr_config")
+        self._lr_config = _optional(check.mapping, "lr_config", lr_config)
+        for hook in [*as_hooks(scheduler, self._counts_epochs), *check.items("hooks", hooks)]:
+            self.register_hook(hook)
+
+        watched, mode = keep_best if isinstance(keep_best, tuple) else (keep_best, None)
+        for update in self._updates:
+            update.clip_norm = (
+                None if clip_norm is None else check.number("clip_norm", clip_norm, True)
+            )
+            update.clip_value = (
+                None if clip_value is None else check.number("clip_value", clip_value, True)
+            )
+        self._metrics = joined_metrics(metrics)
+        self._options = RunOptions(
+            has_metrics=bool(self._metrics),
+            keep_best=None if keep_best is None else goal("keep_best", watched, mode),
+            checkpoint_every=_optional(check.whole, "checkpoint_every", checkpoint_every),
+            keep_last=check.whole("keep_last", keep_last),
+            time_limit=_optional(check.number, "time_limit", time_limit),
+            log_every=check.whole("log_every", log_every),
+            shows_progress=bool(progress),
+            allow_reshard=bool(allow_reshard),
+            allow_new_data=bool(allow_new_data),
+        )
+
+    @property
+    def _job(self) -> _native.Job:
+        if self._net:
+            return self._net._job
+        return job() if self._wrapping.get("distributed", True) else _native.Job.single()
+
+    @property
+    def rank(self) -> int:
+        """This process's number among those that train the model."""
+        return self._job.rank
+
+    @property
+    def world_size(self) -> int:
+        """How many processes train the model."""
+        return self._job.world_size
+
+    @property
+    def hooks(self) -> list[Any]:
+        """In the order in which they are called."""
+        return [hook for hook, _ in sorted(self._hooks, key=lambda entry: entry[1])]
+
+    def current_lr(self) -> list[float] | dict[str, list[float]]:
+        """Each parameter group's rate, by optimizer if there are several."""
+
+        def rates(optimizer: Any) -> list[float]:
+            groups = getattr(optimizer, "param_groups", None)
+            return [float(group["lr"]) for group in groups] if groups else [optimizer.lr]
+
+        if isinstance(self.optimizer, dict):
+            return {name: rates(optimizer) for name, optimizer in self.optimizer.items()}
+        return rates(self.optimizer)
+
+    def register_hook(self, hook: Any, priority: int | str | None = None) -> None:
+        """Adds a hook, before `run`. Equal priorities keep their order."""
+        if self._is_running:
+            raise Error("a hook must be registered before run is called")
+        if isinstance(hook, TorchScheduler):
+            own = self.optimizer.values() if isinstance(self.optimizer, dict) else [self.optimizer]
+            if not any(
+                optimizer is getattr(hook.scheduler, "optimizer", optimizer) for optimizer in own
+            ):
+                raise ValueError("scheduler is for another optimizer than the runner's")
+        if not isinstance(hook, BuiltInHook):
+            check_hook(hook)
+        elif priority is not None:
+            raise ValueError(f"priority cannot be set for the built-in {type(hook).__name__}")
+        usual = getattr(hook, "priority", Priority.NORMAL)
+        self._hooks.append((hook, priority_of(usual if priority is None else priority)))
+
+    def load_checkpoint(self, filename: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+        """Loads weights to start from, as `isotrain.load_checkpoint` does."""
+        return load_checkpoint(self._module, filename, **options)
+
+    def resume(self, checkpoint: str | os.PathLike[str], resume_optimizer: bool = True) -> None:
+        """Has the run go on from a checkpoint of mmcv: its weights, optimizer, and epoch or iter.
+
+        Leave the call in the script. Once `work_dir` has a checkpoint, that one counts.
+        """
+        if any(isinstance(hook, TorchScheduler) for hook in self.hooks):
+            raise ValueError("scheduler has no state in a checkpoint of mmcv: use lr_config")
+        path = check.path("checkpoint", checkpoint)
+        self._continues = MmcvCheckpoint(path, self._module, resume_optimizer)
+
+    def run(
+        self,
+        data_loaders: DataLoader | Sequence[DataLoader],
+        workflow: Sequence[tuple[str, int]] | None = None,
+        **keywords: Any,
+    ) -> Finished:
+        """Trains to the end, on a loader, or a list of one for training and one for validation.
+
+        A `workflow` such as `[("train", 2), ("val", 1)]` has a loader for each stage, and counts
+        epochs, or steps with `max_iters`. The keywords go to each step.
+        """
+        for key in keywords.keys() & {"max_epochs", "max_iters"}:
+            raise TypeError(f"{key} is an argument of Runner, not of run")
+        self._loaders, stages = read_workflow(data_loaders, workflow, self._counts_epochs)
+        self._is_running = True
+        try:
+            with keeping_generators():
+                return self._run(stages, keywords)
+        finally:
+            self._is_running = False
+
+    def _run(self, stages: list[int], keywords: dict[str, Any]) -> Finished:
+        train, val = self._loaders["train"], self._loaders.get("val")
+        if self._counts_epochs:
+            self.max_iters = check.whole("max_epochs", (self.max_epochs or 0) * len(train))
+        else:
+            self.max_epochs = -(-(self.max_iters or 0) // len(train))
+        self._check_hooks(validates=bool(val))
+        net = self._net = self._net or self._wrap(train)
+        for built_for in {loader._shards for loader in self._loaders.values()} - {None, net.shards}:
+            raise ValueError(
+                f"a loader was built for {count(built_for or 0, 'shard')},"
+                f" and the model has {net.shards}\n"
+                "hint: give build_dataloader and the model the same shards"
+            )
+        steps = net._steps
+        if val:
+            steps.callee(trains=False)
+        start_after = 0
+        if self._continues:
+            start_after = self._continues.steps_done(
+                self.max_iters or 0, len(train), self._counts_epochs
+            )
+        if self._is_manual:
+            _check_manual_optimization(net)
+        self._prepare_optimizers(net)
+        given = {"val": self.optimizer} | {
+            update.phase.name: update.given for update in self._updates
+        }
+        max_iters, replica = self.max_iters or 0, net._replica
+        self._progress = _native.Progress(self.rank, len(train), max_iters)
+        self._position, self._point = Position(), "before_run"
+        first = FirstHook(self, steps.variables, bool(self.work_dir))
+        meta = check.as_json("meta", self.meta)
+        self._module.train()
+        with ExitStack() as stack:
+            steps.serve(given, keywords, self._is_manual)
+            stack.enter_context(self._undoing_the_last_schedule())
+            stack.callback(first.modes.go_back)
+            stack.callback(steps.serve, {}, {}, False)
+            for loader in self._loaders.values():
+                stack.enter_context(loader._open().reading())
+            for update in self._updates:
+                if isinstance(update.optimizer, Adapter):
+                    stack.enter_context(update.optimizer.watching_steps(replica.group))
+            if self.work_dir:
+                stack.enter_context(stopping_on_signals())
+            hooks = [first, *self._start_hooks(net, len(train))]
+            stack.enter_context(net._stepping())
+            plan = RunPlan(
+                train=train._open().loading,
+                val=val._open().loading if val else None,
+                workflow=stages,
+                start_after=start_after,
+                meta=meta,
+                options=replace(self._options, work_dir=self.work_dir),
+                identity=self._identity(net, hooks),
+            )
+            loop = Loop(replica, self._updates, hooks, self._metrics, self._progress, plan)
+            loop.run(train._open(), val._open() if val else None, max_iters)
+        validation = self._progress.validation()
+        step, score = self._progress.best() or (None, None)
+        last = dict(validation.values()) if validation else None
+        return Finished(validation=last, best_step=step, best_score=score)
+
+    def _identity(self, net: DataParallel, hooks: list[LoopHook]) -> IdentityParts:
+        device, parameters = net._replica.device, net._replica.parameters.tensors
+        schedulers = [hook for hook in self.hooks if isinstance(hook, TorchScheduler)]
+        return IdentityParts(
+            settings=self._settings,
+            frozen_parameters=sum(not parameter.requires_grad for parameter in parameters),
+            device=None if device.is_cpu else device.model(),
+            updates=[json.dumps(update.settings()) for update in self._updates],
+            hooks=[hook.settings for hook in hooks if hook.settings],
+            torch_schedulers=[json.dumps(scheduler._settings) for scheduler in schedulers],
+        )
+
+    def _check_hooks(self, validates: bool) -> None:
+        given = {"keep_best": self._options.keep_best, "metrics": self._metrics}
+        watching = [name for name, value in given.items() if value]
+        watching += [
+            type(hook).__name__ for hook in self.hooks if getattr(hook, "_needs_validation", False)
+        ]
+        if watching and not validates:
+            raise ValueError(f"{watching[0]} needs a loader for validation")
+        if any(isinstance(hook, Ema) for hook in self.hooks) and not self.work_dir:
+            raise ValueError("Ema needs a work_dir, to save the average in")
+        refuse_two_schedules(self.hooks, self._updates, bool(self._lr_config))
+
+    def _wrap(self, train: DataLoader) -> DataParallel:
+        shards = self._wrapping["shards"] or train._shards
+        if shards is None:
+            saved = _native.shards_of_run(self.work_dir) if self.work_dir else None
+            shards = of_rank_0(self._job, saved)
+        options: dict[str, Any] = self._wrapping | {"shards": shards}
+        return DataParallel(self._stepped, **options)
+
+    def _prepare_optimizers(self, net: DataParallel) -> None:
+        is_scheduled = bool(self._lr_config) or any(
+            isinstance(hook, Scheduler) for hook in self.hooks
+        )
+        if self._continues and self._continues.load_optimizers(self.optimizer, net, is_scheduled):
+            for update in self._updates:
+                if isinstance(update.optimizer, Adapter):
+                    update.optimizer.take_ratios()
+        for update in self._updates:
+            if isinstance(update.optimizer, Optimizer):
+                update.optimizer._bind(net)
+            else:
+                update.optimizer.move_state()
+
+    @contextmanager
+    def _undoing_the_last_schedule(self) -> Iterator[None]:
+        """A second run starts from the settings of the first, unless the caller has set others."""
+        for update, name, before, after in self._scheduled:
+            if update.get(name) == after:
+                update.set(name, before)
+        first = [
+            (update, name, update.get(name))
+            for update in self._updates
+            for name in ["lr", "momentum"]
+        ]
+        try:
+            yield
+        finally:
+            self._scheduled = [
+                (update, name, before, update.get(name)) for update, name, before in first
+            ]
+
+    def _start_hooks(self, net: DataParallel, steps_per_epoch: int) -> list[LoopHook]:
+        run = RunParts(
+            progress=self._progress,
+            updates=self._updates,
+            weights=net._steps.variables.tensors,
+            work_dir=self.work_dir,
+            is_master=self.rank == 0,
+        )
+        hooks = [
+            scheduler_of(
+                self._lr_config,
+                update.get("lr"),
+                steps_per_epoch,
+                self._counts_epochs,
+                update.phase.name,
+            )._start(run)
+            for update in self._updates
+            if self._lr_config is not None
+        ]
+        seen: Counter[str] = Counter()
+        for hook, priority in self._hooks:
+            seen[name := type(hook).__name__.lower()] += 1
+            if isinstance(hook, BuiltInHook):
+                hooks.append(hook._start(run))
+            else:
+                hooks.append(HookAdapter(hook, priority, seen[name], self))
+        return hooks
+
+
+def _check_manual_optimization(net: DataParallel) -> None:
+    settings = net._replica.settings
+    if net.shards != net._job.world_size:
+        raise ValueError(
+            f"manual_optimization needs one shard a rank\nhint: use --nproc {net.shards}"
+        )
+    if settings.precision == "fp16":
+        raise ValueError("manual_optimization cannot scale the loss for fp16: use bf16")
+    if settings.on_non_finite == "skip":
+        raise ValueError("manual_optimization cannot skip an update that the step has made")
+
+
+def _optional(read: Callable[[str, object], Any], name: str, value: object) -> Any:
+    return None if value is None else read(name, value)

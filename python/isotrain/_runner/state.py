@@ -1,0 +1,140 @@
+"""What a hook can see of a run, by mmcv's names and counting."""
+
+import time
+from typing import Any, NamedTuple
+
+from .._base import checks as check
+from .._base import state as state_codec
+from .._base.context import follow_torch
+from .._base.errors import Error
+from .._data.loader import DataLoader
+from .._native import Checkpoint, Progress
+from .._parallel.modes import Attributes, Modes
+from .._parallel.steps import as_outputs
+from .._parallel.variables import Variables
+from .hooks import LoopHook
+
+
+class Position(NamedTuple):
+    """Where the run stood at the last of the hooks' points, in the core's counting."""
+
+    step: int = 0
+    epoch: int = 0
+    step_in_epoch: int = 0
+    validates: bool = False
+    is_extra_validation: bool = False
+    timestamp: int = 0
+
+
+class LogBuffer:
+    """The values of the latest 256 training steps."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def average(self, n: int = 256) -> dict[str, float]:
+        """The means over the last `n` steps, weighted by their `num_samples`."""
+        return dict(self._progress.recent_summary(check.whole("n", n)).values())
+
+
+class RunState:
+    def __init__(self) -> None:
+        self._progress, self._position = Progress(0, 1, 0), Position()
+        self._point = "before_run"
+        self._loaders: dict[str, DataLoader] = {}
+
+    @property
+    def mode(self) -> str:
+        """`"train"` or `"val"`."""
+        return "val" if self._position.validates else "train"
+
+    @property
+    def epoch(self) -> int:
+        """The finished epochs. It goes up after `after_train_epoch`."""
+        position = self._position
+        if "_train_" in self._point:
+            return position.epoch - 1
+        return position.step // len(self._loaders["train"]) if self._loaders else 0
+
+    @property
+    def iter(self) -> int:
+        """The finished training steps. It goes up after `after_train_iter`."""
+        return self._position.step - (self._point == "after_train_step")
+
+    @property
+    def inner_iter(self) -> int:
+        """The step within this training or validation epoch, from 0."""
+        return max(0, self._position.step_in_epoch - self._point.startswith("after"))
+
+    @property
+    def data_loader(self) -> DataLoader:
+        """That of the current mode."""
+        if not self._loaders:
+            raise Error("there is no data_loader before run is called")
+        return self._loaders[self.mode]
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        """The last step's `loss`, `log_vars` and `num_samples`, over all shards, as numbers."""
+        return as_outputs(self._progress.step_summary())
+
+    @property
+    def epoch_outputs(self) -> dict[str, Any]:
+        """The same for this epoch so far. In `after_val_epoch`, it has the metrics too."""
+        return as_outputs(self._progress.epoch_summary())
+
+    @property
+    def log_buffer(self) -> LogBuffer:
+        """The values of the latest steps."""
+        return LogBuffer(self._progress)
+
+    @property
+    def is_extra_validation(self) -> bool:
+        """Whether it runs only because training has ended, and so should not steer training."""
+        return self._position.is_extra_validation
+
+    @property
+    def timestamp(self) -> str:
+        """When the run first started, in UTC. It is the same on all ranks and resumes."""
+        return time.strftime("%Y%m%d_%H%M%S", time.gmtime(self._position.timestamp))
+
+    def stop(self) -> None:
+        """From a hook on any rank, ends training for good after this step."""
+        self._progress.stop()
+
+
+class FirstHook(LoopHook):
+    """Does the runner's own part at each point, before any other hook."""
+
+    TENSORS = "attributes"
+    priority = 0
+
+    def __init__(self, state: RunState, variables: Variables, saves: bool) -> None:
+        self.state, self.variables, self.saves = state, variables, saves
+        self.modes = Modes(variables.module)
+        self.attributes = Attributes(self.modes)
+
+    def call(self, point: str) -> None:
+        self.state._point = point
+        self.state._position = Position(*self.state._progress.position())
+        follow_torch()
+        if "_val_" in point:
+            self.modes.evaluate()
+        else:
+            self.modes.go_back()
+        if point == "before_train_epoch":
+            self.variables.module.train()
+        if point.endswith("_epoch"):
+            self.variables.check_unchanged()
+        if point == "before_run" and self.saves:
+            # What cannot be saved should not wait for the first checkpoint to say so.
+            self.variables.check_unchanged()
+            state_codec.encode(self.attributes.state_dict(), "the model")
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        state = state_codec.encode(self.attributes.state_dict(), "the model")
+        checkpoint.put_tensors(self.TENSORS, state)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        if tensors := checkpoint.take_tensors(self.TENSORS):
+            self.attributes.load_state_dict(state_codec.decode(tensors))
