@@ -15,13 +15,19 @@ def packages_of(python: Path) -> Path:
     return Path(subprocess.check_output([python, "-c", code], text=True).strip())
 
 
+def search_path(python: Path) -> list[str]:
+    code = "import json, sys; print(json.dumps(sys.path))"
+    return list(json.loads(subprocess.check_output([python, "-c", code])))
+
+
 def environment_over(base: Path, folder: Path) -> Path:
     """A new environment that also sees the packages of `base`. Returns its Python."""
     subprocess.run([base, "-m", "venv", "--without-pip", folder], check=True)
     python = folder / "bin/python"
-    seen = subprocess.check_output([base, "-c", "import json, sys; print(json.dumps(sys.path))"])
+    # pip's isolated builds drop what a .pth file names, so the standard library must not be in it.
+    own = search_path(python)
     # A checkout's own package must not stand in for the wheel's.
-    folders = [path for path in json.loads(seen) if path and not is_checkout(Path(path))]
+    folders = [path for path in search_path(base) if not (path in own or is_checkout(Path(path)))]
     (packages_of(python) / "base.pth").write_text("\n".join(folders))
     return python
 

@@ -18,6 +18,9 @@ class Model(nn.Module):
         self.hidden, self.norm, self.out = nn.Linear(6, 32), nn.BatchNorm1d(32), nn.Linear(32, 3)
         # tch's layer has none.
         self.norm.num_batches_tracked = None
+        # tch makes a bias before its weight, and the gradient's norm is summed in that order.
+        for layer in [self.hidden, self.out]:
+            layer._parameters["weight"] = layer._parameters.pop("weight")
 
     def train_step(self, batch):
         hidden = nn.functional.dropout(self.norm(self.hidden(batch[0])).relu(), 0.25, self.training)

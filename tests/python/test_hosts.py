@@ -40,8 +40,8 @@ def test_a_fault_on_one_host_ends_the_other_with_the_cause(case, cause, tmp_path
     assert "error: rank 1" in said and cause in said
 
 
-def test_an_exit_within_a_network_call_is_not_taken_for_a_fault_of_the_network(tmp_path):
-    jobs = on_hosts("ab", "exits", tmp_path)
+def test_ctrl_c_within_a_collective_is_not_taken_for_a_fault_of_the_network(tmp_path):
+    jobs = on_hosts("ab", "ctrl-c", tmp_path)
     for job in jobs:
         job.end(None)
     assert 7 in [job.process.returncode for job in jobs]

@@ -106,11 +106,13 @@ def test_the_portable_wheel_trains_the_readmes_script_alike_on_1_and_3_ranks(por
         run.rename(portable / f"on-{nproc}")
     assert results[0] == results[1]
     as_user(portable, "isotrain report on-1 on-3 --out page.html")
-    assert "weight" in as_user(portable, "isotrain weights show on-3/model.safetensors")
+    assert "weight" in as_user(portable, "isotrain weights inspect on-3/model.safetensors")
 
 
 def test_the_portable_wheel_has_the_commands_without_a_model_and_names_the_rest(portable):
-    assert "10 classes" in as_user(portable, "isotrain data check fashion-mnist")
+    assert "3000 training and 1000 validation" in as_user(
+        portable, "isotrain data check fashion-mnist"
+    )
     assert "2 ranks" in as_user(portable, "isotrain doctor --nproc 2")
     for command in ["train fashion-mnist", "eval run", "predict run a.png", "export run"]:
         assert "hint: `pip install .`" in as_user(portable, f"isotrain {command}", status=2)

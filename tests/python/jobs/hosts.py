@@ -4,21 +4,27 @@ import os
 import signal
 import sys
 import threading
+from unittest import mock
 
 import isotrain
 import torch
 import torch.distributed as dist
 from helpers import points
-from isotrain._distributed import gloo
 from isotrain._distributed.job import world
 from isotrain._distributed.link import Link
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 case, out = sys.argv[1:]
-if case == "exits":
-    # As a signal's handler would, in Python code that the native module has called.
-    gloo.Store.connect = lambda *_: sys.exit(7)
+if case == "ctrl-c":
+    # A collective calls this Python function, in which a signal's handler may run.
+    torch.utils.dlpack.from_dlpack = lend = mock.Mock(wraps=torch.utils.dlpack.from_dlpack)
+    isotrain.init()
+    lend.side_effect = KeyboardInterrupt
+    try:
+        isotrain.barrier()
+    except KeyboardInterrupt:
+        os._exit(7)
 rank, ranks = isotrain.get_dist_info()
 overlaps = set()
 

@@ -59,16 +59,22 @@ fn seven_shards_give_the_same_bits_on_any_ranks_and_transport_and_after_a_stop()
 }
 
 #[test]
-fn resnet18_in_half_precision_gives_the_same_bits_on_any_ranks() {
+fn half_precision_trains_to_the_same_bits_on_any_ranks() {
     let photos = photos();
-    for precision in ["train.precision=bf16", "train.precision=fp16"] {
-        // fp16 skips steps until its loss scale has come down.
-        let steps = if precision.ends_with("fp16") { 12 } else { 2 };
-        let length = format!("train.steps={steps}");
-        let overrides =
-            [precision, "train.shards=3", "train.batch_size=6", &length, "data.size=32"];
-        let [alone, together] = [1, 2]
-            .map(|ranks| on_device(ranks, Job::resnet(photos.path(), ranks, &overrides)).succeed());
+    // fp16 skips steps until its loss scale has come down.
+    for (precision, batch, steps) in [("bf16", 6, 2), ("fp16", 15, 24)] {
+        let overrides = [
+            &format!("train.precision={precision}")[..],
+            &format!("train.batch_size={batch}"),
+            &format!("train.steps={steps}"),
+            "train.shards=3",
+        ];
+        // The plug-in computes on the CPU, where a ResNet's step in fp16 takes seconds.
+        let job = |ranks| match (precision, &test_device()[..]) {
+            ("fp16", "mock") => Job::lenet(ranks, &overrides),
+            _ => Job::resnet(photos.path(), ranks, &overrides),
+        };
+        let [alone, together] = [1, 2].map(|ranks| on_device(ranks, job(ranks)).succeed());
         assert!(
             alone.read("model.safetensors") == together.read("model.safetensors"),
             "{precision}"
