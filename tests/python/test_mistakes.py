@@ -52,7 +52,7 @@ class Holds(isotrain.Hook):
         self.state = state
 
 
-MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD"}}
+MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD", "lr": 0.1}}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_step_must_not_call_the_optimizer_unasked():
             optimizer.step()
 
     with pytest.raises(ValueError, match="manual_optimization=True"):
-        Runner(Updates(), {"type": "SGD"}, max_iters=1).run(in_order())
+        Runner(Updates(), {"type": "SGD", "lr": 0.1}, max_iters=1).run(in_order())
 
 
 @pytest.mark.parametrize(

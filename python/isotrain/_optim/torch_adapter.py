@@ -182,6 +182,9 @@ def _settings(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     def of_group(group: dict[str, Any]) -> tuple[tuple[str, str], ...]:
         # A scheduler may have changed the rate already, by the length of the run.
         own = group | {"lr": group.get("initial_lr", group.get("lr")), "initial_lr": None}
+        if isinstance(optimizer, torch.optim.AdamW):
+            # Only later versions of torch list it.
+            own["decoupled_weight_decay"] = True
         plain = bool, int, float, str, tuple
         return tuple(
             (key, f"{own[key]}") for key in sorted(own) if isinstance(own[key], plain) and own[key]

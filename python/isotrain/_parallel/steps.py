@@ -52,14 +52,13 @@ class Steps:
     def __init__(self, module: nn.Module, step: Callable[..., Any] | None) -> None:
         if check.function("step", step) and hasattr(module, "train_step"):
             raise ValueError("the model has a train_step, so it cannot also be given a step")
-        self.module = module
+        self.module, self.variables = module, Variables(module)
         self.function = _Callee(step, "step") if step else None
         self.methods = {
             trains: _Callee(getattr(module, name), name)
             for trains, name in [(True, "train_step"), (False, "val_step")]
             if hasattr(module, name)
         }
-        self.variables = Variables(module)
         self.crosses_shards = self.is_ranks_only_shard = False
         self._calls = 0
         self._seen_keys = {"loss", "num_samples", "log_vars", "outputs"}
