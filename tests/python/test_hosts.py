@@ -32,6 +32,13 @@ def test_hosts_overlap_their_sums_and_give_the_bits_of_one_process(hosts, case, 
     assert weights(tmp_path) == alone
 
 
+def test_gradients_that_a_step_makes_and_clears_are_not_sent(tmp_path):
+    run(launcher(0), "hosts.py", "own backward", tmp_path / "alone")
+    for job in on_hosts("ab", "own backward", tmp_path / "hosts"):
+        job.end()
+    assert weights(tmp_path / "hosts") == weights(tmp_path / "alone")
+
+
 @pytest.mark.parametrize(("case", "cause"), [("killed", "rank 1"), ("raises", "the user's own")])
 def test_a_fault_on_one_host_ends_the_other_with_the_cause(case, cause, tmp_path):
     first, second = on_hosts("ab", case, tmp_path)

@@ -131,6 +131,25 @@ def test_a_wrong_result_of_a_step_is_named(returned, error, message):
         net.train_step(torch.ones(2, 5))
 
 
+def test_a_step_must_not_leave_a_gradient_of_its_own():
+    def gradient(runs_backward, clears):
+        def step(model, x):
+            loss = model(x).mean()
+            if runs_backward:
+                loss.backward(retain_graph=True)
+            if clears:
+                model.zero_grad(set_to_none=False)
+            return loss
+
+        model = nn.Linear(5, 1)
+        isotrain.DataParallel(model, step=step, shards=2).train_step(torch.ones(4, 5))
+        return model.weight.grad
+
+    with pytest.raises(isotrain.Error, match="left a gradient in `weight`"):
+        gradient(runs_backward=True, clears=False)
+    assert torch.equal(gradient(True, clears=True), gradient(False, clears=False))
+
+
 def test_a_step_must_not_call_the_optimizer_unasked():
     class Updates(Small):
         def train_step(self, batch, optimizer):

@@ -137,6 +137,7 @@ SCHEDULERS = {
         ),
         by_epoch=False,
     ),
+    "one cycle": lambda one: lr_scheduler.OneCycleLR(one, [0.03, 0.01], total_steps=13),
     "built-in": lambda _: isotrain.Scheduler("cosine", end=0.1),
 }
 

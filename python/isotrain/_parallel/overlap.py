@@ -14,6 +14,7 @@ from .._device.device import Device
 from .._native import Job
 from .flat import Span
 from .gradients import GradientTree, SumOverRanks
+from .steps import Steps
 
 
 class BucketQueue:
@@ -36,10 +37,11 @@ class BucketQueue:
         self._failure: BaseException | None = None
         self._summed: Any = None
         self.has_late_gradient = False
-        """A gradient came twice, as with reentrant checkpointing, so the sum may lack a part."""
+        """A gradient came twice, as with reentrant checkpointing, or from the step's own backward
+        pass. What was summed may then not be the shard's last word."""
 
     @contextmanager
-    def during_backward(self, parameters: list[Tensor], job: Job) -> Iterator[None]:
+    def during_backward(self, steps: Steps, parameters: list[Tensor], job: Job) -> Iterator[None]:
         """Around the shard that the tree has begun. It leaves the undivided sum over all ranks."""
         before = job.seconds_in_collectives
         thread = threading.Thread(target=self._sum_buckets, name="isotrain-sum", daemon=True)
@@ -48,7 +50,7 @@ class BucketQueue:
             with ExitStack() as hooks:
                 for _, slots in self._buckets:
                     for slot in slots:
-                        on_gradient = functools.partial(self._on_gradient, slot)
+                        on_gradient = functools.partial(self._on_gradient, steps, slot)
                         hook = parameters[slot].register_post_accumulate_grad_hook(on_gradient)
                         hooks.callback(hook.remove)
                 yield
@@ -66,8 +68,8 @@ class BucketQueue:
             raise self._failure
         self._device.wait_event(self._summed)
 
-    def _on_gradient(self, slot: int, _: Tensor) -> None:
-        self.has_late_gradient |= slot in self._arrived
+    def _on_gradient(self, steps: Steps, slot: int, _: Tensor) -> None:
+        self.has_late_gradient |= slot in self._arrived or not steps.is_in_backward
         self._arrived.add(slot)
         buckets = self._buckets
         while self._sent < len(buckets) and self._arrived.issuperset(buckets[self._sent][1]):

@@ -167,7 +167,7 @@ class Replica:
             tree.begin_shard(pushes, folds)
             if buckets and len(values) + 1 == len(self._sum_plan):
                 queue = BucketQueue(tree, buckets, self.device, self._sum_over_ranks)
-                with queue.during_backward(parameters, self.group.job):
+                with queue.during_backward(self.steps, parameters, self.group.job):
                     values.append(self._train_shard(phase, batch) if batch else None)
                 has_late_gradient = queue.has_late_gradient
             else:
@@ -207,12 +207,24 @@ class Replica:
             values = ShardValues(result, len(batch.indices), self.device)
             # Each shard's mean loss is multiplied by its sample count. The total is divided later.
             loss, scale = result.loss, result.count * self.control.loss_scale
+            if scale != 1:
+                self._refuse_own_backward_pass()
             if loss is not None and loss.requires_grad and (scale or self.steps.crosses_shards):
                 self.steps.backward(loss if scale == 1 else loss * scale)
         # Only now, since the backward pass may need a buffer's old values.
         self.steps.variables.take_back_buffers()
         self._buffers.end_shard(keeps=batch.shard == self._sum_plan[0][0])
         return values
+
+    def _refuse_own_backward_pass(self) -> None:
+        """What it left in `grad` would be added without the shard's weight."""
+        for name, parameter in zip(self.parameters.names, self.parameters.tensors, strict=True):
+            if parameter.grad is not None and parameter.grad.to_dense().any():
+                raise Error(
+                    f"the step has left a gradient in `{name}`, but the engine runs the backward"
+                    " pass\nhint: return the whole loss, and call no backward(). For a gradient"
+                    " that the step itself needs, use torch.autograd.grad, or zero_grad() after it"
+                )
 
     def _forward(self, batch: ShardBatch, phase: str, trains: bool) -> StepResult:
         # Another library's collectives may not take an empty batch, so those keep the placeholder.

@@ -59,7 +59,7 @@ class Steps:
             for trains, name in [(True, "train_step"), (False, "val_step")]
             if hasattr(module, name)
         }
-        self.crosses_shards = self.is_ranks_only_shard = False
+        self.crosses_shards = self.is_ranks_only_shard = self.is_in_backward = False
         self._calls = 0
         self._seen_keys = {"loss", "num_samples", "log_vars", "outputs"}
         self._info: StepInfo | None = None
@@ -120,6 +120,7 @@ class Steps:
                 warn(f"the step's `{key}` is not logged: put it in `log_vars`")
 
     def backward(self, loss: Tensor) -> None:
+        self.is_in_backward = True
         try:
             with self._within_step():
                 loss.backward()
@@ -131,6 +132,8 @@ class Steps:
                     " and a tensor that is kept between steps needs detach()",
                 )
             raise
+        finally:
+            self.is_in_backward = False
 
     @contextmanager
     def _refusing_changed_parameters(self) -> Iterator[None]:

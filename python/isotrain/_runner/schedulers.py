@@ -1,5 +1,6 @@
 """A runner's schedulers, torch's and the engine's, as its hooks."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +37,7 @@ class TorchScheduler(Hook):
             )
         clock = self._metric if self._needs_validation else "epoch" if by_epoch else "step"
         # For the run's identity, since its saved state would silently replace any new settings.
-        state = _settings_in(scheduler.state_dict())
+        state = _settings_in(self.state_dict())
         self._settings = {"type": type(scheduler).__name__, "by": clock, "state": state}
 
     def after_train_iter(self, runner: "Runner") -> None:
@@ -51,10 +52,18 @@ class TorchScheduler(Hook):
             )
 
     def state_dict(self) -> Any:
-        return self.scheduler.state_dict()
+        return _without_methods(self.scheduler.state_dict())
 
     def load_state_dict(self, state: Any) -> None:
         self.scheduler.load_state_dict(state)
+
+
+def _without_methods(state: Any) -> Any:
+    """In older versions of torch, `OneCycleLR`'s state has one of its own. Loading leaves it be."""
+    if type(state) is dict:
+        kept = (key for key in state if not inspect.ismethod(state[key]))
+        return {key: _without_methods(state[key]) for key in kept}
+    return list(map(_without_methods, state)) if type(state) is list else state
 
 
 def _settings_in(state: Any) -> Any:

@@ -43,6 +43,11 @@ class Model(nn.Module):
             os.kill(os.getpid(), signal.SIGKILL)
         if case == "raises" and (rank, info.step, info.shard) == (1, 2, 4):
             raise KeyError("the user's own")
+        if case == "own backward" and info.step == 3:
+            # It fills the first buckets with gradients that must not count.
+            self.last(self.never(self.seldom(torch.ones(900)))).sum().backward()
+            self.zero_grad()
+            return self.first(batch[0]).square().mean()
         x = self.norm(self.first(batch[0]))
         for _ in range(2):
             # From then on the gradient of `twice` comes in two parts, the second after its sum.

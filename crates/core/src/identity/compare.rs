@@ -45,6 +45,13 @@ fn show_nested(value: &Value) -> String {
     }
 }
 
+/// An object without the fields that `other` has too. Any other value stays whole.
+fn unshared(value: &Value, other: Option<&Value>) -> Value {
+    let (Value::Object(fields), Some(other)) = (value, other) else { return value.clone() };
+    let own = fields.iter().filter(|(key, value)| other.get(key) != Some(value));
+    own.map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
 /// `value` in words, without the fields that it shares with `other`.
 fn show(value: Option<&Value>, other: Option<&Value>) -> String {
     let Some(Value::Object(fields)) = value else {
@@ -54,8 +61,8 @@ fn show(value: Option<&Value>, other: Option<&Value>) -> String {
     let changed =
         (fields.iter().filter(|(key, value)| of_other(key) != Some(value))).map(|(key, value)| {
             match key.as_str() {
-                "samples" | "batches" => format!("{value} {key}"),
-                _ => format!("{key} {}", show_nested(value)),
+                "samples" | "batches" | "tensors" => format!("{value} {key}"),
+                _ => format!("{key} {}", show_nested(&unshared(value, of_other(key)))),
             }
         });
     let keys_of_other = other.and_then(Value::as_object).into_iter().flat_map(|other| other.keys());
@@ -68,13 +75,32 @@ fn line(name: &str, before: &str, now: &str) -> String {
     format!("\n  `{name}` was {before}, and is now {now}")
 }
 
+/// A torch scheduler's settings, without what the version of torch decides: whether a default is
+/// `0` or `0.0`, and a key that only repeats `min_lrs`.
+fn on_any_torch(settings: &Value) -> Value {
+    match settings {
+        Value::String(text) => text.strip_suffix(".0").unwrap_or(text).into(),
+        Value::Array(items) => items.iter().map(on_any_torch).collect(),
+        Value::Object(fields) => (fields.iter().filter(|(key, _)| *key != "default_min_lr"))
+            .map(|(key, value)| (key.clone(), on_any_torch(value)))
+            .collect(),
+        other => other.clone(),
+    }
+}
+
 /// A line for each key that differs, or nothing.
 fn list_keys(before: &Keys, now: &Keys) -> String {
     let keys = BTreeSet::from_iter(before.keys().chain(now.keys()));
-    let entries = keys.into_iter().map(|key| (key, before.get(key), now.get(key)));
+    let entry = |of: &Keys, key: &String| {
+        of.get(key).map(if key.starts_with("scheduler.") { on_any_torch } else { Value::clone })
+    };
+    let entries = keys.into_iter().map(|key| (key, entry(before, key), entry(now, key)));
     entries
         .filter(|(_, before, now)| before != now)
-        .map(|(key, before, now)| line(&label(key), &show(before, now), &show(now, before)))
+        .map(|(key, before, now)| {
+            let (before, now) = (before.as_ref(), now.as_ref());
+            line(&label(key), &show(before, now), &show(now, before))
+        })
         .collect()
 }
 
@@ -171,5 +197,25 @@ impl Identity {
             ));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_scheduler_matches_on_another_torch_and_only_its_changes_are_shown() {
+        let keys = |state| Keys::from([("scheduler.1".into(), json!({"state": state}))]);
+        let old = keys(json!({"eta_min": "0", "patience": "10"}));
+        let new =
+            |patience| keys(json!({"patience": patience, "eta_min": "0.0", "default_min_lr": "0"}));
+        assert_eq!(list_keys(&old, &new("10")), "");
+        assert_eq!(
+            list_keys(&old, &new("100")),
+            "\n  `scheduler 1` was state {patience: 10}, and is now state {patience: 100}"
+        );
     }
 }
