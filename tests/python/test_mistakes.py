@@ -53,6 +53,7 @@ class Holds(isotrain.Hook):
 
 
 MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD", "lr": 0.1}}
+NO_MANUAL_FP16 = "needs torch 2.2" if torch.__version__ < "2.2" else "cannot scale the loss"
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ MANUAL = {"manual_optimization": True, "optimizer": {"type": "SGD", "lr": 0.1}}
         ({"hooks": [Holds(print)]}, TypeError, "Holds's state.best"),
         ({"hooks": [Replaces()]}, isotrain.Error, "`head.*replaced"),
         ({"manual_optimization": True}, ValueError, "must be torch's"),
-        (MANUAL | {"precision": "fp16"}, ValueError, "cannot scale the loss"),
+        (MANUAL | {"precision": "fp16"}, ValueError, NO_MANUAL_FP16),
         (MANUAL | {"on_non_finite": "skip"}, ValueError, "cannot skip"),
         ({"hooks": [Holds(collections.defaultdict(int))]}, TypeError, "a defaultdict"),
         ({"settings": {"words": {"a", "b"}}}, TypeError, r"settings\['words'\] must hold"),

@@ -1,6 +1,5 @@
 """A runner's schedulers, torch's and the engine's, as its hooks."""
 
-import inspect
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -52,18 +51,17 @@ class TorchScheduler(Hook):
             )
 
     def state_dict(self) -> Any:
-        return _without_methods(self.scheduler.state_dict())
+        return _without_anneal_func(self.scheduler.state_dict())
 
     def load_state_dict(self, state: Any) -> None:
         self.scheduler.load_state_dict(state)
 
 
-def _without_methods(state: Any) -> Any:
-    """In older versions of torch, `OneCycleLR`'s state has one of its own. Loading leaves it be."""
+def _without_anneal_func(state: Any) -> Any:
+    """In older versions of torch, `OneCycleLR`'s state has this function. Loading leaves it be."""
     if type(state) is dict:
-        kept = (key for key in state if not inspect.ismethod(state[key]))
-        return {key: _without_methods(state[key]) for key in kept}
-    return list(map(_without_methods, state)) if type(state) is list else state
+        return {key: _without_anneal_func(state[key]) for key in state if key != "anneal_func"}
+    return list(map(_without_anneal_func, state)) if type(state) is list else state
 
 
 def _settings_in(state: Any) -> Any:
