@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::IntoRawFd;
 
 use isotrain_comm::{DType, Network, Store, Wire};
@@ -59,16 +59,12 @@ pub fn open_store(address: SocketAddr, listener: Option<TcpListener>) -> io::Res
 }
 
 impl Network for TorchDistributed {
-    fn serve_store(&self, listener: TcpListener) -> io::Result<Box<dyn Store>> {
-        let mut address = listener.local_addr()?;
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
-        Ok(Box::new(open_store(address, Some(listener))?))
-    }
-
-    fn open_store(&self, address: SocketAddr) -> io::Result<Box<dyn Store>> {
-        Ok(Box::new(open_store(address, None)?))
+    fn open_store(
+        &self,
+        address: SocketAddr,
+        listener: Option<TcpListener>,
+    ) -> io::Result<Box<dyn Store>> {
+        Ok(Box::new(open_store(address, listener)?))
     }
 }
 

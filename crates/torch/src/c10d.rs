@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::IntoRawFd;
 use std::ptr;
 
@@ -92,16 +92,12 @@ pub(crate) fn open(address: SocketAddr, listener: Option<TcpListener>) -> io::Re
 }
 
 impl Network for C10d {
-    fn serve_store(&self, listener: TcpListener) -> io::Result<Box<dyn Store>> {
-        let mut address = listener.local_addr()?;
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
-        Ok(Box::new(open(address, Some(listener))?))
-    }
-
-    fn open_store(&self, address: SocketAddr) -> io::Result<Box<dyn Store>> {
-        Ok(Box::new(open(address, None)?))
+    fn open_store(
+        &self,
+        address: SocketAddr,
+        listener: Option<TcpListener>,
+    ) -> io::Result<Box<dyn Store>> {
+        Ok(Box::new(open(address, listener)?))
     }
 }
 

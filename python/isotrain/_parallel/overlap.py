@@ -38,7 +38,7 @@ class BucketQueue:
         self._summed: Any = None
         self.has_late_gradient = False
         """A gradient came twice, as with reentrant checkpointing, or from the step's own backward
-        pass. What was summed may then not be the shard's last word."""
+        pass. What was sent may then lack a part of the shard's gradient."""
 
     @contextmanager
     def during_backward(self, steps: Steps, parameters: list[Tensor], job: Job) -> Iterator[None]:

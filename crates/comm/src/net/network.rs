@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 
 use serde::{Deserialize, Serialize};
 
@@ -35,11 +35,21 @@ pub struct Traffic {
 
 /// Opens key-value stores. No call may wait for more than a few minutes.
 pub trait Network: Debug + Sync {
-    /// Serves a new store on `listener`, until the result is dropped.
-    fn serve_store(&self, listener: TcpListener) -> io::Result<Box<dyn Store>>;
+    /// Connects to the store at `address`. With a `listener`, it first starts that store's server.
+    fn open_store(
+        &self,
+        address: SocketAddr,
+        listener: Option<TcpListener>,
+    ) -> io::Result<Box<dyn Store>>;
 
-    /// Connects to a store that is being served.
-    fn open_store(&self, address: SocketAddr) -> io::Result<Box<dyn Store>>;
+    /// Serves a new store on `listener`, until the result is dropped.
+    fn serve_store(&self, listener: TcpListener) -> io::Result<Box<dyn Store>> {
+        let mut address = listener.local_addr()?;
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        self.open_store(address, Some(listener))
+    }
 }
 
 /// Where processes leave their addresses for each other.

@@ -172,7 +172,7 @@ fn open_store(master: &Master, network: &dyn Network) -> io::Result<(Box<dyn Sto
     let probe = master.reach(master.port)?;
     let (there, here): (SocketAddr, _) = (probe.peer_addr()?, probe.local_addr()?.ip());
     drop(probe);
-    Ok((network.open_store(there)?, here))
+    Ok((network.open_store(there, None)?, here))
 }
 
 fn host_at(master: &Master, place: &Place, network: &dyn Network) -> Result<Contact, Failure> {

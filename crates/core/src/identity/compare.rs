@@ -77,12 +77,12 @@ fn line(name: &str, before: &str, now: &str) -> String {
 
 /// A torch scheduler's settings, without what the version of torch decides: whether a default is
 /// `0` or `0.0`, and a key that only repeats `min_lrs`.
-fn on_any_torch(settings: &Value) -> Value {
+fn normalize_scheduler_settings(settings: &Value) -> Value {
     match settings {
         Value::String(text) => text.strip_suffix(".0").unwrap_or(text).into(),
-        Value::Array(items) => items.iter().map(on_any_torch).collect(),
+        Value::Array(items) => items.iter().map(normalize_scheduler_settings).collect(),
         Value::Object(fields) => (fields.iter().filter(|(key, _)| *key != "default_min_lr"))
-            .map(|(key, value)| (key.clone(), on_any_torch(value)))
+            .map(|(key, value)| (key.clone(), normalize_scheduler_settings(value)))
             .collect(),
         other => other.clone(),
     }
@@ -92,7 +92,11 @@ fn on_any_torch(settings: &Value) -> Value {
 fn list_keys(before: &Keys, now: &Keys) -> String {
     let keys = BTreeSet::from_iter(before.keys().chain(now.keys()));
     let entry = |of: &Keys, key: &String| {
-        of.get(key).map(if key.starts_with("scheduler.") { on_any_torch } else { Value::clone })
+        of.get(key).map(if key.starts_with("scheduler.") {
+            normalize_scheduler_settings
+        } else {
+            Value::clone
+        })
     };
     let entries = keys.into_iter().map(|key| (key, entry(before, key), entry(now, key)));
     entries
