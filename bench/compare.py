@@ -12,11 +12,22 @@ from loading import compare_loading, index_costs
 from long_runs import compare_saving, memory_drift
 from peer_training import compare_across_hosts, compare_python, compare_start, compare_training
 from processes import ROOT
+from replicas import compare_replicas
 from results import Comparison, print_table, say
 from training import Training
 
 NEED_PHOTOS = ["resnet", "resnet224", "hosts", "loader"]
-PARTS = ["lenet", "start", "python", *NEED_PHOTOS, "allreduce", "saving", "drift", "index"]
+PARTS = [
+    "lenet",
+    "start",
+    "python",
+    "replicas",
+    *NEED_PHOTOS,
+    "allreduce",
+    "saving",
+    "drift",
+    "index",
+]
 
 
 def lenet() -> Training:
@@ -48,6 +59,8 @@ def run_part(part: str, args: argparse.Namespace, scratch: Path) -> Iterator[Com
             yield compare_start(lenet(), *usual)
         case "python":
             yield compare_python(lenet(), *usual)
+        case "replicas":
+            yield from compare_replicas(args.nproc, args.rounds)
         case "resnet":
             yield from compare_training(resnet(args.photos, 64), *usual)
         case "resnet224":

@@ -4,7 +4,8 @@ A `Runner` trains a model on a `DataLoader`'s batches, and calls `Hook`s. For a 
 `DataParallel` is the runner's step alone. `isotrain launch` or torchrun starts the processes.
 
 The private packages are layers, each of which imports only from earlier ones: `_base`, `_device`,
-`_distributed`, `_data`, `_parallel`, `_optim`, `_weights` and `_runner`. `_native` is Rust.
+`_distributed`, `_state`, `_data`, `_parallel`, `_optim`, `_weights` and `_runner`. `_native` is
+Rust.
 """
 
 from _isotrain_start import require_torch as _require_torch
@@ -21,8 +22,9 @@ from ._data.loader import DataLoader, build_dataloader
 from ._data.samplers import DistributedSampler, GroupSampler
 from ._data.scatter import scatter
 from ._data.text_line import TextLine, TextLineResize
+from ._distributed.batch_norm import SyncBatchNorm
 from ._distributed.job import barrier, get_dist_info, init, master_only
-from ._distributed.layers import MinibatchStdDev, SyncBatchNorm, all_gather
+from ._distributed.layers import MinibatchStdDev, all_gather
 from ._distributed.reduce import reduce_tensors
 from ._native import Images, __version__
 from ._native import prepare_for_training as _prepare_for_training

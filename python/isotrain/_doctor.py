@@ -16,7 +16,7 @@ from ._base.errors import Error, count
 from ._device.choice import accelerators, choose_device
 from ._device.device import Device
 from ._distributed.group import Group
-from ._distributed.job import init, world
+from ._distributed.job import all_ranks, init
 from ._distributed.link import has_nccl
 
 TEST_VALUES = 1 << 20
@@ -42,7 +42,7 @@ def _check_device(group: Group, device: Device) -> list[str]:
     _check_kernels(device.torch)
     ranks = group.job.world_size
     values = torch.full([TEST_VALUES], group.job.rank + 1.0, device=device.torch)
-    group.sum_ranks(values)
+    group.sum_shards(group.job.world_size, [values], 1)
     if (values != ranks * (ranks + 1) // 2).any():
         raise Error(f"a sum on {device.type} came out wrong")
     through = ""
@@ -55,7 +55,7 @@ def _check_device(group: Group, device: Device) -> list[str]:
 
 def main(launcher: str, device_name: str, backend: str, timeout: str, link_timeout: str) -> None:
     init(backend=backend, timeout=float(timeout), link_timeout=float(link_timeout))
-    group = world()
+    group = all_ranks()
     device = Device(choose_device(device_name, group.job))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     devices = [f"cpu: {cores} core(s), {platform.machine()}"]
@@ -84,6 +84,6 @@ if __name__ == "__main__":
     try:
         main(*sys.argv[1:])
     except (ValueError, Error) as error:
-        world().job.leave((str(error), 2 if isinstance(error, ValueError) else 1))
+        all_ranks().job.leave((str(error), 2 if isinstance(error, ValueError) else 1))
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ValueError) else 1)

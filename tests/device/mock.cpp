@@ -409,6 +409,13 @@ extern "C" void isotrain_device_backend(const c10::intrusive_ptr<c10d::Store>& s
 // For its Python module, `tests/python/mock_device.py`.
 extern "C" void mock_manual_seed(uint64_t seed) { state.generator.set_current_seed(seed); }
 
+// Copies the generator's state from or to `bytes`, which has the size of the CPU generator's.
+extern "C" void mock_copy_rng_state(void* bytes, bool sets) {
+  const at::Tensor own = state.generator.get_state();
+  std::memcpy(sets ? own.data_ptr() : bytes, sets ? bytes : own.data_ptr(), own.nbytes());
+  state.generator.set_state(own);
+}
+
 // What Ascend's library exports.
 namespace torch_npu {
 void init_npu(c10::DeviceIndex index) { log("init_npu " + std::to_string(index)); }

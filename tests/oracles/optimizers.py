@@ -43,13 +43,7 @@ def check(case, make_optimizer, clip=False, loss=None, cycle=False, freeze=False
         optimizer.zero_grad()
         with torch.autocast("cpu", autocast, enabled=bool(autocast)):
             value = nn.functional.cross_entropy(model(x.to(dtype)), labels, **loss or {})
-        if autocast:
-            # isotrain scales the summed loss, and so overflows at other steps than the mean would.
-            scaler.scale(value * len(x)).backward()
-            for parameter in model.parameters():
-                parameter.grad /= len(x)
-        else:
-            value.backward()
+        scaler.scale(value).backward()
         if clip:
             nn.utils.clip_grad_value_(model.parameters(), 0.05)
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)

@@ -77,6 +77,12 @@ def register():
         ctypes.CDLL(TORCH / "lib" / name, ctypes.RTLD_GLOBAL)
     plugin = ctypes.CDLL(library())
     plugin.mock_manual_seed.argtypes = [ctypes.c_uint64]
+    plugin.mock_copy_rng_state.argtypes = [ctypes.c_void_p, ctypes.c_bool]
+
+    def get_rng_state(_device):
+        plugin.mock_copy_rng_state((state := torch.get_rng_state()).data_ptr(), False)
+        return state
+
     module = ModuleType("torch.mock")
     vars(module).update(
         is_available=lambda: True,
@@ -87,6 +93,8 @@ def register():
         set_device=lambda device: torch.accelerator.set_device_index(device),
         manual_seed=plugin.mock_manual_seed,
         manual_seed_all=plugin.mock_manual_seed,
+        get_rng_state=get_rng_state,
+        set_rng_state=lambda state, _: plugin.mock_copy_rng_state(state.data_ptr(), True),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         Stream=side_stream,
         Event=lambda: torch.Event("mock"),

@@ -14,7 +14,10 @@ pytestmark = [
 
 
 def results(folder):
-    return {name: weights(folder / name) for name in ["own", "torch", "bf16", "fp16"]}
+    return {
+        name: weights(folder / name)
+        for name in ["own", "torch", "bf16", "fp16", "penalty", "synchronised"]
+    }
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -20,7 +20,10 @@ from helpers import (
 )
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PYTHON_PAGES = [ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/migrating-from-mmcv.md"]
+PYTHON_PAGES = [
+    ROOT / "README.md",
+    *(ROOT / f"docs/{name}.md" for name in ["python", "replicas", "migrating-from-mmcv"]),
+]
 
 
 @pytest.mark.slow

@@ -132,23 +132,22 @@ def test_a_wrong_result_of_a_step_is_named(returned, error, message):
         net.train_step(torch.ones(2, 5))
 
 
-def test_a_step_must_not_leave_a_gradient_of_its_own():
-    def gradient(runs_backward, clears):
+@pytest.mark.skipif(torch.__version__ < "2.2", reason="has no fp16 on the CPU")
+def test_a_gradient_that_a_step_leaves_is_added_or_else_refused():
+    def gradient(runs_backward, **options):
         def step(model, x):
             loss = model(x).mean()
             if runs_backward:
                 loss.backward(retain_graph=True)
-            if clears:
-                model.zero_grad(set_to_none=False)
             return loss
 
         model = nn.Linear(5, 1)
-        isotrain.DataParallel(model, step=step, shards=2).train_step(torch.ones(4, 5))
+        isotrain.DataParallel(model, step=step, shards=2, **options).train_step(torch.ones(5, 5))
         return model.weight.grad
 
+    assert torch.equal(gradient(True), 2 * gradient(False))
     with pytest.raises(isotrain.Error, match="left a gradient in `weight`"):
-        gradient(runs_backward=True, clears=False)
-    assert torch.equal(gradient(True, clears=True), gradient(False, clears=False))
+        gradient(True, precision="fp16")
 
 
 def test_a_step_must_not_call_the_optimizer_unasked():
@@ -158,24 +157,6 @@ def test_a_step_must_not_call_the_optimizer_unasked():
 
     with pytest.raises(ValueError, match="manual_optimization=True"):
         Runner(Updates(), {"type": "SGD", "lr": 0.1}, max_iters=1).run(in_order())
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda one: one.detach().mul_(0.9),
-        lambda one: one.data.mul_(0.9),
-        lambda one: setattr(one, "data", one.data * 0.9),
-    ],
-)
-def test_a_step_that_changes_a_parameter_needs_one_shard_a_rank(change):
-    def step(model, x):
-        change(model.bias)
-        return model(x).sum()
-
-    isotrain.DataParallel(nn.Linear(5, 1), step=step).train_step(torch.ones(2, 5))
-    with pytest.raises(ValueError, match="changes the parameter `bias`"):
-        isotrain.DataParallel(nn.Linear(5, 1), 2, step=step).train_step(torch.ones(2, 5))
 
 
 def test_a_loader_that_was_sized_for_other_shards_is_refused():
@@ -204,9 +185,9 @@ def test_what_a_port_leaves_behind_is_pointed_out(caplog):
     def step(model, batch):
         return {"loss": model(batch[0]).sum(), "acc": 0.5}
 
-    model = nn.Sequential(nn.SyncBatchNorm(5))
+    model = nn.Linear(5, 1)
     Runner(model, isotrain.SGD(0.1), step=step, max_iters=2, hooks=[Misnamed()]).run(in_order())
-    for notice in ["is it after_train_iter?", "`acc` is not logged", "SyncBatchNorm.convert"]:
+    for notice in ["is it after_train_iter?", "`acc` is not logged"]:
         assert caplog.text.count(notice) == 1
 
     def with_backward(model, x):

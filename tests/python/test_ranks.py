@@ -72,11 +72,6 @@ def test_a_work_dir_on_rank_0_alone_is_refused_at_the_start(tmp_path):
     assert "`work_dir` is given on rank 0, but missing on rank 1" in said
 
 
-def test_torch_distributed_in_a_step_is_refused_with_more_shards_than_ranks(tmp_path):
-    said = run(launcher(2), "faults.py", "collective", tmp_path, status=1)
-    assert "the step calls torch.distributed" in said and "use --nproc 3" in said
-
-
 @pytest.mark.parametrize("nproc", [0, 2])
 def test_ctrl_c_saves_and_the_run_goes_on_to_the_same_bits(nproc, unbroken, tmp_path):
     job = Job(launcher(nproc), "faults.py", "pause", tmp_path)

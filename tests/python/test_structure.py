@@ -18,6 +18,7 @@ LAYERS = [
     "_base",
     "_device",
     "_distributed",
+    "_state",
     "_data",
     "_parallel",
     "_optim",
@@ -82,4 +83,11 @@ def test_only_python_stands_between_the_script_and_its_step():
         sys.setprofile(None)
     assert native_callers == [[]]
     files = [Path(frame.filename).name for frame in traceback.extract_tb(raised.tb)]
-    assert list(dict.fromkeys(files))[1:] == ["runner.py", "loop.py", "replica.py", "steps.py"]
+    assert list(dict.fromkeys(files))[1:] == [
+        "runner.py",
+        "loop.py",
+        "replica.py",
+        "turns.py",
+        "passes.py",
+        "steps.py",
+    ]

@@ -22,7 +22,7 @@ pub trait Model {
         Err(Error::invalid("validation was asked for, but the model has no val_step"))
     }
 
-    /// Runs the backward pass of a training step's loss, which the engine has scaled.
+    /// Runs the backward pass from a training step's mean loss, which for fp16 has been scaled.
     fn backward(&self, loss: &Tensor) -> Result<()> {
         Ok(loss.f_backward()?)
     }

@@ -4,11 +4,10 @@ use std::borrow::Cow;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use isotrain_comm::{
-    DType, Failure, Group, Launcher, OuterLauncher, Rank, ReduceOp, StopSignals, TreeStack,
-};
+use isotrain_comm::{DType, Failure, Group, Launcher, OuterLauncher, Rank, StopSignals, TreeStack};
 use isotrain_core::Error;
 use isotrain_core::agreement::{self, Description};
+use isotrain_core::step::{Reduce, SumPlan};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -129,13 +128,6 @@ impl Job {
         without_gil(py, || Ok(self.group.broadcast_raw(dtype, tensor.as_bytes_mut(), 0)?))
     }
 
-    /// Adds over the ranks, along the tree. Unlike `sum_shards`, it takes integers.
-    fn sum_ranks(&self, py: Python, mut tensor: TorchTensor) -> PyResult<()> {
-        without_gil(py, || {
-            Ok(self.group.all_reduce_raw(tensor.dtype()?, tensor.as_bytes_mut(), ReduceOp::Sum)?)
-        })
-    }
-
     /// Finishes the tree over this rank's partial sums and the others'. The result replaces the first.
     fn sum_shards(
         &self,
@@ -170,6 +162,13 @@ impl Job {
         };
         let of_rank = |rank| shards.subtrees(rank).into_iter().map(&mut merges_after).collect();
         Ok((0..self.world_size()).map(of_rank).collect())
+    }
+
+    /// The same for this rank's own shards, below its partial sums.
+    fn leaf_merges(&self, shards: usize) -> PyResult<Vec<usize>> {
+        let shards = self.group.shards(shards).map_err(|error| exception(wrong_setting(error)))?;
+        let placements = SumPlan::new(shards, Reduce::Tree).0;
+        Ok(placements.iter().map(|placement| placement.merges()).collect())
     }
 
     fn all_gather_bytes(&self, py: Python, bytes: &[u8]) -> PyResult<Vec<Cow<'static, [u8]>>> {

@@ -52,7 +52,7 @@ mod _native {
         run::{Progress, RunControl, shards_of_run},
         run_command,
         schedule::{EarlyStopping, Scheduler},
-        steps::{StepControl, Summary},
+        steps::{StepControl, Summary, Totals},
         tensors::{checksum, decode_tensors, encode_tensors, save_tensors},
         weights::{LoadPlan, class_map, read_weights},
     };

@@ -1,8 +1,8 @@
 //! The core's decisions within a step, and the values that a step gives.
 
+use isotrain_core::Result;
 use isotrain_core::agreement::Description;
-use isotrain_core::step::{self, Draws, RankReport, ShardFault, ShardReport, SumPlan};
-use isotrain_core::{Result, divisor};
+use isotrain_core::step::{self, Draws, RankReport, ShardFault, ShardReport, SumPlan, UnitCount};
 use pyo3::prelude::*;
 
 use crate::errors::{exception, parse, without_gil};
@@ -70,7 +70,18 @@ fn shard_report((samples, count, values): ShardValues) -> Result<ShardReport> {
 }
 
 #[pyclass(module = "isotrain._native")]
-pub struct StepControl(pub step::StepControl);
+pub struct StepControl(pub step::StepControl, UnitCount);
+
+/// All ranks' values together. See the core's `Totals`.
+#[pyclass(module = "isotrain._native", frozen, get_all)]
+pub struct Totals {
+    summary: Summary,
+    /// What the gradient's sum is divided by.
+    divisor: f64,
+    used: Vec<bool>,
+    changed: Vec<usize>,
+    has_late_gradient: bool,
+}
 
 #[pymethods]
 impl StepControl {
@@ -79,12 +90,8 @@ impl StepControl {
     fn new(py: Python, job: &Job, settings: &str) -> PyResult<Self> {
         let settings: step::StepSettings = parse("settings", settings)?;
         isotrain_comm::keep_freed_memory();
-        without_gil(py, || {
-            if settings.cross_shard {
-                settings.require_one_shard_a_rank(&job.group)?;
-            }
-            step::StepControl::new(&job.group, settings, 0).map(Self)
-        })
+        let control = without_gil(py, || step::StepControl::new(&job.group, settings, 0))?;
+        Ok(Self(control, UnitCount::default()))
     }
 
     fn compare_models(
@@ -160,23 +167,45 @@ impl StepControl {
         self.0.loss_scale()
     }
 
-    /// Adds up all ranks' values. Also returns what the gradient's sum is divided by, which
-    /// parameters any rank has used, and whether any had a late gradient.
-    #[pyo3(signature = (position, shards, used = Vec::new(), has_late_gradient = false))]
+    /// Begins a phase in which this rank's largest shard has `most_samples`.
+    fn begin_weighing(&mut self, py: Python, most_samples: usize) -> PyResult<()> {
+        self.1 = without_gil(py, || UnitCount::of_samples(&self.0.group, most_samples))?;
+        Ok(())
+    }
+
+    /// The weight of a shard whose loss is the mean over `count` things.
+    fn weigh(&self, count: f64) -> f64 {
+        self.1.weight(count)
+    }
+
+    /// The same in a phase whose gradients cross shards, given all shards' `counts`.
+    fn weigh_among(&mut self, counts: Vec<f64>, count: f64) -> f64 {
+        self.1 = UnitCount::mean_of(&counts);
+        self.1.weight(count)
+    }
+
+    /// Adds up all ranks' values.
+    #[pyo3(signature = (position, shards, used = vec![], changed = vec![], has_late_gradient = false))]
     fn total(
         &self,
         py: Python,
         position: String,
         shards: Vec<ShardValues>,
         used: Vec<bool>,
+        changed: Vec<usize>,
         has_late_gradient: bool,
-    ) -> PyResult<(Summary, f64, Vec<bool>, bool)> {
+    ) -> PyResult<Totals> {
         let totals = without_gil(py, || {
             let shards = shards.into_iter().map(shard_report).collect::<Result<_>>()?;
-            RankReport { position, used, has_late_gradient, shards }.total(&self.0.group)
+            RankReport { position, used, changed, has_late_gradient, shards }.total(&self.0.group)
         })?;
-        let divisor = divisor(totals.denominator) * self.0.loss_scale();
-        Ok((Summary(totals.summary), divisor, totals.used, totals.has_late_gradient))
+        Ok(Totals {
+            summary: Summary(totals.summary),
+            divisor: self.1.divisor(totals.denominator) * self.0.loss_scale(),
+            used: totals.used,
+            changed: totals.changed,
+            has_late_gradient: totals.has_late_gradient,
+        })
     }
 
     #[getter]

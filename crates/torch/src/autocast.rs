@@ -8,6 +8,7 @@ use crate::{Device, Result};
 
 unsafe extern "C" {
     fn isotrain_cpu_autocasts() -> bool;
+    fn isotrain_clear_autocast_cache();
     fn isotrain_set_autocast(device: i8, scalar_type: c_int, before: *mut c_int) -> *const c_char;
 }
 
@@ -31,6 +32,12 @@ impl Autocast {
     pub fn enter(kind: Option<Kind>, device: Device) -> Result<Self> {
         let before = kind.map(|kind| replace(device, scalar_type(kind)?)).transpose()?;
         Ok(Self { device, before, stays_on_its_thread: PhantomData })
+    }
+
+    /// Forgets the weights that have been cast, which all threads share.
+    pub fn clear_cache() {
+        // SAFETY: libtorch guards the cache with a lock.
+        unsafe { isotrain_clear_autocast_cache() }
     }
 }
 

@@ -29,6 +29,21 @@ unsafe extern "C" {
         release: unsafe extern "C" fn(*mut c_void),
         output: *mut *mut C_tensor,
     ) -> *const c_char;
+    fn isotrain_set_autograd_threads(enabled: bool) -> bool;
+}
+
+/// Runs `work`, whose backward passes stay on this thread and do not go to a device's own.
+pub fn with_backward_on_this_thread<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // SAFETY: sets a thread-local flag of libtorch.
+            unsafe { isotrain_set_autograd_threads(self.0) };
+        }
+    }
+    // SAFETY: as above.
+    let _restore = Restore(unsafe { isotrain_set_autograd_threads(false) });
+    work()
 }
 
 thread_local! {

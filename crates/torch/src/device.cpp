@@ -138,6 +138,14 @@ const char* isotrain_device_seed(Place place, uint64_t seed) noexcept {
   });
 }
 
+const char* isotrain_set_generator_state(Place place, const at::Tensor* state) noexcept {
+  return guarded([&] {
+    at::Generator generator = at::globalContext().defaultGenerator(place.get());
+    const std::lock_guard held(generator.mutex());
+    generator.set_state(*state);
+  });
+}
+
 void isotrain_choose_kernels(bool deterministic) noexcept {
   at::Context& context = at::globalContext();
   context.setDeterministicAlgorithms(deterministic, /*warn_only=*/false);
@@ -147,6 +155,14 @@ void isotrain_choose_kernels(bool deterministic) noexcept {
 }
 
 // The functions below give the caller what they put in `*out`.
+
+const char* isotrain_generator_state(Place place, at::Tensor** out) noexcept {
+  return guarded([&] {
+    at::Generator generator = at::globalContext().defaultGenerator(place.get());
+    const std::lock_guard held(generator.mutex());
+    *out = new at::Tensor(generator.get_state());
+  });
+}
 
 // If `pinned`, it is host memory that `place` can copy from while the host goes on.
 const char* isotrain_empty(Place place, const int64_t* shape, size_t dimensions, int type, bool pinned,

@@ -3,7 +3,8 @@
 //!
 //! [`TensorExt`] reaches into autograd and storage, [`ProcessGroup`] runs collectives on tensors,
 //! [`self_adjoint`] makes one differentiable, [`C10d`] connects hosts, [`Device`] places tensors,
-//! [`kernels`] runs kernels of our own, and [`prepare_process`] sets a process up for training.
+//! a [`Coroutine`] lets a step pause, [`kernels`] runs kernels of our own, and [`prepare_process`]
+//! sets a process up for training.
 //!
 //! Each module declares what it uses from `shim.cpp`, `device.cpp` or `c10d.cpp`. A function there
 //! that can fail returns a message, which `tensor::checked` makes an [`Error`].
@@ -15,6 +16,7 @@
 mod autocast;
 mod autograd;
 mod c10d;
+mod coroutine;
 mod device;
 mod error;
 mod fused;
@@ -25,8 +27,9 @@ mod process;
 mod tensor;
 
 pub use autocast::Autocast;
-pub use autograd::self_adjoint;
+pub use autograd::{self_adjoint, with_backward_on_this_thread};
 pub use c10d::C10d;
+pub use coroutine::{Coroutine, Pause, Progress};
 pub use device::libraries::{
     has_device_plugin, has_gpu_driver, has_nccl, load_cuda, load_device_plugin, load_nccl,
     other_accelerators,

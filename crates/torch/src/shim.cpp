@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/add.h>
+#include <c10/core/AutogradState.h>
 #include <c10/util/Logging.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/headeronly/version.h>
@@ -190,6 +191,16 @@ const char* isotrain_set_autocast(int8_t device_type, int type, int* before) noe
     // Cached casts of the weights would outlive the next update, and join the shards' graphs.
     clear_cache();
   });
+}
+
+void isotrain_clear_autocast_cache() noexcept { at::autocast::clear_cache(); }
+
+// Says whether this thread's backward passes may run on a device's own thread. Gives what it was.
+bool isotrain_set_autograd_threads(bool enabled) noexcept {
+  auto& state = c10::AutogradState::get_tls_state();
+  const bool before = state.get_multithreading_enabled();
+  state.set_multithreading_enabled(enabled);
+  return before;
 }
 
 bool isotrain_cpu_autocasts() noexcept { return at::autocast::is_autocast_enabled(at::kCPU); }

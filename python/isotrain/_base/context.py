@@ -1,5 +1,6 @@
 """The step or the sample that is being computed, and the generators that follow from it."""
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ class StepInfo:
     """`"train"`, `"val"`, or the name of one of several optimizers."""
     shard: int
     samples: int
-    """How many the shard has. With 0, the step runs only to join the other ranks' collectives."""
+    """How many the shard has. With 0, the step runs only to join the other shards' collectives."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,8 +38,6 @@ class SampleInfo:
 
 class Now:
     step: StepInfo | None = None
-    # Whether all ranks are in that step together, so that it may call collectives.
-    crosses_shards = False
     sample: SampleInfo | None = None
     seed: int | None = None
 
@@ -53,24 +52,41 @@ def sample_info() -> SampleInfo | None:
     return Now.sample
 
 
+def unrelated_seed(seed: int, use: str) -> int:
+    """Another generator's seed. Given one seed, torch and NumPy would draw the same integers."""
+    digest = hashlib.blake2b(f"{use} {seed}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
 def seed_python(seed: int) -> None:
+    # Python's generator hashes its seed itself.
     random.seed(seed)
-    np.random.seed(seed % 2**32)
+    np.random.seed(unrelated_seed(seed, "numpy") % 2**32)
+
+
+class Generators:
+    """The states of Python's, NumPy's and torch's global generators on the CPU."""
+
+    def __init__(self) -> None:
+        self._states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+
+    def restore(self) -> None:
+        random.setstate(self._states[0])
+        np.random.set_state(self._states[1])
+        torch.set_rng_state(self._states[2])
 
 
 @contextmanager
 def keeping_generators() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    generators = Generators()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        generators.restore()
 
 
 def follow_torch(again: bool = False) -> None:
-    """Gives Python's and NumPy's generators the seed that the engine has given torch's."""
+    """Seeds Python's and NumPy's generators from the seed that the engine has given torch's."""
     if again or Now.seed != torch.initial_seed():
         Now.seed = torch.initial_seed()
         seed_python(Now.seed)

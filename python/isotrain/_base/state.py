@@ -57,8 +57,17 @@ def encode(state: object, owner: str) -> dict[str, Tensor]:
             else {"set" if isinstance(value, set) else "tuple": items}
         )
 
-    text = json.dumps(plain(state, ""))
-    return tensors | {STRUCTURE: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)}
+    structure = json_as_tensor(plain(state, ""))
+    return tensors | {STRUCTURE: structure}
+
+
+def json_as_tensor(value: object) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    """Of a contiguous tensor on the CPU. A torch before 2.3 cannot go through NumPy 2."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def decode(tensors: Mapping[str, Tensor]) -> Any:
@@ -76,6 +85,4 @@ def decode(tensors: Mapping[str, Tensor]) -> Any:
                 return deque(items, longest)
         return SEQUENCES[tag](contents) if tag in SEQUENCES else MAPPINGS[tag](dict(contents))
 
-    # Not through NumPy, since a torch before 2.3 cannot reach NumPy 2.
-    text = ctypes.string_at(tensors[STRUCTURE].data_ptr(), tensors[STRUCTURE].nbytes)
-    return json.loads(text, object_hook=revive)
+    return json.loads(bytes_of(tensors[STRUCTURE]), object_hook=revive)

@@ -1,5 +1,7 @@
 """One device, and the order of its work."""
 
+import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -47,6 +49,14 @@ class Device:
             generators = getattr(self._module, "default_generators", None)
             (generators[self.torch.index] if generators else self._module).manual_seed(seed)
 
+    def generator_state(self) -> Tensor | None:
+        """That of the device's own generator, if it has one."""
+        return None if self.is_cpu else self._module.get_rng_state(self.torch)
+
+    def set_generator_state(self, state: Tensor | None) -> None:
+        if state is not None:
+            self._module.set_rng_state(state, self.torch)
+
     def pin(self, value: Any) -> Any:
         """Puts the CPU's tensors in page-locked memory, from which a copy needs no wait."""
 
@@ -72,6 +82,12 @@ class Device:
         """Has this thread's later work wait for an event. The CPU goes on."""
         if event is not None:
             self._module.current_stream(self.torch).wait_event(event)
+
+    def current_stream(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Gives a way for other threads to queue their work on this thread's stream."""
+        if not self.has_streams:
+            return nullcontext
+        return functools.partial(self._module.stream, self._module.current_stream(self.torch))
 
     def side_stream(self) -> AbstractContextManager[Any]:
         """Within it, this thread's work runs beside the device's other work."""

@@ -1,27 +1,37 @@
-"""The mean gradient over the ranks, for a backward pass that the engine does not run."""
+"""The mean gradient over a world, for a backward pass that the engine does not run."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .group import Group, all_gather_json
+from .group import divide
+from .world import World
 
 
-def average_gradients(group: Group, parameters: Iterable[Tensor]) -> None:
-    """A parameter that a rank did not use adds zero. One that no rank used gets no gradient."""
-    ranks = group.job.world_size
-    if ranks == 1:
-        return
-    parameters = list(parameters)
-    by_rank = all_gather_json(group.job, [parameter.grad is not None for parameter in parameters])
-    gradients = []
-    for parameter, is_used in zip(parameters, map(any, zip(*by_rank, strict=True)), strict=True):
-        if is_used:
-            own = parameter.grad
-            parameter.grad = torch.zeros_like(parameter) if own is None else own.to_dense()
-            gradients.append(parameter.grad)
-    in_one_piece(gradients, lambda flat: group.sum_shards(ranks, [flat], ranks))
+def average_gradients(
+    world: World, parameters: list[Tensor], changed: list[int], counts: bool = True
+) -> list[int]:
+    """Averages the gradient of each parameter that any member has `changed`, and returns those.
+
+    A member without that gradient adds zero. One that has no samples `counts` for nothing.
+    """
+    if world.size == 1:
+        return changed
+    members = world.exchange("the averaging of the gradients", [changed, counts])
+    gradients, anywhere = [], sorted({slot for slots, _ in members for slot in slots})
+    for slot in anywhere:
+        own = parameters[slot].grad if counts else None
+        gradient = torch.zeros_like(parameters[slot]) if own is None else own.to_dense()
+        parameters[slot].grad = gradient
+        gradients.append(gradient)
+
+    def average(flat: Tensor) -> None:
+        flat.copy_(world.sum("the averaging of the gradients", flat))
+        divide(flat, max(1, sum(counts for _, counts in members)))
+
+    in_one_piece(gradients, average)
+    return anywhere
 
 
 def in_one_piece(tensors: list[Tensor], collective: Callable[[Tensor], None]) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._base.state import bytes_of
 from .._native import Job
 from .gloo import FOR_EVER
 from .link import Link, has_nccl, has_torch_group
@@ -121,12 +122,17 @@ class Group:
             self._on_host([values], lambda copies: self.job.sum_natively(copies[0], 1))
         return divide(values, divisor)
 
-    def sum_ranks(self, values: Tensor) -> None:
-        """Adds along the tree that has one leaf a rank. The values may be integers."""
-        if link := self._link("all_reduce", values):
-            link.sum_shards(self.job.world_size, [values])
-        elif self.job.world_size > 1:
-            self._on_host([values], lambda copies: self.job.sum_ranks(copies[0]))
+    def all_gather(self, values: Tensor, lengths: list[int]) -> Tensor:
+        """All ranks' values, one rank after another. Each has as many as `lengths` says."""
+        if self.job.world_size == 1 or not any(lengths):
+            return values
+        own, size = values.view(torch.uint8), values.element_size()
+        if link := self._links.get(values.device):
+            parts = link.all_gather(own, [length * size for length in lengths])
+        else:
+            sent = self.job.all_gather_bytes(bytes_of(own.cpu()))
+            parts = [torch.frombuffer(bytearray().join(sent), dtype=torch.uint8).to(own.device)]
+        return torch.cat(parts).view(values.dtype)
 
     def _link(self, call: str, values: Tensor) -> Link | None:
         """The hosts compare the call first, since a back end would hang on a mismatch."""

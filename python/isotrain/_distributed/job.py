@@ -16,11 +16,13 @@ from typing import Any, ParamSpec, TypeVar
 import torch.distributed as dist
 
 from .._base import checks as check
+from .._base.compiler import never_compiled
 from .._base.context import Now
 from .._base.errors import Error, Interrupted, NonFiniteError, logger, notes_left_out
 from .._native import Job
 from .group import Group
 from .link import has_torch_group
+from .world import World
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -76,13 +78,13 @@ def _place_in(group: "dist.ProcessGroup | None") -> tuple[int, int, str, str | N
     known = os.environ.get("MASTER_ADDR") if dist.get_rank() == 0 else None
     host = known or socket.gethostname()
     master = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    ranks: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(ranks, (Job.machine(), master, secrets.token_hex(8)), group)
-    on_one_host = len({machine for machine, _, _ in ranks}) == 1
-    return dist.get_rank(group), len(ranks), ranks[0][1], ranks[0][2] if on_one_host else None
+    places: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(places, (Job.machine(), master, secrets.token_hex(8)), group)
+    on_one_host = len({machine for machine, _, _ in places}) == 1
+    return dist.get_rank(group), len(places), places[0][1], places[0][2] if on_one_host else None
 
 
-def world() -> Group:
+def all_ranks() -> Group:
     """The ranks of this process's job."""
     if not _Joined.group:
         init()
@@ -91,20 +93,33 @@ def world() -> Group:
 
 
 def job() -> Job:
-    return world().job
+    return all_ranks().job
+
+
+def is_the_job(group: Group) -> bool:
+    """False for the group of a model that this process trains alone."""
+    return group is _Joined.group
+
+
+class InStep:
+    world: World | None = None
+    """The shards, while they run a step that may call collectives."""
 
 
 def group_for(what: str) -> Group:
     """The ranks, if this is a place where all of them can call a collective together."""
-    joined = world()
+    joined = all_ranks()
     if os.getpid() != _Joined.process or Now.sample:
         raise Error(f"{what} needs all ranks, and cannot be called from a data set or a fork")
-    if Now.step and not Now.crosses_shards:
-        raise ValueError(
-            f"the step calls {what}, which needs one shard a rank\n"
-            "hint: pass cross_shard=True, and start as many ranks as there are shards"
-        )
+    if Now.step and not InStep.world:
+        raise ValueError(f"the step calls {what}, a collective\nhint: pass cross_shard=True")
     return joined
+
+
+def world_for(what: str) -> World:
+    """Those who call a collective together: inside a step the shards, and otherwise the ranks."""
+    group = group_for(what)
+    return InStep.world or World(group)
 
 
 def warn(message: str) -> None:
@@ -174,8 +189,12 @@ def get_dist_info() -> tuple[int, int]:
 
 
 def barrier() -> None:
-    """Returns once every rank has called it."""
-    group_for("barrier").job.barrier()
+    """Returns once every rank has called it, or inside a step every shard."""
+    group = group_for("barrier")
+    if InStep.world:
+        never_compiled(World.exchange)(InStep.world, "barrier")
+    else:
+        group.job.barrier()
 
 
 def master_only(work: Callable[P, R]) -> Callable[P, R | None]:

@@ -1,106 +1,29 @@
-"""Layers that look at the samples of all shards. They need one shard a rank."""
-
-import math
-from typing import Any
+"""Layers that look at the samples of all shards, apart from batch norm."""
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._base import checks as check
-from .._base.errors import Error
-from .differentiable import gather_rows, sum_over_ranks
-from .job import group_for
+from .._base.compiler import never_compiled
+from .batch_norm import SyncBatchNorm, working_dtype
+from .differentiable import gather_rows
+from .job import world_for
 
 
-def _working_dtype(tensor: Tensor) -> torch.dtype:
-    """Statistics need at least single precision."""
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+def _gather(what: str, name: str, tensor: Tensor) -> tuple[Tensor, list[range], int, str]:
+    """Also returns the caller's number in its world, and what that world's members are called."""
+    world = world_for(what)
+    return *gather_rows(world, name, tensor), world.rank, world.noun
 
 
 def all_gather(tensor: Tensor, *, name: str = "all_gather") -> Tensor:
-    """Joins all ranks' rows, whose counts may differ. A row gets every rank's gradient for it.
+    """Joins all shards' rows, whose counts may differ. A row gets every shard's gradient for it.
 
-    In a step, it needs `cross_shard=True`. Messages about it give the `name`.
+    In a step, it needs `cross_shard=True`. Outside one, it joins the ranks' rows. Messages about it
+    give the `name`.
     """
     check.instance("tensor", tensor, Tensor)
-    return gather_rows(group_for("all_gather"), check.instance("name", name, str), tensor)[0]
-
-
-class SyncBatchNorm(_BatchNorm):
-    """Batch norm with the statistics of all shards together, on any device.
-
-    Shards may have any number of samples, or none. In evaluation it is plain batch norm.
-    """
-
-    name = "SyncBatchNorm"
-
-    def _check_input_dim(self, input: Tensor) -> None:
-        if input.dim() < 2:
-            raise ValueError(f"`{self.name}` needs samples and channels, not {list(input.shape)}")
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(input)
-        group, channels = group_for(f"`{self.name}`"), input.shape[1] if input.dim() > 1 else 0
-        has_variables = self.affine or self.running_mean is not None
-        if not channels or (has_variables and channels != self.num_features):
-            raise Error(
-                f"`{self.name}` needs {self.num_features} channels, and got {list(input.shape)}"
-            )
-        dtype = _working_dtype(input)
-        values = input.to(dtype).reshape(len(input), channels, math.prod(input.shape[2:]))
-
-        # The count travels with the sums, in a type that holds it exactly. MPS has no such type.
-        wide = dtype if input.is_mps else torch.float64
-        own_count = values.new_full([1], input.numel() // channels, dtype=wide)
-        sums = torch.cat([values.sum([0, 2], dtype=dtype).to(wide), own_count])
-        sums = sum_over_ranks(group, self.name, sums)
-        count = sums[channels].item()
-        if count == 1:
-            raise ValueError(
-                f"`{self.name}` needs more than one value a channel, and the batch has one sample"
-            )
-        mean = (sums[:channels] / count).to(dtype)
-        # A second exchange, since the mean of squares less the squared mean would cancel.
-        centred = values - mean.view(1, channels, 1)
-        squares = sum_over_ranks(group, self.name, centred.square().sum([0, 2], dtype=dtype))
-        scale = (squares / count + self.eps).rsqrt()
-        self._update_running_statistics(mean.detach(), squares.detach() / (count - 1))
-
-        if self.affine:
-            bias = torch.zeros_like(self.weight) if self.bias is None else self.bias
-            output = bias.view(1, channels, 1).addcmul(
-                centred, (scale * self.weight).view(1, channels, 1)
-            )
-        else:
-            output = centred * scale.view(1, channels, 1)
-        return output.reshape(input.shape).to(input.dtype)
-
-    def _update_running_statistics(self, mean: Tensor, variance: Tensor) -> None:
-        if self.running_mean is None or self.running_var is None or not self.track_running_stats:
-            return
-        assert self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(1)
-        momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        for running, now in [(self.running_mean, mean), (self.running_var, variance)]:
-            running.detach().lerp_(now.to(running.dtype), momentum)
-
-    @classmethod
-    def convert(cls, module: nn.Module) -> nn.Module:
-        """Replaces every batch norm in the module, and keeps its parameters and buffers."""
-        for name, child in check.instance("module", module, nn.Module).named_children():
-            setattr(module, name, cls.convert(child))
-        plain = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-        # A subclass may do more, such as an activation.
-        if not isinstance(module, plain) or type(module).forward not in {
-            layer.forward for layer in plain
-        }:
-            return module
-        settings: Any = module.eps, module.momentum, module.affine, module.track_running_stats
-        layer = cls(module.num_features, *settings).train(module.training)
-        layer._parameters, layer._buffers = module._parameters, module._buffers
-        return layer
+    return never_compiled(_gather)("all_gather", check.instance("name", name, str), tensor)[0]
 
 
 class MinibatchStdDev(nn.Module):
@@ -139,12 +62,12 @@ class MinibatchStdDev(nn.Module):
                 f" for groups of {self.group_size}"
             )
         if self.sync_std:
-            group = group_for(f"`{self.name}`")
-            rows, by_rank = gather_rows(group, self.name, input)
-            windows = [self._window(own, len(rows)) for own in by_rank]
-            for rank, window in enumerate(windows):
-                self._check_window(window, f" in the window of rank {rank}")
-            own, window = by_rank[group.job.rank], windows[group.job.rank]
+            gathered = never_compiled(_gather)(f"`{self.name}`", self.name, input)
+            rows, by_member, member, noun = gathered
+            windows = [self._window(own, len(rows)) for own in by_member]
+            for other, window in enumerate(windows):
+                self._check_window(window, f" in the window of {noun} {other}")
+            own, window = by_member[member], windows[member]
         else:
             rows, own, window = input, range(samples), range(samples)
             self._check_window(window, "")
@@ -152,7 +75,7 @@ class MinibatchStdDev(nn.Module):
         if samples:
             added = self._deviations(compared).narrow(0, own.start - window.start, samples)
         else:
-            # Still made from the gathered rows, so that this rank joins the backward pass.
+            # Still made from the gathered rows, so that this shard joins the backward pass.
             added = compared.narrow(1, 0, self.channel_groups)
         added = added.expand(samples, self.channel_groups, height, width)
         return torch.cat([input, added.to(input.dtype)], 1)
@@ -172,7 +95,7 @@ class MinibatchStdDev(nn.Module):
 
     def _deviations(self, rows: Tensor) -> Tensor:
         """Of the shape `[rows, channel_groups, 1, 1]`."""
-        size, dtype = min(len(rows), self.group_size), _working_dtype(rows)
+        size, dtype = min(len(rows), self.group_size), working_dtype(rows)
         groups = rows.to(dtype).reshape(size, len(rows) // size, self.channel_groups, -1)
         centred = groups - groups.mean(0, keepdim=True, dtype=dtype)
         deviation = (centred.square().mean(0, dtype=dtype) + self.eps).sqrt()

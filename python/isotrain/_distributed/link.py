@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -64,6 +65,15 @@ class Link:
         with _calling():
             dist.all_reduce(values, group=self._backend)
 
+    def all_gather(self, values: Tensor, lengths: list[int]) -> list[Tensor]:
+        """A back end needs equal lengths, so the shorter ones are padded."""
+        width = max(lengths)
+        own, parts = values.new_empty(width), values.new_empty(width * len(lengths)).split(width)
+        own[: len(values)].copy_(values)
+        with _calling():
+            dist.all_gather(list(parts), own, group=self._backend)
+        return [part[:length] for part, length in zip(parts, lengths, strict=True)]
+
     def sum_shards(self, shards: int, partials: list[Tensor]) -> None:
         """Each rank finishes the tree for one slice, and the slices are gathered.
 
@@ -93,9 +103,4 @@ class Link:
                     total = stack.pop() + total
                 stack.append(total)
 
-        # The last slices are short, and a gather needs equal ones.
-        own, gathered = first.new_empty(width), first.new_empty(width * ranks)
-        own[: lengths[rank]].copy_(stack[0])
-        with _calling():
-            dist.all_gather(list(gathered.split(width)), own, group=self._backend)
-        first.copy_(gathered[: len(first)])
+        torch._foreach_copy_(first.split(lengths), self.all_gather(stack[0], lengths))

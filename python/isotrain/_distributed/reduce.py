@@ -9,17 +9,18 @@ from torch import Tensor
 
 from .. import _native
 from .._base import checks as check
+from .._base.compiler import never_compiled
 from .._base.containers import map_leaves
 from .._base.errors import Error
-from .group import all_gather_json
-from .job import group_for
+from .._base.state import bytes_of
+from .job import world_for
 
 
 def reduce_tensors(value: Any, op: str = "mean", *, count: float | None = None) -> Any:
     """The mean, sum, min or max over the ranks of each tensor, array and number, all at once.
 
     Dicts are matched by key, over the ranks that have it. With `count`, this rank's values weigh
-    that much in the mean.
+    that much in the mean. Inside a step, the shards stand for the ranks.
     """
     check.one_of("op", check.instance("op", op, str), ["mean", "sum", "min", "max"])
     if count is not None:
@@ -46,20 +47,22 @@ def reduce_tensors(value: Any, op: str = "mean", *, count: float | None = None) 
         return reduced[place] if isinstance(leaf, Tensor) else reduced[place].item()
 
     map_leaves(value, collect)
-    reduced = _reduce_leaves(leaves, op, 1.0 if count is None else count)
+    reduced = never_compiled(_reduce_leaves)(leaves, op, 1.0 if count is None else count)
     return map_leaves(value, replace)
 
 
 def _reduce_leaves(leaves: dict[str, Tensor], op: str, weight: float) -> dict[str, Tensor]:
     """Reduces each leaf over the ranks that have one of its name."""
-    job = group_for("reduce_tensors").job
-    settings = all_gather_json(job, [op, weight])
+    world = world_for("reduce_tensors")
+    noun, settings = world.noun, world.exchange("reduce_tensors", [op, weight])
     for rank, (their_op, _) in enumerate(settings):
         if their_op != op:
             raise Error(
-                f"rank {rank} takes the {their_op} of a value, and rank {job.rank} the {op}"
+                f"{noun} {rank} takes the {their_op} of a value, and {noun} {world.rank} the {op}"
             )
-    ranks = list(map(_native.decode_tensors, job.all_gather_bytes(_native.encode_tensors(leaves))))
+    encoded = torch.frombuffer(bytearray(_native.encode_tensors(leaves)), dtype=torch.uint8)
+    parts = world.gather("reduce_tensors", encoded)
+    ranks = [_native.decode_tensors(bytes_of(part)) for part in parts]
     reduced = {}
     for place, own in leaves.items():
         holders = [rank for rank, theirs in enumerate(ranks) if place in theirs]
@@ -67,8 +70,8 @@ def _reduce_leaves(leaves: dict[str, Tensor], op: str, weight: float) -> dict[st
         for rank, tensor in zip(holders, tensors, strict=True):
             if tensor.shape != tensors[0].shape:
                 raise Error(
-                    f"the value {place!r} has shape {list(tensors[0].shape)} on rank {holders[0]},"
-                    f" but {list(tensor.shape)} on rank {rank}"
+                    f"the value {place!r} has shape {list(tensors[0].shape)} on {noun}"
+                    f" {holders[0]}, but {list(tensor.shape)} on {noun} {rank}"
                 )
         weights = [settings[rank][1] for rank in holders]
         reduced[place] = _combine(tensors, weights, op).to(own.device)

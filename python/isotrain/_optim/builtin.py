@@ -122,7 +122,7 @@ class Optimizer:
             ):
                 raise ValueError("optimizer has the state of another model: make a new one")
             self._multipliers = layout.native.multipliers(self._rules, self._decays_vectors)
-            self._is_fused = _has_fused_kernels(layout.device)
+            self._is_fused = _has_fused_kernels(layout.device) and not layout.has_gaps
             if not old:
                 self._values = [Flat(layout) for _ in self._state_names]
                 self._updates = [0] * len(layout.tensors)

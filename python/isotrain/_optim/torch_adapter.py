@@ -10,8 +10,6 @@ from torch import Tensor
 
 from .._base import state as state_codec
 from .._base.context import Now, follow_torch
-from .._distributed.averaging import average_gradients
-from .._distributed.group import Group
 from .._parallel.gradients import Gradient
 
 
@@ -140,21 +138,22 @@ class Adapter:
             # A hook has added these since the run began.
             for names in state.pop("names")[len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": list(map(self.model.get_parameter, names))})
+            groups = optimizer.param_groups
             optimizer.load_state_dict(state)
+            # torch makes new dicts, and the shards' own copies of the settings are kept in the old.
+            for group, loaded in zip(groups, optimizer.param_groups, strict=True):
+                group.update(loaded | {"params": group["params"]})
+            optimizer.param_groups = groups
         self._initial = saved["initial"]
 
     @contextmanager
-    def watching_steps(self, group: Group) -> Iterator[None]:
-        """An optimizer that a model's step calls must first get the mean gradient of all ranks."""
-
-        def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-            if Now.step and self.steps:
+    def refusing_calls_from_steps(self) -> Iterator[None]:
+        def before_step(*_: object) -> None:
+            if Now.step:
                 raise ValueError(
                     "the step calls its optimizer, which the runner does itself\n"
-                    "hint: return the loss, or pass manual_optimization=True, with one shard a rank"
+                    "hint: return the loss, or pass manual_optimization=True"
                 )
-            if Now.step:
-                average_gradients(group, parameters_of(optimizer))
 
         with ExitStack() as stack:
             for optimizer in self.optimizers.values():

@@ -1,44 +1,154 @@
-"""Keeps what one shard writes to the buffers, such as batch-norm statistics, from the others."""
+"""Buffers as under DDP: every shard starts a pass from shard 0's, and only its changes last.
+
+With `broadcast_buffers=False` there are none here. They are then each shard's own, as any
+attribute.
+"""
 
 import torch
 from torch import Tensor
 
+from .._base.errors import Error
 from .._distributed.group import Group
+from .._state.cells import data_of, set_data, set_versions
 from .flat import Flat, Layout
+from .variables import BufferPlace
+
+# Buffers' old tensors, each with the one that has taken its place.
+Replaced = list[tuple[Tensor, Tensor]]
 
 
 class Buffers:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, places: list[BufferPlace]) -> None:
         self.layout = layout
-        # As the phase began, and as the rank's first shard left them.
+        slots = {id(tensor): slot for slot, tensor in enumerate(layout.tensors)}
+        self.places = [(slots[id(own)], at) for at in places if id(own := at.get()) in slots]
+        # As the pass began, and as the rank's first shard left them.
         self._start, self._kept = Flat(layout), Flat(layout)
         self._has_kept = False
+        self._assigned: set[int] = set()
+        # For each shard that waits in a collective: its values, their versions, and other memory
+        # that it has given them.
+        self._waiting: dict[int, tuple[Flat, list[int], dict[int, Tensor]]] = {}
+        self._spare: list[Flat] = []
 
-    def begin_phase(self) -> None:
+    def begin_pass(self, group: Group | None) -> None:
+        """With a `group`, all take rank 0's first, since a hook may have changed only those."""
         self._has_kept = False
         if self.layout.tensors:
-            self._start.read_variables()
+            self._read(self._start)
+            if group:
+                self._start.broadcast(group)
+            if group or self._assigned:
+                self._write(self._start, is_stale=False)
 
-    def end_shard(self, keeps: bool) -> None:
-        """Undoes a shard's changes, after noting them if it `keeps` them."""
+    def pause(self, shard: int) -> None:
         if self.layout.tensors:
-            if keeps:
-                self._kept.read_variables()
-                self._has_kept = True
+            values = self._spare.pop() if self._spare else Flat(self.layout)
+            values.read_variables()
+            versions = [tensor._version for tensor in self.layout.tensors]
+            self._waiting[shard] = values, versions, self._take_other_memory()
+
+    def enter(self, shard: int) -> None:
+        """Gives the buffers a shard's values, whether it starts or goes on."""
+        if shard in self._waiting:
+            values, versions, moved = self._waiting.pop(shard)
+            values.write_variables()
+            self._spare.append(values)
+            for slot, memory in moved.items():
+                set_data(self.layout.tensors[slot], memory)
+            set_versions(self.layout.tensors, versions)
+        elif self.layout.tensors:
             self._start.write_variables()
 
-    def end_phase(self, is_finite: bool, hold: Tensor | None, group: Group | None) -> None:
-        """Takes the kept values, and with a `group` those of rank 0, which runs shard 0.
+    def end_shard(self, keeps: bool, is_inspected: bool) -> Flat | None:
+        """Returns what a shard has made of the buffers, if it `keeps` that or it `is_inspected`."""
+        values = self._kept if keeps else Flat(self.layout) if is_inspected else None
+        if self.layout.tensors:
+            self._has_kept |= keeps
+            self._read(values)
+        return values
 
-        They stay as the phase began unless it `is_finite`, or if the device finds `hold` true.
+    def start_of(self, slot: int) -> Tensor:
+        """A buffer's values as the pass began."""
+        return self._start.slot(slot)
+
+    def end_pass(self, keeps: bool, hold: Tensor | None, group: Group | None) -> Replaced:
+        """Takes the first shard's values, and with a `group` those of rank 0, which runs shard 0.
+
+        They stay as the pass began unless it `keeps` them, or if the device finds `hold` true.
         """
         if not self.layout.tensors:
-            return
-        result = self._kept if is_finite and self._has_kept else self._start
+            return []
+        self._waiting.clear()
+        result = self._kept if keeps and self._has_kept else self._start
         if hold is not None:
             for index in range(len(self.layout.buckets)):
                 own = result.bucket(index)
                 own.copy_(torch.where(hold, self._start.bucket(index), own))
         if group:
             result.broadcast(group)
-        result.write_variables()
+        return self._write(result, is_stale=True)
+
+    def _take_other_memory(self) -> dict[int, Tensor]:
+        """Undoes `buffer.data = other` and `buffer.resize_`, and returns what they had given."""
+        tensors, homes = self.layout.tensors, self.layout.homes
+        moved = {
+            slot: data_of(tensor)
+            for slot, tensor in enumerate(tensors)
+            if not tensor.is_set_to(homes[slot])
+        } if self._has_moved() else {}  # fmt: skip
+        for slot in moved:
+            set_data(tensors[slot], homes[slot])
+        return moved
+
+    def _has_moved(self) -> bool:
+        layout = self.layout
+        return layout.addresses != list(map(Tensor.data_ptr, layout.tensors)) or any(
+            tensor.shape != spec[1]
+            for tensor, spec in zip(layout.tensors, layout.specs, strict=True)
+        )
+
+    def _read(self, values: Flat | None) -> None:
+        """Copies the buffers out, and undoes assignments such as `self.count = self.count + 1`."""
+        tensors, moved = self.layout.tensors, self._take_other_memory()
+        if values:
+            values.read_variables()
+        for slot, place in self.places:
+            own, new = tensors[slot], place.get()
+            if new is own:
+                if slot not in moved:
+                    continue
+                new = moved[slot]
+            if new is not None and (new.shape, new.dtype) == (own.shape, own.dtype):
+                place.set(own)
+                self._assigned.add(slot)
+                if values:
+                    values.slot(slot).copy_(new.detach())
+            elif place.is_persistent:
+                raise Error(
+                    f"the buffer `{place.name}` has changed its shape or its type\n"
+                    "hint: if it takes its shape from the first batch, run one before wrapping"
+                )
+            elif new is not None:
+                # A cache that has grown stays the shard's own.
+                place.set(new)
+
+    def _write(self, values: Flat, is_stale: bool) -> Replaced:
+        """A buffer that was assigned to gets a new tensor, since someone may have kept the old."""
+        replaced = []
+        if self._assigned:
+            if is_stale:
+                self._start.write_variables()
+            tensors = self.layout.tensors
+            with torch.inference_mode(False):
+                new = {slot: torch.empty_like(tensors[slot]) for slot in self._assigned}
+            for slot, place in self.places:
+                if slot in new and place.get() is tensors[slot]:
+                    place.set(new[slot])
+            for slot, tensor in new.items():
+                replaced.append((tensors[slot], tensor))
+                tensors[slot] = tensor
+            self._assigned.clear()
+            self.layout.note_places()
+        values.write_variables()
+        return replaced

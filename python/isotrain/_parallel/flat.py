@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _native
 from .._distributed.group import Group
+from .._state.cells import data_of, is_expanded, set_data, storage_of
 from .variables import Variable
 
 # A bucket, and a range of its elements.
@@ -44,11 +45,23 @@ class Layout:
         self.slots, self.buckets = self.native.slots(), self.native.buckets()
         self.dtypes = [self.tensors[slots[0]].dtype for _, slots in self.buckets]
         self.spans = functools.lru_cache(16)(self.native.spans)
-        for tensor, (_, strides) in zip(self.tensors, self.slots, strict=True):
-            # An expanded tensor cannot be written to, and one with gaps has no place like itself.
-            if list(tensor.stride()) != strides:
-                tensor.data = tensor.data.contiguous()
+        self.has_gaps = False
+        """True if a tensor's strides are not those of its slot."""
+        for variable, (_, strides) in zip(variables, self.slots, strict=True):
+            # An expanded tensor cannot be written to, and fused kernels take none with gaps.
+            if list((tensor := variable.tensor).stride()) != strides:
+                if variable.shares_memory and not is_expanded(tensor):
+                    self.has_gaps = True
+                else:
+                    tensor.data = tensor.data.contiguous()
+        self.note_places()
+
+    def note_places(self) -> None:
+        self.homes = list(map(data_of, self.tensors))
+        """The memory of each tensor, to which a write does not count as a change for autograd."""
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
         self._places = list(map(_place, self.tensors))
+        self.storages = set(map(storage_of, self.tensors))
 
     def copy_assigned_data(self) -> None:
         """Turns `weight.data = other` into a copy of the values, in the weight's first strides.
@@ -64,8 +77,9 @@ class Layout:
             # Another shape is an error that `Variables.check_unchanged` names.
             if (has_moved or tensor.stride() != strides) and tensor.shape == shape:
                 with torch.inference_mode(False):
-                    tensor.data = tensor.data.new_empty_strided(shape, strides).copy_(tensor.data)
-            self._places[slot] = tensor.data_ptr(), strides
+                    values = data_of(tensor)
+                    set_data(tensor, values.new_empty_strided(shape, strides).copy_(values))
+        self.note_places()
 
 
 class Flat:
@@ -106,28 +120,25 @@ class Flat:
         bucket, start, end = span
         return self.bucket(bucket)[start:end]
 
-    @torch.no_grad()
     def read_variables(self) -> None:
         """Copies the layout's own tensors in."""
         for _, slots in self.layout.buckets:
-            copy_all(self.slots(slots), [self.layout.tensors[slot] for slot in slots])
+            copy_all(self.slots(slots), [self.layout.homes[slot] for slot in slots])
 
-    @torch.no_grad()
     def write_variables(self) -> None:
         """Copies the values out, into the layout's own tensors."""
         for _, slots in self.layout.buckets:
-            copy_all([self.layout.tensors[slot] for slot in slots], self.slots(slots))
+            copy_all([self.layout.homes[slot] for slot in slots], self.slots(slots))
 
     def broadcast(self, group: Group) -> None:
         for index in range(len(self.layout.buckets)):
             group.broadcast(self.bucket(index))
 
 
-@torch.no_grad()
 def broadcast_variables(layout: Layout, group: Group) -> None:
     """Gives every rank rank 0's values, with one bucket in memory at a time."""
     for index, (_, slots) in enumerate(layout.buckets if group.job.world_size > 1 else []):
-        flat, tensors = Flat(layout), [layout.tensors[slot].data for slot in slots]
+        flat, tensors = Flat(layout), [layout.homes[slot] for slot in slots]
         copy_all(flat.slots(slots), tensors)
         group.broadcast(flat.bucket(index))
         copy_all(tensors, flat.slots(slots))

@@ -82,6 +82,8 @@ class GradientTree:
         self._sums: list[Gradient] = []
         # How many of the last sums the current shard completes, so that each joins the one before.
         self._folds = 0
+        self.weight = 1.0
+        """What the current shard's gradient is multiplied by."""
 
     def begin_shard(self, pushes: bool, folds: int) -> None:
         """Takes the core's placement for a shard. Every slot must then be added once."""
@@ -95,6 +97,7 @@ class GradientTree:
         self._spare.extend(total.values for total in self._sums[kept:])
         del self._sums[kept:]
 
+    @torch.no_grad()
     def add(self, slots: Iterable[int]) -> None:
         """Takes the current shard's gradients of these parameters, as autograd left them."""
         slots, parameters = list(slots), self._layout.tensors
@@ -102,8 +105,12 @@ class GradientTree:
         carried = {
             slot: (grad * 1).to_dense() if grad.is_sparse else grad
             for slot in slots
-            if (grad := parameters[slot].grad) is not None
+            if self.weight and (grad := parameters[slot].grad) is not None
         }
+        if carried and self.weight != 1:
+            # On its own, since a fused multiply-add would round otherwise than another rank does.
+            weighted = torch._foreach_mul(list(carried.values()), self.weight)
+            carried = dict(zip(carried, weighted, strict=True))
         for depth in range(self._folds + 1):
             total = self._sums[-1 - depth]
             first = [slot for slot in carried if not total.used[slot]]

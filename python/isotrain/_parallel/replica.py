@@ -4,28 +4,28 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._base.context import StepInfo
 from .._base.errors import Error, logger
 from .._data.batches import ShardBatch
 from .._data.source import Place
 from .._device.device import Device, PendingValues
 from .._device.kernels import prepare_kernels
 from .._distributed.group import Group, divide
-from .._distributed.link import has_torch_group
 from .._native import Summary
-from .buffers import Buffers
+from .._state.shards import Snapshot
 from .flat import Flat, Layout, Span, broadcast_variables
 from .gradients import Gradient, GradientTree
 from .overlap import BucketQueue
-from .settings import AUTOCAST_DTYPES, Phase, StepSettings
-from .steps import StepResult, Steps
+from .passes import Passes
+from .settings import Phase, StepSettings
+from .steps import Steps
+from .turns import Turns
 from .values import ShardValues, reports
 from .variables import describe
 
@@ -43,6 +43,8 @@ class PendingPhase:
     summary: Summary
     """Complete only on the CPU. Values on a device count as zero in it."""
     norm: PendingValues
+    changed: list[int]
+    """The parameters that a shard of any rank has changed."""
 
 
 class Replica:
@@ -57,14 +59,17 @@ class Replica:
         parameters, buffers = steps.variables.sort()
         names = [variable.names[0] for variable in parameters]
         self.control.compare_models(describe(parameters, buffers), names)
-        self.buffer_names = [name for variable in buffers for name in variable.names]
         self.device = Device(steps.variables.device)
         self._prepare_device()
-        cap = self.control.bucket_cap_bytes
-        self.parameters = Layout(parameters, cap, self.device.torch)
-        self._buffers = Buffers(Layout(buffers, cap, self.device.torch))
+        cap, device = self.control.bucket_cap_bytes, self.device.torch
+        self.parameters, all_buffers = Layout(parameters, cap, device), Layout(buffers, cap, device)
         broadcast_variables(self.parameters, group)
-        broadcast_variables(self._buffers.layout, group)
+        broadcast_variables(all_buffers, group)
+        shared = all_buffers if settings.broadcast_buffers else Layout([], cap, device)
+        self.turns = Turns(steps.variables, self.parameters, shared, group, settings, self.device)
+        self.passes = Passes(
+            steps, self.turns, self.parameters, self.control, settings, self.device
+        )
 
         self.gradient: Gradient | None = None
         """That of the last phase. Each parameter's `grad` is a view of it."""
@@ -95,13 +100,6 @@ class Replica:
         self.device.seed(self.control.seed_between())
 
     @property
-    def crosses_shards(self) -> bool:
-        """True if a step may call collectives. Shards without samples must then run too."""
-        if self.settings.cross_shard or self.steps.updates_itself:
-            return True
-        return self.place.shards == self.place.ranks and has_torch_group()
-
-    @property
     def can_run_ahead(self) -> bool:
         """True if the CPU can queue the next step without reading this step's loss."""
         return (
@@ -110,22 +108,19 @@ class Replica:
             and not self.steps.updates_itself
         )
 
-    def autocast(self) -> AbstractContextManager[object]:
-        dtype = AUTOCAST_DTYPES[self.settings.precision]
-        return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
-
     def train(self, phase: Phase, batches: list[ShardBatch]) -> Summary:
         """Leaves a phase's gradient in the parameters, unless it is not finite."""
         with self._training(phase):
             pending, _ = self._sum_gradients(phase, batches)
             summary, is_finite = self._read(pending)
+            self.turns.end_pass(pending.changed, keeps_buffers=is_finite)
             if is_finite:
                 self.control.accept_phase()
             else:
                 self._clear_gradient()
                 if not self.control.skip_overflow(summary):
                     self._reject(pending, summary)
-            self._end_phase(is_finite, None)
+        self._end_phase()
         return summary
 
     def train_ahead(self, phase: Phase, batches: list[ShardBatch]) -> PendingPhase:
@@ -134,7 +129,8 @@ class Replica:
             pending, norm = self._sum_gradients(phase, batches)
             is_bad = ~torch.as_tensor(norm).isfinite()
             self.hold = is_bad if self.hold is None else self.hold | is_bad
-            self._end_phase(True, self.hold)
+            self.turns.end_pass(pending.changed, keeps_buffers=True, hold=self.hold)
+        self._end_phase()
         return pending
 
     def check(self, pending: PendingPhase) -> Summary:
@@ -156,85 +152,76 @@ class Replica:
         self, phase: Phase, batches: list[ShardBatch]
     ) -> tuple[PendingPhase, Tensor | float]:
         """The heart of a step. Also returns the gradient's norm."""
-        control, parameters = self.control, self.parameters.tensors
-        tree = GradientTree(self.parameters, self._spare)
-        buckets = self._overlap_buckets()
+        control, turns = self.control, self.turns
+        name = control.name_phase(phase.name)
+        may_repeat = self._may_overlap and len(turns.local) > 1 and turns.is_first(phase.name)
+        before = turns.snapshot() if may_repeat else None
 
         # Run this rank's shards, and add their gradients as far as the tree allows.
-        values: list[ShardValues | None] = []
-        has_late_gradient = False
-        for (_, pushes, folds), batch in zip(self._sum_plan, self._line_up(batches), strict=True):
-            tree.begin_shard(pushes, folds)
-            if buckets and len(values) + 1 == len(self._sum_plan):
-                queue = BucketQueue(tree, buckets, self.device, self._sum_over_ranks)
-                with queue.during_backward(self.steps, parameters, self.group.job):
-                    values.append(self._train_shard(phase, batch) if batch else None)
-                has_late_gradient = queue.has_late_gradient
-            else:
-                values.append(self._train_shard(phase, batch) if batch else None)
-                tree.add(range(len(parameters)))
-            # Letting autograd accumulate would add in another order.
-            for parameter in parameters:
-                parameter.grad = None
+        tree = GradientTree(self.parameters, self._spare)
+        values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
 
-        # Exchange the losses and counts, and which parameters got a gradient.
-        name = control.name_phase(phase.name)
-        summary, divisor, used, has_late_gradient = control.total(
-            name, reports(values, waits=False), tree.used(), has_late_gradient
-        )
-        if has_late_gradient:
-            # A step can be repeated, since it depends on nothing that it changes.
-            self._may_overlap = False
-            return self._sum_gradients(phase, batches)
+        # Exchange the losses and counts, and which parameters got a gradient or were changed.
+        known, changed = reports(values, waits=False), sorted(turns.changes.changed)
+        totals = control.total(name, known, tree.used(), changed, has_late_gradient)
+        if totals.has_late_gradient:
+            self._may_overlap = is_summed = False
+            tree = self._add_again(phase, batches, tree.weight, before)
+            totals = control.total(name, known, tree.used(), changed)
 
-        # Finish the tree with the other ranks, and divide by the total count.
-        if not buckets:
-            tree.sum_over_ranks(used, self._sum_over_ranks, divisor)
+        # Finish the tree with the other ranks, and divide by the total weight.
+        used = totals.used
+        if not is_summed:
+            tree.sum_over_ranks(used, self._sum_over_ranks, totals.divisor)
         gradient = self.gradient = tree.result(used)
-        for span in gradient.spans() if buckets else []:
-            divide(span, divisor)
-        for slot, parameter in enumerate(parameters):
-            if used[slot]:
-                parameter.grad = gradient.values.slot(slot)
+        for span in gradient.spans() if is_summed else []:
+            divide(span, totals.divisor)
+        for slot, parameter in enumerate([] if self.passes.manual else self.parameters.tensors):
+            parameter.grad = gradient.values.slot(slot) if used[slot] else None
         norm = gradient.norm()
-        read_later = PendingValues([norm], self.device)
-        pending = PendingPhase(phase, batches, control.position, name, values, summary, read_later)
-        return pending, norm
+        later = PendingValues([norm], self.device)
+        position, summary = control.position, totals.summary
+        return PendingPhase(
+            phase, batches, position, name, values, summary, later, totals.changed
+        ), norm
 
-    def _train_shard(self, phase: Phase, batch: ShardBatch) -> ShardValues:
-        with torch.enable_grad():
-            result = self._forward(batch, phase.name, trains=True)
-            values = ShardValues(result, len(batch.indices), self.device)
-            # Each shard's mean loss is multiplied by its sample count. The total is divided later.
-            loss, scale = result.loss, result.count * self.control.loss_scale
-            if scale != 1:
-                self._refuse_own_backward_pass()
-            if loss is not None and loss.requires_grad and (scale or self.steps.crosses_shards):
-                self.steps.backward(loss if scale == 1 else loss * scale)
-        # Only now, since the backward pass may need a buffer's old values.
-        self.steps.variables.take_back_buffers()
-        self._buffers.end_shard(keeps=batch.shard == self._sum_plan[0][0])
-        return values
+    def _run_shards(
+        self, phase: Phase, batches: list[ShardBatch], tree: GradientTree
+    ) -> tuple[list[ShardValues | None], bool, bool]:
+        """Also says whether the sum overlapped the backward pass, and if a gradient was late."""
+        parameters, values, queue = self.parameters.tensors, [], None
+        with self.passes.training(phase, batches, tree) as run:
+            for shard, pushes, folds in self._sum_plan:
+                tree.begin_shard(pushes, folds)
+                if shard == self.turns.local[-1] and (buckets := self._overlap_buckets()):
+                    queue = BucketQueue(tree, buckets, self.device, self._sum_over_ranks)
+                    self.turns.switch_to(shard)
+                    with queue.during_backward(self.steps, parameters, self.group.job):
+                        values.append(run(shard))
+                else:
+                    values.append(run(shard))
+                    tree.add(range(len(parameters)))
+        return values, bool(queue), bool(queue and queue.has_late_gradient)
 
-    def _refuse_own_backward_pass(self) -> None:
-        """What it left in `grad` would be added without the shard's weight."""
-        for name, parameter in zip(self.parameters.names, self.parameters.tensors, strict=True):
-            if parameter.grad is not None and parameter.grad.to_dense().any():
-                raise Error(
-                    f"the step has left a gradient in `{name}`, but the engine runs the backward"
-                    " pass\nhint: return the whole loss, and call no backward(). For a gradient"
-                    " that the step itself needs, use torch.autograd.grad, or zero_grad() after it"
-                )
-
-    def _forward(self, batch: ShardBatch, phase: str, trains: bool) -> StepResult:
-        # Another library's collectives may not take an empty batch, so those keep the placeholder.
-        if not batch.indices and self.settings.cross_shard:
-            batch = batch.emptied(self.settings.dim)
-        data, samples = batch.on_device(self.device), len(batch.indices)
-        self.device.seed(self.control.shard_seed(batch.shard, trains))
-        info = StepInfo(step=self.control.step, phase=phase, shard=batch.shard, samples=samples)
-        with self.autocast():
-            return self.steps.run(data, trains, info)
+    def _add_again(
+        self, phase: Phase, batches: list[ShardBatch], weight: float, before: Snapshot | None
+    ) -> GradientTree:
+        """Starts the sum anew, since a part of a gradient came after its bucket had left."""
+        tree, turns = GradientTree(self.parameters, self._spare), self.turns
+        if len(turns.local) == 1:
+            tree.weight = weight
+            tree.begin_shard(*self._sum_plan[0][1:])
+            tree.add(range(len(self.parameters.tensors)))
+            return tree
+        if before is None and turns.states.has_changed_in_step:
+            raise Error(
+                "a part of a gradient came late, and the step cannot be repeated, since it has"
+                " changed the model's attributes\nhint: pass use_reentrant=False to checkpoint"
+            )
+        turns.discard_pass(before)
+        self._clear_gradient()
+        self._run_shards(phase, batches, tree)
+        return tree
 
     def _sum_over_ranks(self, partials: list[Tensor], divisor: float) -> None:
         if self.settings.reduce == "tree":
@@ -244,8 +231,14 @@ class Replica:
 
     def _overlap_buckets(self) -> list[tuple[Span, list[int]]]:
         """Empty unless the sum is to overlap the last backward pass, which changes no bit."""
-        # A step that calls collectives needs the group for itself.
-        if not self._may_overlap or self.steps.crosses_shards:
+        # A step that calls collectives needs the group for itself. Whether it does is known only
+        # once a shard has run.
+        is_known = self.place.shards >= 2 * self.place.ranks and not self.turns.has_crossed_shards
+        if (
+            not self._may_overlap
+            or self.passes.manual
+            or (self.passes.crosses_shards and not is_known)
+        ):
             return []
         is_connected = self.group.is_connected(self.device.torch)
         peers = self.place.ranks if is_connected else self.group.job.hosts
@@ -253,27 +246,10 @@ class Replica:
         buckets = self.parameters.native.overlap_buckets(peers, trained)
         return buckets if len(buckets) > 1 else []
 
-    def _line_up(self, batches: list[ShardBatch]) -> list[ShardBatch | None]:
-        """One entry for each of this rank's shards."""
-        self.steps.crosses_shards = self.crosses_shards
-        by_shard = {
-            batch.shard: batch for batch in batches if batch.indices or self.steps.crosses_shards
-        }
-        lined_up = [by_shard.pop(shard, None) for shard, _, _ in self._sum_plan]
-        if by_shard:
-            raise Error(
-                f"rank {self.place.rank} got a batch for shard {min(by_shard)}, which it does not"
-                " run\nhint: take the batches from this model's own `batches`"
-            )
-        return lined_up
-
     @contextmanager
     def _training(self, phase: Phase) -> Iterator[None]:
         """Begins a phase. Within it, only the phase's own parameters need a gradient."""
         self._clear_gradient()
-        self.steps.crosses_shards = self.crosses_shards
-        self._take_back_variables()
-        self._buffers.begin_phase()
         frozen = []
         if phase.prefixes is not None:
             outside = self.parameters.native.slots_outside(phase.name, phase.prefixes)
@@ -289,23 +265,13 @@ class Replica:
             for parameter in frozen:
                 parameter.requires_grad_(True)
 
-    def _take_back_variables(self) -> None:
-        """A hook may have assigned to a buffer, or to a tensor's `data`."""
-        self.steps.variables.take_back_buffers()
-        self.parameters.copy_assigned_data()
-        self._buffers.layout.copy_assigned_data()
-
-    def _end_phase(self, is_finite: bool, hold: Tensor | None) -> None:
-        if self.steps.is_ranks_only_shard:
-            # Then so may the step.
-            self.parameters.copy_assigned_data()
-        group = self.group if self.settings.broadcast_buffers else None
-        self._buffers.end_phase(is_finite, hold, group)
+    def _end_phase(self) -> None:
         self.control.end_phase()
         self.device.seed(self.control.seed_between())
 
     def _clear_gradient(self) -> None:
-        for parameter in self.parameters.tensors:
+        # A step that optimizes for itself may be accumulating.
+        for parameter in [] if self.passes.manual else self.parameters.tensors:
             parameter.grad = None
         if self.gradient:
             self._spare.append(self.gradient.values)
@@ -315,57 +281,67 @@ class Replica:
         """A phase's values, and whether its loss and its gradient are finite."""
         summary = pending.summary
         if self.device.has_streams:
-            summary = self.control.total(pending.name, reports(pending.values, waits=True))[0]
+            summary = self.control.total(pending.name, reports(pending.values, waits=True)).summary
         return summary, math.isfinite(summary.loss) and math.isfinite(pending.norm.read()[0])
 
     def _reject(self, pending: PendingPhase, summary: Summary) -> None:
         """Runs the phase again to find the shard at fault, so that finite steps need not look."""
-        faults = []
-        for batch, values in zip(self._line_up(pending.batches), pending.values, strict=True):
-            if batch and values:
-                self._train_shard(pending.phase, batch)
-                bad = (
-                    name
-                    for name, tensor in zip(
-                        self.parameters.names, self.parameters.tensors, strict=True
-                    )
-                    if tensor.grad is not None and not tensor.grad.to_dense().isfinite().all()
-                )
-                faults.append((batch.shard, batch.indices, values.loss(), next(bad, None)))
-                self._clear_gradient()
+        bad: dict[int, str | None] = {}
+        if not self.passes.manual:
+            before = self.turns.snapshot()
+            with self.passes.training(pending.phase, pending.batches, None) as run:
+                for shard in self.turns.local:
+                    run(shard)
+                    bad[shard] = self._parameter_with_bad_gradient()
+            self.turns.discard_pass(before)
+            self._clear_gradient()
+        by_shard = self.passes.line_up(pending.batches)
+        faults = [
+            (shard, by_shard[shard].indices, values.loss(), bad.get(shard))
+            for shard, values in zip(self.turns.local, pending.values, strict=True)
+            if values and values.samples
+        ]
         self.control.reject_phase(pending.phase.name, summary, faults)
+
+    def _parameter_with_bad_gradient(self) -> str | None:
+        for name, tensor in zip(self.parameters.names, self.parameters.tensors, strict=True):
+            if tensor.grad is not None and not tensor.grad.to_dense().isfinite().all():
+                return name
+        return None
+
+    def rehearse(self, phase: Phase | None, batches: list[ShardBatch]) -> None:
+        """Runs a training phase, or else a validation batch, and keeps only changed attributes."""
+        with ExitStack() as stack:
+            if phase:
+                stack.enter_context(self._training(phase))
+                run = stack.enter_context(self.passes.training(phase, batches, None))
+            else:
+                run = stack.enter_context(self.passes.validation(batches, None, is_trial=True))
+            for shard in self.turns.local:
+                run(shard)
+        self.turns.discard_pass()
+        self._clear_gradient()
 
     def validate(
         self, batches: list[ShardBatch], outputs: list[dict[str, Tensor]] | None = None
     ) -> Summary:
         """If all ranks pass `outputs`, rank 0's gets those of every shard's step, in order."""
-        self._take_back_variables()
-        self.share_buffers()
-        self._buffers.begin_phase()
-        values: list[ShardValues | None] = []
-        own_outputs = []
-        for batch in self._line_up(batches):
-            if batch is None:
-                values.append(None)
-                continue
-            with torch.no_grad():
-                result = self._forward(batch, "val", trains=False)
-            values.append(ShardValues(result, len(batch.indices), self.device))
-            if outputs is not None:
-                # Encoded at once, since an output may be a view of a buffer, or of reused memory.
-                own_outputs.append(_native.encode_tensors(result.outputs))
-            self.steps.variables.take_back_buffers()
-            self._buffers.end_shard(keeps=False)
-        if outputs is not None:
-            outputs.extend(map(_native.decode_tensors, self.group.job.gather_parts(own_outputs)))
-        name = self.control.end_validation_batch()
-        self.device.seed(self.control.seed_between())
-        return self.control.total(name, reports(values, waits=True))[0]
-
-    def share_buffers(self) -> None:
-        """Gives every rank rank 0's buffers, if training does not."""
         if not self.settings.broadcast_buffers:
-            broadcast_variables(self._buffers.layout, self.group)
+            self.turns.share_statistics()
+        own_outputs = None if outputs is None else dict[int, bytes]()
+        gradients = [parameter.grad for parameter in self.parameters.tensors]
+        with self.passes.validation(batches, own_outputs) as run:
+            values = list(map(run, self.turns.local))
+        for parameter, gradient in zip(self.parameters.tensors, gradients, strict=True):
+            parameter.grad = gradient
+        name, changed = self.control.end_validation_batch(), sorted(self.turns.changes.changed)
+        totals = self.control.total(name, reports(values, waits=True), [], changed)
+        self.turns.end_pass(totals.changed, keeps_buffers=False)
+        if outputs is not None and own_outputs is not None:
+            parts = self.group.job.gather_parts(list(own_outputs.values()))
+            outputs.extend(map(_native.decode_tensors, parts))
+        self.device.seed(self.control.seed_between())
+        return totals.summary
 
     def check_ranks_are_equal(self) -> None:
         if self.place.ranks > 1:
@@ -376,5 +352,5 @@ class Replica:
         """Has rank 0 write the weights, and returns once the file is whole."""
         self.check_ranks_are_equal()
         if self.place.rank == 0:
-            _native.save_tensors(path, self.steps.variables.tensors)
+            _native.save_tensors(path, self.steps.variables.weights())
         self.group.job.barrier()

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -59,10 +59,8 @@ class Steps:
             for trains, name in [(True, "train_step"), (False, "val_step")]
             if hasattr(module, name)
         }
-        self.crosses_shards = self.is_ranks_only_shard = self.is_in_backward = False
-        self._calls = 0
+        self.is_in_backward = False
         self._seen_keys = {"loss", "num_samples", "log_vars", "outputs"}
-        self._info: StepInfo | None = None
         self.serve({}, {}, False)
 
     def serve(
@@ -95,15 +93,14 @@ class Steps:
         if "phase" in callee.names:
             keywords["phase"] = phase
         follow_torch(again=True)
-        self._info = info
-        with self._refusing_changed_parameters(), self._within_step():
+        with self._within_step(info):
             returned = callee.function(*args, **keywords)
         result = _read(returned, callee.name, info.samples)
         loss, count = result.loss, result.count
         self._mention_unlogged(returned)
         if trains and self.updates_itself:
-            self.module.zero_grad()
-            loss = torch.zeros(()) if loss is None else loss.detach()
+            is_logged = any(name == "loss" for name, _ in result.logs)
+            loss = loss.detach() if loss is not None else None if is_logged else torch.zeros(())
         elif trains and loss is None:
             raise ValueError(f"{callee.name} must return a loss")
         elif trains and count and loss is not None and not loss.requires_grad and loss.item():
@@ -119,10 +116,10 @@ class Steps:
             if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
                 warn(f"the step's `{key}` is not logged: put it in `log_vars`")
 
-    def backward(self, loss: Tensor) -> None:
+    def backward(self, loss: Tensor, info: StepInfo) -> None:
         self.is_in_backward = True
         try:
-            with self._within_step():
+            with self._within_step(info):
                 loss.backward()
         except RuntimeError as error:
             if "a second time" in str(error):
@@ -136,28 +133,17 @@ class Steps:
             self.is_in_backward = False
 
     @contextmanager
-    def _refusing_changed_parameters(self) -> Iterator[None]:
-        """The change would be made once for each of a rank's shards."""
-        if self.is_ranks_only_shard:
-            yield
-            return
-        self._calls += 1
-        by_value = self._calls.bit_count() == 1
-        before = self.variables.marks(by_value)
-        yield
-        after = self.variables.marks(by_value)
-        if before != after:
-            name = next(name for name in before if before[name] != after[name])
-            raise ValueError(
-                f"the step changes the parameter `{name}`, which needs one shard a rank\n"
-                "hint: change it in a hook, or make it a buffer"
-            )
+    def _within_step(self, info: StepInfo) -> Iterator[None]:
+        """A backward pass stays on the step's thread, and does not go to the device's one.
 
-    @contextmanager
-    def _within_step(self) -> Iterator[None]:
-        Now.step, Now.crosses_shards = self._info, self.crosses_shards
+        There it would hold up all shards while it waits in a collective. A gradient penalty would
+        also add in an order that depends on what that thread has run before.
+        """
+        is_cpu = self.variables.device.type == "cpu"
+        Now.step = info
         try:
-            yield
+            with nullcontext() if is_cpu else torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
             Now.step = None
 

@@ -12,14 +12,14 @@ class ShardValues:
     def __init__(self, result: StepResult, samples: int, device: Device) -> None:
         """Does not wait for the device."""
         named = result.logs if result.loss is None else [("loss", result.loss), *result.logs]
-        self._samples, self._count = samples, result.count
+        self.samples, self._count = samples, result.count
         self._names = [name for name, _ in named]
         self._values = PendingValues([value for _, value in named], device)
 
     def report(self, waits: bool) -> Report:
         """Unless it `waits`, values that are still on a device count as zero."""
         values = self._values.read() if waits else self._values.known
-        return self._samples, self._count, list(zip(self._names, values, strict=True))
+        return self.samples, self._count, list(zip(self._names, values, strict=True))
 
     def loss(self) -> float:
         return self._values.read()[0] if self._count else 0.0

@@ -1,11 +1,13 @@
 """A module's tensors, as the engine must know them."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from .._base.errors import Error
+from .._state.cells import is_writable, storage_of
 
 TRAINABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -17,7 +19,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its state dict's parameters and buffers themselves."""
+    """The tensors of its state dict, which are usually its parameters and buffers themselves."""
     state = uncompiled(module).state_dict(keep_vars=True)
     return {
         name: value
@@ -34,10 +36,65 @@ class Variable:
     tensor: Tensor
     may_move: bool
     """True for an RNN's weight on a device, which `flatten_parameters` gives other memory."""
+    shares_memory: bool
+
+
+@dataclass(frozen=True)
+class BufferPlace:
+    """Where a module has registered a buffer."""
+
+    name: str
+    owner: nn.Module
+    key: str
+
+    def get(self) -> Tensor | None:
+        buffers = self.owner._buffers
+        # A scripted module's buffers have no `get`.
+        return buffers[self.key] if self.key in buffers else None  # noqa: SIM401
+
+    def set(self, tensor: Tensor) -> None:
+        self.owner._buffers[self.key] = tensor
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.key not in self.owner._non_persistent_buffers_set
+
+    @property
+    def is_statistic(self) -> bool:
+        """True for a norm's running statistics, which are meant to follow one shard's samples."""
+        return self.key in ("running_mean", "running_var", "num_batches_tracked")
+
+
+def buffer_places(module: nn.Module) -> list[BufferPlace]:
+    return [
+        BufferPlace(f"{prefix}.{key}".lstrip("."), owner, key)
+        for prefix, owner in module.named_modules()
+        for key, _ in owner.named_buffers(recurse=False, remove_duplicate=False)
+    ]
 
 
 def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
+
+
+def _find_tensors(module: nn.Module) -> tuple[dict[str, Tensor], set[str]]:
+    """Its parameters and persistent buffers, and the names of those that its state dict lacks.
+
+    An override of `state_dict` may rename a tensor, leave it out, or give a converted copy of it.
+    """
+    listed = named_tensors(module)
+    registered = dict[str, Tensor](module.named_parameters(remove_duplicate=False))
+    for place in buffer_places(module):
+        if place.is_persistent and (buffer := place.get()) is not None:
+            registered[place.name] = buffer
+    ids = set(map(id, registered.values()))
+    if not ids.issuperset(map(id, listed.values())):
+        # What comes again in a second call is no copy.
+        again = named_tensors(module)
+        listed = {name: own for name, own in listed.items() if again.get(name) is own}
+    ids = set(map(id, listed.values()))
+    unlisted = {name: own for name, own in registered.items() if id(own) not in ids}
+    return listed | unlisted, set(unlisted)
 
 
 class Variables:
@@ -45,42 +102,39 @@ class Variables:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module = uncompiled(module)
-        self.tensors = named_tensors(module)
+        self.tensors, self.unlisted = _find_tensors(module)
+        """As they were when the module was wrapped. A buffer may have been replaced since."""
         for name, tensor in self.tensors.items():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise ValueError(f"the model's `{name}` has no values yet: initialise it first")
         self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
         self._forms = {name: _form(tensor) for name, tensor in self.tensors.items()}
-        self._parameters = {
-            name: tensor
-            for name, tensor in self.tensors.items()
-            if isinstance(tensor, nn.Parameter)
-        }
-        self._may_move = {
-            id(weight)
-            for owner in module.modules()
-            if isinstance(owner, nn.RNNBase) and self.device.type != "cpu"
-            for weight in owner.parameters()
-        }
-        known = set(map(id, self.tensors.values()))
-        self._buffers = [
-            (owner._buffers, name, buffer, f"{prefix}.{name}".lstrip("."))
-            for prefix, owner in module.named_modules()
-            for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
-            if id(buffer) in known
-        ]
+
+    def weights(self) -> dict[str, Tensor]:
+        """What the weights' file holds."""
+        return named_tensors(self.module)
 
     def sort(self) -> tuple[list[Variable], list[Variable]]:
         """The parameters that could be trained, in the module's order, and the rest by name."""
-        by_id: dict[int, Variable] = {}
-        for name, tensor in self.tensors.items():
+        tensors = self._transient_buffers() | self.tensors
+        for name, tensor in tensors.items():
             if tensor.layout != torch.strided:
                 raise Error(f"variable `{name}` is not a dense tensor")
             if tensor.device != self.device:
                 raise Error(f"the variables are on several devices: {self.device}, {tensor.device}")
+        may_move = {
+            id(weight)
+            for owner in self.module.modules()
+            if isinstance(owner, nn.RNNBase) and self.device.type != "cpu"
+            for weight in owner.parameters()
+        }
+        sharers = Counter(map(storage_of, {id(own): own for own in tensors.values()}.values()))
+        by_id: dict[int, Variable] = {}
+        for name, tensor in tensors.items():
             # A view of a parameter, such as a tied transpose, follows that parameter.
             if tensor.is_leaf:
-                variable = Variable([], tensor, id(tensor) in self._may_move)
+                is_shared = sharers[storage_of(tensor)] > 1
+                variable = Variable([], tensor, id(tensor) in may_move, is_shared)
                 names = by_id.setdefault(id(tensor), variable).names
                 names[:] = sorted([*names, name])
         parameters: list[Variable] = []
@@ -93,59 +147,40 @@ class Variables:
         others.sort(key=lambda variable: variable.names)
         parameters += [variable for variable in others if variable.tensor.requires_grad]
         buffers = [variable for variable in others if not variable.tensor.requires_grad]
-        _check(parameters, buffers)
+        _check(parameters)
         return parameters, buffers
 
-    def marks(self, by_value: bool) -> dict[str, object]:
-        """For each parameter, what changes with it. Only its value shows a write to its `data`."""
+    def _transient_buffers(self) -> dict[str, Tensor]:
+        """Those with `persistent=False` that can be broadcast with the rest."""
         return {
-            name: (
-                id(tensor) in self._may_move or (tensor._version, tensor.data_ptr()),
-                by_value and repr(tensor.detach().sum(dtype=torch.float32).item()),
-            )
-            for name, tensor in self._parameters.items()
+            place.name: buffer
+            for place in buffer_places(self.module)
+            if not place.is_persistent and (buffer := place.get()) is not None
+            if is_writable(buffer) and buffer.device == self.device and not buffer.requires_grad
         }
-
-    def take_back_buffers(self) -> None:
-        """Turns `self.count = self.count + 1` into a change of the buffer that the engine knows."""
-        for buffers, key, own, name in self._buffers:
-            new = buffers.get(key)
-            if new is not own:
-                if new is None or (new.shape, new.dtype) != (own.shape, own.dtype):
-                    raise Error(f"the buffer `{name}` has changed its shape or its type")
-                own.detach().copy_(new.detach())
-                buffers[key] = own
 
     def check_unchanged(self) -> None:
         """A tensor that came later would be trained on this rank's shards alone, and not saved."""
-        self.take_back_buffers()
-        now = named_tensors(self.module)
+        now, _ = _find_tensors(self.module)
         for name in now.keys() | self.tensors.keys():
             new, old = now.get(name), self.tensors.get(name)
-            if new is not old and (old is None or new is None or isinstance(new, nn.Parameter)):
+            if old is None or new is None or (new is not old and isinstance(new, nn.Parameter)):
                 raise Error(f"the model's `{name}` was added, removed or replaced after wrapping")
-
-            if new is old and old is not None and _form(old) != self._forms[name]:
+            # A buffer that is assigned is copied to the model's device.
+            compared = 3 if new is old else 2
+            if _form(new)[:compared] != self._forms[name][:compared]:
                 raise Error(
                     f"the model's `{name}` has changed its shape, type or device since wrapping\n"
                     "hint: if it takes its shape from the first batch, run one before wrapping"
                 )
 
 
-def _check(parameters: list[Variable], buffers: list[Variable]) -> None:
+def _check(parameters: list[Variable]) -> None:
     for variable in parameters:
         if variable.tensor.dtype not in TRAINABLE:
             raise Error(
                 f"parameter `{variable.names[0]}` is of type {variable.tensor.dtype},"
                 " which cannot be trained"
-            )
-    starts: dict[int, str] = {}
-    for variable in [*parameters, *buffers]:
-        name, tensor = variable.names[0], variable.tensor
-        if tensor.numel() and (other := starts.setdefault(tensor.data_ptr(), name)) != name:
-            raise Error(
-                f"`{other}` and `{name}` are separate variables in the same memory\n"
-                "hint: tie them by assigning one to the other, or part them with clone()"
             )
 
 

@@ -20,10 +20,9 @@ from .._device.choice import choose_device
 from .._device.kernels import choosing_kernels
 from .._distributed.averaging import average_gradients, in_one_piece
 from .._distributed.group import Group, of_rank_0
-from .._distributed.job import ending_the_job_on_error, group_for, warn
+from .._distributed.job import ending_the_job_on_error, group_for
 from .._distributed.layers import name_cross_shard_layers
-from .._distributed.link import has_torch_group
-from .._distributed.step_guard import refusing_collectives_in_steps
+from .._distributed.world import World
 from .metrics import Metric, joined_metrics
 from .modes import Modes
 from .replica import Replica
@@ -46,7 +45,7 @@ class DataParallel(nn.Module):
     `train_step` and `val_step`, or else `step(module, batch)`.
 
     `device` is a name as the command takes it. By default the module stays where it is.
-    `cross_shard` lets a step call isotrain's collectives, which needs one shard a rank. The other
+    With `cross_shard`, a step may call collectives, whose world is then the shards. The other
     keywords are the keys of a recipe's `[train]`.
     """
 
@@ -93,13 +92,7 @@ class DataParallel(nn.Module):
                 raise check.wrong_type("device", "a name such as 'cuda'", device)
             self.module.to(choose_device(str(device), self._job))
         self._steps = Steps(self.module, step)
-        self._steps.is_ranks_only_shard = self.shards == self._job.world_size
         self.device = self._steps.variables.device
-        is_plain_ddp = has_torch_group() and self._steps.is_ranks_only_shard
-        if not is_plain_ddp and any(
-            type(layer) is nn.SyncBatchNorm for layer in self.module.modules()
-        ):
-            warn("torch's SyncBatchNorm sees one shard: use isotrain.SyncBatchNorm.convert")
         self._replica = Replica(self._steps, group, settings)
         self._has_gradient = self._watches_backward = self._is_averaging_queued = False
         self._averages = True
@@ -116,7 +109,7 @@ class DataParallel(nn.Module):
         self._is_busy = True
         try:
             with (
-                refusing_collectives_in_steps(self.shards, self._job.world_size),
+                self._replica.passes.guards.around_steps(self._replica.passes.crosses_shards),
                 ending_the_job_on_error(),
                 choosing_kernels(self._replica.device, self._replica.settings.deterministic),
             ):
@@ -147,7 +140,7 @@ class DataParallel(nn.Module):
         else:
             own.epoch = 0
         replica = self._replica
-        return own._next_epoch(replica.place, replica.crosses_shards, replica.device)
+        return own._next_epoch(replica.place, replica.passes.crosses_shards, replica.device)
 
     def _shards_of(self, batch: Any) -> list[ShardBatch]:
         """The ranks compare a global batch's size each time, and its contents on some steps."""
@@ -207,7 +200,9 @@ class DataParallel(nn.Module):
         with source.reading(), self._evaluating():
             self._job.agree("loaders", {"validation data": source.loading.describe()})
             steps = source.loading.steps_of_epoch(0)
-            batches = source.batches(replica.place, steps, replica.crosses_shards, replica.device)
+            batches = source.batches(
+                replica.place, steps, replica.passes.crosses_shards, replica.device
+            )
             with closing(batches):
                 for batch in batches:
                     batch._unreadable.warn()
@@ -248,7 +243,7 @@ class DataParallel(nn.Module):
                     parameter.requires_grad_(was_trained)
         self._is_averaging_queued = False
         args, kwargs = opened((args, kwargs), self.device)
-        with self._replica.autocast():
+        with self._replica.passes.autocast():
             return self.module(*args, **kwargs)
 
     @contextmanager
@@ -273,7 +268,9 @@ class DataParallel(nn.Module):
     def _average(self) -> None:
         self._is_averaging_queued = False
         group = self._replica.group
-        average_gradients(group, self.module.parameters())
+        parameters = list[Tensor](self.module.parameters())
+        used = [slot for slot, parameter in enumerate(parameters) if parameter.grad is not None]
+        average_gradients(World(group), parameters, used)
         if self._replica.settings.broadcast_buffers and self._job.world_size > 1:
             in_one_piece(list(self.module.buffers()), group.broadcast)
 

@@ -1,7 +1,7 @@
 """The built-in hooks. Their rules are the core's, and each run starts them anew."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ class RunParts:
 
     progress: _native.Progress
     updates: list[Update]
-    weights: dict[str, Tensor]
+    weights: Callable[[], dict[str, Tensor]]
     work_dir: str | None
     is_master: bool
 
@@ -72,7 +72,7 @@ class _Averaging(LoopHook):
 
     def _begin(self) -> None:
         # In the model's own memory order, which may decide how a kernel rounds.
-        self._average = {name: own.detach().clone() for name, own in self._run.weights.items()}
+        self._average = {name: own.detach().clone() for name, own in self._run.weights().items()}
 
     @torch.no_grad()
     def call(self, point: str) -> None:
@@ -82,13 +82,13 @@ class _Averaging(LoopHook):
         if point == "before_run" and not self._average:
             self._begin()
         elif point == "after_train_step":
-            blended = [name for name, own in run.weights.items() if own.is_floating_point()]
+            weights = run.weights()
+            blended = [name for name, own in weights.items() if own.is_floating_point()]
             if blended:
                 averages = [self._average[name] for name in blended]
-                weights = [run.weights[name] for name in blended]
-                torch._foreach_lerp_(averages, weights, 1 - self._decay)
-            for name in run.weights.keys() - blended:
-                self._average[name].copy_(run.weights[name])
+                torch._foreach_lerp_(averages, [weights[name] for name in blended], 1 - self._decay)
+            for name in weights.keys() - blended:
+                self._average[name].copy_(weights[name])
         elif point == "after_run" and run.work_dir:
             _native.save_tensors(Path(run.work_dir, _native.EMA_WEIGHTS_FILE), self._average)
 
@@ -99,7 +99,7 @@ class _Averaging(LoopHook):
     def load(self, checkpoint: _native.Checkpoint) -> None:
         if self._run.is_master:
             saved = checkpoint.take_tensors(self.TENSORS)
-            if saved.keys() != self._run.weights.keys():
+            if saved.keys() != self._run.weights().keys():
                 raise Error("the checkpoint lacks the moving average")
             self._begin()
             for name, average in self._average.items():

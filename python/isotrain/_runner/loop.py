@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from .. import _native
@@ -20,8 +19,11 @@ from .._device.device import PendingValues
 from .._native import Summary
 from .._optim.updates import Update
 from .._parallel.metrics import OnBatches
+from .._parallel.modes import Modes
 from .._parallel.replica import PendingPhase, Replica
+from .hook_adapter import HookAdapter
 from .hooks import LoopHook
+from .model_state import ModelState
 from .plan import RunPlan
 
 
@@ -38,6 +40,7 @@ class Loop:
     def __init__(
         self,
         replica: Replica,
+        modes: Modes,
         updates: list[Update],
         hooks: list[LoopHook],
         metrics: list[OnBatches],
@@ -48,6 +51,9 @@ class Loop:
         self.replica, self.updates = replica, updates
         self.metrics, self.progress = metrics, progress
         self.job, self.work_dir = replica.group.job, plan.options.work_dir
+        self.modes, self.model_state = modes, ModelState(replica, modes)
+        if self.work_dir:
+            self.model_state.check()
         self.hooks = sorted(hooks, key=lambda hook: hook.priority)
         self._before_logs = sum(hook.priority <= _native.LOGS_PRIORITY for hook in hooks)
         self.control, self._checkpoint = _native.RunControl.begin(plan, progress, replica.control)
@@ -56,7 +62,10 @@ class Loop:
 
     def run(self, train: Source, val: Source | None, max_steps: int) -> None:
         try:
-            self._resume()
+            is_resumed = self._resume()
+            self._call("before_run")
+            if is_resumed:
+                self._set_up_again(train, val)
             self._train_to_the_end(train, val, max_steps)
         except NonFiniteError:
             # All ranks find this one together, so the others can wait for the last checkpoint.
@@ -69,18 +78,21 @@ class Loop:
                 self.control.wait_for_writer()
             self.control.close()
             self.replica.stop_running_ahead()
+            self.replica.turns.ranks_may_differ = True
 
     def _train_to_the_end(self, train: Source, val: Source | None, max_steps: int) -> None:
         control, replica = self.control, self.replica
         waits = any(hook.waits_for_steps for hook in self.hooks)
         self._runs_ahead = control.on_all_ranks(replica.can_run_ahead and not waits)
-        self._call("before_run")
+        is_users = any(isinstance(hook, HookAdapter) for hook in self.hooks) or bool(self.metrics)
+        runs_users_code = not control.on_all_ranks(not is_users)
         control.agree_on_stopping(False)
         with closing(self._batches(train, (replica.control.step, max_steps))) as batches:
             control.start_clock()
             while (action := control.next(self._queued is not None)) != "leave":
                 if action == "train":
                     self._train_step(batches)
+                    replica.turns.ranks_may_differ = runs_users_code
                 elif action == "save":
                     self._save()
                     control.agree_on_stopping(False)
@@ -176,31 +188,49 @@ class Loop:
     def _save(self) -> None:
         """Rank 0 copies the state, and a thread of the core writes it."""
         replica, is_master = self.replica, self.job.rank == 0
-        replica.steps.variables.check_unchanged()
-        replica.share_buffers()
-        weights = replica.steps.variables.tensors if is_master else {}
-        checkpoint = self.control.begin_save(replica.control, weights)
+        checkpoint = self.control.begin_save(replica.control, self.model_state.weights())
+        self.model_state.save(checkpoint)
         for update in self.updates if is_master else []:
             checkpoint.put_optimizer(update.current(), update.save())
         for hook in self.hooks:
             hook.save(checkpoint)
-        self.control.end_save(checkpoint, replica.buffer_names)
+        self.control.end_save(checkpoint, self.model_state.buffer_names())
 
-    def _resume(self) -> None:
+    def _resume(self) -> bool:
+        """Returns false if the run starts anew."""
         checkpoint, self._checkpoint = self._checkpoint, None
         self.replica.go_to(self.replica.control.step)
         if not checkpoint:
-            return
-        own = self.replica.steps.variables.tensors
-        saved = checkpoint.take_weights({name: tensor.shape for name, tensor in own.items()})
-        with torch.no_grad():
-            for name, tensor in own.items():
-                tensor.detach().copy_(saved.pop(name))
+            return False
         for index, update in enumerate(self.updates):
             update.load(*checkpoint.take_optimizer(index, update.phase.name))
+        self.model_state.load(checkpoint)
         for hook in self.hooks:
             hook.load(checkpoint)
         self.control.finish_resume()
+        return True
+
+    def _set_up_again(self, train: Source, val: Source | None) -> None:
+        """Has a resumed model repeat its lazy set-up, in passes that count for nothing."""
+        replica, step = self.replica, self.replica.control.step
+
+        def rehearse_training() -> None:
+            with closing(self._batches(train, (step, step + 1))) as batches:
+                batch = next(batches)
+            for update in self.updates:
+                replica.rehearse(update.phase, batch._shards)
+
+        def rehearse_validation() -> None:
+            assert val
+            with closing(self._batches(val, val.loading.steps_of_epoch(0))) as batches:
+                batch = next(batches)
+            self.modes.evaluate()
+            replica.rehearse(None, batch._shards)
+            self.modes.go_back()
+
+        rehearsals = [rehearse_training, rehearse_validation] if val else [rehearse_training]
+        self.model_state.finish_loading(rehearsals)
+        replica.go_to(step)
 
     def _leave(self) -> None:
         self.control.wait_for_writer()
@@ -213,7 +243,7 @@ class Loop:
 
     def _batches(self, source: Source, steps: tuple[int, int]) -> Steps:
         replica = self.replica
-        return source.batches(replica.place, steps, replica.crosses_shards, replica.device)
+        return source.batches(replica.place, steps, replica.passes.crosses_shards, replica.device)
 
     def _call(self, point: str) -> None:
         """Calls the hooks in their order, with the logs among them."""

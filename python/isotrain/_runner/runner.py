@@ -22,6 +22,7 @@ from .._optim.builtin import Optimizer
 from .._optim.torch_adapter import Adapter
 from .._optim.updates import Update, plan_updates, resolve
 from .._parallel.metrics import Metric, joined_metrics
+from .._parallel.modes import Modes
 from .._parallel.steps import Steps
 from .._parallel.wrapper import DataParallel, check_module
 from .._weights import load_checkpoint
@@ -291,22 +292,26 @@ class Runner(RunState):
         max_iters, replica = self.max_iters or 0, net._replica
         self._progress = _native.Progress(self.rank, len(train), max_iters)
         self._position, self._point = Position(), "before_run"
-        first = FirstHook(self, steps.variables, bool(self.work_dir))
+        modes = Modes(self._module)
         meta = check.as_json("meta", self.meta)
         self._module.train()
         with ExitStack() as stack:
             steps.serve(given, keywords, self._is_manual)
             stack.enter_context(self._undoing_the_last_schedule())
-            stack.callback(first.modes.go_back)
+            stack.callback(modes.go_back)
             stack.callback(steps.serve, {}, {}, False)
             for loader in self._loaders.values():
                 stack.enter_context(loader._open().reading())
             for update in self._updates:
                 if isinstance(update.optimizer, Adapter):
-                    stack.enter_context(update.optimizer.watching_steps(replica.group))
+                    stack.enter_context(
+                        replica.passes.optimizing_manually(update.optimizer.optimizers)
+                        if self._is_manual
+                        else update.optimizer.refusing_calls_from_steps()
+                    )
             if self.work_dir:
                 stack.enter_context(stopping_on_signals())
-            hooks = [first, *self._start_hooks(net, len(train))]
+            hooks = [FirstHook(self, steps.variables, modes), *self._start_hooks(net, len(train))]
             stack.enter_context(net._stepping())
             plan = RunPlan(
                 train=train._open().loading,
@@ -317,7 +322,7 @@ class Runner(RunState):
                 options=replace(self._options, work_dir=self.work_dir),
                 identity=self._identity(net, hooks),
             )
-            loop = Loop(replica, self._updates, hooks, self._metrics, self._progress, plan)
+            loop = Loop(replica, modes, self._updates, hooks, self._metrics, self._progress, plan)
             loop.run(train._open(), val._open() if val else None, max_iters)
         validation = self._progress.validation()
         step, score = self._progress.best() or (None, None)
@@ -325,11 +330,15 @@ class Runner(RunState):
         return Finished(validation=last, best_step=step, best_score=score)
 
     def _identity(self, net: DataParallel, hooks: list[LoopHook]) -> IdentityParts:
-        device, parameters = net._replica.device, net._replica.parameters.tensors
+        device, layout = net._replica.device, net._replica.parameters
+        frozen = zip(layout.names, layout.tensors, strict=True)
         schedulers = [hook for hook in self.hooks if isinstance(hook, TorchScheduler)]
         return IdentityParts(
             settings=self._settings,
-            frozen_parameters=sum(not parameter.requires_grad for parameter in parameters),
+            frozen_parameters=sum(
+                not parameter.requires_grad and name not in net._steps.variables.unlisted
+                for name, parameter in frozen
+            ),
             device=None if device.is_cpu else device.model(),
             updates=[json.dumps(update.settings()) for update in self._updates],
             hooks=[hook.settings for hook in hooks if hook.settings],
@@ -392,7 +401,7 @@ class Runner(RunState):
         run = RunParts(
             progress=self._progress,
             updates=self._updates,
-            weights=net._steps.variables.tensors,
+            weights=net._steps.variables.weights,
             work_dir=self.work_dir,
             is_master=self.rank == 0,
         )
@@ -419,10 +428,6 @@ class Runner(RunState):
 
 def _check_manual_optimization(net: DataParallel) -> None:
     settings = net._replica.settings
-    if net.shards != net._job.world_size:
-        raise ValueError(
-            f"manual_optimization needs one shard a rank\nhint: use --nproc {net.shards}"
-        )
     if settings.precision == "fp16":
         raise ValueError("manual_optimization cannot scale the loss for fp16: use bf16")
     if settings.on_non_finite == "skip":

@@ -4,12 +4,11 @@ import time
 from typing import Any, NamedTuple
 
 from .._base import checks as check
-from .._base import state as state_codec
 from .._base.context import follow_torch
 from .._base.errors import Error
 from .._data.loader import DataLoader
-from .._native import Checkpoint, Progress
-from .._parallel.modes import Attributes, Modes
+from .._native import Progress
+from .._parallel.modes import Modes
 from .._parallel.steps import as_outputs
 from .._parallel.variables import Variables
 from .hooks import LoopHook
@@ -106,13 +105,10 @@ class RunState:
 class FirstHook(LoopHook):
     """Does the runner's own part at each point, before any other hook."""
 
-    TENSORS = "attributes"
     priority = 0
 
-    def __init__(self, state: RunState, variables: Variables, saves: bool) -> None:
-        self.state, self.variables, self.saves = state, variables, saves
-        self.modes = Modes(variables.module)
-        self.attributes = Attributes(self.modes)
+    def __init__(self, state: RunState, variables: Variables, modes: Modes) -> None:
+        self.state, self.variables, self.modes = state, variables, modes
 
     def call(self, point: str) -> None:
         self.state._point = point
@@ -126,15 +122,3 @@ class FirstHook(LoopHook):
             self.variables.module.train()
         if point.endswith("_epoch"):
             self.variables.check_unchanged()
-        if point == "before_run" and self.saves:
-            # What cannot be saved should not wait for the first checkpoint to say so.
-            self.variables.check_unchanged()
-            state_codec.encode(self.attributes.state_dict(), "the model")
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        state = state_codec.encode(self.attributes.state_dict(), "the model")
-        checkpoint.put_tensors(self.TENSORS, state)
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        if tensors := checkpoint.take_tensors(self.TENSORS):
-            self.attributes.load_state_dict(state_codec.decode(tensors))

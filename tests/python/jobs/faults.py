@@ -7,13 +7,9 @@ import sys
 import time
 
 import isotrain
-import torch
-import torch.distributed as dist
 from helpers import Small, points
 
 fault, out = sys.argv[1:]
-if fault == "collective":
-    dist.init_process_group("gloo")
 rank, ranks = isotrain.get_dist_info()
 
 
@@ -46,8 +42,6 @@ class Model(Small):
         logits = super().forward(x)
         if strikes("backward") and isotrain.step_info().step == 3:
             logits.register_hook(the_users_function)
-        if fault == "collective":
-            dist.all_reduce(torch.zeros(1))
         return logits
 
 

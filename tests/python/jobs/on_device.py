@@ -27,6 +27,7 @@ if task == "over its own back end" and DEVICE == "mock":
 
 rank, ranks = isotrain.get_dist_info()
 PLACE = DEVICE if ranks <= getattr(torch, DEVICE).device_count() else f"{DEVICE}:0"
+SYNC_NORM = isotrain.SyncBatchNorm if DEVICE == "cuda" else nn.SyncBatchNorm
 FASHION = isotrain.ImageData("bundled:fashion-mnist", mean=[0.29], std=[0.35])
 
 
@@ -40,9 +41,9 @@ class Noisy:
         return torch.randn(1, 28, 28) * random.random(), index % 10
 
 
-def network():
+def network(norm=nn.BatchNorm2d):
     torch.manual_seed(0)
-    convolution = [nn.Conv2d(1, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten()]
+    convolution = [nn.Conv2d(1, 4, 3, 2), norm(4), nn.ReLU(), nn.Flatten()]
     # Wide enough for several buckets, which are sent during the backward pass.
     wide = [nn.Linear(676, 1024), nn.Dropout(0.1), nn.Linear(1024, 1024), nn.Linear(1024, 10)]
     return nn.Sequential(*convolution, *wide)
@@ -54,6 +55,18 @@ def step(model, batch):
     return {"loss": loss, "log_vars": {"accuracy": (logits.argmax(1) == batch[1]).float().mean()}}
 
 
+def with_penalty(model, batch):
+    images = batch[0].requires_grad_()
+    loss = step(model, (images, batch[1]))["loss"]
+    (slopes,) = torch.autograd.grad(loss, images, create_graph=True)
+    return loss + slopes.square().sum() + model[-1].weight.square().mean()
+
+
+def with_collectives(model, batch):
+    dist.all_gather_into_tensor(labels := batch[1].new_empty(4 * 3), batch[1][:4])
+    return with_penalty(model, batch) * (1 + labels.float().mean())
+
+
 OPTIMIZERS = {
     "own": lambda _: isotrain.AdamW(1e-4),
     "torch": lambda model: torch.optim.SGD(model.parameters(), 0.01, 0.9),
@@ -61,8 +74,8 @@ OPTIMIZERS = {
 }
 
 
-def train(name, optimizer, data=FASHION.train, step=step, **more):
-    model = network().to(more.get("device", PLACE) if optimizer == "fused" else "cpu")
+def train(name, optimizer, data=FASHION.train, step=step, norm=nn.BatchNorm2d, **more):
+    model = network(norm).to(more.get("device", PLACE) if optimizer == "fused" else "cpu")
     options = {"max_iters": 6, "shards": 3, "clip_norm": 1, "device": PLACE, "progress": False}
     options |= {"work_dir": name and out / name} | more
     runner = Runner(model, OPTIMIZERS[optimizer](model), step=step, **options)
@@ -76,6 +89,9 @@ def train_all(**more):
         ("torch", "torch", {"data": Noisy()}),
         ("bf16", "torch", {"precision": "bf16"}),
         ("fp16", "own", {"precision": "fp16"}),
+        ("penalty", "torch", {"step": with_penalty, "max_iters": 3}),
+        # On CUDA, torch's own layer has no second derivative.
+        ("synchronised", "torch", {"step": with_collectives, "norm": SYNC_NORM, "max_iters": 3}),
     ]:
         with contextlib.suppress(isotrain.Interrupted):
             model = train(name, optimizer, **options, **more)
@@ -109,7 +125,6 @@ def steps_never_leave_the_device_idle(optimizer):
 
         def watched(model, batch):
             info = isotrain.step_info()
-            # The check that a step leaves the parameters alone reads them, ever more seldom.
             if (info.step, info.shard) == (11, 0):
                 watch.enter_context(refusing_waits())
             if (info.step, info.shard) == (18, 0):
@@ -178,8 +193,8 @@ def an_rnn_may_flatten_its_weights():
     assert not torch.equal(model.weight_hh_l0.cpu(), before)
 
 
-def it_trains_as_the_cpu_does():
-    there, here = Small(), Small()
+def it_trains_as_the_cpu_does(norm):
+    there, here = Small(norm=norm), Small(norm=norm)
     for model, device in [(there, PLACE), (here, "cpu")]:
         runner = Runner(model, isotrain.SGD(0.1, 0.9), max_epochs=2, shards=3, device=device)
         model.validation = runner.run([DataLoader(points(), 12)] * 2).validation
@@ -189,7 +204,8 @@ def it_trains_as_the_cpu_does():
 
 
 if task == "alone":
-    it_trains_as_the_cpu_does()
+    it_trains_as_the_cpu_does(nn.BatchNorm1d)
+    it_trains_as_the_cpu_does(nn.SyncBatchNorm)
     for optimizer in OPTIMIZERS:
         steps_never_leave_the_device_idle(optimizer)
         a_bad_step_is_named_and_never_saved(optimizer)

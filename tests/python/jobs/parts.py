@@ -59,14 +59,13 @@ def a_global_batch_gives_the_gradient_of_one_process():
 
 
 def synchronised_batch_norm_is_that_of_the_whole_batch():
-    plain = Small().double()
-    net = isotrain.DataParallel(isotrain.SyncBatchNorm.convert(copy.deepcopy(plain)))
-    net.train_step((x[:7].double(), y[:7]))
-    plain.train_step((x[:7].double(), y[:7]))["loss"].backward()
-    assert_same(net.module, plain, 1e-12)
-    torch.testing.assert_close(net.module.body[0].weight.grad, plain.body[0].weight.grad)
-    with pytest.raises(ValueError, match="use --nproc 4"):
-        isotrain.DataParallel(net.module, shards=4)
+    for shards in [2, 5, 9]:
+        plain = Small().double()
+        net = isotrain.DataParallel(isotrain.SyncBatchNorm.convert(copy.deepcopy(plain)), shards)
+        net.train_step((x[:7].double(), y[:7]))
+        plain.train_step((x[:7].double(), y[:7]))["loss"].backward()
+        assert_same(net.module, plain, 1e-12)
+        torch.testing.assert_close(net.module.body[0].weight.grad, plain.body[0].weight.grad)
 
 
 def gathered_rows_get_every_ranks_gradient():

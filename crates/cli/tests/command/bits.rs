@@ -68,7 +68,7 @@ fn two_threads_a_rank_are_the_same_on_any_number_of_ranks() {
 }
 
 #[test]
-fn synchronised_batch_norm_takes_one_shard_a_rank_resumes_and_scores_on_any() {
+fn synchronised_batch_norm_has_the_same_bits_on_any_ranks_and_after_a_resume() {
     let root = photos();
     // Training ends each epoch, and validation its own, with fewer samples than shards.
     let usual = [
@@ -80,13 +80,10 @@ fn synchronised_batch_norm_takes_one_shard_a_rank_resumes_and_scores_on_any() {
     let job = |nproc, steps: &str| {
         Job::resnet(root.path(), nproc, &[&usual[..], &[steps, "optimizer.lr=1e-4"]].concat())
     };
-    assert!(
-        job(2, "train.steps=9")
-            .fail(2)
-            .ends_with("hint: use --nproc 3, or --set model.sync_batch_norm=false")
-    );
     let (whole, mut resumed) =
-        (job(3, "train.steps=9").succeed(), job(3, "train.steps=2").succeed());
+        (job(3, "train.steps=9").succeed(), job(2, "train.steps=2").succeed());
+    let alone = job(1, "train.steps=9").succeed();
+    assert!(alone.read("model.safetensors") == whole.read("model.safetensors"));
     resumed.command.arg("--set=train.steps=9");
     assert!(resumed.succeed().read("model.safetensors") == whole.read("model.safetensors"));
     let scored = isotrain()

@@ -64,7 +64,6 @@ fn each_epoch_has_a_grid_that_sample_repeats() {
     for (wrong, message) in [
         ("data.size=30", "the GAN needs sides that are multiples of 4, not 30 × 30"),
         ("gan.group_size=3", "cannot cut 8 samples in the window of rank 0 into groups of 3"),
-        ("train.shards=4", "hint: use --nproc 4, or --set gan.sync_groups=0"),
     ] {
         let found = job(&[&small[..], &[wrong]].concat()).fail(2);
         assert!(found.contains(message), "{found}");

@@ -337,7 +337,7 @@ fn text_recognition_and_detection_resume_to_the_same_bits_on_other_rank_counts()
 
 #[test]
 fn a_gan_resumes_to_the_same_bits() {
-    for (sync, rank_counts) in [("gan.sync_groups=32", [2, 2, 2]), ("gan.sync_groups=0", [1, 1, 2])]
+    for (sync, rank_counts) in [("gan.sync_groups=32", [2, 1, 2]), ("gan.sync_groups=0", [1, 1, 2])]
     {
         let [unbroken, resumed] = killed_and_resumed("gan", &[sync], rank_counts);
         for file in ["model-ema.safetensors", "samples/epoch-0001.png"] {

@@ -110,6 +110,10 @@ fn every_task_trains_scores_and_predicts_as_on_the_cpu() {
             assert!(
                 first_loss(&there).is_finite() && !there.read("samples/epoch-0001.png").is_empty()
             );
+            // It has a gradient penalty, and a layer that crosses shards.
+            let alone = Job::new(recipe, 1, &[&few[..], overrides].concat());
+            let alone = on_device(1, alone).succeed();
+            assert!(alone.read("model.safetensors") == there.read("model.safetensors"));
             continue;
         }
         let (actual, expected) = (first_loss(&there), first_loss(&job().succeed()));

@@ -53,11 +53,6 @@ impl StepControl {
         let named = named.as_object().into_iter().flatten();
         let named = named.map(|(name, value)| (name.clone(), value.to_string()));
         agree(group, "settings", &named.collect())?;
-        if !settings.broadcast_buffers && group.rank() == 0 {
-            notice::warn(
-                "broadcast_buffers is off, so the result may depend on the number of ranks",
-            );
-        }
         if settings.reduce == Reduce::Native && group.rank() == 0 {
             notice::warn(
                 "gradients are added natively, so the result depends on the ranks and their hosts",

@@ -1,9 +1,9 @@
 //! The decisions within a step: seeds, the order of sums, totals, and non-finite values.
 //!
 //! A step is one or more *phases*, each a loss and an update. For a phase, a loop runs this rank's
-//! shards with the seeds of a [`StepControl`], and adds their gradients in the flat buckets of a
-//! [`Layout`] as the [`SumPlan`] says. The ranks then exchange a [`RankReport`], which gives the
-//! [`Totals`].
+//! shards with the seeds of a [`StepControl`], weights their gradients by a [`UnitCount`], and adds
+//! them in the flat buckets of a [`Layout`] as the [`SumPlan`] says. The ranks then exchange a
+//! [`RankReport`], which gives the [`Totals`].
 
 mod control;
 mod layout;
@@ -12,6 +12,7 @@ mod scaler;
 mod settings;
 mod sum_plan;
 mod totals;
+mod weights;
 
 pub use control::{Draws, StepControl};
 pub use layout::{Bucket, CPU_PIECE, Layout, OverlapBucket, Slot, Span, TensorSpec};
@@ -20,3 +21,4 @@ pub use scaler::Scaler;
 pub use settings::{NonFinite, Precision, Reduce, StepSettings};
 pub use sum_plan::{Placement, SumPlan};
 pub use totals::{RankReport, ShardReport, Totals};
+pub use weights::UnitCount;

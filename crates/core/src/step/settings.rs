@@ -1,5 +1,5 @@
 use isotrain_comm::Group;
-use isotrain_comm::wording::{count, hint_for};
+use isotrain_comm::wording::count;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -84,19 +84,18 @@ impl StepSettings {
         (self.bucket_cap_mb * f64::from(1 << 20)) as usize
     }
 
-    /// Fails unless each rank has one shard, as layers that talk across shards need.
+    /// Fails unless each rank has one shard, as the collectives of another library need.
     pub fn require_one_shard_a_rank(&self, group: &Group) -> Result<()> {
         if self.shards == group.world_size() {
             return Ok(());
         }
         Err(Error::Setting(format!(
-            "layers that talk across shards need one shard a rank, and the job has {} on {}\n\
-             hint: use --nproc {}{}{}",
+            "another library's collectives need one shard a rank, and the job has {} on {}\n\
+             hint: use --nproc {}{}",
             count(self.shards, "shard"),
             count(group.world_size(), "rank"),
             self.shards,
             if group.hosts() > 1 { " as the total of all hosts" } else { "" },
-            hint_for("", " with `isotrain launch`"),
         )))
     }
 

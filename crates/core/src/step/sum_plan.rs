@@ -13,6 +13,13 @@ pub struct Placement {
     pub folds: usize,
 }
 
+impl Placement {
+    /// How many of the stack's sums the shard's own value is added to, one after another.
+    pub fn merges(self) -> usize {
+        usize::from(!self.pushes) + self.folds
+    }
+}
+
 /// A [`Placement`] for each of a rank's shards, in order.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SumPlan(pub Vec<Placement>);
@@ -43,7 +50,7 @@ mod tests {
         let mut stack: Vec<String> = Vec::new();
         for (shard, placement) in shards.local().zip(SumPlan::new(shards, reduce).0) {
             let mut sum = shard.to_string();
-            for _ in 0..usize::from(!placement.pushes) + placement.folds {
+            for _ in 0..placement.merges() {
                 sum = format!("({}+{sum})", stack.pop().unwrap());
             }
             stack.push(sum);

@@ -1,5 +1,7 @@
 //! What the ranks tell each other after their shards have run, and the totals that follow.
 
+use std::collections::BTreeSet;
+
 use indexmap::{IndexMap, IndexSet};
 use isotrain_comm::{Group, tree_sum};
 use serde::{Deserialize, Serialize};
@@ -43,12 +45,14 @@ impl ShardReport {
 }
 
 /// What one rank has found in a phase or a validation batch.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct RankReport {
     /// The phase and the step in words, which must be the same on all ranks.
     pub position: String,
     /// For each parameter, whether this rank has a gradient. Empty in validation.
     pub used: Vec<bool>,
+    /// The parameters that one of this rank's steps has itself changed.
+    pub changed: Vec<usize>,
     /// True if a part of a gradient came after its bucket had been sent.
     pub has_late_gradient: bool,
     /// One for each of this rank's shards, empty ones too.
@@ -64,7 +68,9 @@ pub struct Totals {
     pub denominator: f64,
     /// For each parameter, whether any shard has a gradient.
     pub used: Vec<bool>,
-    /// True if any rank had a late gradient. The phase must then be repeated without overlap.
+    /// The parameters that any shard's step has changed, in order.
+    pub changed: Vec<usize>,
+    /// True if any rank had a late gradient. The sum must then be repeated without overlap.
     pub has_late_gradient: bool,
 }
 
@@ -91,7 +97,9 @@ impl RankReport {
         let samples = shards.iter().map(|shard| shard.samples).sum();
         let means = names.into_iter().map(total).collect();
         let anywhere = |slot| ranks.iter().any(|rank| rank.used.get(slot) == Some(&true));
+        let changed = BTreeSet::from_iter(ranks.iter().flat_map(|rank| &rank.changed));
         Ok(Totals {
+            changed: changed.into_iter().copied().collect(),
             summary: Summary { samples, means, ..Summary::default() },
             denominator: sum(&|shard| shard.denominator),
             has_late_gradient: ranks.iter().any(|rank| rank.has_late_gradient),

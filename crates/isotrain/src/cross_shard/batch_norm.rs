@@ -109,7 +109,15 @@ impl CrossShard {
             .place(&Tensor::f_from_slice(&[(input.numel() as i64 / channels) as f64])?)?;
         let sums = Tensor::f_cat(&[by_channel(&values)?.f_to_kind(Kind::Double)?, own_count], 0)?;
         let sums = self.sum(name, &sums)?;
-        let count = sums.f_double_value(&[channels])?;
+        let rows = sums.f_double_value(&[channels])?;
+        if rows == 1.0 {
+            return Err(Error::Setting(format!(
+                "`{name}` needs more than one value a channel, and the batch has one sample\n\
+                 hint: raise the batch size, or drop an epoch's short last batch"
+            )));
+        }
+        // If no shard has a row, the output is empty, and the running values stay as they are.
+        let (count, running) = (rows.max(1.0), running.filter(|_| rows > 0.0));
         let mean = sums.f_narrow(0, 0, channels)?.f_div_scalar(count)?.f_to_kind(kind)?;
         // A second exchange, since the mean of squares less the squared mean would cancel.
         let centred = values.f_sub(&spread(&mean)?)?;

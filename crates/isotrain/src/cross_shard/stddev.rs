@@ -13,7 +13,7 @@ pub struct MinibatchStdDev {
     group_size: i64,
     channel_groups: i64,
     eps: f64,
-    /// The ranks, and the least rows of a window.
+    /// The shards, and the least rows of a window.
     sync: Option<(CrossShard, i64)>,
 }
 
@@ -68,17 +68,18 @@ impl MinibatchStdDev {
             Some((across, least)) => {
                 let Gathered { all, rows } = across.all_gather(&self.name, input)?;
                 let window = |own: &Range<i64>| window(own, *least, all.size()[0]);
-                for (rank, own) in rows.iter().enumerate() {
+                for (shard, own) in rows.iter().enumerate() {
                     let Range { start, end } = window(own);
-                    self.check_window(end - start, format!(" in the window of rank {rank}"))?;
+                    let whose = format!(" in the window of {} {shard}", across.noun());
+                    self.check_window(end - start, whose)?;
                 }
-                let own = rows[across.group().rank()].clone();
+                let own = rows[across.shard()].clone();
                 (all.shallow_clone(), own.clone(), window(&own))
             }
         };
         let compared = rows.f_narrow(0, window.start, window.end - window.start)?;
         let added = match samples {
-            // Still made from the gathered rows, so that this rank joins the backward pass.
+            // Still made from the gathered rows, so that this shard joins the backward pass.
             0 => compared.f_narrow(1, 0, self.channel_groups)?,
             _ => self.deviations(&compared)?.f_narrow(0, own.start - window.start, samples)?,
         };

@@ -1,25 +1,39 @@
 //! Keeps what one shard writes to the buffers, such as batch-norm statistics, from the others.
 
+use std::iter::repeat;
+use std::ops::Range;
+
+use isotrain_core::agreement::gather_parts;
+use isotrain_core::step::Slot;
+use isotrain_torch::TensorExt;
 use tch::Tensor;
 
 use crate::variables::{Flat, FlatParams};
-use crate::{ProcessGroup, Result};
+use crate::{Error, NamedTensors, ProcessGroup, Result};
 
+/// Shards are counted on this rank. Between phases, the model has the first one's buffers.
 #[derive(Debug)]
 pub(super) struct Buffers {
     live: FlatParams,
-    /// As the phase began.
-    start: Flat,
-    /// As the rank's first shard left them.
-    kept: Flat,
-    /// Whether `kept` has been written in this phase.
-    has_kept: bool,
+    /// As the phase began: one for all shards, or one for each if they keep their own.
+    starts: Vec<Flat>,
+    /// As each shard left them, when it paused or ended.
+    results: Vec<Flat>,
+    has_result: Vec<bool>,
+    /// True while the live values are still those that the phase began with.
+    is_untouched: bool,
 }
 
 impl Buffers {
-    pub fn new(live: FlatParams) -> Self {
-        let layout = live.values.layout();
-        Self { start: Flat::new(layout), kept: Flat::new(layout), live, has_kept: false }
+    pub fn new(live: FlatParams, shards: usize, are_shared: bool) -> Self {
+        let flats = |count| (0..count).map(|_| Flat::new(live.values.layout())).collect();
+        Self {
+            starts: flats(if are_shared { 1 } else { shards }),
+            results: flats(shards),
+            has_result: vec![false; shards],
+            is_untouched: true,
+            live,
+        }
     }
 
     /// For training only: validation leaves alone buffers that the caller has swapped for a while.
@@ -28,35 +42,110 @@ impl Buffers {
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.start.layout().slots.iter().flat_map(|slot| slot.names.clone()).collect()
+        self.slots().iter().flat_map(|slot| slot.names.clone()).collect()
     }
 
+    fn slots(&self) -> &[Slot] {
+        &self.live.values.layout().slots
+    }
+
+    /// A buffer that the caller has changed since the last phase is changed for all shards.
     pub fn begin_phase(&mut self) -> Result<()> {
-        self.has_kept = false;
-        self.start.copy_from(&self.live.values)
-    }
-
-    /// Undoes a shard's changes, after noting them if they are to `keep`.
-    pub fn end_shard(&mut self, keep: bool) -> Result<()> {
-        if keep {
-            self.kept.copy_from(&self.live.values)?;
-            self.has_kept = true;
+        self.has_result.fill(false);
+        self.is_untouched = true;
+        let (first, others) = self.starts.split_at_mut(1);
+        for slot in 0..if others.is_empty() { 0 } else { first[0].layout().slots.len() } {
+            let now = self.live.values.slot(slot)?;
+            if !now.f_equal(&first[0].slot(slot)?)? {
+                others.iter().try_for_each(|own| Ok::<_, Error>(own.slot(slot)?.f_copy_(&now)?))?;
+            }
         }
-        self.live.values.copy_from(&self.start)
+        first[0].copy_from(&self.live.values)
     }
 
-    pub fn end_phase(&mut self) -> Result<()> {
-        if self.has_kept { self.live.values.copy_from(&self.kept) } else { Ok(()) }
+    /// Gives the model a shard's buffers, whether that starts or goes on.
+    pub fn enter(&mut self, shard: usize) -> Result<()> {
+        if std::mem::take(&mut self.is_untouched) && (shard == 0 || self.starts.len() == 1) {
+            return Ok(());
+        }
+        let start = self.starts.get(shard).unwrap_or(&self.starts[0]);
+        self.live.values.copy_from(if self.has_result[shard] {
+            &self.results[shard]
+        } else {
+            start
+        })
     }
 
-    /// [`end_phase`](Self::end_phase), unless the device finds `hold` to be true.
-    pub fn end_phase_unless(&mut self, hold: &Tensor) -> Result<()> {
-        if self.has_kept { self.live.values.copy_unless(hold, &self.kept) } else { Ok(()) }
+    /// Notes what a shard that pauses has made of them.
+    pub fn pause(&mut self, shard: usize) -> Result<()> {
+        self.has_result[shard] = true;
+        self.results[shard].copy_from(&self.live.values)
     }
 
-    /// Gives every rank the buffers of rank 0, which runs shard 0.
+    /// The same for a shard that has ended, if its changes are to last.
+    pub fn end_shard(&mut self, shard: usize) -> Result<()> {
+        if shard < self.starts.len() { self.pause(shard) } else { Ok(()) }
+    }
+
+    /// Keeps the shards' changes, unless the device finds `hold` to be true.
+    pub fn end_phase(&mut self, hold: Option<&Tensor>) -> Result<()> {
+        let results = self.results.iter_mut().zip(&self.has_result);
+        for (start, (result, _)) in
+            self.starts.iter_mut().zip(results).filter(|(_, (_, has))| **has)
+        {
+            match hold {
+                Some(hold) => start.copy_unless(hold, result)?,
+                None => std::mem::swap(start, result),
+            }
+        }
+        self.discard_phase()
+    }
+
+    /// Goes back to the values that the phase began with.
+    pub fn discard_phase(&mut self) -> Result<()> {
+        self.has_result.fill(false);
+        self.is_untouched = true;
+        self.live.values.copy_from(&self.starts[0])
+    }
+
+    /// Gives every shard the buffers of shard 0, which rank 0 runs.
     pub fn broadcast(&mut self, group: &ProcessGroup) -> Result<()> {
-        self.live.values.broadcast(group)
+        self.live.values.broadcast(group)?;
+        if self.starts.len() > 1 {
+            self.starts.iter_mut().try_for_each(|start| start.copy_from(&self.live.values))?;
+        }
+        Ok(())
+    }
+
+    /// Gives rank 0 a copy of every shard's own buffers, named `SHARD.NAME`.
+    pub fn gather(&mut self, group: &ProcessGroup) -> Result<NamedTensors> {
+        self.begin_phase()?;
+        let (slots, mut own) = (self.slots(), Vec::new());
+        for (start, slot) in self.starts.iter().flat_map(|start| repeat(start).zip(0..slots.len()))
+        {
+            own.push(start.slot(slot)?.host_snapshot()?.to_bytes()?);
+        }
+        let parts = gather_parts(group.host(), &Vec::from_iter(own.iter().map(Vec::as_slice)))?;
+        let named = |(number, bytes): (usize, Vec<u8>)| {
+            let (shard, slot) = (number / slots.len(), &slots[number % slots.len()]);
+            let kind = self.live.values.layout().buckets[slot.bucket].kind;
+            let tensor = Tensor::f_from_data_size(&bytes, &slot.shape, kind)?;
+            Ok((format!("{shard}.{}", slot.name()), tensor))
+        };
+        parts.into_iter().enumerate().map(named).collect()
+    }
+
+    /// Takes back what [`gather`](Self::gather) gave. A shard that it lacks keeps the model's.
+    pub fn restore(&mut self, saved: &NamedTensors, shards: Range<usize>) -> Result<()> {
+        self.begin_phase()?;
+        for (shard, start) in shards.zip(&self.starts) {
+            for (index, slot) in self.slots().iter().enumerate() {
+                if let Some(values) = saved.get(&format!("{shard}.{}", slot.name())) {
+                    start.slot(index)?.f_copy_(values)?;
+                }
+            }
+        }
+        self.discard_phase()
     }
 
     /// The name of a running variance that this shard alone made NaN.
@@ -66,7 +155,7 @@ impl Buffers {
         let has_nan = |flat: &Flat, slot: usize| -> Result<bool> {
             Ok(flat.slot(slot)?.f_isnan()?.f_any()?.f_int64_value(&[])? != 0)
         };
-        let slots = &self.start.layout().slots;
+        let slots = self.slots();
         let running_mean_is_sound = |name: &str| -> Result<bool> {
             let mean = name.replace("running_var", "running_mean");
             let slot = slots.iter().position(|slot| slot.name() == mean);
@@ -76,7 +165,7 @@ impl Buffers {
             slots.iter().enumerate().filter(|(_, slot)| slot.name().contains("running_var"))
         {
             if has_nan(&self.live.values, index)?
-                && !has_nan(&self.start, index)?
+                && !has_nan(&self.starts[0], index)?
                 && running_mean_is_sound(slot.name())?
             {
                 return Ok(Some(slot.name()));

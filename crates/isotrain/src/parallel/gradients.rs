@@ -16,6 +16,8 @@ pub(super) struct GradientTree {
     sums: Vec<Gradient>,
     /// How many of the last `sums` the shard at hand completes, so that each joins the one before.
     folds: usize,
+    /// What the gradient of the shard at hand is multiplied by.
+    weight: f64,
     spare: Vec<Flat>,
 }
 
@@ -36,7 +38,7 @@ impl GradientTree {
     /// `spare` is memory from earlier phases.
     pub fn new(shards: Shards, reduce: Reduce, layout: &Arc<Layout>, spare: Vec<Flat>) -> Self {
         let summing = Summing(shards.count(), reduce);
-        Self { summing, layout: Arc::clone(layout), sums: Vec::new(), folds: 0, spare }
+        Self { summing, layout: Arc::clone(layout), sums: Vec::new(), folds: 0, weight: 1.0, spare }
     }
 
     pub fn summing(&self) -> Summing {
@@ -44,8 +46,9 @@ impl GradientTree {
     }
 
     /// Every slot must then be [`add`](Self::add)ed once, in any order.
-    pub fn begin_shard(&mut self, placement: Placement) {
+    pub fn begin_shard(&mut self, placement: Placement, weight: f64) {
         self.release_folded();
+        self.weight = weight;
         if placement.pushes {
             let values = self.spare.pop().unwrap_or_else(|| Flat::new(&self.layout));
             self.sums.push(Gradient { values, used: vec![false; self.layout.slots.len()] });
@@ -55,11 +58,15 @@ impl GradientTree {
 
     /// Takes the shard's gradient of a parameter as autograd left it, if it has one.
     pub fn add(&mut self, slot: usize, grad: Option<Tensor>) -> Result<()> {
-        let mut carried = match grad {
+        let mut carried = match grad.filter(|_| self.weight != 0.0) {
             // The product lays the values out anew: `to_dense` reads expanded ones as 0.
             Some(grad) if grad.is_sparse() => Some(grad.f_mul_scalar(1)?.f_to_dense(None, false)?),
             dense => dense,
         };
+        if self.weight != 1.0 {
+            // On its own, since a fused multiply-add would round otherwise than another rank does.
+            carried = carried.map(|grad| grad.f_mul_scalar(self.weight)).transpose()?;
+        }
         for sum in self.sums.iter_mut().rev().take(self.folds + 1) {
             carried.map(|grad| accumulate(sum, slot, &grad)).transpose()?;
             carried = sum.used[slot].then(|| sum.values.slot(slot)).transpose()?;

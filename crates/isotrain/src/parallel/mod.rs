@@ -11,6 +11,8 @@ mod outputs;
 mod overlap;
 mod phase;
 mod replica;
+mod shard;
+mod turns;
 mod values;
 
 use std::path::Path;

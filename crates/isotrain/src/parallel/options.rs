@@ -33,10 +33,10 @@ impl ParallelOptions {
         self
     }
 
-    /// Whether all ranks take shard 0's buffers after each phase, as they do by default.
+    /// Whether all shards take shard 0's buffers after each phase, as they do by default.
     ///
-    /// Otherwise each rank keeps those of its first shard until validation, and the result may
-    /// depend on the number of ranks.
+    /// Otherwise each keeps its own until a validation. Between steps, the model has those of the
+    /// rank's first shard.
     pub fn broadcast_buffers(mut self, broadcast_buffers: bool) -> Self {
         self.settings.broadcast_buffers = broadcast_buffers;
         self
@@ -70,18 +70,19 @@ impl ParallelOptions {
     }
 
     /// Returns what [layers that talk across shards](crate::cross_shard) are built with, and has the
-    /// engine run shards without samples too. Fails unless each rank has one shard.
+    /// engine run shards without samples too.
     pub fn cross_shard(&mut self, group: &ProcessGroup) -> Result<CrossShard> {
-        self.settings.require_one_shard_a_rank(group.host())?;
         self.settings.cross_shard = true;
-        Ok(CrossShard { group: group.clone() })
+        Ok(CrossShard { group: group.clone(), shards: self.settings.shards })
     }
 
     /// Like [`cross_shard`](Self::cross_shard), for a step that calls collectives of another library.
     ///
-    /// A loader's shard without samples then keeps its placeholder sample, since such a step may not
-    /// take an empty batch. Where [`StepInfo::samples`](crate::StepInfo) is 0, the step must count nothing.
+    /// That library knows only processes, so this fails unless each rank has one shard. A loader's
+    /// shard without samples keeps its placeholder sample, since such a step may not take an empty
+    /// batch. Where [`StepInfo::samples`](crate::StepInfo) is 0, the step must count nothing.
     pub fn foreign_collectives(&mut self, group: &ProcessGroup) -> Result<()> {
+        self.settings.require_one_shard_a_rank(group.host())?;
         self.cross_shard(group).map(|_| self.keeps_placeholders = true)
     }
 

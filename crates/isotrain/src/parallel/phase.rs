@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use isotrain_core::divisor;
-use isotrain_core::step::{Draws, OverlapBucket, RankReport, ShardFault, SumPlan};
+use isotrain_core::step::{Draws, OverlapBucket, RankReport, ShardFault, SumPlan, UnitCount};
 use isotrain_torch::PendingCopy;
 use tch::Tensor;
 
 use super::gradients::GradientTree;
+use super::replica::Turn;
 use super::values::ShardValues;
 use super::{Phase, Replica, overlap};
 use crate::data::ShardBatch;
 use crate::nested::scalar;
-use crate::{Error, Model, Parameters, Result, StepInfo, StepOutput, Summary};
+use crate::{Error, Model, Parameters, Result, Summary};
 
 /// A phase whose loss and gradient norm have not been read yet.
 pub(crate) struct PendingPhase {
@@ -37,10 +37,11 @@ impl Replica {
         let (pending, _) = self.sum_gradients(model, phase, batches)?;
         let (mut summary, is_finite) = self.read(pending)?;
         if is_finite {
-            self.buffers.end_phase()?;
+            self.buffers.end_phase(None)?;
             self.control.accept_phase();
         } else {
             // The buffers stay as the phase began, and no optimizer finds a gradient.
+            self.buffers.discard_phase()?;
             self.spare_gradients.extend(self.parameters.clear_gradient()?);
             if !self.control.skip_overflow(&mut summary) {
                 self.reject(model, phase, batches, &mut summary)?;
@@ -68,7 +69,7 @@ impl Replica {
     ) -> Result<PendingPhase> {
         let _frozen = self.begin_phase(phase)?;
         let (pending, norm) = self.sum_gradients(model, phase, batches)?;
-        self.buffers.end_phase_unless(&self.parameters.hold_unless_finite(&norm)?)?;
+        self.buffers.end_phase(Some(&self.parameters.hold_unless_finite(&norm)?))?;
         self.end_phase().map(|()| pending)
     }
 
@@ -130,30 +131,36 @@ impl Replica {
         let overlap = self.plan_overlap();
         let group = self.group.clone();
 
+        let most_samples = batches.iter().map(|batch| batch.indices.len()).max().unwrap_or(0);
+        let mut unit = UnitCount::of_samples(group.host(), most_samples)?;
+        let (runner, placements) = (self.shard_runner(unit), SumPlan::new(shards, reduce).0);
+        let mut turns = self.line_up(batches)?;
+        let overlapped = overlap.as_ref().and_then(|plan| turns.pop().zip(Some(plan)));
+
         let mut values = Vec::new();
+        let step = |batch: &_| runner.train(model, phase, batch);
+        self.take_turns(&turns, Draws::Training, step, |replica, index, trained| {
+            let trained = trained.unwrap_or_default();
+            tree.begin_shard(placements[index], trained.weight);
+            unit = trained.unit.unwrap_or(unit);
+            values.push(trained.values);
+            let mut grads = replica.end_shard(index, turns[index])?.into_iter().enumerate();
+            grads.try_for_each(|(slot, grad)| tree.add(slot, grad))
+        })?;
         let mut has_late_gradient = false;
-        let placements = SumPlan::new(shards, reduce).0;
-        for ((shard, batch), placement) in self.line_up(batches)?.into_iter().zip(placements) {
-            tree.begin_shard(placement);
-            let mut run = || {
-                batch.map_or(Ok(ShardValues::default()), |batch| {
-                    self.train_shard(model, phase, batch)
-                })
-            };
-            let is_last = shard + 1 == shards.local().end;
-            if let Some((leaves, buckets)) = overlap.as_ref().filter(|_| is_last) {
-                let own;
-                (own, has_late_gradient) =
-                    overlap::run_last_shard(&group, &mut tree, (leaves, buckets), run)?;
-                values.push(own);
-                self.parameters.take_grads()?;
-            } else {
-                values.push(run()?);
-                let mut grads = self.parameters.take_grads()?.into_iter().enumerate();
-                grads.try_for_each(|(slot, grad)| tree.add(slot, grad))?;
-            }
+        if let Some(((shard, batch), (leaves, buckets))) = overlapped {
+            self.begin_shard(turns.len(), Draws::Training(shard))?;
+            let forward = batch.map(|batch| runner.forward(model, phase, batch));
+            let mut trained = forward.transpose()?.unwrap_or_default();
+            tree.begin_shard(placements[turns.len()], trained.weight);
+            let backward = || trained.backward(model);
+            ((), has_late_gradient) =
+                overlap::run_last_shard(&group, &mut tree, (leaves, buckets), backward)?;
+            values.push(trained.values);
+            self.end_shard(turns.len(), (shard, batch))?;
         }
         let report = RankReport {
+            changed: Vec::new(),
             position: self.control.name_phase(&phase.name),
             used: tree.used(),
             has_late_gradient,
@@ -163,9 +170,10 @@ impl Replica {
         if totals.has_late_gradient {
             // A step can be repeated, since it depends on nothing that it changes.
             self.overlaps = false;
+            self.buffers.discard_phase()?;
             return self.sum_gradients(model, phase, batches);
         }
-        let divisor = divisor(totals.denominator) * self.control.loss_scale();
+        let divisor = unit.divisor(totals.denominator) * self.control.loss_scale();
         let (gradient, spare) = tree.finish(&group, totals.used, overlap.is_some(), divisor)?;
         self.parameters.set_gradient(gradient)?;
         self.spare_gradients = spare;
@@ -193,25 +201,13 @@ impl Replica {
         (buckets.len() > 1).then_some((leaves, buckets))
     }
 
-    fn train_shard<M: Model>(
+    /// Keeps a shard's buffers if they are to last, and takes its gradients.
+    fn end_shard<B>(
         &mut self,
-        model: &M,
-        phase: &Phase,
-        batch: &ShardBatch<M::Batch>,
-    ) -> Result<ShardValues> {
-        let (shard, samples) = (batch.shard, batch.indices.len());
-        let info = StepInfo { step: self.step(), phase: &phase.name, shard, samples };
-        let data = self.input(batch)?;
-        self.seed(Draws::Training(shard));
-        let values = tch::with_grad(|| {
-            let autocast = self.autocast()?;
-            let output = model.train_step(&data, &info)?;
-            drop(autocast);
-            let values = ShardValues::new(&output, samples)?;
-            let loss_scale = self.control.loss_scale();
-            backward(model, output, loss_scale, self.crosses_shards()).map(|()| values)
-        })?;
-        if samples == 1
+        index: usize,
+        (shard, batch): Turn<B>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        if batch.is_some_and(|batch| batch.indices.len() == 1)
             && let Some(variance) = self.buffers.spoiled_variance()?
         {
             return Err(Error::Setting(format!(
@@ -220,8 +216,8 @@ impl Replica {
             )));
         }
         self.buffers.rebind()?;
-        self.buffers.end_shard(shard == self.control.shards.local().start)?;
-        Ok(values)
+        self.buffers.end_shard(index)?;
+        self.parameters.take_grads()
     }
 
     /// Finds the shard at fault by running the phase again, so that sound steps need not look.
@@ -233,11 +229,17 @@ impl Replica {
         summary: &mut Summary,
     ) -> Result<()> {
         let mut faults = Vec::new();
-        for batch in batches {
-            let loss = self.train_shard(model, phase, batch)?.read()?.loss();
+        let most_samples = batches.iter().map(|batch| batch.indices.len()).max().unwrap_or(0);
+        let runner = self.shard_runner(UnitCount::of_samples(self.group.host(), most_samples)?);
+        let turns = self.line_up(batches)?;
+        let step = |batch: &_| runner.train(model, phase, batch);
+        self.take_turns(&turns, Draws::Training, step, |replica, index, trained| {
+            let grads = replica.end_shard(index, turns[index])?;
+            let ((shard, Some(batch)), Some(trained)) = (turns[index], trained) else {
+                return Ok(());
+            };
             let mut parameter = None;
-            let grads = self.parameters.take_grads()?;
-            for (grad, (name, _)) in grads.iter().zip(self.parameters.iter()) {
+            for (grad, (name, _)) in grads.iter().zip(replica.parameters.iter()) {
                 if let Some(grad) = grad
                     && !is_finite(&grad.f_to_dense(None, false)?)?
                 {
@@ -245,30 +247,17 @@ impl Replica {
                     break;
                 }
             }
-            let indices = batch.indices.clone();
-            faults.push(ShardFault { shard: batch.shard, indices, loss, parameter });
-        }
+            let (indices, loss) = (batch.indices.clone(), trained.values.read()?.loss());
+            faults.push(ShardFault { shard, indices, loss, parameter });
+            Ok(())
+        })?;
+        self.buffers.discard_phase()?;
         Ok(self.control.reject_phase(&phase.name, summary, &faults)?)
     }
 }
 
 fn is_finite(tensor: &Tensor) -> Result<bool> {
     Ok(tensor.f_isfinite()?.f_all()?.f_int64_value(&[])? != 0)
-}
-
-fn backward(
-    model: &impl Model,
-    output: StepOutput,
-    loss_scale: f64,
-    others_wait: bool,
-) -> Result<()> {
-    let loss = output.loss.ok_or_else(|| Error::invalid("a training step must return a loss"))?;
-    match output.loss_scale * loss_scale {
-        // A constant, or a mean of nothing: this shard adds zero.
-        scale if (scale == 0.0 && !others_wait) || !loss.requires_grad() => Ok(()),
-        1.0 => model.backward(&loss),
-        scale => model.backward(&loss.f_mul_scalar(scale)?),
-    }
 }
 
 /// Parameters that need no gradient while this value lives.

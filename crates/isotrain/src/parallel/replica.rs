@@ -6,20 +6,20 @@ use std::sync::{Arc, Mutex};
 use isotrain_core::agreement::same_weights;
 use isotrain_core::identity::Keys;
 use isotrain_core::notice;
-use isotrain_core::step::{Draws, RankReport, StepControl};
+use isotrain_core::step::{Draws, RankReport, StepControl, UnitCount};
 use isotrain_torch::Autocast;
 use tch::nn::{VarStore, Variables};
 use tch::{Kind, Tensor};
 
 use super::buffers::Buffers;
+use super::shard::ShardRunner;
 use super::values::ShardValues;
 use super::{Outputs, ParallelOptions};
 use crate::data::ShardBatch;
-use crate::nested::Nested;
 use crate::variables::{Flat, FlatParams, Inventory};
 use crate::{
-    Device, Error, Model, NamedTensors, Parameters, Precision, ProcessGroup, Result, StepInfo,
-    Summary, files, nested,
+    Device, Error, Model, NamedTensors, Parameters, Precision, ProcessGroup, Result, Summary,
+    files, nested,
 };
 
 #[derive(Debug)]
@@ -55,7 +55,11 @@ impl Replica {
         prepare(device, group, &control)?;
         let cap = control.settings.bucket_cap_bytes();
         let mut parameters = Parameters::new(FlatParams::new(inventory.parameters, cap, device)?);
-        let mut buffers = Buffers::new(FlatParams::new(inventory.buffers, cap, device)?);
+        let mut buffers = Buffers::new(
+            FlatParams::new(inventory.buffers, cap, device)?,
+            control.shards.local().len(),
+            control.settings.broadcast_buffers,
+        );
         parameters.flat.values.broadcast(group)?;
         buffers.broadcast(group)?;
         let sends_slowly = if device.is_cpu() {
@@ -93,19 +97,43 @@ impl Replica {
         self.control.settings.cross_shard
     }
 
-    pub fn autocast(&self) -> Result<Autocast> {
-        let kind = match self.control.settings.precision {
+    fn autocast_kind(&self) -> Option<Kind> {
+        match self.control.settings.precision {
             Precision::Bf16 => Some(Kind::BFloat16),
             Precision::Fp16 => Some(Kind::Half),
             _ => None,
-        };
-        Ok(Autocast::enter(kind, self.device)?)
+        }
     }
 
-    /// Gives every rank rank 0's buffers, if training does not.
-    pub fn share_buffers(&mut self) -> Result<()> {
-        let is_shared = self.control.settings.broadcast_buffers;
-        if is_shared { Ok(()) } else { self.buffers.broadcast(&self.group) }
+    pub fn autocast(&self) -> Result<Autocast> {
+        Ok(Autocast::enter(self.autocast_kind(), self.device)?)
+    }
+
+    pub(super) fn shard_runner(&self, unit: UnitCount) -> ShardRunner {
+        ShardRunner {
+            group: self.group.clone(),
+            device: self.device,
+            autocast: self.autocast_kind(),
+            step: self.step(),
+            dim: self.control.settings.dim,
+            keeps_placeholders: self.keeps_placeholders,
+            crosses_shards: self.crosses_shards(),
+            loss_scale: self.control.loss_scale(),
+            unit,
+        }
+    }
+
+    /// For a checkpoint, gives rank 0 every shard's buffers, if each keeps its own.
+    pub fn gather_own_buffers(&mut self) -> Result<NamedTensors> {
+        if self.control.settings.broadcast_buffers {
+            return Ok(NamedTensors::new());
+        }
+        self.buffers.gather(&self.group)
+    }
+
+    /// Takes back what [`gather_own_buffers`](Self::gather_own_buffers) gave.
+    pub fn restore_own_buffers(&mut self, saved: &NamedTensors) -> Result<()> {
+        self.buffers.restore(saved, self.control.shards.local())
     }
 
     /// The settings that decide the result, apart from the number of shards.
@@ -165,26 +193,20 @@ impl Replica {
         batches: &[ShardBatch<M::Batch>],
         outputs: Option<&mut Outputs>,
     ) -> Result<Summary> {
-        self.share_buffers()?;
-        let mut local_outputs = Vec::new();
-        let _no_grad = tch::no_grad_guard();
-        let mut values = Vec::new();
-        self.buffers.begin_phase()?;
-        for (shard, batch) in self.line_up(batches)? {
-            let Some(batch) = batch else {
-                values.push(ShardValues::default());
-                continue;
-            };
-            let info =
-                StepInfo { step: self.step(), phase: "val", shard, samples: batch.indices.len() };
-            let data = self.input(batch)?;
-            self.seed(Draws::Validation(shard));
-            let _autocast = self.autocast()?;
-            let output = model.val_step(&data, &info)?;
-            values.push(ShardValues::new(&output, info.samples)?);
-            local_outputs.push((&batch.indices[..], output.outputs));
-            self.buffers.end_shard(false)?;
+        if !self.control.settings.broadcast_buffers {
+            self.buffers.broadcast(&self.group)?;
         }
+        self.buffers.begin_phase()?;
+        let (turns, runner) = (self.line_up(batches)?, self.shard_runner(UnitCount::default()));
+        let (mut values, mut local_outputs) = (Vec::new(), Vec::new());
+        let step = |batch: &_| runner.validate(model, batch);
+        self.take_turns(&turns, Draws::Validation, step, |_, index, result| {
+            let (own, outputs) = result.unwrap_or_default();
+            values.push(own);
+            local_outputs.extend(turns[index].1.map(|batch| (&batch.indices[..], outputs)));
+            Ok(())
+        })?;
+        self.buffers.discard_phase()?;
         outputs.map(|outputs| outputs.gather(&self.group, &local_outputs)).transpose()?;
         let position = self.control.end_validation_batch();
         self.seed(Draws::Between);
@@ -194,19 +216,8 @@ impl Replica {
     /// Waits for the values of this rank's shards, and adds up all ranks'.
     pub(super) fn total(&self, position: String, values: Vec<ShardValues>) -> Result<Summary> {
         let shards = values.into_iter().map(ShardValues::read).collect::<Result<_>>()?;
-        let report = RankReport { position, used: Vec::new(), has_late_gradient: false, shards };
+        let report = RankReport { position, shards, ..RankReport::default() };
         Ok(report.total(self.group.host())?.summary)
-    }
-
-    /// What the model gets of a batch: on its device, and without an empty shard's placeholder.
-    pub(super) fn input<B: Nested>(&self, batch: &ShardBatch<B>) -> Result<B> {
-        let data = nested::to_device(&batch.data, self.device)?;
-        if batch.indices.is_empty() && !self.keeps_placeholders {
-            // Slice the one-sample placeholder down to an empty batch.
-            nested::cut(&data, 2, 1, self.control.settings.dim)
-        } else {
-            Ok(data)
-        }
     }
 
     pub(super) fn line_up<'b, B>(&self, batches: &'b [ShardBatch<B>]) -> Result<Vec<Turn<'b, B>>> {

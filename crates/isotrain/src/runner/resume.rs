@@ -11,6 +11,8 @@ use crate::tensor_bytes::shapes;
 use crate::variables::copy_of;
 use crate::{Model, NamedTensors, Result, files};
 
+const SHARD_BUFFERS: &str = "shard-buffers";
+
 impl<M: Model<Batch: Send + 'static>> Runner<M> {
     pub(super) fn identity(&self) -> Identity {
         let replica = &self.state.replica;
@@ -47,6 +49,10 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
         for update in state.updates.iter().filter(|_| is_master) {
             checkpoint.0.put_optimizer(update.current_settings(), update.optimizer.state()?)?;
         }
+        let own_buffers = state.replica.gather_own_buffers()?;
+        if !own_buffers.is_empty() {
+            checkpoint.put_tensors(SHARD_BUFFERS, own_buffers)?;
+        }
         self.hooks.iter_mut().try_for_each(|hook| hook.on_save(state, &mut checkpoint))?;
         Ok(checkpoint)
     }
@@ -55,6 +61,9 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
         let state = &mut self.state;
         checkpoint.0.check_fits(&shapes(state.weights()), Tensor::size)?;
         files::copy_tensors(state.weights(), checkpoint.weights())?;
+        if let Some(own_buffers) = checkpoint.tensors(SHARD_BUFFERS) {
+            state.replica.restore_own_buffers(own_buffers)?;
+        }
         for (index, update) in state.updates.iter_mut().enumerate() {
             let (settings, file) = checkpoint.0.optimizer(index, update.phase.name())?;
             if let Some(tensors) = checkpoint.tensors(&file) {

@@ -178,7 +178,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
 
     fn save(&mut self) -> Result<()> {
         let RunState { progress, replica, .. } = &mut self.runner.state;
-        replica.share_buffers()?;
+        replica.check_ranks_are_equal()?;
         let mut manifest = self.control.begin_save(progress, &replica.control)?;
         self.logs.iter().try_for_each(|logs| logs.save(&mut manifest))?;
         let checkpoint = self.runner.snapshot(manifest)?.0.map(Writable);

@@ -175,6 +175,12 @@ impl Parameters {
         self.flat.tensors.iter_mut().map(take).collect()
     }
 
+    /// Gives back what [`take_grads`](Self::take_grads) took.
+    pub(crate) fn put_grads(&mut self, grads: Vec<Option<Tensor>>) -> Result<()> {
+        let mut pairs = self.flat.tensors.iter_mut().zip(grads);
+        Ok(pairs.try_for_each(|(tensor, grad)| tensor.set_grad(grad.as_ref()))?)
+    }
+
     pub(crate) fn set_gradient(&mut self, gradient: Gradient) -> Result<()> {
         for (slot, tensor) in self.flat.tensors.iter_mut().enumerate() {
             if gradient.used[slot] {

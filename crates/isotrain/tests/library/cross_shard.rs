@@ -1,6 +1,7 @@
 //! Layers that talk across shards, against one PyTorch process on the whole batch.
 
 use std::ffi::OsStr;
+use std::time::Duration;
 
 use isotrain::cross_shard::*;
 use isotrain::data::{Loader, LoaderOptions, TensorDataset};
@@ -137,7 +138,7 @@ fn what_is_wrong_on_one_rank_fails_on_all() {
         assert_eq!(error, "`d` cannot cut 3 samples in the window of rank 1 into groups of 2");
         let error = across.all_gather("g", &ones(&[1, 2 + rank])).unwrap_err().to_string();
         assert_eq!(error, "`g` cannot join the rows of [1, 2] on rank 0 and [1, 3] on rank 1");
-        let error = ParallelOptions::new(4).cross_shard(&group).unwrap_err().to_string();
+        let error = ParallelOptions::new(4).foreign_collectives(&group).unwrap_err().to_string();
         assert!(error.ends_with("--nproc 4"), "{error}");
         Ok(())
     };
@@ -217,4 +218,105 @@ fn training_with_uneven_and_empty_shards_equals_plain_batch_norm_on_the_whole_ba
         Ok(())
     };
     launch_with(&launcher(4), work).unwrap();
+}
+
+/// Five shards that draw after a collective, and differentiate through it twice. Each keeps its own
+/// buffers, of which one carries a value from step to step.
+fn penalised(group: &ProcessGroup) -> Result<Runner<impl Model<Batch = (Tensor, Tensor)> + use<>>> {
+    tch::manual_seed(0);
+    let (vs, mut options) = (nn::VarStore::new(Device::Cpu), ParallelOptions::new(5));
+    let across = options.cross_shard(group)?;
+    let first = nn::linear(vs.root() / "a", 3, 4, Default::default());
+    let norm = SyncBatchNorm::new(vs.root() / "n", 4, as_pytorchs(), &across);
+    let carried = vs.root().zeros_no_train("carried", &[]);
+    let step = move |(x, _): &(Tensor, Tensor), info: &StepInfo| {
+        let x = x.detach().set_requires_grad(true);
+        let _ = carried.shallow_clone().g_add_(&x.detach().sum(None));
+        let hidden = norm.try_forward(&x.apply(&first), true)?.dropout(0.2, true).tanh();
+        let Gathered { all, rows, .. } = across.all_gather("negatives", &hidden)?;
+        assert_eq!((rows.len(), across.shard()), (across.shards(), info.shard));
+        let loss = (hidden.matmul(&all.tr()) + carried.copy()).sin().sum(None);
+        let slopes = Tensor::run_backward(&[&loss], &[&x], true, true).remove(0);
+        Ok(StepOutput::sum(loss + slopes.square().sum(None), info.samples as f64))
+    };
+    let x = Tensor::randn([27, 3], (Kind::Float, Device::Cpu));
+    let loader = LoaderOptions::training(12, 0).drop_last(false);
+    let loader = Loader::new(TensorDataset::new(&x, &x)?, loader)?;
+    let net = DataParallel::new(StepFn::new(step), &vs, group, options.broadcast_buffers(false))?;
+    Ok(Runner::new(net, Sgd::new(0.01), loader, Length::Epochs(2)).progress(false))
+}
+
+#[test]
+fn the_bits_are_the_same_on_any_ranks_and_after_any_stop() {
+    let work = |group: ProcessGroup| -> Result<()> {
+        let runner = penalised(&group)?.work_dir(std::env::var("OUT").unwrap());
+        let stops = std::env::var("STOPS").unwrap() == "true";
+        match if stops { runner.time_limit(Duration::ZERO).run() } else { runner.run() } {
+            Ok(_) | Err(Error::Interrupted(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    };
+    let bytes_after = |starts: &[(usize, bool)]| {
+        let out = tempfile::tempdir().unwrap();
+        for (ranks, stops) in starts {
+            // `max_restarts` gives a single rank a process of its own too, and so its own generator.
+            let launcher = launcher(*ranks)
+                .max_restarts(usize::from(*ranks == 1))
+                .env("OUT", out.path())
+                .env("STOPS", stops.to_string());
+            launch_with(&launcher, work).unwrap();
+        }
+        std::fs::read(out.path().join(WEIGHTS_FILE)).unwrap()
+    };
+    let expected = bytes_after(&[(5, false)]);
+    for starts in [&[(1, false)][..], &[(2, true), (5, true), (1, true), (3, false)]] {
+        assert!(bytes_after(starts) == expected, "{starts:?}");
+    }
+}
+
+#[test]
+fn shards_of_one_rank_that_disagree_or_use_the_ranks_are_named() {
+    let failure = |fault: &'static str| {
+        let (group, mut options) = (ProcessGroup::single(), ParallelOptions::new(3));
+        let (across, vs) = (options.cross_shard(&group).unwrap(), nn::VarStore::new(Device::Cpu));
+        let (weight, ranks) = (vs.root().ones("weight", &[1]), group.clone());
+        let step = move |x: &Tensor, info: &StepInfo| {
+            match (fault, info.shard) {
+                ("skips", 2) | ("first skips", 0) => {
+                    return Ok(StepOutput::mean(x.mean(None), 1.0));
+                }
+                ("panics", 1) => panic!("the user's own"),
+                ("group", _) => ranks.barrier()?,
+                ("rank", _) => assert_eq!(across.group().rank(), 0),
+                _ => {}
+            }
+            Ok(StepOutput::mean(across.sum("total", &(x * &weight))?.mean(None), 1.0))
+        };
+        let mut net = DataParallel::new(StepFn::new(step), &vs, &group, options).unwrap();
+        net.train_step(&ones(&[3])).unwrap_err().to_string()
+    };
+    let work = |_: ProcessGroup| -> Result<()> {
+        for (fault, expected) in [
+            ("skips", "shard 0 called the layer `total`; shard 2 called no layer"),
+            ("first skips", "shard 0 called no layer, and finished; shard 1 called the layer"),
+            ("panics", "the user's own"),
+            ("group", "its ranks are not the shards"),
+            ("rank", "its ranks are not the shards"),
+        ] {
+            assert!(failure(fault).contains(expected), "{}", failure(fault));
+        }
+        Ok(())
+    };
+    launch_with(&launcher(2), work).unwrap();
+}
+
+#[test]
+fn batch_norm_without_a_row_keeps_its_statistics_and_with_one_is_refused() {
+    let (across, vs) = (across(&ProcessGroup::single()).unwrap(), nn::VarStore::new(Device::Cpu));
+    let config = nn::BatchNormConfig { affine: false, ..Default::default() };
+    let norm = SyncBatchNorm::new(vs.root(), 4, config, &across);
+    assert_eq!(norm.try_forward(&ones(&[0, 4]), true).unwrap().size(), [0, 4]);
+    assert_eq!(vs.variables()["running_var"], ones(&[4]));
+    let error = norm.try_forward(&ones(&[1, 4]), true).unwrap_err().to_string();
+    assert!(error.contains("more than one value a channel"), "{error}");
 }

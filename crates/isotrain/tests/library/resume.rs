@@ -88,7 +88,8 @@ fn gan(group: &ProcessGroup) -> Result<Runner<impl Model<Batch = Batch> + use<>>
         } else {
             judge(&fake, -1.0)
         };
-        Ok(StepOutput::sum(loss, info.samples as f64))
+        // Large enough that the first loss scale overflows.
+        Ok(StepOutput::sum(loss * 16, info.samples as f64))
     });
     let net =
         DataParallel::new(model, &vs, group, ParallelOptions::new(4).precision(Precision::Fp16))?;

@@ -232,6 +232,32 @@ fn shards_start_from_the_same_buffers_and_end_with_those_of_shard_0() {
 }
 
 #[test]
+fn the_backward_pass_starts_from_the_mean_loss() {
+    struct Watched(Tensor, fn(Tensor, f64) -> StepOutput);
+    impl Model for Watched {
+        type Batch = Tensor;
+        fn train_step(&self, x: &Tensor, info: &StepInfo) -> Result<StepOutput> {
+            Ok(self.1((x * &self.0).mean(None), info.samples as f64))
+        }
+        fn backward(&self, loss: &Tensor) -> Result<()> {
+            assert_eq!(loss.double_value(&[]), 3.0);
+            Ok(loss.f_backward()?)
+        }
+    }
+    on_ranks(|group| {
+        for output in [StepOutput::mean, |mean, count| StepOutput::sum(mean * count, count)] {
+            let vs = store();
+            let weight = vs.root().add("weight", Tensor::from(3.0), true);
+            let model = Watched(weight.shallow_clone(), output);
+            DataParallel::new(model, &vs, &group, ParallelOptions::new(3))?
+                .train_step(&Tensor::ones([4], DOUBLE))?;
+            assert_eq!(weight.grad().double_value(&[]), 1.0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn each_step_phase_and_shard_draws_its_own_numbers() {
     on_ranks(|group| {
         let draw = || Tensor::randint(1 << 40, [], (Kind::Int64, Device::Cpu)).int64_value(&[]);

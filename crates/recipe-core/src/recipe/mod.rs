@@ -69,17 +69,14 @@ impl Recipe {
     /// Settles the number of ranks, and with it `train.shards` if the recipe leaves that open.
     ///
     /// Unless `requested`, it is the `accelerators` or else `cores` over `train.threads`, and at most the number of shards.
-    /// Layers that talk across shards need exactly that number.
     pub fn settle_ranks(
         &mut self,
         requested: Option<usize>,
         accelerators: Option<usize>,
         cores: usize,
     ) -> isotrain_core::Result<usize> {
-        let crosses_shards = self.crosses_shards();
         let TrainKeys { shards, threads, batch_size, .. } = &mut self.train;
         let most = shards.unwrap_or(*batch_size / 2).min(isotrain_comm::MAX_RANKS);
-        let requested = requested.or(shards.filter(|_| crosses_shards));
         let ranks =
             requested.unwrap_or(accelerators.unwrap_or(cores / (*threads).max(1)).min(most).max(1));
         let dealt = isotrain_comm::Shards::new(*shards.get_or_insert(ranks), 0, ranks);

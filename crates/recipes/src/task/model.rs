@@ -3,7 +3,7 @@
 use isotrain::files::copy_tensors;
 use isotrain::tch::{self, nn};
 use isotrain::{
-    DataParallel, Device, Error, NamedTensors, ParallelOptions, Precision, ProcessGroup, Result,
+    DataParallel, Device, NamedTensors, ParallelOptions, Precision, ProcessGroup, Result,
 };
 
 use super::{Task, with_task};
@@ -48,15 +48,7 @@ impl Run {
             options = options.broadcast_buffers(train.broadcast_buffers).reduce(train.reduce);
         }
         let crosses_shards = trains && self.recipe.crosses_shards();
-        let across =
-            crosses_shards.then(|| options.cross_shard(group)).transpose().map_err(|error| {
-                let key = if model.sync_batch_norm {
-                    "model.sync_batch_norm=false"
-                } else {
-                    "gan.sync_groups=0"
-                };
-                Error::Setting(format!("{error}, or --set {key}"))
-            })?;
+        let across = crosses_shards.then(|| options.cross_shard(group)).transpose()?;
         let built = T::model(self, &vs.root(), across.as_ref())?;
         model.freeze.iter().try_for_each(|prefix| isotrain::freeze(&vs, prefix))?;
         let is_full = train.precision == Precision::Full;

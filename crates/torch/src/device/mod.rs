@@ -21,6 +21,8 @@ unsafe extern "C" {
     fn isotrain_device_count(device: Device) -> c_int;
     fn isotrain_device_use(device: Device) -> *const c_char;
     fn isotrain_device_seed(device: Device, seed: u64) -> *const c_char;
+    fn isotrain_generator_state(device: Device, out: *mut *mut C_tensor) -> *const c_char;
+    fn isotrain_set_generator_state(device: Device, state: *const C_tensor) -> *const c_char;
     fn isotrain_choose_kernels(deterministic: bool);
     fn isotrain_empty(
         device: Device,
@@ -115,6 +117,20 @@ impl Device {
     pub fn seed(self, seed: u64) -> Result<()> {
         // SAFETY: as above.
         unsafe { checked(isotrain_device_seed(self, seed)) }
+    }
+
+    /// The state of its default generator.
+    #[doc(hidden)]
+    pub fn generator_state(self) -> Result<Tensor> {
+        // SAFETY: the shim checks the device, and hands over a new tensor.
+        unsafe { made(|out| isotrain_generator_state(self, out)) }
+    }
+
+    /// Takes back what [`generator_state`](Self::generator_state) gave.
+    #[doc(hidden)]
+    pub fn set_generator_state(self, state: &Tensor) -> Result<()> {
+        // SAFETY: `state` is a live tensor, whose size and type libtorch checks.
+        unsafe { checked(isotrain_set_generator_state(self, state.as_ptr())) }
     }
 
     /// Chooses between kernels that repeat their bits and the fastest ones, for the whole process.

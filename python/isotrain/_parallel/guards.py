@@ -1,0 +1,56 @@
+"""What is changed in torch while a model steps, and what is checked around its steps."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+
+from .._distributed.batch_norm import SyncBatchNorm, synchronising_torchs_layers
+from .._state.leaks import OuterState, find_cached_rank
+from .steps import Steps
+from .turns import Turns
+
+# The first passes are checked for state outside the model, and then one in so many.
+FIRST, EVERY = 4, 101
+
+
+class Guards:
+    def __init__(self, steps: Steps, turns: Turns) -> None:
+        self._steps, self._turns = steps, turns
+        self.torchs_sync_layers: dict[nn.Module, str] = {
+            layer: name
+            for name, layer in steps.variables.module.named_modules()
+            if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm)
+        }
+        self._passes = 0
+        self._has_looked_for_rank = False
+        self._outer: OuterState | None = None
+
+    @contextmanager
+    def around_steps(self, crosses_shards: bool) -> Iterator[None]:
+        """Around a runner's whole run, or one step of the script's own loop."""
+        with ExitStack() as stack:
+            stack.enter_context(self._turns.torch_world.watching(crosses_shards))
+            stack.enter_context(self._turns.changes.intercepting())
+            if self.torchs_sync_layers:
+                stack.enter_context(synchronising_torchs_layers(self.torchs_sync_layers))
+            yield
+
+    @contextmanager
+    def around_pass(self, crosses_shards: bool) -> Iterator[None]:
+        """Around a training phase."""
+        world, states = self._turns.world, self._turns.states
+        step, job = self._steps.callee(trains=True).function, world.group.job
+        if crosses_shards and world.size != job.world_size and not self._has_looked_for_rank:
+            world.cached_rank = find_cached_rank(states.objects, step, job, world.size)
+            self._has_looked_for_rank = True
+        self._passes += 1
+        if self._passes > FIRST and self._passes % EVERY:
+            yield
+            return
+        self._outer = self._outer or OuterState(
+            step, lambda value: id(value) in states.paths or states.is_engines(value)
+        )
+        self._outer.begin()
+        yield
+        self._outer.check()

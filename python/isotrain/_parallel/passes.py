@@ -1,0 +1,177 @@
+"""What each shard does in a pass: a training phase, or a validation batch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from .. import _native
+from .._base.context import StepInfo
+from .._base.errors import Error
+from .._data.batches import ShardBatch
+from .._device.device import Device
+from .._distributed.job import is_the_job
+from .._distributed.link import has_torch_group
+from .flat import Layout
+from .gradients import GradientTree
+from .guards import Guards
+from .manual import ManualOptimization
+from .settings import AUTOCAST_DTYPES, Phase, StepSettings
+from .steps import StepResult, Steps
+from .turns import Turns
+from .values import ShardValues
+
+
+class Passes:
+    def __init__(
+        self,
+        steps: Steps,
+        turns: Turns,
+        parameters: Layout,
+        control: _native.StepControl,
+        settings: StepSettings,
+        device: Device,
+    ) -> None:
+        self.steps, self.turns, self.parameters = steps, turns, parameters
+        self.control, self.settings, self.device = control, settings, device
+        self.group, self.guards = turns.world.group, Guards(steps, turns)
+        self.manual: ManualOptimization | None = None
+
+    @property
+    def crosses_shards(self) -> bool:
+        """True if a step may call collectives. Shards without samples must then run too."""
+        is_asked_for = self.settings.cross_shard or self.steps.updates_itself
+        return is_asked_for or bool(self.guards.torchs_sync_layers) or self._has_torch_group
+
+    @property
+    def _has_torch_group(self) -> bool:
+        # A model that one process trains alone is no part of the script's group.
+        return has_torch_group() and is_the_job(self.group)
+
+    @contextmanager
+    def optimizing_manually(
+        self, optimizers: Mapping[str, torch.optim.Optimizer]
+    ) -> Iterator[None]:
+        self.steps.module.zero_grad()
+        self.manual = ManualOptimization(optimizers, self.turns, self.parameters, self.group)
+        try:
+            with self.manual.serving():
+                yield
+        finally:
+            self.manual = None
+
+    def autocast(self) -> AbstractContextManager[object]:
+        dtype = AUTOCAST_DTYPES[self.settings.precision]
+        return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
+
+    def line_up(self, batches: list[ShardBatch]) -> dict[int, ShardBatch]:
+        """The batches of the shards that are to run."""
+        crosses_shards = self.crosses_shards
+        by_shard = {batch.shard: batch for batch in batches if batch.indices or crosses_shards}
+        for shard in by_shard.keys() - set(self.turns.local):
+            raise Error(
+                f"rank {self.group.job.rank} got a batch for shard {shard}, which it does not"
+                " run\nhint: take the batches from this model's own `batches`"
+            )
+        return by_shard
+
+    @contextmanager
+    def training(
+        self, phase: Phase, batches: list[ShardBatch], tree: GradientTree | None
+    ) -> Iterator[Callable[[int], ShardValues | None]]:
+        """Without a `tree` it is a trial, whose changes the caller discards."""
+        by_shard, manual = self.line_up(batches), self.manual
+        self.control.begin_weighing(max((len(batch.indices) for batch in batches), default=0))
+
+        def work(shard: int) -> ShardValues | None:
+            values, weight = None, 0.0
+            if manual:
+                manual.begin_shard(shard)
+            if shard in by_shard:
+                with torch.enable_grad():
+                    values, weight = self._train_shard(phase, by_shard[shard], tree)
+            if manual:
+                manual.end_shard(shard)
+            if tree:
+                tree.weight = weight
+            return values
+
+        name = self.control.name_phase(phase.name)
+        if manual:
+            manual.begin_pass(is_rehearsal=not tree)
+        with (
+            self.guards.around_pass(self.crosses_shards),
+            self.turns.one_pass(phase.name, name, work, self.crosses_shards, not tree) as run,
+        ):
+            yield run
+        if manual:
+            manual.end_pass()
+
+    def _train_shard(
+        self, phase: Phase, batch: ShardBatch, tree: GradientTree | None
+    ) -> tuple[ShardValues, float]:
+        """Also returns what the shard's gradient is to be multiplied by."""
+        info = self._info(batch, phase.name)
+        result = self._forward(batch, info, trains=True)
+        values = ShardValues(result, len(batch.indices), self.device)
+        if self.manual:
+            return values, 0.0
+        # The backward pass starts from the loss itself, as under DDP, and the gradient is weighted
+        # afterwards. Only a gradient that crosses shards must have its weight from the start.
+        if self.turns.has_crossed_shards:
+            counts = self.turns.world.exchange(
+                "no more collectives in its forward pass", result.count
+            )
+            start, weight = self.control.weigh_among(counts, result.count), 1.0
+        else:
+            start, weight = 1.0, self.control.weigh(result.count)
+        if tree:
+            # With overlap, gradients are added during the backward pass.
+            tree.weight = weight
+        loss, scale = result.loss, start * self.control.loss_scale
+        if scale != 1:
+            self._refuse_own_backward_pass()
+        if loss is not None and loss.requires_grad and (weight or self.crosses_shards):
+            self.steps.backward(loss if scale == 1 else loss * scale, info)
+        return values, weight
+
+    def _refuse_own_backward_pass(self) -> None:
+        """A gradient that the step has left would lack the factor that the loss is about to get."""
+        for name, parameter in zip(self.parameters.names, self.parameters.tensors, strict=True):
+            if parameter.grad is not None and parameter.grad.to_dense().any():
+                raise Error(
+                    f"the step has left a gradient in `{name}`, but the engine runs the backward"
+                    " pass\nhint: return the whole loss, and call no backward(). For a gradient"
+                    " that the step itself needs, use torch.autograd.grad, or zero_grad() after it"
+                )
+
+    def validation(
+        self, batches: list[ShardBatch], outputs: dict[int, bytes] | None, is_trial: bool = False
+    ) -> AbstractContextManager[Callable[[int], ShardValues | None]]:
+        by_shard = self.line_up(batches)
+
+        def work(shard: int) -> ShardValues | None:
+            if not (batch := by_shard.get(shard)):
+                return None
+            with torch.no_grad():
+                result = self._forward(batch, self._info(batch, "val"), trains=False)
+            if outputs is not None:
+                # Encoded at once, since an output may be a view of a buffer, or of reused memory.
+                outputs[shard] = _native.encode_tensors(result.outputs)
+            return ShardValues(result, len(batch.indices), self.device)
+
+        name = f"the validation after step {self.control.step}"
+        return self.turns.one_pass("val", name, work, self.crosses_shards, is_trial)
+
+    def _info(self, batch: ShardBatch, phase: str) -> StepInfo:
+        step, samples = self.control.step, len(batch.indices)
+        return StepInfo(step=step, phase=phase, shard=batch.shard, samples=samples)
+
+    def _forward(self, batch: ShardBatch, info: StepInfo, trains: bool) -> StepResult:
+        # Another library's collectives may not take an empty batch, so those keep the placeholder.
+        if not batch.indices and self.settings.cross_shard:
+            batch = batch.emptied(self.settings.dim)
+        data = batch.on_device(self.device)
+        self.device.seed(self.control.shard_seed(batch.shard, trains))
+        with self.autocast():
+            return self.steps.run(data, trains, info)

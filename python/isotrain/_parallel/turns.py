@@ -1,0 +1,237 @@
+"""Runs this rank's shards in turn, each with the state that a process of DDP would have."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._base.context import Generators, Now, StepInfo
+from .._device.device import Device
+from .._distributed.averaging import in_one_piece
+from .._distributed.group import Group
+from .._distributed.shard_world import ShardWorld
+from .._distributed.torch_world import TorchWorld
+from .._state.cells import storage_of
+from .._state.shards import ShardStates, Snapshot
+from .buffer_check import BufferCheck
+from .buffers import Buffers
+from .flat import Layout
+from .parameter_changes import ParameterChanges
+from .settings import StepSettings
+from .variables import Variables, buffer_places
+
+_grad = attrgetter("grad")
+
+
+class _Paused(NamedTuple):
+    """What a shard that waits in a collective has in the process, beside the model's state."""
+
+    step: StepInfo | None
+    gradients: list[Tensor | None]
+    generators: Generators
+    device_generator: Tensor | None
+
+
+class Turns:
+    """A pass is a training phase or a validation batch: `one_pass`, and then `end_pass`."""
+
+    def __init__(
+        self,
+        variables: Variables,
+        parameters: Layout,
+        buffers: Layout,
+        group: Group,
+        settings: StepSettings,
+        device: Device,
+    ) -> None:
+        self._module, self._parameters = variables.module, parameters
+        self._group, self._device = group, device
+        self.world = ShardWorld(group, settings.shards, device)
+        self.torch_world = TorchWorld(self.world, device.type)
+        self.local = self.world.local
+        self.buffers = Buffers(buffers, buffer_places(self._module))
+        self.changes = ParameterChanges(parameters, len(self.local), group.job.world_size)
+        self.states = ShardStates({"": self._module}, len(self.local), self._is_engines)
+        self._check = BufferCheck(self._module, self.buffers, group.job)
+        self._check.is_on = settings.shards > 1 and settings.broadcast_buffers
+        self.ranks_may_differ = True
+        """False if no code of the user's runs between passes, so that buffers stay equal."""
+        self.is_updating = False
+        self._seen: set[str] = set()
+        self._paused: dict[int, _Paused] = {}
+
+    def _is_engines(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and (
+            (storage := storage_of(value)) in self._parameters.storages
+            or storage in self.buffers.layout.storages
+        )
+
+    @property
+    def has_crossed_shards(self) -> bool:
+        """True if the shards have met in a collective in this pass."""
+        return self.world.collectives > 0
+
+    def is_first(self, phase: str) -> bool:
+        """True if this process has not run that phase yet."""
+        return phase not in self._seen
+
+    @contextmanager
+    def one_pass(
+        self,
+        phase: str,
+        position: str,
+        work: Callable[[int], Any],
+        crosses_shards: bool,
+        is_trial: bool = False,
+    ) -> Iterator[Callable[[int], Any]]:
+        """Gives a function that runs a shard's `work`. It must be called for each shard in order.
+
+        The shard's gradients are in the parameters until the next call.
+        """
+        is_stale = self.ranks_may_differ and self._group.job.world_size > 1
+        self._parameters.copy_assigned_data()
+        self.buffers.begin_pass(self._group if is_stale else None)
+        self.states.begin_pass()
+        self.changes.begin_pass(self.is_first(phase), is_trial)
+        self._check.begin_pass(None if is_trial else phase)
+        self._running, self._has_ended, self.world.collectives = self.local[0], False, 0
+
+        def run(shard: int) -> Any:
+            if crosses_shards:
+                result = self.world.run(shard)
+            else:
+                self.switch_to(shard)
+                result = work(shard)
+            self._end_shard(result.samples if result else 0)
+            return result
+
+        try:
+            with ExitStack() as stack:
+                if crosses_shards:
+                    stack.enter_context(self.torch_world.of_shards())
+                    stack.enter_context(self.world.taking_turns(position, work, self.switch_to))
+                yield run
+        except BaseException:
+            self._abandon()
+            raise
+        if not is_trial:
+            self._seen.add(phase)
+        self._check.end_pass(self.has_crossed_shards)
+
+    def switch_to(self, shard: int) -> None:
+        if shard == self._running:
+            return
+        tensors, device = self._parameters.tensors, self._device
+        gradients = list(map(_grad, tensors))
+        if not self._has_ended:
+            self._paused[self._running] = _Paused(
+                Now.step, gradients, Generators(), device.generator_state()
+            )
+            self.buffers.pause(self._running)
+            self.changes.leave(self._running, keeps=True, is_done=False)
+            self.states.end_turn()
+        self._running, self._has_ended = shard, False
+        self.states.switch_to(shard - self.local[0])
+        self.buffers.enter(shard)
+        self.changes.enter(shard)
+        paused = self._paused.pop(shard, None)
+        Now.step = paused.step if paused else None
+        # Letting autograd accumulate over the shards would add in another order.
+        own = paused.gradients if paused else [None] * len(tensors)
+        for tensor, old, new in zip(tensors, gradients, own, strict=True):
+            if new is not old:
+                tensor.grad = new
+        if paused:
+            paused.generators.restore()
+            device.set_generator_state(paused.device_generator)
+
+    def _end_shard(self, samples: int) -> None:
+        """Only after the backward pass, which may need a buffer's old values."""
+        is_first, is_inspected = self._running == self.local[0], self._check.is_due and samples > 0
+        values = self.buffers.end_shard(is_first, is_inspected)
+        if is_inspected:
+            self._check.note(values, samples)
+        self.changes.leave(self._running, keeps=is_first, is_done=True)
+        self.states.end_turn()
+        self._has_ended = True
+
+    def _abandon(self) -> None:
+        """After an exception, leaves the model fit for a script that catches it and goes on."""
+        Now.step = None
+        self._paused.clear()
+        try:
+            if not self._has_ended:
+                self._end_shard(samples=0)
+        except RuntimeError:
+            # The exception that is on its way says more.
+            self.states.end_turn()
+        self.discard_pass()
+
+    def end_pass(self, changed: list[int], keeps_buffers: bool, hold: Tensor | None = None) -> None:
+        """`changed` are the parameters that any rank has changed. See `Buffers.end_pass` too."""
+        self.states.end_pass()
+        self.changes.end_pass(self.local[0])
+        if changed:
+            self.changes.share(changed, self._group)
+        is_shared = keeps_buffers and self._group.job.world_size > 1
+        self._end_buffers_pass(keeps_buffers, hold, self._group if is_shared else None)
+
+    def _end_buffers_pass(self, keeps: bool, hold: Tensor | None, group: Group | None) -> None:
+        if replaced := self.buffers.end_pass(keeps, hold, group):
+            self.states.replace_buffers({id(old): new for old, new in replaced})
+
+    def between_passes(self) -> None:
+        """Takes in what hooks have changed."""
+        self._parameters.copy_assigned_data()
+        self.buffers.begin_pass(None)
+        self.states.begin_pass()
+        self.states.end_pass()
+
+    def snapshot(self) -> Snapshot:
+        """The shards' attributes, between passes."""
+        self.between_passes()
+        return self.states.snapshot()
+
+    def discard_pass(self, attributes: Snapshot | None = None) -> None:
+        """Ends a pass, and leaves the parameters and the broadcast buffers as it found them."""
+        self.states.end_pass()
+        self.changes.end_pass(None)
+        if attributes:
+            self.states.restore(attributes)
+        self._end_buffers_pass(False, None, None)
+
+    def update_for_all(self, update: Callable[[], object]) -> object:
+        """In a step, the first shard runs an optimizer for all, while the others wait."""
+        self._begin_update()
+        try:
+            return update()
+        finally:
+            self._end_update()
+
+    @contextmanager
+    def outside_update(self) -> Iterator[None]:
+        """Around an optimizer's closure, which every shard runs for itself."""
+        self._end_update()
+        try:
+            yield
+        finally:
+            self._begin_update()
+
+    def _begin_update(self) -> None:
+        self.is_updating = True
+        self.states.end_turn()
+        self.changes.begin_update()
+
+    def _end_update(self) -> None:
+        self.is_updating = False
+        self.changes.end_update()
+        self.states.share_changes(by_step=True)
+
+    def share_statistics(self) -> None:
+        """Gives every shard shard 0's running statistics, which training does not read."""
+        places = buffer_places(self._module)
+        tensors = [own for at in places if at.is_statistic and (own := at.get()) is not None]
+        in_one_piece(tensors, self._group.broadcast)
+        self.states.make_alike(tensors)

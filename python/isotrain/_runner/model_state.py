@@ -1,0 +1,155 @@
+"""A model in a checkpoint: its weights, and everything else that its next step depends on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._base import state as state_codec
+from .._base.errors import Error
+from .._distributed.group import all_gather_json
+from .._native import Checkpoint
+from .._parallel.modes import Modes
+from .._parallel.replica import Replica
+from .._state.saving import StateSaver
+
+# The files beside the weights. See `docs/checkpoints.md`.
+SETTINGS, UNLISTED, GRADIENTS, SHARDS = "attributes", "unlisted", "gradients", "shard-state"
+
+
+class ModelState:
+    def __init__(self, replica: Replica, modes: Modes) -> None:
+        self._replica, self._modes, self._job = replica, modes, replica.group.job
+        self._variables, self._module = replica.steps.variables, modes.module
+        self._saver = StateSaver(replica.turns.states, replica.turns.local, replica.device.torch)
+        self._checksums = {name: _checksum(own) for name, own in self._unlisted().items()}
+
+    def check(self) -> None:
+        """What cannot be saved should not wait for the first checkpoint to say so."""
+        self._variables.check_unchanged()
+        state_codec.encode(self._settings(), "the model")
+
+    def weights(self) -> dict[str, Tensor]:
+        """It fails if the ranks' parameters have drifted apart. Only rank 0 gets the tensors."""
+        self._variables.check_unchanged()
+        self._replica.turns.between_passes()
+        self._replica.check_ranks_are_equal()
+        return self._variables.weights() if self._job.rank == 0 else {}
+
+    def buffer_names(self) -> list[str]:
+        weights = self._variables.weights().items()
+        return [name for name, own in weights if not isinstance(own, nn.Parameter)]
+
+    def _unlisted(self) -> dict[str, Tensor]:
+        """The parameters and broadcast buffers that the state dict does not hold as they are."""
+        variables = self._variables
+        listed = set(map(id, variables.weights().values()))
+        places = self._replica.turns.buffers.places
+        tensors = {name: variables.tensors[name] for name in variables.unlisted}
+        tensors = {name: own for name, own in tensors.items() if isinstance(own, nn.Parameter)}
+        tensors |= {
+            at.name: self._replica.turns.buffers.layout.tensors[slot] for slot, at in places
+        }
+        return {name: own for name, own in tensors.items() if id(own) not in listed}
+
+    def _settings(self) -> dict[str, Any]:
+        module = self._module
+        return {
+            "shards": self._replica.place.shards,
+            "training": self._modes.of_training(),
+            "requires_grad": {name: own.requires_grad for name, own in module.named_parameters()},
+            "extra": {
+                name: layer.get_extra_state()
+                for name, layer in module.named_modules()
+                if type(layer).get_extra_state is not nn.Module.get_extra_state
+            },
+        }
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        own = self._saver.encode()
+        by_rank = self._job.gather_parts([_native.encode_tensors(own)] if own else [])
+        if self._job.rank != 0:
+            return
+        layout = self._replica.parameters
+        gradients = (
+            zip(layout.names, layout.tensors, strict=True) if self._replica.passes.manual else []
+        )
+        files = {
+            SETTINGS: state_codec.encode(self._settings(), "the model"),
+            # The script itself gives a frozen base model, or a table of constants, its values.
+            UNLISTED: {
+                name: tensor.detach()
+                for name, tensor in self._unlisted().items()
+                if tensor.requires_grad or _checksum(tensor) != self._checksums.get(name)
+            },
+            GRADIENTS: {
+                name: parameter.grad.detach().to_dense()
+                for name, parameter in gradients
+                if parameter.grad is not None
+            },
+            SHARDS: {
+                name: tensor
+                for part in by_rank
+                for name, tensor in _native.decode_tensors(part).items()
+            },
+        }
+        for name, tensors in files.items():
+            if tensors:
+                checkpoint.put_tensors(name, tensors)
+
+    @torch.no_grad()
+    def load(self, checkpoint: Checkpoint) -> None:
+        """`finish_loading` must follow, once the hooks have set the run up."""
+        self._replica.turns.between_passes()
+        own = self._variables.weights()
+        saved = checkpoint.take_weights({name: tensor.shape for name, tensor in own.items()})
+        for name, tensor in own.items():
+            tensor.detach().copy_(saved.pop(name))
+        unlisted = self._unlisted()
+        for name, tensor in checkpoint.take_tensors(UNLISTED).items():
+            if name not in unlisted or unlisted[name].shape != tensor.shape:
+                raise Error(
+                    f"the run cannot be resumed: the model's `{name}` is gone, or reshaped\n"
+                    "hint: undo the change to the model, or choose another folder"
+                )
+            unlisted[name].detach().copy_(tensor)
+            self._checksums.pop(name, None)
+        gradients, layout = checkpoint.take_tensors(GRADIENTS), self._replica.parameters
+        for name, parameter in zip(layout.names, layout.tensors, strict=True):
+            parameter.grad = None
+            if name in gradients:
+                parameter.grad = torch.empty_like(parameter).copy_(gradients[name])
+        if tensors := checkpoint.take_tensors(SETTINGS):
+            self._load_settings(state_codec.decode(tensors), checkpoint.take_tensors(SHARDS))
+
+    def _load_settings(self, settings: dict[str, Any], shards: dict[str, Tensor]) -> None:
+        module = self._module
+        self._modes.set(settings["training"])
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(settings["requires_grad"].get(name, parameter.requires_grad))
+        for name, extra in settings["extra"].items():
+            module.get_submodule(name).set_extra_state(extra)
+        if "attributes" in settings:
+            attributes = settings["attributes"].items()
+            self._saver.load_released(
+                [(module.get_submodule(name), key, value) for (name, key), value in attributes]
+            )
+        else:
+            self._saver.load(shards, settings["shards"])
+
+    def finish_loading(self, rehearsals: list[Callable[[], None]]) -> None:
+        """Runs those `rehearsals` that lazy set-up needs, and undoes their other effects."""
+        turns, before = self._replica.turns, None
+        turns.between_passes()
+        for rehearse in rehearsals:
+            if not any(all_gather_json(self._job, self._saver.needs_rehearsal())):
+                break
+            before = before or turns.snapshot()
+            rehearse()
+        self._saver.finish(before)
+
+
+def _checksum(tensor: Tensor) -> int:
+    return _native.checksum(tensor.detach())
