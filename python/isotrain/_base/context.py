@@ -1,6 +1,5 @@
 """The step or the sample that is being computed, and the generators that follow from it."""
 
-import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+
+FOR_NUMPY, FOR_DATA_SET = 1, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,16 +53,18 @@ def sample_info() -> SampleInfo | None:
     return Now.sample
 
 
-def unrelated_seed(seed: int, use: str) -> int:
+def unrelated_seed(seed: int, use: int) -> int:
     """Another generator's seed. Given one seed, torch and NumPy would draw the same integers."""
-    digest = hashlib.blake2b(f"{use} {seed}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little")
+    # One round of SplitMix64, so that the low 32 bits, which those two take, depend on all others.
+    mixed = (seed + use * 0x9E3779B97F4A7C15) % 2**64
+    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    return mixed ^ mixed >> 32
 
 
 def seed_python(seed: int) -> None:
     # Python's generator hashes its seed itself.
     random.seed(seed)
-    np.random.seed(unrelated_seed(seed, "numpy") % 2**32)
+    np.random.seed(unrelated_seed(seed, FOR_NUMPY) % 2**32)
 
 
 class Generators:

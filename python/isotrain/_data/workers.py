@@ -20,7 +20,14 @@ import torch
 from torch import Tensor
 
 from .._base.containers import map_leaves
-from .._base.context import Now, SampleInfo, keeping_generators, seed_python, unrelated_seed
+from .._base.context import (
+    FOR_DATA_SET,
+    Now,
+    SampleInfo,
+    keeping_generators,
+    seed_python,
+    unrelated_seed,
+)
 from .._base.errors import Error, add_note, notes_left_out
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -111,7 +118,7 @@ class Reader:
                     epoch=request.epoch,
                     shard=request.shard,
                     training=request.training,
-                    seed=unrelated_seed(seed, "data set"),
+                    seed=unrelated_seed(seed, FOR_DATA_SET),
                 )
                 _seed(seed)
                 samples.append(self.dataset[index])

@@ -35,8 +35,22 @@ def _is_placeholder() -> bool:
     return bool(Now.step and not Now.step.samples)
 
 
+def _by_channel(rows: Tensor) -> Tensor:
+    return (rows[:0] if _is_placeholder() else rows).sum([0, 2], dtype=rows.dtype)
+
+
+def _check_count(name: str, totals: Tensor) -> float:
+    count = totals[-1].item()
+    if count == 1:
+        raise ValueError(
+            f"`{name}` needs more than one value a channel, and the batch has one sample"
+        )
+    return count
+
+
 def _batch_norm(
     name: str,
+    meets_once: bool,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -46,7 +60,11 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """`F.batch_norm` on the rows of all shards."""
+    """`F.batch_norm` on the rows of all shards.
+
+    isotrain's own layer takes two exchanges, and so rounds as the crate's does. torch's
+    `meets_once`.
+    """
     if not training:
         return nn.functional.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     world, channels = world_for(f"`{name}`"), input.shape[1]
@@ -57,29 +75,38 @@ def _batch_norm(
     dtype = working_dtype(input)
     values = input.to(dtype).reshape(len(input), channels, math.prod(input.shape[2:]))
 
-    def by_channel(rows: Tensor) -> Tensor:
-        return (rows[:0] if _is_placeholder() else rows).sum([0, 2], dtype=dtype)
-
     # The count travels with the sums, in a type that holds it exactly. MPS has no such type.
     wide = dtype if input.is_mps else torch.float64
     own_count = 0 if _is_placeholder() else input.numel() // channels
-    sums = torch.cat([by_channel(values).to(wide), values.new_full([1], own_count, dtype=wide)])
-    sums = differentiable_sum(world, name, sums)
-    count = sums[channels].item()
-    if count == 1:
-        raise ValueError(
-            f"`{name}` needs more than one value a channel, and the batch has one sample"
-        )
-    mean = (sums[:channels] / (count or 1)).to(dtype)
-    # A second exchange, since the mean of squares less the squared mean would cancel.
-    centred = values - mean.view(1, channels, 1)
-    squares = differentiable_sum(world, name, by_channel(centred.square()))
+    counted = values.new_full([1], own_count, dtype=wide)
+    sums = _by_channel(values)
+    if meets_once and wide == torch.float64:
+        # The mean of squares less the squared mean would cancel, but not from the shard's own mean
+        # and in double precision.
+        own_mean = sums / (own_count or 1)
+        centred = values - own_mean.view(1, channels, 1)
+        own_sums = own_mean.to(wide) * own_count
+        raw_squares = _by_channel(centred.square()).to(wide) + own_sums * own_mean
+        totals = differentiable_sum(world, name, torch.cat([own_sums, raw_squares, counted]))
+        count = _check_count(name, totals)
+        wide_mean = totals[:channels] / (count or 1)
+        squares = (totals[channels:-1] - totals[:channels] * wide_mean).clamp(min=0).to(dtype)
+        mean, offset = wide_mean.to(dtype), (own_mean - wide_mean).to(dtype)
+    else:
+        totals = differentiable_sum(world, name, torch.cat([sums.to(wide), counted]))
+        count = _check_count(name, totals)
+        mean, offset = (totals[:channels] / (count or 1)).to(dtype), None
+        centred = values - mean.view(1, channels, 1)
+        squares = differentiable_sum(world, name, _by_channel(centred.square()))
     scale = (squares / (count or 1) + eps).rsqrt()
     if count and running_mean is not None and running_var is not None:
         for running, now in [(running_mean, mean), (running_var, squares / (count - 1))]:
             running.detach().lerp_(now.detach().to(running.dtype), momentum)
 
-    scale = (scale if weight is None else scale * weight).view(1, channels, 1)
+    scale = scale if weight is None else scale * weight
+    if offset is not None:
+        bias = offset * scale if bias is None else bias + offset * scale
+    scale = scale.view(1, channels, 1)
     output = centred * scale if bias is None else bias.view(1, channels, 1).addcmul(centred, scale)
     return output.reshape(input.shape).to(input.dtype)
 
@@ -87,20 +114,20 @@ def _batch_norm(
 class _Synchronising(TorchFunctionMode):
     """Within it, this thread's batch norms see all shards. A subclass's own forward thus works."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, meets_once: bool) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.meets_once = name, meets_once
 
     def __torch_function__(
         self, function: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is nn.functional.batch_norm:
-            return _batch_norm(self.name, *args, **kwargs or {})
+            return _batch_norm(self.name, self.meets_once, *args, **kwargs or {})
         return function(*args, **kwargs or {})
 
 
 def _synchronised(name: str, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    with _Synchronising(name):
+    with _Synchronising(name, meets_once=False):
         return forward(*args, **kwargs)
 
 
@@ -185,7 +212,8 @@ def synchronising_torchs_layers(names: dict[nn.Module, str]) -> AbstractContextM
         group = self.process_group
         if group is not None and dist.get_world_size(group) != world.size:
             raise Error(f"`{name}` has a process_group of some ranks, which only CUDA can honour")
-        return _synchronised(name, _BatchNorm.forward, self, input)
+        with _Synchronising(name, meets_once=True):
+            return _BatchNorm.forward(self, input)
 
     def forward(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
         return (uncompiled if self.training and Now.step else _TORCHS_FORWARD)(self, input)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.errors import Error
 from .._distributed.group import Group
-from .._state.cells import data_of, set_data, set_versions
+from .._state.cells import data_of, place_of, set_data, set_versions
 from .flat import Flat, Layout
 from .variables import BufferPlace
 
@@ -24,6 +24,7 @@ class Buffers:
         self.places = [(slots[id(own)], at) for at in places if id(own := at.get()) in slots]
         # As the pass began, and as the rank's first shard left them.
         self._start, self._kept = Flat(layout), Flat(layout)
+        self._shapes = list(map(Tensor.size, layout.tensors))
         self._has_kept = False
         self._assigned: set[int] = set()
         # For each shard that waits in a collective: its values, their versions, and other memory
@@ -91,22 +92,22 @@ class Buffers:
 
     def _take_other_memory(self) -> dict[int, Tensor]:
         """Undoes `buffer.data = other` and `buffer.resize_`, and returns what they had given."""
+        if not self._has_moved():
+            return {}
         tensors, homes = self.layout.tensors, self.layout.homes
         moved = {
             slot: data_of(tensor)
             for slot, tensor in enumerate(tensors)
-            if not tensor.is_set_to(homes[slot])
-        } if self._has_moved() else {}  # fmt: skip
+            if place_of(tensor) != place_of(homes[slot])
+        }
         for slot in moved:
             set_data(tensors[slot], homes[slot])
         return moved
 
     def _has_moved(self) -> bool:
-        layout = self.layout
-        return layout.addresses != list(map(Tensor.data_ptr, layout.tensors)) or any(
-            tensor.shape != spec[1]
-            for tensor, spec in zip(layout.tensors, layout.specs, strict=True)
-        )
+        tensors = self.layout.tensors
+        addresses, shapes = map(Tensor.data_ptr, tensors), map(Tensor.size, tensors)
+        return self.layout.addresses != list(addresses) or self._shapes != list(shapes)
 
     def _read(self, values: Flat | None) -> None:
         """Copies the buffers out, and undoes assignments such as `self.count = self.count + 1`."""

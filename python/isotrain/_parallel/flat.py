@@ -12,16 +12,14 @@ from .variables import Variable
 
 # A bucket, and a range of its elements.
 Span = tuple[int, int, int]
+# Most models use the same few in every step.
+MOST_KEPT_SPANS = 1024
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """One call, and on a GPU few kernels, for many tensors."""
     if targets:
         torch._foreach_copy_(targets, sources)
-
-
-def _place(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
-    return tensor.data_ptr(), tensor.stride()
 
 
 class Layout:
@@ -59,8 +57,9 @@ class Layout:
     def note_places(self) -> None:
         self.homes = list(map(data_of, self.tensors))
         """The memory of each tensor, to which a write does not count as a change for autograd."""
+        self.homes_by_bucket = [[self.homes[slot] for slot in slots] for _, slots in self.buckets]
         self.addresses = list(map(Tensor.data_ptr, self.tensors))
-        self._places = list(map(_place, self.tensors))
+        self._strides = list(map(Tensor.stride, self.tensors))
         self.storages = set(map(storage_of, self.tensors))
 
     def copy_assigned_data(self) -> None:
@@ -69,16 +68,17 @@ class Layout:
         A checkpoint would not know that the two share memory, and a fused optimizer would pair a
         gradient's elements with the wrong weights.
         """
-        if self._places == list(map(_place, self.tensors)):
+        addresses, strides = map(Tensor.data_ptr, self.tensors), map(Tensor.stride, self.tensors)
+        if self.addresses == list(addresses) and self._strides == list(strides):
             return
         for slot, tensor in enumerate(self.tensors):
-            (address, strides), shape = self._places[slot], self.specs[slot][1]
-            has_moved = tensor.data_ptr() != address and not self._may_move[slot]
+            shape, first_strides = self.specs[slot][1], self._strides[slot]
+            has_moved = tensor.data_ptr() != self.addresses[slot] and not self._may_move[slot]
             # Another shape is an error that `Variables.check_unchanged` names.
-            if (has_moved or tensor.stride() != strides) and tensor.shape == shape:
+            if (has_moved or tensor.stride() != first_strides) and tensor.shape == shape:
                 with torch.inference_mode(False):
                     values = data_of(tensor)
-                    set_data(tensor, values.new_empty_strided(shape, strides).copy_(values))
+                    set_data(tensor, values.new_empty_strided(shape, first_strides).copy_(values))
         self.note_places()
 
 
@@ -92,6 +92,7 @@ class Flat:
         self.layout = layout
         self._buckets: dict[int, Tensor] = {}
         self._slots: dict[int, Tensor] = {}
+        self._spans: dict[Span, Tensor] = {}
 
     def has_slot(self, slot: int) -> bool:
         return self.layout.slots[slot][0][0] in self._buckets
@@ -117,18 +118,27 @@ class Flat:
         return list(map(self.slot, indices))
 
     def span(self, span: Span) -> Tensor:
-        bucket, start, end = span
-        return self.bucket(bucket)[start:end]
+        if span not in self._spans:
+            if len(self._spans) > MOST_KEPT_SPANS:
+                self._spans.clear()
+            bucket, start, end = span
+            with torch.inference_mode(False):
+                self._spans[span] = self.bucket(bucket)[start:end]
+        return self._spans[span]
+
+    @functools.cached_property
+    def _slots_by_bucket(self) -> list[list[Tensor]]:
+        return [self.slots(slots) for _, slots in self.layout.buckets]
 
     def read_variables(self) -> None:
         """Copies the layout's own tensors in."""
-        for _, slots in self.layout.buckets:
-            copy_all(self.slots(slots), [self.layout.homes[slot] for slot in slots])
+        for own, homes in zip(self._slots_by_bucket, self.layout.homes_by_bucket, strict=True):
+            copy_all(own, homes)
 
     def write_variables(self) -> None:
         """Copies the values out, into the layout's own tensors."""
-        for _, slots in self.layout.buckets:
-            copy_all([self.layout.homes[slot] for slot in slots], self.slots(slots))
+        for own, homes in zip(self._slots_by_bucket, self.layout.homes_by_bucket, strict=True):
+            copy_all(homes, own)
 
     def broadcast(self, group: Group) -> None:
         for index in range(len(self.layout.buckets)):

@@ -36,17 +36,21 @@ class Passes:
         self.control, self.settings, self.device = control, settings, device
         self.group, self.guards = turns.world.group, Guards(steps, turns)
         self.manual: ManualOptimization | None = None
+        self.crosses_shards = False
 
-    @property
-    def crosses_shards(self) -> bool:
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a runner's whole run, or one step of the script's own loop."""
+        self.crosses_shards = self.would_cross_shards()
+        with self.guards.around_steps(self.crosses_shards):
+            yield
+
+    def would_cross_shards(self) -> bool:
         """True if a step may call collectives. Shards without samples must then run too."""
         is_asked_for = self.settings.cross_shard or self.steps.updates_itself
-        return is_asked_for or bool(self.guards.torchs_sync_layers) or self._has_torch_group
-
-    @property
-    def _has_torch_group(self) -> bool:
         # A model that one process trains alone is no part of the script's group.
-        return has_torch_group() and is_the_job(self.group)
+        has_group = has_torch_group() and is_the_job(self.group)
+        return is_asked_for or has_group or bool(self.guards.torchs_sync_layers)
 
     @contextmanager
     def optimizing_manually(
@@ -66,8 +70,7 @@ class Passes:
 
     def line_up(self, batches: list[ShardBatch]) -> dict[int, ShardBatch]:
         """The batches of the shards that are to run."""
-        crosses_shards = self.crosses_shards
-        by_shard = {batch.shard: batch for batch in batches if batch.indices or crosses_shards}
+        by_shard = {batch.shard: batch for batch in batches if batch.indices or self.crosses_shards}
         for shard in by_shard.keys() - set(self.turns.local):
             raise Error(
                 f"rank {self.group.job.rank} got a batch for shard {shard}, which it does not"

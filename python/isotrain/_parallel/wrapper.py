@@ -109,7 +109,7 @@ class DataParallel(nn.Module):
         self._is_busy = True
         try:
             with (
-                self._replica.passes.guards.around_steps(self._replica.passes.crosses_shards),
+                self._replica.passes.stepping(),
                 ending_the_job_on_error(),
                 choosing_kernels(self._replica.device, self._replica.settings.deterministic),
             ):
@@ -140,7 +140,7 @@ class DataParallel(nn.Module):
         else:
             own.epoch = 0
         replica = self._replica
-        return own._next_epoch(replica.place, replica.passes.crosses_shards, replica.device)
+        return own._next_epoch(replica.place, replica.passes.would_cross_shards(), replica.device)
 
     def _shards_of(self, batch: Any) -> list[ShardBatch]:
         """The ranks compare a global batch's size each time, and its contents on some steps."""

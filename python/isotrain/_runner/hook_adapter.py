@@ -7,6 +7,7 @@ from typing import Any
 
 from .._base import checks as check
 from .._base import state as state_codec
+from .._base.context import follow_torch
 from .._distributed.job import warn
 from .._native import Checkpoint
 from .hooks import Hook, LoopHook, Priority
@@ -84,6 +85,7 @@ class HookAdapter(LoopHook):
             self.call("before_train_epoch")
         self.lacks_epoch &= point != "before_train_epoch"
         if method := self.methods[point]:
+            follow_torch()
             method(self.runner)
         if point == "before_run" and self.runner.work_dir and self._keeps_state():
             # A state that cannot be saved should not wait for the first checkpoint to say so.

@@ -12,6 +12,7 @@ from pathlib import Path
 from torch import Tensor
 
 from .. import _native
+from .._base.context import follow_torch
 from .._base.errors import NonFiniteError
 from .._data.batches import ShardedBatch, Steps
 from .._data.source import Source
@@ -179,6 +180,7 @@ class Loop:
                 progress.record(summary, unreadable)
                 self._call("after_val_step")
         progress.epoch_summary().require_samples()
+        follow_torch()
         metrics = self.metrics if self.job.rank == 0 else []
         control.score(replica.control, [pair for metric in metrics for pair in metric(outputs)])
         self._call("after_val_epoch")

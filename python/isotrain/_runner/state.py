@@ -4,7 +4,6 @@ import time
 from typing import Any, NamedTuple
 
 from .._base import checks as check
-from .._base.context import follow_torch
 from .._base.errors import Error
 from .._data.loader import DataLoader
 from .._native import Progress
@@ -113,7 +112,6 @@ class FirstHook(LoopHook):
     def call(self, point: str) -> None:
         self.state._point = point
         self.state._position = Position(*self.state._progress.position())
-        follow_torch()
         if "_val_" in point:
             self.modes.evaluate()
         else:

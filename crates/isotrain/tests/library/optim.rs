@@ -43,6 +43,8 @@ fn net(case: &str, group: &ProcessGroup) -> Result<Net> {
     match case {
         "adamw" => model = model.with_class_weights(&[1.0, 0.25, 3.0]).with_label_smoothing(0.1),
         "cycle" => freeze(&vs, "2.")?,
+        // Large enough that the first loss scale overflows.
+        "fp16" => drop(vs.variables()["2.weight"].detach().g_mul_scalar_(64)),
         _ => {}
     }
     DataParallel::new(model, &vs, group, options)
