@@ -84,7 +84,6 @@ class Passes:
     ) -> Iterator[Callable[[int], ShardValues | None]]:
         """Without a `tree` it is a trial, whose changes the caller discards."""
         by_shard, manual = self.line_up(batches), self.manual
-        self.control.begin_weighing(max((len(batch.indices) for batch in batches), default=0))
 
         def work(shard: int) -> ShardValues | None:
             values, weight = None, 0.0

@@ -158,6 +158,7 @@ class Replica:
         before = turns.snapshot() if may_repeat else None
 
         # Run this rank's shards, and add their gradients as far as the tree allows.
+        control.begin_weighing(max((len(batch.indices) for batch in batches), default=0))
         tree = GradientTree(self.parameters, self._spare)
         values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
 
@@ -220,7 +221,8 @@ class Replica:
             )
         turns.discard_pass(before)
         self._clear_gradient()
-        self._run_shards(phase, batches, tree)
+        with turns.repeating():
+            self._run_shards(phase, batches, tree)
         return tree
 
     def _sum_over_ranks(self, partials: list[Tensor], divisor: float) -> None:

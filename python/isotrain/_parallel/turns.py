@@ -1,13 +1,14 @@
 """Runs this rank's shards in turn, each with the state that a process of DDP would have."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._base.context import Generators, Now, StepInfo
+from .._base.patching import patched
 from .._device.device import Device
 from .._distributed.averaging import in_one_piece
 from .._distributed.group import Group
@@ -58,7 +59,7 @@ class Turns:
         self._check.is_on = settings.shards > 1 and settings.broadcast_buffers
         self.ranks_may_differ = True
         """False if no code of the user's runs between passes, so that buffers stay equal."""
-        self.is_updating = False
+        self.is_updating = self._repeats = False
         self._seen: set[str] = set()
         self._paused: dict[int, _Paused] = {}
 
@@ -90,12 +91,12 @@ class Turns:
 
         The shard's gradients are in the parameters until the next call.
         """
-        is_stale = self.ranks_may_differ and self._group.job.world_size > 1
+        is_stale = self.ranks_may_differ and self._group.job.world_size > 1 and not self._repeats
         self._parameters.copy_assigned_data()
         self.buffers.begin_pass(self._group if is_stale else None)
         self.states.begin_pass()
         self.changes.begin_pass(self.is_first(phase), is_trial)
-        self._check.begin_pass(None if is_trial else phase)
+        self._check.begin_pass(None if is_trial or self._repeats else phase)
         self._running, self._has_ended, self.world.collectives = self.local[0], False, 0
 
         def run(shard: int) -> Any:
@@ -119,6 +120,10 @@ class Turns:
         if not is_trial:
             self._seen.add(phase)
         self._check.end_pass(self.has_crossed_shards)
+
+    def repeating(self) -> AbstractContextManager[None]:
+        """Around a pass that only some ranks run again, and in which none may wait for another."""
+        return patched(self, {"_repeats": True})
 
     def switch_to(self, shard: int) -> None:
         if shard == self._running:

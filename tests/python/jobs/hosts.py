@@ -10,7 +10,7 @@ import isotrain
 import torch
 import torch.distributed as dist
 from helpers import points
-from isotrain._distributed.job import world
+from isotrain._distributed.job import all_ranks
 from isotrain._distributed.link import Link
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -58,7 +58,7 @@ class Model(nn.Module):
 
 if case == "bare back end":
     # The way of NCCL, with the one back end that runs without a GPU.
-    world()._links[torch.device("cpu")] = Link.open(world().job, dist.ProcessGroupGloo)
+    all_ranks()._links[torch.device("cpu")] = Link.open(all_ranks().job, dist.ProcessGroupGloo)
 runner = isotrain.Runner(Model(), isotrain.SGD(0.01, 0.9), max_iters=5, shards=5, work_dir=out)
 runner.run(isotrain.DataLoader(points(), 16))
 if "ISOTRAIN_HOST" in os.environ:
