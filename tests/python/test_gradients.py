@@ -214,6 +214,9 @@ class Manual(Small):
         self.calls, self.schedule = 0, lambda: schedulers[0].step()
 
     def train_step(self, batch, optimizer):
+        if not self.calls:
+            # Set-up that a resume must rehearse, without adding to the gradient.
+            self.head.register_forward_hook(lambda _, __, logits: logits * 2)
         self.calls += 1
         super().train_step(batch)["loss"].backward()
         if self.calls % 2 == 0:
@@ -285,3 +288,15 @@ def test_an_optimizer_that_the_runner_was_not_given_is_refused():
     given, other = (torch.optim.SGD(part.parameters(), 0.1) for part in (model.body, model.head))
     with pytest.raises(ValueError, match="calls a SGD that the runner was not given"):
         Runner(model, given, max_iters=1, shards=2, manual_optimization=True).run(in_order())
+
+
+def test_a_step_that_edits_the_optimizers_state_is_refused():
+    def halving(model, batch, optimizer):
+        by_hand(model, batch, optimizer)
+        optimizer.state[model.head.bias]["momentum_buffer"].mul_(0.5)
+        return {}
+
+    model = type("Own", (Small,), {"train_step": halving})()
+    sgd = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+    with pytest.raises(ValueError, match="changes an optimizer's `state`"):
+        Runner(model, sgd, max_iters=1, shards=2, manual_optimization=True).run(in_order())

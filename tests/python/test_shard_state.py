@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import fractions
 import random
+import threading
 import types
 
 import isotrain
@@ -89,6 +90,25 @@ def in_array(model, value):
     return model.state.sum()
 
 
+def in_two_views(model, value):
+    if model.state is None:
+        model.state = torch.zeros(2, 2)
+        model.row = model.state[1]
+    model.row += value
+    return model.state.sum().item()
+
+
+def with_lock():
+    return types.SimpleNamespace(total=0, lock=threading.Lock())
+
+
+def optimizing(model, value):
+    (target,) = model.state.param_groups[0]["params"]
+    target.grad = torch.tensor(value)
+    model.state.step()
+    return target.item()
+
+
 def made_lazily(make, use):
     def keep(model, value):
         if model.state is None:
@@ -115,6 +135,10 @@ KEEPERS = {
     "object": (Pool, lambda m, x: appending(m.state.itself.items, x)),
     "slots": (Meter, metering),
     "namespace": (lambda: types.SimpleNamespace(total=0), metering),
+    "locked": (with_lock, metering),
+    "bound method": (lambda: random.Random(1).random, lambda m, _: m.state()),
+    "optimizer": (lambda: torch.optim.SGD([torch.zeros(())], 0.5, 0.9), optimizing),
+    "views": (lambda: None, in_two_views),
     "tensor": (lambda: torch.zeros(()), through_data),
     "array": (lambda: np.zeros(2), in_array),
     "torch's generator": (torch.Generator, lambda m, _: torch.rand((), generator=m.state).item()),
@@ -189,6 +213,28 @@ def test_what_a_hook_resets_is_reset_for_all_shards_which_then_go_their_own_ways
     assert "between steps" not in caplog.text
 
 
+def test_a_reset_reaches_the_other_shards_if_the_first_has_that_value_already():
+    def step(model, batch):
+        model.count += isotrain.step_info().shard
+        seen.append(model.count)
+        return model(batch).mean()
+
+    seen = []
+    train(linear(count=0), step, hooks=[AfterStep(lambda model: setattr(model, "count", 0))])
+    assert seen == [0, 1, 2, 0, 2, 4] * 2
+
+
+def test_a_gradient_hook_that_a_step_registers_runs_once(tmp_path):
+    def step(model, batch):
+        if not hasattr(model.bias, "is_hooked"):
+            model.bias.is_hooked = True
+            model.bias.register_hook(lambda gradient: gradient * 2)
+        return model(batch).mean()
+
+    for model in [train(linear(), step), train(linear, step, tmp_path)]:
+        assert model.bias.item() == pytest.approx(linear().bias.item() - STEPS * 0.2)
+
+
 def test_a_hook_that_computes_with_one_shards_state_is_named(caplog):
     def step(model, batch):
         model.hidden, model.calls = batch.mean(), model.calls + 1
@@ -228,6 +274,17 @@ def test_what_no_checkpoint_can_hold_is_named(tmp_path, caplog):
     train(linear, step, tmp_path, hooks=[hook])
     assert "`numbers` holds a range_iterator, which no checkpoint can" in caplog.text
     assert "`activation` could not be saved" in caplog.text
+
+
+def test_an_iterator_a_large_constant_and_what_cannot_be_copied_are_named(caplog):
+    class ByKey(dict):
+        __getattr__ = dict.__getitem__
+
+    model = linear(order=iter([1]), table=np.zeros(5 << 20))
+    hook = AfterStep(lambda model: setattr(model, "options", ByKey(a=[])))
+    train(model, lambda model, batch: model(batch).mean(), hooks=[hook])
+    for warning in ["`order` is an iterator", "`table` is large", "`options` cannot be copied"]:
+        assert caplog.text.count(warning) == 1
 
 
 def test_state_outside_the_model_and_a_kept_world_size_are_named(caplog):
@@ -326,7 +383,7 @@ def test_a_cache_may_grow_in_each_shard(tmp_path):
         (3, lambda model: model.weight.data.mul_(0.9)),
         (3, lambda model: setattr(model.weight, "data", model.weight * 0.9)),
         (1, lambda model: torch._foreach_mul_([model.weight], 0.9)),
-        (1, lambda model: model.alias.mul_(0.9)),
+        (3, lambda model: model.alias.mul_(0.9)),
     ],
 )
 def test_a_parameter_that_a_step_changes_is_changed_once(period, shrink, crosses):
@@ -343,7 +400,8 @@ def test_a_parameter_that_a_step_changes_is_changed_once(period, shrink, crosses
         return loss
 
     ours, plain = linear(), linear()
-    ours.alias, plain.alias = ours.weight.data, plain.weight.data
+    for model in (ours, plain) if "alias" in shrink.__code__.co_names else ():
+        model.alias = model.weight.data
     sgd = torch.optim.SGD(plain.parameters(), 0.1)
     for number, batch in enumerate(DATA.split(6)):
         sgd.zero_grad()

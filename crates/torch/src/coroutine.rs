@@ -17,7 +17,9 @@ struct Handed<T>(T);
 // SAFETY: what is not `Send` or `Sync` is so because two threads could reach it at once. Here the
 // caller is blocked from before the coroutine runs until after it has paused, or until its thread has
 // been joined, thread-local destructors included; and the channels order their accesses. `Coroutine`
-// and `Pause` cannot go to a third thread. The two thus act as one thread with two stacks.
+// and `Pause` cannot go to a third thread. The two thus act as one thread with two stacks. That leaves a
+// value which its system ties to one thread, such as a held pthread mutex. The docs of the engine's
+// `CrossShard` say that a step must not use one from outside itself.
 unsafe impl<T> Send for Handed<T> {}
 
 impl<T> Handed<T> {

@@ -40,7 +40,7 @@ class Buffers:
             if group:
                 self._start.broadcast(group)
             if group or self._assigned:
-                self._write(self._start, is_stale=False)
+                self._write(self._start, has_shards_values=False)
 
     def pause(self, shard: int) -> None:
         if self.layout.tensors:
@@ -88,7 +88,7 @@ class Buffers:
                 own.copy_(torch.where(hold, self._start.bucket(index), own))
         if group:
             result.broadcast(group)
-        return self._write(result, is_stale=True)
+        return self._write(result, has_shards_values=True)
 
     def _take_other_memory(self) -> dict[int, Tensor]:
         """Undoes `buffer.data = other` and `buffer.resize_`, and returns what they had given."""
@@ -134,11 +134,11 @@ class Buffers:
                 # A cache that has grown stays the shard's own.
                 place.set(new)
 
-    def _write(self, values: Flat, is_stale: bool) -> Replaced:
+    def _write(self, values: Flat, has_shards_values: bool) -> Replaced:
         """A buffer that was assigned to gets a new tensor, since someone may have kept the old."""
         replaced = []
         if self._assigned:
-            if is_stale:
+            if has_shards_values:
                 self._start.write_variables()
             tensors = self.layout.tensors
             with torch.inference_mode(False):

@@ -34,16 +34,22 @@ class Guards:
             stack.enter_context(self._turns.changes.intercepting())
             if self.torchs_sync_layers:
                 stack.enter_context(synchronising_torchs_layers(self.torchs_sync_layers))
+            if crosses_shards and not self._has_looked_for_rank:
+                self._look_for_cached_rank()
             yield
 
+    def _look_for_cached_rank(self) -> None:
+        """Before any step or resume, after which the shards' own numbers rightly differ."""
+        world, steps = self._turns.world, self._steps
+        callee = steps.methods.get(True) or steps.function or steps.methods.get(False)
+        if callee and world.size != world.group.job.world_size:
+            objects, job = self._turns.states.objects, world.group.job
+            world.cached_rank = find_cached_rank(objects, callee.function, job, world.size)
+        self._has_looked_for_rank = True
+
     @contextmanager
-    def around_pass(self, crosses_shards: bool) -> Iterator[None]:
-        """Around a training phase."""
-        world, states = self._turns.world, self._turns.states
-        step, job = self._steps.callee(trains=True).function, world.group.job
-        if crosses_shards and world.size != job.world_size and not self._has_looked_for_rank:
-            world.cached_rank = find_cached_rank(states.objects, step, job, world.size)
-            self._has_looked_for_rank = True
+    def around_phase(self) -> Iterator[None]:
+        states, step = self._turns.states, self._steps.callee(trains=True).function
         self._passes += 1
         if self._passes > FIRST and self._passes % EVERY:
             yield

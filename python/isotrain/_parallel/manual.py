@@ -37,13 +37,14 @@ class ManualOptimization:
         self._optimizers, self._turns, self._group = optimizers, turns, group
         self._world, self._parameters = turns.world, parameters.tensors
         self._slots = {id(tensor): slot for slot, tensor in enumerate(self._parameters)}
-        self.is_rehearsal = False
+        self._is_rehearsal = False
         self._thread = threading.local()
         # For each shard, its gradients as the last averaging left them.
         self._averaged: dict[int, list[Tensor | None]] = {}
         # The gradients that the pass began with, and those that the first shard has left.
         self._carried: list[Tensor | None] = []
         self._kept: list[Tensor | None] = []
+        self._state: list[object] = []
         turns.states.add_roots(_helpers_of(optimizers))
 
     @contextmanager
@@ -73,20 +74,46 @@ class ManualOptimization:
     def begin_pass(self, is_rehearsal: bool) -> None:
         """In a rehearsal the optimizers do nothing."""
         self._carried, self._is_rehearsal = self._gradients(), is_rehearsal
+        self._state = self._marks_of_state()
+
+    def _marks_of_state(self) -> list[object]:
+        """What changes when a step edits an optimizer's state, which a rank's shards share."""
+        if len(self._turns.local) == 1:
+            return []
+        return [
+            (id(value), value._version) if isinstance(value, Tensor) else id(value)
+            for optimizer in self._optimizers.values()
+            for state in optimizer.state.values()
+            for value in (state.values() if isinstance(state, dict) else [state])
+        ]
+
+    def _refuse_edited_state(self) -> None:
+        if self._state != self._marks_of_state():
+            raise ValueError(
+                "the step changes an optimizer's `state`, which would be done once for each of a"
+                " rank's shards\nhint: change it in a hook, or in a hook of the optimizer's step"
+            )
+
+    def _update(self, step: Callable[[], object]) -> object:
+        try:
+            return self._turns.update_for_all(step)
+        finally:
+            self._state = self._marks_of_state()
 
     def begin_shard(self, shard: int) -> None:
         """Gives it what earlier steps have accumulated."""
-        if len(self._turns.local) > 1 or self.is_rehearsal:
+        if len(self._turns.local) > 1 or self._is_rehearsal:
             self._set_gradients([None if own is None else own.clone() for own in self._carried])
         self._averaged[shard] = self._gradients()
 
     def end_shard(self, shard: int) -> None:
+        self._refuse_edited_state()
         del self._averaged[shard]
-        if shard == self._turns.local[0] and not self.is_rehearsal:
+        if shard == self._turns.local[0] and not self._is_rehearsal:
             self._kept = self._gradients()
 
     def end_pass(self) -> None:
-        self._set_gradients(self._carried if self.is_rehearsal else self._kept)
+        self._set_gradients(self._carried if self._is_rehearsal else self._kept)
         self._carried, self._kept = [], []
 
     def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -133,7 +160,7 @@ class ManualOptimization:
         is_leader = self._world.rank == self._turns.local[0] and not self._is_rehearsal
         if closure is None:
             update = functools.partial(step, *args, **kwargs)
-            return self._turns.update_for_all(update) if is_leader else None
+            return self._update(update) if is_leader else None
 
         # The other shards run their closures as often as the optimizer runs the first one's.
         def evaluate() -> Any:
@@ -151,13 +178,14 @@ class ManualOptimization:
         losses = []
         if is_leader:
             update = functools.partial(step, evaluate_on_all, *args[1:], **kwargs)
-            losses.append(self._turns.update_for_all(update))
+            losses.append(self._update(update))
         while self._world.exchange("the closure of an optimizer", False)[0]:
             losses.append(evaluate())
         return losses[0] if losses else evaluate()
 
     def _prepare_update(self, name: str, optimizer: torch.optim.Optimizer) -> None:
         """Makes the shards' gradients and parameters equal, if the step has let them differ."""
+        self._refuse_edited_state()
         own = chain.from_iterable(group["params"] for group in optimizer.param_groups)
         gradients = {self._slots[id(each)]: each.grad for each in own if each.grad is not None}
         averaged = self._averaged[self._world.rank]

@@ -1,6 +1,5 @@
 """Sums the gradient over the network, or between devices, during a rank's last backward pass."""
 
-import functools
 import queue
 import threading
 import time
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from .._device.device import Device
 from .._native import Job
+from .._state.cells import EnginesHook
 from .flat import Span
 from .gradients import GradientTree, SumOverRanks
 from .steps import Steps
@@ -50,7 +50,7 @@ class BucketQueue:
             with ExitStack() as hooks:
                 for _, slots in self._buckets:
                     for slot in slots:
-                        on_gradient = functools.partial(self._on_gradient, steps, slot)
+                        on_gradient = EnginesHook(self._on_gradient, steps, slot)
                         hook = parameters[slot].register_post_accumulate_grad_hook(on_gradient)
                         hooks.callback(hook.remove)
                 yield

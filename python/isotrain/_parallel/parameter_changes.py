@@ -21,7 +21,7 @@ from .._base.errors import Error
 from .._base.patching import patched
 from .._distributed.averaging import in_one_piece
 from .._distributed.group import Group
-from .._state.cells import DATA, TensorCell, TensorContents
+from .._state.cells import DATA, TensorCell, TensorContents, storage_of
 from .flat import Layout
 
 # What is written through `detach` changes the parameter's version, as these others do.
@@ -47,6 +47,18 @@ class ParameterChanges:
         self._own_flags: dict[int, list[bool]] = {}
         self.changed: set[int] = set()
         """The parameters that one of this rank's shards may have changed in this pass."""
+
+    def expect_writes_through(self, objects: Iterable[object]) -> None:
+        """A model that has kept a parameter's `data` can write to it at any time, unseen."""
+        aliases = {
+            storage_of(value)
+            for value in objects
+            if isinstance(value, Tensor) and id(value) not in self._slots and value.is_leaf
+        }
+        for slot, tensor in enumerate(self._layout.tensors):
+            if storage_of(tensor) in aliases:
+                self._traceless.add(slot)
+                self._unannounced.add(slot)
 
     def intercepting(self) -> AbstractContextManager[None]:
         if not self._is_shared and self._ranks == 1:
@@ -97,7 +109,7 @@ class ParameterChanges:
         self._announced: set[int] = set()
         self._exposed: set[int] = set()
         self._own, self.changed = {}, set()
-        self._start = {slot: self._cells[slot].read() for slot in self._unannounced}
+        self._start = {slot: self._cells[slot].read() for slot in self._unannounced if self._undoes}
         for slot, home in enumerate(self._layout.homes if self._compares else []):
             # On the host, since a device may have no room for a second model.
             copy = TensorContents(home, home.to("cpu", copy=True), self._versions[slot])

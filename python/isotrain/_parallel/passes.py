@@ -102,7 +102,7 @@ class Passes:
         if manual:
             manual.begin_pass(is_rehearsal=not tree)
         with (
-            self.guards.around_pass(self.crosses_shards),
+            self.guards.around_phase(),
             self.turns.one_pass(phase.name, name, work, self.crosses_shards, not tree) as run,
         ):
             yield run
@@ -131,14 +131,14 @@ class Passes:
             # With overlap, gradients are added during the backward pass.
             tree.weight = weight
         loss, scale = result.loss, start * self.control.loss_scale
-        if scale != 1:
+        if self.turns.has_crossed_shards or self.settings.precision == "fp16":
             self._refuse_own_backward_pass()
         if loss is not None and loss.requires_grad and (weight or self.crosses_shards):
             self.steps.backward(loss if scale == 1 else loss * scale, info)
         return values, weight
 
     def _refuse_own_backward_pass(self) -> None:
-        """A gradient that the step has left would lack the factor that the loss is about to get."""
+        """A gradient that the step has left would lack a factor that the loss may get."""
         for name, parameter in zip(self.parameters.names, self.parameters.tensors, strict=True):
             if parameter.grad is not None and parameter.grad.to_dense().any():
                 raise Error(

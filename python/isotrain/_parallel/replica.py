@@ -235,12 +235,9 @@ class Replica:
         """Empty unless the sum is to overlap the last backward pass, which changes no bit."""
         # A step that calls collectives needs the group for itself. Whether it does is known only
         # once a shard has run.
-        is_known = self.place.shards >= 2 * self.place.ranks and not self.turns.has_crossed_shards
-        if (
-            not self._may_overlap
-            or self.passes.manual
-            or (self.passes.crosses_shards and not is_known)
-        ):
+        has_shown = self.place.shards >= 2 * self.place.ranks and not self.turns.has_crossed_shards
+        may_call_collectives = self.passes.crosses_shards and not has_shown
+        if not self._may_overlap or self.passes.manual or may_call_collectives:
             return []
         is_connected = self.group.is_connected(self.device.torch)
         peers = self.place.ranks if is_connected else self.group.job.hosts

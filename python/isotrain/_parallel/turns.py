@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._base.context import Generators, Now, StepInfo
@@ -55,6 +56,7 @@ class Turns:
         self.buffers = Buffers(buffers, buffer_places(self._module))
         self.changes = ParameterChanges(parameters, len(self.local), group.job.world_size)
         self.states = ShardStates({"": self._module}, len(self.local), self._is_engines)
+        self.changes.expect_writes_through(self.states.objects.values())
         self._check = BufferCheck(self._module, self.buffers, group.job)
         self._check.is_on = settings.shards > 1 and settings.broadcast_buffers
         self.ranks_may_differ = True
@@ -64,6 +66,8 @@ class Turns:
         self._paused: dict[int, _Paused] = {}
 
     def _is_engines(self, value: Any) -> bool:
+        if isinstance(value, torch.optim.Optimizer):
+            return any(self._is_engines(own) for at in value.param_groups for own in at["params"])
         return isinstance(value, Tensor) and (
             (storage := storage_of(value)) in self._parameters.storages
             or storage in self.buffers.layout.storages
@@ -91,9 +95,11 @@ class Turns:
 
         The shard's gradients are in the parameters until the next call.
         """
-        is_stale = self.ranks_may_differ and self._group.job.world_size > 1 and not self._repeats
+        shares_buffers = (
+            self.ranks_may_differ and self._group.job.world_size > 1 and not self._repeats
+        )
         self._parameters.copy_assigned_data()
-        self.buffers.begin_pass(self._group if is_stale else None)
+        self.buffers.begin_pass(self._group if shares_buffers else None)
         self.states.begin_pass()
         self.changes.begin_pass(self.is_first(phase), is_trial)
         self._check.begin_pass(None if is_trial or self._repeats else phase)

@@ -23,6 +23,7 @@ from .._distributed.group import Group, of_rank_0
 from .._distributed.job import ending_the_job_on_error, group_for
 from .._distributed.layers import name_cross_shard_layers
 from .._distributed.world import World
+from .._state.cells import EnginesHook
 from .metrics import Metric, joined_metrics
 from .modes import Modes
 from .replica import Replica
@@ -239,7 +240,9 @@ class DataParallel(nn.Module):
             for parameter in self.module.parameters():
                 if parameter.is_floating_point():
                     was_trained = parameter.requires_grad
-                    parameter.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
+                    parameter.requires_grad_().register_post_accumulate_grad_hook(
+                        EnginesHook(self._on_gradient)
+                    )
                     parameter.requires_grad_(was_trained)
         self._is_averaging_queued = False
         args, kwargs = opened((args, kwargs), self.device)

@@ -249,12 +249,13 @@ class Loop:
 
     def _call(self, point: str) -> None:
         """Calls the hooks in their order, with the logs among them."""
-        for hook in self.hooks[: self._before_logs]:
-            hook.call(point)
-        if point == "before_train_step":
-            self.control.set_rates(
-                [(update.phase.name, update.get("lr")) for update in self.updates]
-            )
-        self.control.log(point)
-        for hook in self.hooks[self._before_logs :]:
-            hook.call(point)
+        with self.replica.turns.states.noting_assignments():
+            for hook in self.hooks[: self._before_logs]:
+                hook.call(point)
+            if point == "before_train_step":
+                self.control.set_rates(
+                    [(update.phase.name, update.get("lr")) for update in self.updates]
+                )
+            self.control.log(point)
+            for hook in self.hooks[self._before_logs :]:
+                hook.call(point)

@@ -1,10 +1,11 @@
 """The kinds of object that a step can change in place."""
 
+import functools
 import random
 from collections import deque
 from collections.abc import Hashable, Iterable
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ ABSENT: Any = object()
 
 class Cell:
     """A mutable object. Its contents are a shallow copy, which nobody may change."""
+
+    is_bulk = False
+    """True if `target` is a container that can be compared together with others."""
 
     def __init__(self, target: Any, path: str) -> None:
         self.target, self.path = target, path
@@ -44,6 +48,8 @@ class Cell:
 
 
 class DictCell(Cell):
+    is_bulk = True
+
     def read(self) -> dict[Any, Any]:
         return dict(self.target.items())
 
@@ -76,7 +82,39 @@ class HooksCell(DictCell):
     """A module's hooks of one kind. Their keys differ from process to process."""
 
 
+class GradientHooksCell(HooksCell):
+    """The hooks of all parameters, each by its parameter's index, its kind and its key."""
+
+    KINDS = "_backward_hooks", "_post_accumulate_grad_hooks"
+    is_bulk = False
+
+    def read(self) -> dict[Any, Any]:
+        return {
+            (index, kind, key): hook
+            for kind in self.KINDS
+            if any(found := list(map(attrgetter(kind), self.target)))
+            for index, hooks in enumerate(found)
+            for key, hook in (hooks or {}).items()
+            if not isinstance(hook, EnginesHook)
+        }
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        for index, kind, key in self.read():
+            del getattr(self.target[index], kind)[key]
+        for (index, kind, key), hook in contents.items():
+            getattr(self.target[index], kind)[key] = hook
+
+    def holds(self, contents: dict[Any, Any]) -> bool:
+        return not changed_keys(contents, self.read())
+
+
+class EnginesHook(functools.partial[None]):
+    """A gradient hook that is no part of a shard's state."""
+
+
 class SlotsCell(AttributesCell):
+    is_bulk = False
+
     def read(self) -> dict[Any, Any]:
         return slots_of(self.target)
 
@@ -110,6 +148,8 @@ def changed_keys(before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
 class ListCell(Cell):
     """A list, a deque or a set."""
 
+    is_bulk = True
+
     def read(self) -> list[Any]:
         return list(self.target)
 
@@ -136,7 +176,10 @@ class ArrayCell(Cell):
         self.target[...] = contents
 
     def holds(self, contents: Any) -> bool:
-        return bool(self.target.tobytes() == contents.tobytes())
+        now, size = self.target, self.target.itemsize
+        if size in _INTEGERS:
+            return np.array_equal(now.view(f"u{size}"), contents.view(f"u{size}"))
+        return bool(now.tobytes() == contents.tobytes())
 
 
 class GeneratorCell(Cell):
@@ -224,7 +267,13 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
 
 def _bits(tensor: Tensor) -> Tensor:
     """So that NaN equals itself."""
-    return tensor.view(_INTEGERS[tensor.element_size()]) if tensor.is_floating_point() else tensor
+    return tensor.view(_INTEGERS[tensor.element_size()]) if not tensor.is_complex() else tensor
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Its values in row-major order, whatever their type."""
+    values = data_of(tensor).resolve_conj().resolve_neg()
+    return values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def set_versions(tensors: list[Tensor], versions: list[int]) -> None:
@@ -268,7 +317,7 @@ def is_writable(tensor: Tensor) -> bool:
     return (
         is_plain_tensor(tensor)
         and tensor.is_leaf
-        and not (tensor.is_inference() or is_expanded(tensor))
+        and not (tensor.is_inference() or tensor.is_neg() or is_expanded(tensor))
     )
 
 
@@ -291,7 +340,7 @@ def leaf_cell(value: Any, path: str) -> Cell | None:
 def fingerprint(cell: Cell) -> Any:
     """Enough to tell later whether a cell has changed, without a copy of a tensor or an array."""
     if isinstance(cell, TensorCell):
-        return cell.target.shape, _native.checksum(data_of(cell.target))
+        return cell.target.shape, _native.checksum(as_bytes(cell.target))
     if isinstance(cell, ArrayCell):
         return hash(cell.target.tobytes())
     return cell.read()

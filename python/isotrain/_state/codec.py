@@ -9,6 +9,7 @@ import functools
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
@@ -22,7 +23,7 @@ from torch import Tensor, nn
 from .. import _native
 from .._base.errors import Error
 from .._base.state import bytes_of
-from .cells import GENERATORS, GeneratorCell, data_of, is_plain_tensor, slots_of
+from .cells import GENERATORS, GeneratorCell, as_bytes, is_plain_tensor, slots_of, storage_of
 from .walk import ATOMS, holds_a_resource, is_ordinary
 
 # The built-in types on which a class may be based. A subclass comes before its base.
@@ -58,8 +59,11 @@ def _is_rebuildable(kind: Any) -> bool:
 
 
 class Writer:
-    def __init__(self, paths: dict[int, str], tensors: dict[str, Tensor]) -> None:
-        """Copies of tensors are added to `tensors`."""
+    def __init__(
+        self, paths: dict[int, str], tensors: dict[str, Tensor], bases: Iterable[Tensor] = ()
+    ) -> None:
+        """Copies of tensors are added to `tensors`. A view of one of `bases` is kept as a view."""
+        self._bases = {storage_of(base): base for base in bases}
         self._paths, self._tensors = paths, tensors
         self.nodes: list[Any] = []
         # The objects are kept, so that no other gets their ids.
@@ -134,7 +138,7 @@ class Writer:
         items = [] if base is object else list(base.__iter__(value))
         if issubclass(base, dict):
             items = [part for key in items for part in (key, dict.__getitem__(value, key))]
-        attributes = {**slots_of(value), **getattr(value, "__dict__", {})}
+        attributes = {**slots_of(value), **(vars(value) if kind.__dictoffset__ else {})}
         return [
             "object",
             [kind.__module__, kind.__qualname__, base.__name__],
@@ -146,22 +150,34 @@ class Writer:
     def _tensor(self, tensor: Tensor) -> list[Any]:
         if not is_plain_tensor(tensor):
             raise Unsavable("tensor that is not plain and dense")
-        # A copy has strides without gaps or overlaps. Their order may decide how a kernel rounds.
-        values = data_of(tensor).to("cpu", copy=True)
-        is_complex = values.is_complex()
-        name = self._store(torch.view_as_real(values) if is_complex else values)
         is_trained = tensor.is_leaf and tensor.requires_grad
-        flags = [is_complex, not tensor.is_cpu, is_trained, isinstance(tensor, nn.Parameter)]
-        return ["tensor", name, values.stride(), *flags]
+        kind = [is_trained, isinstance(tensor, nn.Parameter)]
+        base = self._base_of(tensor)
+        if base is not None:
+            place = [tensor.shape, tensor.stride(), tensor.storage_offset()]
+            return ["view", self._value(base), *place, *kind]
+        # Without gaps or overlaps, but in its own order, which may decide how a kernel rounds.
+        strides = torch.empty_like(tensor, device="meta").stride()
+        if tensor.untyped_storage().nbytes() == tensor.nbytes and strides == tensor.stride():
+            self._bases[storage_of(tensor)] = tensor
+        form = [str(tensor.dtype).removeprefix("torch."), tensor.shape, strides, not tensor.is_cpu]
+        return ["tensor", self._store(as_bytes(tensor).cpu()), *form, *kind]
+
+    def _base_of(self, tensor: Tensor) -> Tensor | None:
+        """Another tensor in whose memory it lies, and which a resumed run has in the same form."""
+        base = self._bases.get(storage_of(tensor), tensor._base if tensor.is_leaf else None)
+        if base is None or base is tensor or base.dtype != tensor.dtype or tensor.is_neg():
+            return None
+        fills_storage = base.is_contiguous() and base.untyped_storage().nbytes() == base.nbytes
+        return base if fills_storage or id(base) in self._paths or id(base) in self._seen else None
 
     def _bytes(self, data: bytes) -> str:
         values = torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0)
         return self._store(values)
 
-    def _store(self, values: Tensor) -> str:
-        shape = "x".join(map(str, values.shape))
-        name = f"{_native.checksum(values):016x}-{values.dtype}-{shape}"
-        self._tensors.setdefault(name, values)
+    def _store(self, data: Tensor) -> str:
+        name = f"{_native.checksum(data):016x}-{len(data)}"
+        self._tensors.setdefault(name, data)
         return name
 
 
@@ -176,6 +192,10 @@ def are_alike(first: Any, second: Any, paths: dict[int, str]) -> bool:
     except Unsavable:
         return True
     return texts[0] == texts[1]
+
+
+def _leaf(tensor: Tensor, is_trained: bool, is_parameter: bool) -> Tensor:
+    return nn.Parameter(tensor, is_trained) if is_parameter else tensor.requires_grad_(is_trained)
 
 
 class Reader:
@@ -203,13 +223,15 @@ class Reader:
 
     def _node(self, index: int) -> Any:
         match self._nodes[index]:
-            case ["tensor", name, strides, is_complex, is_on_device, is_trained, is_parameter]:
-                saved = self._tensors[name]
-                saved = torch.view_as_complex(saved) if is_complex else saved
-                device = self._device if is_on_device else "cpu"
-                tensor = torch.empty_strided(saved.shape, strides, dtype=saved.dtype, device=device)
-                tensor.copy_(saved).requires_grad_(is_trained)
-                return nn.Parameter(tensor, is_trained) if is_parameter else tensor
+            case ["tensor", name, kind, shape, strides, is_on_device, is_trained, is_parameter]:
+                dtype, device = getattr(torch, kind), self._device if is_on_device else "cpu"
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+                if tensor.numel():
+                    tensor.copy_(self._tensors[name].view(dtype).view(shape))
+                return _leaf(tensor, is_trained, is_parameter)
+            case ["view", base, shape, strides, offset, is_trained, is_parameter]:
+                view = self.read(base).detach().as_strided(shape, strides, offset)
+                return _leaf(view, is_trained, is_parameter)
             case ["array", name, kind, shape, is_scalar]:
                 array = np.frombuffer(bytes_of(self._tensors[name]), kind).reshape(shape).copy()
                 return array[()] if is_scalar else array

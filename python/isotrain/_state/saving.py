@@ -10,28 +10,27 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from .._base.errors import Error, logger
 from .._base.state import bytes_of, json_as_tensor
 from .cells import (
     ABSENT,
-    CONTAINERS,
     ArrayCell,
     AttributesCell,
     Cell,
     DictCell,
     HooksCell,
-    ListCell,
     TensorCell,
     changed_keys,
     data_of,
     fingerprint,
+    is_plain_tensor,
 )
 from .codec import Reader, Unsavable, Writer
 from .shards import ShardStates, Snapshot
-from .walk import MembersCell
+from .walk import ATOMS, MembersCell, cells_of
 
 # A change is `[path, key, by_step, kind, value]`. The key is null but for an attribute.
 SET, DELETED, UNSAVED, HOOKS = "set", "deleted", "unsaved", "hooks"
@@ -45,15 +44,18 @@ class StateSaver:
         self._tensors: dict[str, Tensor] = {}
         self._loaded: list[tuple[Reader, list[Change]]] = []
         self._inherited: list[Change] = []
-        self._may_lack_set_up = self._keeps_hooks = False
+        self._may_lack_set_up = self._keeps_hooks = self._has_rehearsed = False
+        # By its id, each loaded object that an existing one stands for, with that one.
+        self._kept: dict[int, tuple[Any, Any]] = {}
 
     def encode(self) -> dict[str, Tensor]:
         """That of this rank's shards. The ranks' results can be merged into one dict."""
         states, tensors = self._states, dict[str, Tensor]()
         states.begin_pass()
+        bases = list(filter(is_plain_tensor, states.objects.values()))
         for index, shard in enumerate(self._local):
             states.switch_to(index)
-            writer = Writer(states.paths, tensors)
+            writer = Writer(states.paths, tensors, bases)
             changes = [change for cell in states.initial for change in self._changes(cell, writer)]
             places = {(path, key) for path, key, *_ in changes}
             # A process that resumes a run on the model that it has trained sees no set-up happen.
@@ -66,9 +68,8 @@ class StateSaver:
     def _changes(self, cell: Cell, writer: Writer) -> Iterator[Change]:
         states, initial = self._states, self._states.initial[cell]
         if isinstance(cell, HooksCell):
-            if len(cell.target) != len(initial):
-                by_step = states.by_step.get((cell, None), True)
-                yield [cell.path, None, by_step, HOOKS, len(cell.target)]
+            if (hooks := len(cell.read())) != len(initial):
+                yield [cell.path, None, states.by_step.get((cell, None), True), HOOKS, hooks]
         elif isinstance(cell, AttributesCell):
             now = cell.read()
             keys = changed_keys(initial, now)
@@ -76,12 +77,13 @@ class StateSaver:
             for key in keys:
                 value = now.get(key, ABSENT)
                 is_engines = isinstance(cell, MembersCell) and states.is_engines(value)
-                if key != "training" and not is_engines:
+                if not is_engines and (key != "training" or (cell, key) in states.by_step):
                     yield self._change(cell, key, value, writer)
         elif isinstance(cell, TensorCell | ArrayCell):
             if fingerprint(cell) != initial or (cell, None) in states.by_step:
-                view = data_of(cell.target) if isinstance(cell, TensorCell) else cell.target[...]
-                yield self._change(cell, None, view, writer)
+                is_tensor = isinstance(cell, TensorCell)
+                values = data_of(cell.target).clone() if is_tensor else cell.target.copy()
+                yield self._change(cell, None, values, writer)
         elif not cell.holds(initial) or (cell, None) in states.by_step:
             yield self._change(cell, None, cell.read(), writer)
 
@@ -146,7 +148,7 @@ class StateSaver:
         return list(dict.fromkeys(names))
 
     def _is_there(self, cell: Cell, key: Any, hooks: int | None) -> bool:
-        return (cell, key) in self._states.by_step if hooks is None else len(cell.target) == hooks
+        return (cell, key) in self._states.by_step if hooks is None else len(cell.read()) == hooks
 
     def _undo_rehearsal(self, before: Snapshot) -> None:
         """Goes back to a snapshot, but for set-up and for what `finish` is going to set."""
@@ -166,6 +168,7 @@ class StateSaver:
 
     def finish(self, before_rehearsal: Snapshot | None) -> None:
         """Sets what steps had set, and names what is lost."""
+        self._has_rehearsed = bool(before_rehearsal)
         if before_rehearsal:
             self._undo_rehearsal(before_rehearsal)
         for name in self._missing(by_step=True) + self._missing(by_step=False):
@@ -179,7 +182,7 @@ class StateSaver:
             for change in changes
             if change[3] == HOOKS and len(initial.get(change[0], ())) == change[4]
         ]
-        self._loaded = []
+        self._loaded, self._kept = [], {}
 
     def _cells(self) -> dict[str, Cell]:
         return {cell.path: cell for cell in self._states.initial}
@@ -191,6 +194,9 @@ class StateSaver:
             for path, key, was_by_step, kind, value in changes:
                 if was_by_step != by_step or kind not in (SET, DELETED):
                     continue
+                # Rank 0 alone may have an object, such as a meter, and have run this shard before.
+                if path not in cells and self._local[0] != 0:
+                    continue
                 if path not in cells:
                     raise Error(
                         f"the run cannot be resumed: the model has no `{path.removesuffix('[]')}`\n"
@@ -201,19 +207,46 @@ class StateSaver:
             states.end_turn(by_step)
         states.end_pass()
 
+    def _refilled(self, old: Any, new: Any) -> Any:
+        """`old` with the contents of `new`, if it is alike: a rehearsed hook may write to it."""
+        states = self._states
+        if id(new) in self._kept:
+            return self._kept[id(new)][1]
+        is_shared = any(id(each) in states.paths or states.is_engines(each) for each in (old, new))
+        if not self._has_rehearsed or type(old) is not type(new) or type(new) in ATOMS or is_shared:
+            return new
+        pairs = list(zip(cells_of(old, ""), cells_of(new, ""), strict=False))
+        forms = [
+            (getattr(each, "shape", None), getattr(each, "dtype", None)) for each in (old, new)
+        ]
+        is_taken = any(old is kept for _, kept in self._kept.values())
+        is_leaf = pairs and isinstance(pairs[0][0], TensorCell | ArrayCell)
+        if (
+            not pairs
+            or is_taken
+            or isinstance(new, nn.Module)
+            or (is_leaf and forms[0] != forms[1])
+        ):
+            return new
+        self._kept[id(new)] = new, old
+        for own, saved in pairs:
+            contents = saved.read()
+            if isinstance(own, DictCell):
+                before = own.read()
+                contents = {key: self._refilled(before.get(key), contents[key]) for key in contents}
+            elif isinstance(own, TensorCell):
+                contents = own.read()._replace(values=contents.values)
+            own.write(contents)
+        return old
+
     def _set(self, cell: Cell, key: Any, value: Any) -> None:
         if isinstance(cell, AttributesCell):
             contents = cell.read()
-            old = contents.get(key)
-            is_new = id(old) not in self._states.paths and id(value) not in self._states.paths
-            if is_new and type(old) is type(value) and type(old) in CONTAINERS:
-                # A hook from the rehearsal may write to this very object.
-                kind: type[Cell] = DictCell if isinstance(old, dict) else ListCell
-                kind(old, "").write(kind(value, "").read())
-            elif value is ABSENT:
-                cell.write({name: kept for name, kept in contents.items() if name != key})
+            if value is ABSENT:
+                contents.pop(key, None)
             else:
-                cell.write(contents | {key: value})
+                contents[key] = self._refilled(contents.get(key), value)
+            cell.write(contents)
         elif isinstance(cell, TensorCell):
             own = data_of(cell.target)
             if (own.shape, own.dtype) == (value.shape, value.dtype):

@@ -6,25 +6,30 @@ object that a step has made is its shard's alone, since no other can reach it.
 
 import copy
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base.errors import logger
+from .._base.patching import patched
 from .cells import (
     ABSENT,
     AttributesCell,
     Cell,
     DictCell,
+    GradientHooksCell,
+    HooksCell,
     ListCell,
     TensorCell,
     changed_keys,
     fingerprint,
 )
 from .codec import are_alike
-from .walk import ATOMS, MOST_CELLS, Graph, MembersCell, walk
+from .limits import warn_of_limits
+from .walk import ATOMS, Graph, MembersCell, walk
 from .watch import Watch
 
 # Between steps, the items of a longer container that a step has made are not looked into. A rank
@@ -54,6 +59,7 @@ class ShardStates:
         self._own: dict[Cell, list[Any]] = {}
         # Each place that has objects of the first shard's alone, with its value and their cells.
         self._private: list[tuple[Place, Any, list[Cell]]] = []
+        self._assigned: list[tuple[dict[str, Any], str]] = []
         self._warned: set[str] = set()
         self.add_roots(roots)
 
@@ -62,11 +68,15 @@ class ShardStates:
         if self.initial:
             self.begin_pass()
         graph = self._walk(roots.items())
-        if graph.cut_short_at and self.count > 1:
-            logger.warning(
-                f"the model refers to more than {MOST_CELLS} objects. Those from"
-                f" `{graph.cut_short_at}` on are shared by the shards, so no step may change them"
-            )
+        warn_of_limits(graph, is_swapped=self.count > 1)
+        parameters = {
+            path: value
+            for path, value in graph.objects.items()
+            if isinstance(value, nn.Parameter) and id(value) not in self.paths
+        }
+        graph.cells += [AttributesCell(vars(own), path) for path, own in parameters.items()]
+        if parameters and not self.initial:
+            graph.cells.append(GradientHooksCell([*parameters.values()], "parameters' hooks"))
         for path, value in graph.objects.items():
             if self.paths.setdefault(id(value), path) == path:
                 self.objects[path] = value
@@ -79,9 +89,11 @@ class ShardStates:
 
     def _is_watched(self, cell: Cell) -> bool:
         """With one shard nothing is swapped. A checkpoint only needs to know who wrote what."""
-        if self.count > 1 or isinstance(cell, AttributesCell):
+        if self.count > 1 or isinstance(cell, HooksCell):
             return True
-        return isinstance(cell, DictCell | ListCell) and len(cell.target) <= LONG
+        # What lies within containers may be a whole data set's records.
+        is_small = isinstance(cell, AttributesCell) or (cell.is_bulk and len(cell.target) <= LONG)
+        return is_small and "[" not in cell.path.removesuffix("[]")
 
     def _walk(self, roots: Iterable[tuple[str, Any]], longest: int = 2**62) -> Graph:
         return walk(roots, lambda value: id(value) in self.paths or self.is_engines(value), longest)
@@ -91,10 +103,34 @@ class ShardStates:
         self.has_changed_in_step = False
         private, self._private = self._private, []
         self.share_changes(by_step=False)
+        self._share_assignments()
         for place, value, cells in private:
             changed = [cell for cell in cells if not cell.holds(cell.known)]
             if changed and (place[1] is None or self._value(place, 0) is value):
                 self._share_private(place, changed)
+
+    def noting_assignments(self) -> AbstractContextManager[None]:
+        """Around hooks. `model.count = 0` changes nothing visible if the first shard has 0."""
+        if not self._own:
+            return nullcontext()
+        assign = nn.Module.__setattr__
+
+        def note(module: nn.Module, name: str, value: Any) -> None:
+            assign(module, name, value)
+            self._assigned.append((vars(module), name))
+
+        return patched(nn.Module, {"__setattr__": note})
+
+    def _share_assignments(self) -> None:
+        assigned, self._assigned = self._assigned, []
+        cells = {id(cell.target): cell for cell in self._own} if assigned else {}
+        for attributes, key in assigned:
+            cell = cells.get(id(attributes))
+            if cell and type(value := attributes.get(key, ABSENT)) in ATOMS:
+                for shard, own in enumerate(versions := self._own[cell]):
+                    if own.get(key, ABSENT) is not value:
+                        self._check_overwrite(cell.name(key), value, own.get(key), value)
+                        versions[shard] = own | {key: value}
 
     def share_changes(self, by_step: bool) -> None:
         """Gives all shards what has changed in the objects that they share. The first is live."""
@@ -155,8 +191,10 @@ class ShardStates:
     def _note(self, cell: Cell, before: Any, by_step: bool) -> None:
         if isinstance(cell, AttributesCell):
             for key in changed_keys(before, cell.known):
-                if key != "training":
-                    self.by_step[cell, key] = by_step
+                self.by_step[cell, key] = by_step
+                if key == "training" and not by_step:
+                    # The modes that hooks set are saved on their own.
+                    del self.by_step[cell, key]
         else:
             self.by_step[cell, None] = by_step or self.by_step.get((cell, None), False)
             if not self._is_watched(cell):
@@ -211,7 +249,7 @@ class ShardStates:
             is_tensor = isinstance(cell, TensorCell)
             values = [each.values if is_tensor else each for each in (before, own, cell.known)]
             self._check_overwrite(name(), *values)
-            return self._copy(cell.known) if isinstance(cell, ListCell) else cell.known
+            return self._copy(name(), cell.known) if isinstance(cell, ListCell) else cell.known
         merged = dict(own)
         for key in changed_keys(before, cell.known):
             new = cell.known.get(key, ABSENT)
@@ -219,14 +257,24 @@ class ShardStates:
             if new is ABSENT:
                 merged.pop(key, None)
             else:
-                merged[key] = self._copy(new)
+                merged[key] = self._copy(name(key), new)
         return merged
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, name: str, value: Any) -> Any:
         """For another shard. It refers to the same functions, parameters and initial objects."""
         if type(value) in ATOMS:
             return value
-        return copy.deepcopy(value, {id(kept): kept for kept in self._walk([("", value)]).opaque})
+        kept = {id(opaque): opaque for opaque in self._walk([("", value)]).opaque}
+        try:
+            return copy.deepcopy(value, kept)
+        except Exception as error:  # noqa: BLE001
+            if name not in self._warned:
+                self._warned.add(name)
+                logger.warning(
+                    f"`{name}` cannot be copied ({error!r}), so the shards of a rank share it, and"
+                    " no step may change it"
+                )
+            return value
 
     def _check_overwrite(self, name: str, first: Any, own: Any, new: Any) -> None:
         may_differ = name not in self._warned and first is not own

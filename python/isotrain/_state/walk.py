@@ -1,6 +1,8 @@
 """Finds the objects that can be reached from a model's attributes."""
 
 import argparse
+import functools
+import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 
 from .cells import (
     CONTAINERS,
+    GENERATORS,
     AttributesCell,
     Cell,
     DictCell,
@@ -37,7 +40,7 @@ MACHINERY = (
     "torch.jit.",
     "torch.utils.",
 )
-NOT_STATE = Enum, type, np.ndarray, Tensor, torch.optim.Optimizer, torch.utils.data.Dataset
+NOT_STATE = Enum, type, np.ndarray, Tensor, torch.utils.data.Dataset
 # An object that holds one of these is shared with another thread or process, as a logger is.
 RESOURCES = {"_io", "_queue", "_thread", "multiprocessing", "queue", "socket", "threading"}
 MOST_CELLS = 100_000
@@ -58,6 +61,7 @@ def is_ordinary(kind: type) -> bool:
 def holds_a_resource(instance: object) -> bool:
     return not isinstance(instance, nn.Module) and any(
         (type(value).__module__ or "").partition(".")[0] in RESOURCES
+        and type(value).__name__ not in ("lock", "RLock")
         for value in getattr(instance, "__dict__", {}).values()
     )
 
@@ -89,7 +93,7 @@ def walk(
             continue
         seen.add(id(value))
         graph.objects[path] = value
-        cells = [] if stops_at(value) else _cells_of(value, path)
+        cells = [] if stops_at(value) else cells_of(value, path)
         for cell in cells:
             if isinstance(cell, MembersCell | HooksCell):
                 seen.add(id(cell.target))
@@ -98,13 +102,23 @@ def walk(
             graph.opaque.append(value)
         graph.cells += cells
         items = [_items(cell, longest) for cell in cells]
+        # `self.draw = generator.random` keeps a generator, and so does a partial that is given one.
+        items.append((f"{path}.bound[{at}]", own) for at, own in enumerate(_generators_in(value)))
         if isinstance(value, tuple):
             items.append((f"{path}[{index}]", item) for index, item in enumerate(value))
         queue.extend(item for some in items for item in some if type(item[1]) not in ATOMS)
     return graph
 
 
-def _cells_of(value: Any, path: str) -> list[Cell]:
+def _generators_in(function: object) -> list[Any]:
+    if isinstance(function, functools.partial):
+        given = [*function.args, *function.keywords.values(), *_generators_in(function.func)]
+    else:
+        given = [getattr(function, "__self__", None)] if inspect.isroutine(function) else []
+    return [value for value in given if isinstance(value, GENERATORS)]
+
+
+def cells_of(value: Any, path: str) -> list[Cell]:
     if leaf := leaf_cell(value, path):
         return [leaf]
     cells: list[Cell] = []

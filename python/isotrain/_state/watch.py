@@ -5,7 +5,7 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-from .cells import AttributesCell, Cell, DictCell, ListCell, SlotsCell, changed_keys
+from .cells import AttributesCell, Cell, DictCell, changed_keys
 
 
 class Watch:
@@ -16,8 +16,7 @@ class Watch:
         self._busy: list[Cell] = []
         for cell in cells:
             cell.known = cell.read()
-            is_container = isinstance(cell, DictCell | ListCell) and type(cell) is not SlotsCell
-            (self._quiet if is_container else self._busy).append(cell)
+            (self._quiet if cell.is_bulk else self._busy).append(cell)
         self._index()
 
     def _index(self) -> None:
@@ -62,7 +61,8 @@ class Watch:
             self._index()
 
     def forget(self, cell: Cell) -> None:
-        self._busy.remove(cell)
+        if cell in self._busy:
+            self._busy.remove(cell)
 
 
 def _has_only_switched_modes(cell: Cell) -> bool:

@@ -70,10 +70,13 @@ class Clip(nn.Module):
         super().__init__()
         self.image, self.text = nn.Linear(8, 5), nn.Linear(8, 5)
         self.scale = nn.Parameter(torch.tensor(2.0))
+        # It comes to differ between the shards, and is no rank.
+        self.positives = 0
 
     def forward(self, x):
         with torch.no_grad():
             self.scale.clamp_(0, 1.5)
+        self.positives += int((x > 0).sum())
         images = functional.normalize(self.image(x[:, :8])) * self.scale
         texts = functional.normalize(self.text(x[:, 8:]))
         labels = torch.arange(len(x)) + dist.get_rank() * len(x)

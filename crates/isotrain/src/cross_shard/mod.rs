@@ -24,7 +24,8 @@ use calls::{Call, Part, Reply, RunningShard};
 /// stand for the shards.
 ///
 /// If a rank runs several shards, their steps take turns on threads of their own, and give way at
-/// each call. A step must therefore hold no lock, and no borrow of a `RefCell`, across one.
+/// each call. A step must therefore hold no lock, and no borrow of a `RefCell`, across one. Nor may
+/// it use a value that is tied to another thread, such as the guard of a lock taken before the step.
 #[derive(Debug, Clone)]
 pub struct CrossShard {
     pub(crate) group: ProcessGroup,

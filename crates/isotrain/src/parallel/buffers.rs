@@ -6,9 +6,9 @@ use std::ops::Range;
 use isotrain_core::agreement::gather_parts;
 use isotrain_core::step::Slot;
 use isotrain_torch::TensorExt;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
-use crate::variables::{Flat, FlatParams};
+use crate::variables::{Flat, FlatParams, Span};
 use crate::{Error, NamedTensors, ProcessGroup, Result};
 
 /// Shards are counted on this rank. Between phases, the model has the first one's buffers.
@@ -54,10 +54,13 @@ impl Buffers {
         self.has_result.fill(false);
         self.is_untouched = true;
         let (first, others) = self.starts.split_at_mut(1);
-        for slot in 0..if others.is_empty() { 0 } else { first[0].layout().slots.len() } {
-            let now = self.live.values.slot(slot)?;
-            if !now.f_equal(&first[0].slot(slot)?)? {
-                others.iter().try_for_each(|own| Ok::<_, Error>(own.slot(slot)?.f_copy_(&now)?))?;
+        for slot in first[0].layout().slots.iter().filter(|_| !others.is_empty()) {
+            // As bytes, in which NaN equals itself.
+            let span = Span { bucket: slot.bucket, elements: slot.elements.clone() };
+            let bytes = |flat: &Flat| Ok::<_, Error>(flat.span(&span)?.f_view_dtype(Kind::Uint8)?);
+            let now = bytes(&self.live.values)?;
+            if !now.f_equal(&bytes(&first[0])?)? {
+                others.iter().try_for_each(|own| Ok::<_, Error>(bytes(own)?.f_copy_(&now)?))?;
             }
         }
         first[0].copy_from(&self.live.values)

@@ -18,7 +18,8 @@ const NO_CALL: &str = "no layer, and finished";
 /// A shard that waits in a collective, with what it had in the process.
 struct Waiting<'scope, T> {
     step: Coroutine<'scope, Call, Reply, Result<T>>,
-    gradients: Vec<Option<Tensor>>,
+    /// Given in training. Validation leaves the last phase's gradient alone.
+    gradients: Option<Vec<Option<Tensor>>>,
     generators: [Tensor; 2],
 }
 
@@ -87,7 +88,12 @@ impl Replica {
                     (Reached::Call(call, _), None) if index > 0 => {
                         return Err(calls::disagreement((first, NO_CALL), (shard, &call.name)));
                     }
-                    (Reached::Call(call, paused), _) => {
+                    (Reached::Call(call, mut paused), _) => {
+                        if matches!(draws(shard), Draws::Training(_)) {
+                            self.buffers.rebind()?;
+                            paused.gradients = Some(self.parameters.take_grads()?);
+                        }
+                        self.buffers.pause(index)?;
                         calls.push(call);
                         waiting[index] = Some(paused);
                     }
@@ -121,7 +127,7 @@ impl Replica {
         };
         let (step, progress) = Coroutine::start(scope, work)
             .map_err(|error| Error::invalid(format!("a shard's thread cannot start: {error}")))?;
-        self.leave(index, step, progress)
+        self.leave(step, progress)
     }
 
     fn resume<'scope, T: 'scope>(
@@ -131,17 +137,16 @@ impl Replica {
         reply: Reply,
     ) -> Result<Reached<'scope, T>> {
         self.buffers.enter(index)?;
-        self.parameters.put_grads(gradients)?;
+        gradients.map(|gradients| self.parameters.put_grads(gradients)).transpose()?;
         Device::CPU.set_generator_state(&generators[0])?;
         self.device.set_generator_state(&generators[1])?;
         Autocast::clear_cache();
         let progress = step.resume(reply);
-        self.leave(index, step, progress)
+        self.leave(step, progress)
     }
 
     fn leave<'scope, T>(
-        &mut self,
-        index: usize,
+        &self,
         step: Coroutine<'scope, Call, Reply, Result<T>>,
         progress: Progress<Call, Result<T>>,
     ) -> Result<Reached<'scope, T>> {
@@ -149,10 +154,7 @@ impl Replica {
             Progress::Done(result) => return Ok(Reached::End(Some(result?))),
             Progress::Paused(call) => call,
         };
-        self.buffers.rebind()?;
-        self.buffers.pause(index)?;
         let generators = [Device::CPU.generator_state()?, self.device.generator_state()?];
-        let gradients = self.parameters.take_grads()?;
-        Ok(Reached::Call(call, Waiting { step, gradients, generators }))
+        Ok(Reached::Call(call, Waiting { step, gradients: None, generators }))
     }
 }
