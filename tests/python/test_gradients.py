@@ -110,6 +110,20 @@ def test_every_shard_has_the_settings_of_the_scripts_thread():
     assert seen == {(torch.bfloat16, "meta", False)}
 
 
+def test_a_global_setting_around_a_collective_is_the_shards_own():
+    def step(model, batch):
+        assert torch.backends.mkldnn.enabled
+        with torch.backends.mkldnn.flags(enabled=False), nn.utils.parametrize.cached():
+            loss = model(batch).square().mean()
+            dist.barrier()
+            assert not torch.backends.mkldnn.enabled
+            return loss + model(batch).mean()
+
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(5, 1).double())
+    DataParallel(model, 3, step=step, cross_shard=True).train_step(X)
+    assert torch.backends.mkldnn.enabled
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="cannot compile collectives")
 def test_a_compiled_step_sees_its_own_shard():

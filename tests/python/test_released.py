@@ -8,7 +8,7 @@ import isotrain
 import pytest
 import torch
 from helpers import Small, points
-from jobs import variety
+from jobs import stateful, variety
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -53,6 +53,18 @@ def test_a_run_of_version_0_1_resumes(tmp_path):
     (resumed, counts), (new, _) = train(tmp_path / "old"), train(tmp_path / "new")
     assert (counts.loaded, counts.steps) == (1, 4)
     assert_close_if_dropout_is_the_fixtures(resumed, new, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "step"),
+    [("attributes", stateful.with_lazy_hook), ("shard-state", stateful.with_each_shards_own)],
+)
+def test_each_form_of_a_models_attributes_resumes(fixture, step, tmp_path, caplog):
+    shutil.copytree(FIXTURES / fixture, tmp_path / "old")
+    resumed = stateful.train(step, tmp_path / "old")
+    assert "from step 1 of 3" in caplog.text and "could not be saved" not in caplog.text
+    unbroken = stateful.train(step, tmp_path / "new")
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=1e-12)
 
 
 def identity_of(folder):

@@ -304,6 +304,35 @@ def test_state_outside_the_model_and_a_kept_world_size_are_named(caplog):
         train(linear(world_size=1), step, cross_shard=True)
 
 
+def test_a_constructor_that_asks_for_the_world_is_named(caplog):
+    class Codebook(nn.Linear):
+        def __init__(self):
+            super().__init__(2, 1, dtype=torch.float64)
+            self.synchronises = is_distributed()
+
+    train(Codebook(), lambda model, batch: model(batch).mean(), cross_shard=True)
+    assert caplog.text.count("Codebook.__init__` may have asked torch.distributed") == 1
+
+
+def is_distributed():
+    return dist.is_initialized() and dist.get_world_size() > 1
+
+
+@pytest.mark.parametrize("name", ["seen", "plain", "bias"])
+def test_a_collective_gets_each_shards_own_values_of_a_tensor_that_they_share(name):
+    def step(model, batch):
+        tensor = getattr(model, name).data.fill_(dist.get_rank() + 1)
+        dist.all_gather(parts := [torch.empty_like(tensor) for _ in range(SHARDS)], tensor)
+        dist.all_reduce(tensor)
+        seen.append([part.item() for part in [*parts, tensor]])
+        return model(batch).mean()
+
+    seen, model = [], with_buffer()
+    model.plain = torch.zeros(())
+    train(model, step, cross_shard=True)
+    assert seen == [[1, 2, 3, 6]] * STEPS * SHARDS
+
+
 def with_buffer(persistent=True):
     model = linear()
     model.register_buffer("seen", torch.zeros((), dtype=torch.float64), persistent)

@@ -22,6 +22,7 @@ from .threads import Cancelled, Outcome, ShardThread, ThreadSettings
 from .world import Call, World
 
 END = Call("no collective, and finished", frame=None)
+IDLE = "nothing yet, for lack of samples"
 
 
 class ShardWorld(World):
@@ -39,15 +40,20 @@ class ShardWorld(World):
 
     @contextmanager
     def taking_turns(
-        self, position: str, work: Callable[[int], Any], switch_to: Callable[[int], None]
+        self,
+        position: str,
+        work: Callable[[int], Any],
+        switch_to: Callable[[int], None],
+        empty: set[int],
     ) -> Iterator[None]:
         """Around one pass, in which `run` must be called for each of the rank's shards in order.
 
         `switch_to` gives the process a shard's own state, before that shard starts or goes on.
+        The `empty` shards are left out, unless the others call a collective.
         """
         self._position, self._work, self._switch_to = position, work, switch_to
         self.rank, self.collectives = self.local[0], 0
-        self._is_first_running = True
+        self._is_first_running, self._empty = True, empty
         self._settings = ThreadSettings(self._device) if len(self.local) > 1 else None
         try:
             yield
@@ -60,6 +66,10 @@ class ShardWorld(World):
         """Runs a shard's work to its end."""
         self._switch(shard)
         thread = self._threads.get(shard)
+        if self._is_first_running and self._empty.issuperset(self.local):
+            self._is_first_running = self._do_others_meet()
+        if shard in self._empty and not (self._is_first_running or self.collectives):
+            return None
         try:
             if thread and thread.is_paused:
                 result = self._unwrap(thread.resume(self._reply))
@@ -78,6 +88,9 @@ class ShardWorld(World):
     def _meet(self, call: Call) -> Any:
         if self._failure:
             raise Cancelled
+        if call.tensor is not None and len(self.local) > 1:
+            # It may be an attribute or a buffer, which is about to get another shard's values.
+            call.tensor = call.tensor.detach().clone()
         # The cache of cast weights is the process's, and any shard that leaves autocast clears it.
         torch.clear_autocast_cache()
         if not self._is_first_running:
@@ -128,11 +141,19 @@ class ShardWorld(World):
             self._switch_to(shard)
             self.rank = shard
 
+    def _do_others_meet(self) -> bool:
+        """A rank without samples asks whether the other ranks' first shards call a collective."""
+        everyone = chain(*all_gather_json(self.group.job, [(IDLE, None)]))
+        return any(name not in (IDLE, END.name) for name, _ in everyone)
+
     def _compare(self, calls: list[Call]) -> list[Any]:
         """Returns all shards' headers, if they have made the same call."""
         job = self.group.job
         own = [(call.name, call.header) for call in calls]
         everyone = own if job.world_size == 1 else list(chain(*all_gather_json(job, own)))
+        if IDLE in (names := {name for name, _ in everyone}):
+            # If there is a collective, those ranks now run their shards as far as that.
+            return [] if names == {IDLE, END.name} else self._compare(calls)
         if all(name == calls[0].name for name, _ in everyone):
             return [header for _, header in everyone]
         sides = [

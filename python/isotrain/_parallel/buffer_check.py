@@ -69,6 +69,7 @@ class BufferCheck:
         shards = list(chain(*all_gather_json(self._job, self._shards)))
         samples, first = shards[0] if shards else (0, {})
         batch = sum(own for own, _ in shards)
+        shared, unshared = list[str](), list[str]()
         for name, found in first.items():
             checksum, shape, increase = found
             others = [_Finding(*theirs[name]) for _, theirs in shards if name in theirs]
@@ -77,21 +78,25 @@ class BufferCheck:
             counts_samples = increase >= samples > 1 and increase % samples == 0 and samples < batch
             if differs or (counts_samples and not (has_crossed_shards and increase % batch == 0)):
                 self._warned.add(name)
-                warn(_from_shard_0(name) if shape is None else _own_in_each_shard(name))
+                (shared if shape is None else unshared).append(name)
+        for names, message in [(shared, _from_shard_0), (unshared, _own_in_each_shard)]:
+            if names:
+                more = f" (and {len(names) - 1} more)" if names[1:] else ""
+                warn(message(f"`{names[0]}`{more}"))
 
 
 def _from_shard_0(name: str) -> str:
     return (
-        f"the buffer `{name}` learns from shard 0's samples alone: each shard changes its own,"
+        f"the buffer {name} learns from shard 0's samples alone: each shard changes its own,"
         " and as under DDP all then take shard 0's\n"
-        "hint: all-reduce its update, with cross_shard=True; or pass broadcast_buffers=False, to"
-        " keep one for each shard"
+        "hint: have the layer all-reduce its update, as many have an option for, and pass"
+        " cross_shard=True; or pass broadcast_buffers=False, to keep one for each shard"
     )
 
 
 def _own_in_each_shard(name: str) -> str:
     return (
-        f"the buffer `{name}` got its shape after the model was wrapped, so each shard keeps its"
+        f"the buffer {name} got its shape after the model was wrapped, so each shard keeps its"
         " own, and they differ. DDP would give all shard 0's\n"
         "hint: register it in its final shape"
     )

@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from .._distributed.batch_norm import SyncBatchNorm, synchronising_torchs_layers
-from .._state.leaks import OuterState, find_cached_rank
+from .._distributed.link import has_torch_group
+from .._state.leaks import OuterState, find_cached_rank, warn_of_early_answers
 from .steps import Steps
 from .turns import Turns
 
@@ -46,6 +47,9 @@ class Guards:
             objects, job = self._turns.states.objects, world.group.job
             world.cached_rank = find_cached_rank(objects, callee.function, job, world.size)
         self._has_looked_for_rank = True
+        is_ddps_world = has_torch_group() and world.size == world.group.job.world_size
+        if world.size > 1 and not is_ddps_world:
+            warn_of_early_answers(self._turns.states.objects.values(), world.size)
 
     @contextmanager
     def around_phase(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ import torch
 
 from .. import _native
 from .._base.context import StepInfo
-from .._base.errors import Error
+from .._base.errors import Error, add_note
 from .._data.batches import ShardBatch
 from .._device.device import Device
 from .._distributed.job import is_the_job
@@ -103,7 +103,9 @@ class Passes:
             manual.begin_pass(is_rehearsal=not tree)
         with (
             self.guards.around_phase(),
-            self.turns.one_pass(phase.name, name, work, self.crosses_shards, not tree) as run,
+            self.turns.one_pass(
+                phase.name, name, work, self.crosses_shards, self._empty(by_shard), not tree
+            ) as run,
         ):
             yield run
         if manual:
@@ -163,7 +165,12 @@ class Passes:
             return ShardValues(result, len(batch.indices), self.device)
 
         name = f"the validation after step {self.control.step}"
-        return self.turns.one_pass("val", name, work, self.crosses_shards, is_trial)
+        return self.turns.one_pass(
+            "val", name, work, self.crosses_shards, self._empty(by_shard), is_trial
+        )
+
+    def _empty(self, by_shard: dict[int, ShardBatch]) -> set[int]:
+        return {shard for shard, batch in by_shard.items() if not batch.indices}
 
     def _info(self, batch: ShardBatch, phase: str) -> StepInfo:
         step, samples = self.control.step, len(batch.indices)
@@ -175,5 +182,14 @@ class Passes:
             batch = batch.emptied(self.settings.dim)
         data = batch.on_device(self.device)
         self.device.seed(self.control.shard_seed(batch.shard, trains))
-        with self.autocast():
-            return self.steps.run(data, trains, info)
+        try:
+            with self.autocast():
+                return self.steps.run(data, trains, info)
+        except Exception as error:
+            if not batch.indices:
+                add_note(
+                    error,
+                    f"shard {batch.shard} has no samples in this batch, and ran only to join the"
+                    " others' collectives\nhint: give the loader drop_last=True",
+                )
+            raise

@@ -22,6 +22,7 @@ from .buffers import Buffers
 from .flat import Layout
 from .parameter_changes import ParameterChanges
 from .settings import StepSettings
+from .torch_globals import TorchGlobals
 from .variables import Variables, buffer_places
 
 _grad = attrgetter("grad")
@@ -33,6 +34,7 @@ class _Paused(NamedTuple):
     step: StepInfo | None
     gradients: list[Tensor | None]
     generators: Generators
+    torch_globals: TorchGlobals
     device_generator: Tensor | None
 
 
@@ -89,11 +91,13 @@ class Turns:
         position: str,
         work: Callable[[int], Any],
         crosses_shards: bool,
+        empty: set[int],
         is_trial: bool = False,
     ) -> Iterator[Callable[[int], Any]]:
         """Gives a function that runs a shard's `work`. It must be called for each shard in order.
 
-        The shard's gradients are in the parameters until the next call.
+        The shard's gradients are in the parameters until the next call. The `empty` shards have
+        no samples, and run only to join the others' collectives.
         """
         shares_buffers = (
             self.ranks_may_differ and self._group.job.world_size > 1 and not self._repeats
@@ -117,8 +121,11 @@ class Turns:
         try:
             with ExitStack() as stack:
                 if crosses_shards:
+                    self._torch_globals = TorchGlobals()
                     stack.enter_context(self.torch_world.of_shards())
-                    stack.enter_context(self.world.taking_turns(position, work, self.switch_to))
+                    stack.enter_context(
+                        self.world.taking_turns(position, work, self.switch_to, empty)
+                    )
                 yield run
         except BaseException:
             self._abandon()
@@ -138,7 +145,7 @@ class Turns:
         gradients = list(map(_grad, tensors))
         if not self._has_ended:
             self._paused[self._running] = _Paused(
-                Now.step, gradients, Generators(), device.generator_state()
+                Now.step, gradients, Generators(), TorchGlobals(), device.generator_state()
             )
             self.buffers.pause(self._running)
             self.changes.leave(self._running, keeps=True, is_done=False)
@@ -154,8 +161,11 @@ class Turns:
         for tensor, old, new in zip(tensors, gradients, own, strict=True):
             if new is not old:
                 tensor.grad = new
+        if not paused and self._paused:
+            self._torch_globals.restore_for_a_new_shard()
         if paused:
             paused.generators.restore()
+            paused.torch_globals.restore()
             device.set_generator_state(paused.device_generator)
 
     def _end_shard(self, samples: int) -> None:

@@ -165,7 +165,10 @@ class Variables:
         for name in now.keys() | self.tensors.keys():
             new, old = now.get(name), self.tensors.get(name)
             if old is None or new is None or (new is not old and isinstance(new, nn.Parameter)):
-                raise Error(f"the model's `{name}` was added, removed or replaced after wrapping")
+                raise Error(
+                    f"the model's `{name}` was added, removed or replaced after wrapping\n"
+                    "hint: change the model's structure, as pruning does, before the run"
+                )
             # A buffer that is assigned is copied to the model's device.
             compared = 3 if new is old else 2
             if _form(new)[:compared] != self._forms[name][:compared]:

@@ -110,7 +110,7 @@ class FirstHook(LoopHook):
         self.state, self.variables, self.modes = state, variables, modes
 
     def call(self, point: str) -> None:
-        self.state._point = point
+        follows_epoch_hooks, self.state._point = self.state._point.endswith("_epoch"), point
         self.state._position = Position(*self.state._progress.position())
         if "_val_" in point:
             self.modes.evaluate()
@@ -118,5 +118,5 @@ class FirstHook(LoopHook):
             self.modes.go_back()
         if point == "before_train_epoch":
             self.variables.module.train()
-        if point.endswith("_epoch"):
+        if point.endswith("_epoch") or follows_epoch_hooks:
             self.variables.check_unchanged()

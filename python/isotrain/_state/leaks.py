@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
@@ -20,6 +20,8 @@ from .walk import is_ordinary
 
 RANK = re.compile(r"_*((global|process|dist|ddp|world)_)?rank", re.IGNORECASE)
 WORLD_SIZE = re.compile(r"_*(world_?size|num_(replicas|processes|ranks))", re.IGNORECASE)
+QUESTIONS = {"get_rank", "get_world_size"}
+_CACHED: Any = type(functools.cache(print))
 # These rightly differ between processes.
 OF_THE_PROCESS = re.compile("device|gpu|local|pid|port", re.IGNORECASE)
 
@@ -90,7 +92,7 @@ def find_cached_rank(
             raise Error(
                 f"`{name}` has kept the number of processes, and {layout}\n"
                 "hint: call torch.distributed.get_world_size() inside the step, where it gives"
-                " the shards"
+                " the shards; or build what needs it in the first step"
             )
         if len(set(values)) > 1 or (RANK.fullmatch(key) and values == [0]):
             found = found or Error(
@@ -98,6 +100,41 @@ def find_cached_rank(
                 "hint: call torch.distributed.get_rank() inside the step, where it gives the shard"
             )
     return found
+
+
+def _asks_torch(function: Any, depth: int = 1) -> bool:
+    """True if a function, or one of its module's that it names, asks for the world."""
+    function = inspect.unwrap(function)
+    if not isinstance(function, FunctionType):
+        return False
+    names = _names_in(function.__code__)
+    called = _functions_among(function, names) if depth else []
+    return bool(names & QUESTIONS) or any(_asks_torch(other, depth - 1) for other in called)
+
+
+def _functions_among(function: FunctionType, names: Iterable[str]) -> list[Any]:
+    values = (function.__globals__.get(name) for name in names)
+    return [value for value in values if isinstance(value, FunctionType | _CACHED)]
+
+
+def warn_of_early_answers(objects: Iterable[Any], shards: int) -> None:
+    """For a model that was built, or called, while `torch.distributed` was not the shards."""
+    kinds = {base: None for own in objects if is_ordinary(type(own)) for base in type(own).__mro__}
+    named = set()
+    for kind in kinds:
+        constructor = vars(kind).get("__init__")
+        if not isinstance(constructor, FunctionType) or kind.__module__.startswith("torch."):
+            continue
+        cached = [own for own in constructor.__globals__.values() if type(own) is _CACHED]
+        called = [own for own in cached if own.cache_info().currsize]
+        asker = next(filter(_asks_torch, [*called, constructor]), None)
+        if asker and asker not in named:
+            named.add(asker)
+            warn(
+                f"`{asker.__qualname__}` may have asked torch.distributed for its rank or size"
+                f" before the first step, and kept an answer that is not that of {shards} shards\n"
+                "hint: pass as an argument what it decides by that, such as whether to synchronise"
+            )
 
 
 class OuterState:

@@ -172,7 +172,11 @@ class StateSaver:
         if before_rehearsal:
             self._undo_rehearsal(before_rehearsal)
         for name in self._missing(by_step=True) + self._missing(by_step=False):
-            self._warn(name, "could not be saved, and has not been set up again since the resume")
+            self._warn(
+                name,
+                "could not be saved, and has not been set up again, so the weights may differ from"
+                " an unbroken run's\nhint: have a hook set it up in `before_run` too",
+            )
         self._states.begin_pass()
         self._apply(by_step=True)
         initial = {cell.path: contents for cell, contents in self._states.initial.items()}

@@ -92,6 +92,20 @@ def a_shard_without_samples_joins_the_steps_own_collective_and_counts_for_nothin
     assert net.val_step(batch) == {"loss": None, "log_vars": {"value": 7}, "num_samples": 1}
 
 
+def a_shard_without_samples_runs_only_if_the_others_call_a_collective():
+    def step(model, batch):
+        ran.append(isotrain.step_info().shard)
+        if meets:
+            dist.barrier()
+        return model(batch).sum()
+
+    net = isotrain.DataParallel(nn.Linear(5, 1), 4, step=step, cross_shard=True)
+    for meets, expected in [(False, [[0], []]), (True, [[0, 1], [2, 3]])]:  # noqa: B007
+        ran = []
+        net.train_step(x[:1])
+        assert ran == expected[rank]
+
+
 class UpdatesItself(Small):
     def train_step(self, batch, optimizer):
         optimizer.zero_grad()
@@ -169,6 +183,7 @@ wrapping_shares_weights_and_compares_models()
 a_global_batch_gives_the_gradient_of_one_process()
 synchronised_batch_norm_is_that_of_the_whole_batch()
 gathered_rows_get_every_ranks_gradient()
+a_shard_without_samples_runs_only_if_the_others_call_a_collective()
 dist.init_process_group("gloo")
 a_shard_without_samples_joins_the_steps_own_collective_and_counts_for_nothing()
 loops_and_steps_with_their_own_backward_pass_follow_ddp()
