@@ -387,6 +387,21 @@ def test_a_buffer_that_is_replaced_leaves_its_old_tensor_alone():
     assert [model.before, model.previous, model.seen] == [STEPS - 1, STEPS - 1, STEPS]
 
 
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.bool, torch.bfloat16, torch.float8_e5m2])
+def test_constants_and_state_of_any_type_are_kept(dtype, tmp_path):
+    def with_table():
+        (model := linear()).register_buffer("table", torch.ones(3).to(dtype), persistent=False)
+        model.constant = model.table.clone()
+        return model
+
+    def step(model, batch):
+        model.last = getattr(model, "last", model.table).clone()
+        return model(batch).mean()
+
+    model = train(with_table, step, tmp_path)
+    assert model.last.dtype == dtype and model.last.view(torch.uint8).any()
+
+
 def test_a_cache_may_grow_in_each_shard(tmp_path):
     def step(model, batch):
         length = len(model.cache) + isotrain.step_info().shard

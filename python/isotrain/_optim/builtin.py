@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -58,6 +59,8 @@ class Optimizer:
     _state_names: tuple[str, ...] = ()
     _module: object = None
     _layout: Layout | None = None
+    # Which parameters the last update had, and the slots and weights of each of its chunks.
+    _grouped: tuple[list[bool] | None, list[tuple[list[int], list[Tensor]]]] = None, []
 
     def __new__(cls, lr: object = 0, /, *_: object, **__: object) -> "Self":
         if isinstance(lr, Iterable):
@@ -126,7 +129,7 @@ class Optimizer:
             if not old:
                 self._values = [Flat(layout) for _ in self._state_names]
                 self._updates = [0] * len(layout.tensors)
-            self._module, self._layout = net.module, layout
+            self._module, self._layout, self._grouped = net.module, layout, (None, [])
         return net._replica
 
     def _state(self) -> dict[str, Tensor]:
@@ -159,7 +162,7 @@ class Optimizer:
                 raise Error(f"`{key}` in the optimizer's state has shape {shapes}")
             else:
                 own.copy_(saved.detach())
-        self._values, self._updates = list(values.values()), updates
+        self._values, self._updates, self._grouped = list(values.values()), updates, (None, [])
 
     def _settings(self) -> dict[str, Any]:
         """For a run's identity."""
@@ -186,25 +189,32 @@ class Optimizer:
                 self._update_chunk(chunk, state)
 
     def _chunks(self, gradient: Gradient) -> Iterator[Chunk]:
+        for slot in compress(range(len(gradient.used)), gradient.used):
+            self._updates[slot] += 1
+        # While the same parameters are updated, those with equal counts of updates stay the same.
+        if self._grouped[0] != gradient.used:
+            self._grouped = gradient.used, self._group_slots(gradient.used)
+        for slots, weights in self._grouped[1]:
+            lr_mult, decay_mult = self._multipliers[slots[0]]
+            lr, decay = self._lr * lr_mult, self._weight_decay * decay_mult
+            grads = gradient.values.slots(slots)
+            yield Chunk(slots, weights, grads, lr, decay, self._updates[slots[0]])
+
+    def _group_slots(self, used: list[bool]) -> list[tuple[list[int], list[Tensor]]]:
         assert self._layout
         tensors = self._layout.tensors
         most = CPU_CHUNK if self._layout.device.type == "cpu" else math.inf
         alike: dict[tuple[tuple[float, float], int, torch.dtype], list[list[int]]] = {}
         filled: dict[object, int] = {}
-        for slot, is_used in enumerate(gradient.used):
-            if is_used:
-                self._updates[slot] += 1
-                key = self._multipliers[slot], self._updates[slot], tensors[slot].dtype
-                if filled.get(key, most) >= most:
-                    alike.setdefault(key, []).append([])
-                    filled[key] = 0
-                alike[key][-1].append(slot)
-                filled[key] += tensors[slot].numel()
-        for ((lr_mult, decay_mult), updates, _), chunks in alike.items():
-            lr, decay = self._lr * lr_mult, self._weight_decay * decay_mult
-            for slots in chunks:
-                weights = [tensors[slot] for slot in slots]
-                yield Chunk(slots, weights, gradient.values.slots(slots), lr, decay, updates)
+        for slot in compress(range(len(used)), used):
+            key = self._multipliers[slot], self._updates[slot], tensors[slot].dtype
+            if filled.get(key, most) >= most:
+                alike.setdefault(key, []).append([])
+                filled[key] = 0
+            alike[key][-1].append(slot)
+            filled[key] += tensors[slot].numel()
+        chunks = chain.from_iterable(alike.values())
+        return [(slots, [tensors[slot] for slot in slots]) for slots in chunks]
 
     def _is_stateless(self) -> bool:
         return False

@@ -9,7 +9,7 @@ from torch import nn
 from .. import _native
 from .._distributed.group import all_gather_json
 from .._distributed.job import warn
-from .._state.cells import is_plain_tensor
+from .._state.cells import checksum, is_plain_tensor
 from .buffers import Buffers
 from .flat import Flat
 from .variables import buffer_places
@@ -57,7 +57,7 @@ class BufferCheck:
             start = self._buffers.start_of(self._slots[name]).item() if is_number else 0
             if name not in self._warned:
                 found[name] = _Finding(
-                    _native.checksum(buffer.detach()),
+                    checksum(buffer),
                     list(buffer.shape) if name in made else None,
                     buffer.item() - start if is_number else 0,
                 )
@@ -71,9 +71,9 @@ class BufferCheck:
         batch = sum(own for own, _ in shards)
         shared, unshared = list[str](), list[str]()
         for name, found in first.items():
-            checksum, shape, increase = found
+            digest, shape, increase = found
             others = [_Finding(*theirs[name]) for _, theirs in shards if name in theirs]
-            differs = any(other.shape == shape and other.checksum != checksum for other in others)
+            differs = any(other.shape == shape and other.checksum != digest for other in others)
             # Equal shards add the same to a count of their samples, which is still one shard's.
             counts_samples = increase >= samples > 1 and increase % samples == 0 and samples < batch
             if differs or (counts_samples and not (has_crossed_shards and increase % batch == 0)):

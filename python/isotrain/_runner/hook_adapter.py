@@ -76,6 +76,9 @@ class HookAdapter(LoopHook):
         self.name = type(hook).__name__
         self.key = f"hook-{re.sub('[^a-z0-9]', '', self.name.lower())}-{number}"
         self.methods = {point.replace("_iter", "_step"): _method(hook, point) for point in POINTS}
+        if not _acts_at_training_steps(hook):
+            # Seeding the generators for a method that does nothing would slow every step.
+            self.methods |= {"before_train_step": None, "after_train_step": None}
         self.has_state = hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict")
         # mmcv's hooks keep nothing in checkpoints, and work it out again as an epoch begins.
         self.lacks_epoch = bool(_mmcv_classes(hook)) and not self.has_state

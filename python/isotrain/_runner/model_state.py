@@ -13,6 +13,7 @@ from .._distributed.group import all_gather_json
 from .._native import Checkpoint
 from .._parallel.modes import Modes
 from .._parallel.replica import Replica
+from .._state.cells import checksum
 from .._state.saving import StateSaver
 
 # The files beside the weights. See `docs/checkpoints.md`.
@@ -24,7 +25,7 @@ class ModelState:
         self._replica, self._modes, self._job = replica, modes, replica.group.job
         self._variables, self._module = replica.steps.variables, modes.module
         self._saver = StateSaver(replica.turns.states, replica.turns.local, replica.device.torch)
-        self._checksums = {name: _checksum(own) for name, own in self._unlisted().items()}
+        self._checksums = {name: checksum(own) for name, own in self._unlisted().items()}
 
     def check(self) -> None:
         """What cannot be saved should not wait for the first checkpoint to say so."""
@@ -82,7 +83,7 @@ class ModelState:
             UNLISTED: {
                 name: tensor.detach()
                 for name, tensor in self._unlisted().items()
-                if tensor.requires_grad or _checksum(tensor) != self._checksums.get(name)
+                if tensor.requires_grad or checksum(tensor) != self._checksums.get(name)
             },
             GRADIENTS: {
                 name: parameter.grad.detach().to_dense()
@@ -149,7 +150,3 @@ class ModelState:
             before = before or turns.snapshot()
             rehearse()
         self._saver.finish(before)
-
-
-def _checksum(tensor: Tensor) -> int:
-    return _native.checksum(tensor.detach())

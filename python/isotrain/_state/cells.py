@@ -276,6 +276,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return values.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
+def checksum(tensor: Tensor) -> int:
+    """Of any type of tensor, also one that no file can hold."""
+    return _native.checksum(as_bytes(tensor))
+
+
 def set_versions(tensors: list[Tensor], versions: list[int]) -> None:
     """Sets the counts of in-place changes, by which autograd finds a saved tensor overwritten."""
     set_counters: Any = torch._C._autograd._unsafe_set_version_counter
@@ -340,7 +345,7 @@ def leaf_cell(value: Any, path: str) -> Cell | None:
 def fingerprint(cell: Cell) -> Any:
     """Enough to tell later whether a cell has changed, without a copy of a tensor or an array."""
     if isinstance(cell, TensorCell):
-        return cell.target.shape, _native.checksum(as_bytes(cell.target))
+        return cell.target.shape, checksum(cell.target)
     if isinstance(cell, ArrayCell):
         return hash(cell.target.tobytes())
     return cell.read()
