@@ -65,7 +65,7 @@ test-wheel: build wheel
 	$(PYTHON) scripts/try_wheel.py .venv/bin/python $(PYTEST_FLAGS)
 
 test-torch-2.1: wheel
-	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS)
+	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS) $(TORCH_2_1_FLAGS)
 
 test-gpu-bundle: build gpu-bundle
 	PYTHON=.venv/bin/python target/gpu-bundle/run --cpu library:: ascend runs_ahead

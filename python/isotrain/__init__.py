@@ -1,7 +1,8 @@
 """Data-parallel training of any `nn.Module`, to the same bits on any number of processes.
 
 A `Runner` trains a model on a `DataLoader`'s batches, and calls `Hook`s. For a loop of your own,
-`DataParallel` is the runner's step alone. `isotrain launch` or torchrun starts the processes.
+`DataParallel` is the runner's step, and `Run` all the rest. `isotrain launch` or torchrun starts
+the processes.
 
 The private packages are layers, each of which imports only from earlier ones: `_base`, `_device`,
 `_distributed`, `_state`, `_data`, `_parallel`, `_optim`, `_weights` and `_runner`. `_native` is
@@ -21,6 +22,7 @@ from ._data.images import ImageData
 from ._data.loader import DataLoader, build_dataloader
 from ._data.samplers import DistributedSampler, GroupSampler
 from ._data.scatter import scatter
+from ._data.streams import Stream
 from ._data.text_line import TextLine, TextLineResize
 from ._distributed.batch_norm import SyncBatchNorm
 from ._distributed.job import barrier, get_dist_info, init, master_only
@@ -32,6 +34,7 @@ from ._optim.builtin import SGD, Adam, AdamW, Optimizer
 from ._parallel.wrapper import DataParallel, wrap_distributed_model, wrap_non_distributed_model
 from ._runner.builtin_hooks import EarlyStopping, Ema, Scheduler
 from ._runner.hooks import Hook, Priority
+from ._runner.run import Run
 from ._runner.runner import Finished, Runner
 from ._runner.schedulers import TorchScheduler
 from ._runner.state import LogBuffer
@@ -43,7 +46,8 @@ __all__ = [
     "SGD", "Adam", "AdamW", "DataContainer", "DataLoader", "DataParallel", "DistributedSampler",
     "EarlyStopping", "Ema", "Error", "Finished", "GroupSampler", "Hook", "ImageData", "Images",
     "Interrupted", "LoadReport", "LogBuffer", "MinibatchStdDev", "NonFiniteError", "Optimizer",
-    "Priority", "Runner", "SampleInfo", "Scheduler", "ShardedBatch", "StepInfo", "SyncBatchNorm",
+    "Priority", "Run", "Runner", "SampleInfo", "Scheduler", "ShardedBatch", "StepInfo", "Stream",
+    "SyncBatchNorm",
     "TextLine", "TextLineResize", "TorchScheduler", "__version__", "all_gather", "barrier",
     "build_dataloader", "class_map", "collate", "get_dist_info", "init", "load_checkpoint",
     "load_state_dict", "master_only", "move_to_cpu", "move_to_cuda", "reduce_tensors",

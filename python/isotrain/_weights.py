@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from . import _native
 from ._base import checks as check
 from ._base.errors import logger as own_logger
+from ._base.storable import overwrite, restored
 from ._distributed.job import job
 from ._parallel.variables import named_tensors
 from ._parallel.wrapper import DataParallel, check_module
@@ -77,11 +78,16 @@ def _load(own: dict[str, Tensor], saved: dict[str, Tensor], rules: LoadRules) ->
     plan = _native.LoadPlan(shapes[0], shapes[1], rules)
     changes = [Change(*fields) for fields in plan.changes()]
     new = {change.name: change.values(saved[change.key], own[change.name]) for change in changes}
-    with_nan = (name for name in new if new[name].is_floating_point() and new[name].isnan().any())
+    with_nan = (name for name in new if _has_nan(new[name]) and not _has_nan(own[name]))
     plan.confirm(next(with_nan, None))
     for name, values in new.items():
-        own[name].detach().copy_(values)
+        overwrite(own[name], values)
     return LoadReport(outcomes=dict(plan.outcomes()), text=plan.text())
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    is_checked = tensor.is_floating_point() and tensor.layout == torch.strided
+    return is_checked and tensor.element_size() > 1 and bool(tensor.isnan().any())
 
 
 def class_map(model_classes: Sequence[str], saved_classes: Sequence[str]) -> list[int | None]:
@@ -161,6 +167,7 @@ def load_checkpoint(
     if not source.startswith("hf:"):
         os.stat(source)  # noqa: PTH116
     tensors, values, saved_classes = _native.read_weights(source, section)
+    tensors = restored(tensors)
     if classes is not None:
         if saved_classes is None:
             raise ValueError(f"classes cannot be matched, since {source} names none")

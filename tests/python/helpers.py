@@ -1,5 +1,6 @@
 """Real processes for the tests, and a small model for those that need none."""
 
+import itertools
 import json
 import os
 import re
@@ -131,6 +132,57 @@ def points(count=48):
 
 def in_order():
     return isotrain.DataLoader(points(), 12, shuffle=False)
+
+
+def linear():
+    torch.manual_seed(0)
+    return nn.Linear(5, 3).double()
+
+
+def regress(model, batch):
+    return (model(batch.double()) - 1).square().mean()
+
+
+def in_pieces(train, most=200):
+    """Starts a run again and again, with `time_limit=0`, so that it stops after every step."""
+    for starts in range(most):
+        try:
+            result = train(time_limit=0)
+        except isotrain.Interrupted:
+            continue
+        assert starts > 1
+        return result
+    raise AssertionError("the run does not end")
+
+
+def batches_of(loader, shards, **options):
+    """Trains on a loader. Returns each step's batches, by shard."""
+    seen = {}
+
+    def step(model, batch):
+        info = isotrain.step_info()
+        seen.setdefault(info.step, {})[info.shard] = batch.tolist()
+        return model.weight.sum() + model.bias.sum()
+
+    options = {"max_epochs": 1, "progress": False} | options
+    isotrain.Runner(linear(), isotrain.SGD(0.1), step=step, shards=shards, **options).run(loader)
+    return [list(step.values()) for step in seen.values()]
+
+
+def assert_resumes(make_loader, folder, step=regress, hooks=list, **options):
+    """The same weights without workers, with two, and with a resume after every step."""
+
+    def train(workers, **more):
+        model = linear()
+        more = {"max_epochs": 2, "shards": 3, "progress": False, "hooks": hooks()} | options | more
+        isotrain.Runner(model, isotrain.SGD(0.05), step=step, **more).run(make_loader(workers))
+        return model
+
+    whole, workers = train(0), itertools.cycle([0, 2, 0])
+    assert not torch.equal(whole.weight, linear().weight)
+    assert_same(train(2), whole)
+    assert_same(in_pieces(lambda **more: train(next(workers), work_dir=folder, **more)), whole)
+    return whole
 
 
 def assert_same(first, second, tolerance=0):

@@ -20,9 +20,11 @@ from helpers import (
 )
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / f"docs/{name}.md" for name in ["python", "from-ddp", "loaders"]]
 PYTHON_PAGES = [
     ROOT / "README.md",
-    *(ROOT / f"docs/{name}.md" for name in ["python", "replicas", "migrating-from-mmcv"]),
+    *MANUAL,
+    *(ROOT / f"docs/{name}.md" for name in ["replicas", "migrating-from-mmcv"]),
 ]
 
 
@@ -43,7 +45,7 @@ def test_the_readmes_commands_run(tmp_path):
 
 
 def test_the_manual_names_everything_that_is_public():
-    manual = (ROOT / "docs/python.md").read_text()
+    manual = "".join(page.read_text() for page in MANUAL)
     names = {*isotrain.__all__} - {"__version__"}
     for public in [getattr(isotrain, name) for name in names]:
         assert public.__doc__, public

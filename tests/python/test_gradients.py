@@ -34,6 +34,7 @@ def test_the_backward_pass_starts_from_the_loss(crosses):
     starts, plain = [], nn.Linear(5, 1).double()
     net = DataParallel(copy.deepcopy(plain), 3, step=step, cross_shard=crosses)
     net.train_step(X[:9])
+    net.zero_grad()
     net.train_step(X[:4])
     # A gradient that may cross shards has its shard's weight from the start.
     assert starts == [1, 1, 1] + ([1.5, 0.75, 0.75] if crosses else [1, 1, 1])

@@ -1,6 +1,6 @@
 """What the runner and the wrapper say of a script's mistakes."""
 
-import collections
+import threading
 
 import isotrain
 import pytest
@@ -91,7 +91,7 @@ NO_MANUAL_FP16 = "needs torch 2.2" if torch.__version__ < "2.2" else "cannot sca
         ({"manual_optimization": True}, ValueError, "must be torch's"),
         (MANUAL | {"precision": "fp16"}, ValueError, NO_MANUAL_FP16),
         (MANUAL | {"on_non_finite": "skip"}, ValueError, "cannot skip"),
-        ({"hooks": [Holds(collections.defaultdict(int))]}, TypeError, "a defaultdict"),
+        ({"hooks": [Holds(threading.Lock())]}, TypeError, "a lock"),
         ({"settings": {"words": {"a", "b"}}}, TypeError, r"settings\['words'\] must hold"),
         ({"time_limit": 1, "work_dir": None}, ValueError, "time_limit needs a work_dir"),
         ({"hooks": [isotrain.Ema(0.9)], "work_dir": None}, ValueError, "Ema needs a work_dir"),

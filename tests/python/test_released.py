@@ -8,7 +8,8 @@ import isotrain
 import pytest
 import torch
 from helpers import Small, points
-from jobs import stateful, variety
+from jobs import every_file, stateful, variety
+from safetensors.torch import load_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -65,6 +66,19 @@ def test_each_form_of_a_models_attributes_resumes(fixture, step, tmp_path, caplo
     assert "from step 1 of 3" in caplog.text and "could not be saved" not in caplog.text
     unbroken = stateful.train(step, tmp_path / "new")
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=1e-12)
+
+
+def test_a_run_of_format_2_resumes(tmp_path, caplog):
+    old, new = tmp_path / "old", tmp_path / "new"
+    shutil.copytree(FIXTURES / "format-2", old)
+    own = old / "checkpoints/step-00000001/weights.safetensors"
+    assert load_file(own).keys().isdisjoint({"frozen", "second"})
+    isotrain.load_checkpoint(every_file.Tied(), own, strict=True)
+    with caplog.at_level("INFO", "isotrain"):
+        assert every_file.train(old) == pytest.approx(every_file.train(new), 1e-12)
+    assert "from step 1," in caplog.text and "again" not in caplog.text
+    for file in ["model.safetensors", "model-best.safetensors"]:
+        torch.testing.assert_close(load_file(old / file), load_file(new / file))
 
 
 def identity_of(folder):

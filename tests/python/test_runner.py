@@ -235,11 +235,9 @@ def test_blocking_calls_release_the_gil():
     data = isotrain.ImageData(
         "bundled:fashion-mnist", size=400, train_transforms=[{"type": "resize"}]
     )
-    batches = (
-        DataLoader(data.train, 200, num_workers=0, prefetch=0)
-        ._open()
-        .loading.batches((1, 0, 1), (0, 1))
-    )
+    loader = DataLoader(data.train, 200, num_workers=0, prefetch=0)
+    source = loader._make(isotrain.DataParallel(Small())._consumer())
+    batches = source.loading.batches((1, 0, 1), (0, 1))
     start, seen = threading.Event(), []
     other = threading.Thread(target=lambda: (start.wait(), seen.append("during")))
     other.start()

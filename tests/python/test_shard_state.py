@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import enum
 import fractions
+import io
 import random
 import threading
 import types
@@ -537,3 +538,27 @@ def test_a_script_can_go_on_after_a_shard_has_failed():
     net.train_step(DATA)
     assert net.module.seen == 1 and net.module.bias.grad == 1
     assert copy.deepcopy(net.module).seen == 1
+
+
+@pytest.mark.parametrize(
+    "halve",
+    [
+        lambda table: table.mul_(0.5),
+        lambda table: torch._foreach_mul_([table], 0.5),
+        lambda table: np.multiply(table.numpy(), 0.5, out=table.numpy()),
+    ],
+)
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_large_frozen_parameter_that_a_step_changes_is_changed_once(halve, is_full, monkeypatch):
+    if is_full:
+        monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: io.FileIO("/dev/full", "r+"))
+
+    def step(model, batch):
+        halve(model.table)
+        seen.append(torch.equal(model.table, start / 2 ** (isotrain.step_info().step + 1)))
+        return model(batch).mean()
+
+    model, start, seen = linear(), torch.rand(600, 500).t(), []
+    model.table = nn.Parameter(start.clone(), requires_grad=False)
+    train(model, step)
+    assert seen == [True] * SHARDS * STEPS

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{Error, Result};
+use crate::run::RunProgress;
+use crate::{Error, Result, notice};
 
 /// A validation value to watch, and which way is better.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,15 +65,21 @@ impl Goal {
         json!({"metric": self.metric, "maximize": self.maximize})
     }
 
-    pub(crate) fn read(&self, validation: &crate::Summary) -> Result<f64> {
-        validation.get(&self.metric).ok_or_else(|| {
-            let names: Vec<_> = validation.iter().map(|(name, _)| name).collect();
-            Error::Setting(format!(
-                "validation has no `{}` to watch, only {}",
-                self.metric,
-                names.join(", ")
-            ))
-        })
+    /// The value in the validation that has just ended, unless that is to be passed over.
+    pub(crate) fn read(&self, run: &RunProgress) -> Result<Option<f64>> {
+        let validation = run.epoch_summary();
+        if let Some(score) = validation.get(&self.metric) {
+            return Ok(Some(score));
+        }
+        let names = Vec::from_iter(validation.iter().map(|(name, _)| name)).join(", ");
+        let problem = format!("validation has no `{}` to watch, only {names}", self.metric);
+        if !run.tolerates_missing_values {
+            return Err(Error::Setting(problem));
+        }
+        if run.is_master() {
+            notice::warn(format!("after step {}, {problem}; it is passed over", run.step()));
+        }
+        Ok(None)
     }
 
     /// Whether `score` is finite, and better than `best` by more than `margin`.

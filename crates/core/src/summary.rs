@@ -120,6 +120,16 @@ impl Summary {
         joined
     }
 
+    /// The same with each value named `PREFIX/NAME`, for one of several validation sets.
+    #[doc(hidden)]
+    pub fn prefixed(mut self, prefix: &str) -> Self {
+        let means = std::mem::take(&mut self.means).into_iter();
+        Self {
+            means: means.map(|(name, mean)| (format!("{prefix}/{name}"), mean)).collect(),
+            ..self
+        }
+    }
+
     /// Fails if this is of a validation without a single sample.
     #[doc(hidden)]
     pub fn require_samples(&self) -> crate::Result<()> {

@@ -25,16 +25,22 @@ pub enum ElementType {
     F16,
     F32,
     F64,
+    U16,
+    U32,
+    U64,
+    F8E4M3,
+    F8E5M2,
+    C64,
 }
 
 impl ElementType {
     /// Bytes in one element.
     pub fn size(self) -> usize {
         match self {
-            Self::Bool | Self::U8 | Self::I8 => 1,
-            Self::I16 | Self::BF16 | Self::F16 => 2,
-            Self::I32 | Self::F32 => 4,
-            Self::I64 | Self::F64 => 8,
+            Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::I16 | Self::U16 | Self::BF16 | Self::F16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 | Self::C64 => 8,
         }
     }
 
@@ -51,6 +57,12 @@ impl ElementType {
             Self::F16 => "float16",
             Self::F32 => "float32",
             Self::F64 => "float64",
+            Self::U16 => "uint16",
+            Self::U32 => "uint32",
+            Self::U64 => "uint64",
+            Self::F8E4M3 => "float8_e4m3fn",
+            Self::F8E5M2 => "float8_e5m2",
+            Self::C64 => "complex64",
         }
     }
 
@@ -63,7 +75,7 @@ impl ElementType {
         match self {
             Self::BF16 => any(bytes, |value| test(bf16::from_le_bytes(value).to_f32().into())),
             Self::F16 => any(bytes, |value| test(f16::from_le_bytes(value).to_f32().into())),
-            Self::F32 => any(bytes, |value| test(f32::from_le_bytes(value).into())),
+            Self::F32 | Self::C64 => any(bytes, |value| test(f32::from_le_bytes(value).into())),
             Self::F64 => any(bytes, |value| test(f64::from_le_bytes(value))),
             _ => false,
         }
@@ -80,6 +92,20 @@ pub trait TensorBytes {
 
     /// Its values in row-major order.
     fn bytes(&self) -> Result<Cow<'_, [u8]>>;
+}
+
+impl<T: TensorBytes + ?Sized> TensorBytes for &T {
+    fn element_type(&self) -> std::result::Result<ElementType, String> {
+        T::element_type(self)
+    }
+
+    fn shape(&self) -> Vec<i64> {
+        T::shape(self)
+    }
+
+    fn bytes(&self) -> Result<Cow<'_, [u8]>> {
+        T::bytes(self)
+    }
 }
 
 /// The unit in which torch aligns its tensors. Its kernels may round differently on other memory.

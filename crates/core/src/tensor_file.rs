@@ -1,6 +1,6 @@
 //! Named tensors as safetensors, for files and for messages between ranks.
 
-use std::io::Write;
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use safetensors::{Dtype, SafeTensors};
@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::tensor::{ElementType, HostTensor, Named, TensorBytes};
 use crate::{Error, Result, files};
 
-const TYPES: [(ElementType, Dtype); 10] = [
+const TYPES: [(ElementType, Dtype); 16] = [
     (ElementType::Bool, Dtype::BOOL),
     (ElementType::U8, Dtype::U8),
     (ElementType::I8, Dtype::I8),
@@ -20,6 +20,12 @@ const TYPES: [(ElementType, Dtype); 10] = [
     (ElementType::F16, Dtype::F16),
     (ElementType::F32, Dtype::F32),
     (ElementType::F64, Dtype::F64),
+    (ElementType::U16, Dtype::U16),
+    (ElementType::U32, Dtype::U32),
+    (ElementType::U64, Dtype::U64),
+    (ElementType::F8E4M3, Dtype::F8_E4M3),
+    (ElementType::F8E5M2, Dtype::F8_E5M2),
+    (ElementType::C64, Dtype::C64),
 ];
 
 /// The error for a tensor of a type that safetensors files do not hold.
@@ -66,10 +72,40 @@ pub fn save(
     files::replace(path, |file| write(file, tensors, metadata))
 }
 
+/// Takes only the bytes that a file has next.
+struct Comparing(std::fs::File);
+
+impl Write for Comparing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let mut present = [0; 1 << 16];
+        let most = bytes.len().min(present.len());
+        let count = self.0.read(&mut present[..most])?;
+        Ok(if present[..count] == bytes[..count] { count } else { 0 })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// True if the file has the very bytes that [`save`] would write for these tensors.
+pub(crate) fn is_saved(path: &Path, tensors: &Named<impl TensorBytes>) -> bool {
+    std::fs::File::open(path).map(Comparing).is_ok_and(|mut file| {
+        write(&mut file, tensors, &[]).is_ok() && file.0.read(&mut [0]).is_ok_and(|left| left == 0)
+    })
+}
+
 /// The bytes of a file with these tensors.
 pub fn encode(tensors: &Named<impl TensorBytes>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     write(&mut bytes, tensors, &[]).map(|()| bytes)
+}
+
+pub(crate) fn element_type_of(name: &str, dtype: Dtype) -> Result<ElementType> {
+    let known = TYPES.iter().find(|(_, known)| *known == dtype);
+    known.map(|(element_type, _)| *element_type).ok_or_else(|| {
+        Error::invalid(format!("`{name}` is of type {dtype:?}, which isotrain does not read"))
+    })
 }
 
 /// Gives each tensor's type, shape and bytes to `make`, which copies them into a tensor.
@@ -80,20 +116,43 @@ pub fn decode_with<T>(
     let file = SafeTensors::deserialize(bytes).map_err(|error| {
         Error::invalid(format!("this is not a whole safetensors file ({error})"))
     })?;
-    let decode = |(name, view): (&str, safetensors::tensor::TensorView)| {
-        let Some((element_type, _)) = TYPES.iter().find(|(_, known)| *known == view.dtype()) else {
-            return Err(Error::invalid(format!(
-                "`{name}` is of type {:?}, which isotrain does not read",
-                view.dtype()
-            )));
-        };
-        let shape: Vec<_> = view.shape().iter().map(|&size| size as i64).collect();
-        Ok((name.to_owned(), make(*element_type, &shape, view.data())?))
-    };
-    file.iter().map(decode).collect()
+    file.iter().map(|(name, view)| Ok((name.to_owned(), make_from(name, &view, &make)?))).collect()
+}
+
+pub(crate) fn make_from<T>(
+    name: &str,
+    view: &safetensors::tensor::TensorView,
+    make: impl Fn(ElementType, &[i64], &[u8]) -> Result<T>,
+) -> Result<T> {
+    let shape: Vec<_> = view.shape().iter().map(|&size| size as i64).collect();
+    make(element_type_of(name, view.dtype())?, &shape, view.data())
 }
 
 /// The tensors of a file's bytes.
 pub fn decode(bytes: &[u8]) -> Result<Named<HostTensor>> {
     decode_with(bytes, HostTensor::new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_very_same_bytes_count_as_saved() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("weights.safetensors");
+        let values: Vec<u8> = (0..200_000).map(|index| (index % 251) as u8).collect();
+        let tensor = HostTensor::new(ElementType::U8, &[200_000], &values).unwrap();
+        let tensors = Named::from([("weight".to_owned(), tensor)]);
+        assert!(!is_saved(&path, &tensors));
+        save(&path, &tensors, &[]).unwrap();
+        assert!(is_saved(&path, &tensors));
+
+        let whole = encode(&tensors).unwrap();
+        let shorter = &whole[..whole.len() - 1];
+        for other in [shorter.to_vec(), [shorter, &[255]].concat(), [&whole[..], &[0]].concat()] {
+            std::fs::write(&path, other).unwrap();
+            assert!(!is_saved(&path, &tensors));
+        }
+    }
 }

@@ -15,6 +15,7 @@ pub mod images;
 mod loader;
 mod options;
 mod parallel;
+mod permutation;
 mod prefetch;
 mod regular_file;
 mod rng;

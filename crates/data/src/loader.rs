@@ -6,7 +6,7 @@ use isotrain_comm::Shards;
 
 use crate::fetch::{Fetch, Fetched, Fetcher};
 use crate::prefetch::{Pending, Workers};
-use crate::sampler::{Order, Sampler};
+use crate::sampler::{EpochOrder, Order, Sampler};
 use crate::{Dataset, Error, LoaderOptions, Result, SampleKey, Unreadable};
 
 /// One shard's part of a step.
@@ -74,7 +74,7 @@ impl<B: Send + 'static> Loader<B> {
         let shuffled = format!("shuffled by seed {}", self.options().seed);
         let order = match self.order() {
             Order::InOrder => "in order".into(),
-            Order::Shuffled => shuffled,
+            Order::Shuffled | Order::Permuted => shuffled,
             Order::Grouped { groups_hash } => format!("in groups ({groups_hash:x}), {shuffled}"),
             Order::Balanced { classes_hash } => {
                 format!("class-balanced ({classes_hash:x}), {shuffled}")
@@ -120,7 +120,7 @@ pub struct Batches<B> {
     ahead: usize,
     sampler: Arc<Sampler>,
     /// The epoch that was last asked for, and its order.
-    order: Option<(u64, Option<Vec<usize>>)>,
+    order: Option<(u64, EpochOrder)>,
     shards: Shards,
     steps: Range<u64>,
     unreadable: Vec<Unreadable>,
@@ -156,7 +156,7 @@ impl<B: Send + 'static> Batches<B> {
         let request_shard = |shard: usize| {
             let key = |offset: usize| {
                 let position = first + offset;
-                let index = order.as_ref().map_or(position, |order| order[position]);
+                let index = order.at(position);
                 SampleKey { index, epoch, position, seed, shard, training }
             };
             let offsets = self.shards.samples(size, shard);

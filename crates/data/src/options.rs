@@ -43,6 +43,9 @@ pub struct LoaderOptions {
     pub workers: usize,
     /// How many steps are loaded ahead. It is more if that is needed to keep the workers busy.
     pub prefetch: usize,
+    /// Whether a shuffled order is computed for each position, and so is another than the list's.
+    #[doc(hidden)]
+    pub permutes: bool,
 }
 
 impl LoaderOptions {
@@ -58,6 +61,7 @@ impl LoaderOptions {
             on_error: OnError::Stop,
             workers: 1,
             prefetch: 2,
+            permutes: false,
         }
     }
 

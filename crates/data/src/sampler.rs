@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::permutation::Permutation;
 use crate::rng::Purpose;
 use crate::{Dataset, Error, LoaderOptions, Result, Rng};
 
@@ -23,12 +24,30 @@ enum Kind {
     Balanced(Strata),
 }
 
+/// The sample at each position of an epoch.
+pub(crate) enum EpochOrder {
+    InOrder,
+    Listed(Vec<usize>),
+    Permuted(Permutation),
+}
+
+impl EpochOrder {
+    pub fn at(&self, position: usize) -> usize {
+        match self {
+            Self::InOrder => position,
+            Self::Listed(order) => order[position],
+            Self::Permuted(order) => order.at(position),
+        }
+    }
+}
+
 /// Which sampler a loader uses, for a run's identity.
 #[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Order {
     InOrder,
     Shuffled,
+    Permuted,
     Grouped { groups_hash: u64 },
     Balanced { classes_hash: u64 },
 }
@@ -128,12 +147,14 @@ impl Sampler {
         }
     }
 
-    /// The sample at each position, or `None` if that is the position itself.
-    pub fn order(&self, epoch: u64, shards: usize) -> Option<Vec<usize>> {
+    pub fn order(&self, epoch: u64, shards: usize) -> EpochOrder {
         let mut rng = Rng::keyed(Purpose::Order, self.options.seed, epoch, 0);
         let mut order = Vec::new();
         match &self.kind {
-            Kind::InOrder => return None,
+            Kind::InOrder => return EpochOrder::InOrder,
+            Kind::Shuffled if self.options.permutes => {
+                return EpochOrder::Permuted(Permutation::new(self.samples, &mut rng));
+            }
             Kind::Shuffled => order.extend(0..self.samples),
             Kind::Grouped(groups) => {
                 for group in groups.members.values() {
@@ -141,7 +162,7 @@ impl Sampler {
                 }
                 let mut batches: Vec<_> = order.chunks(self.options.batch_size / shards).collect();
                 rng.shuffle(&mut batches);
-                return Some(batches.concat());
+                return EpochOrder::Listed(batches.concat());
             }
             Kind::Balanced(classes) => {
                 // Shuffled, so that the remainder goes to other classes each epoch.
@@ -154,7 +175,7 @@ impl Sampler {
             }
         }
         rng.shuffle(&mut order);
-        Some(order)
+        EpochOrder::Listed(order)
     }
 
     /// A sample to stand in for an unreadable one: of its group or class, where those count.
@@ -175,6 +196,7 @@ impl Sampler {
         let hash = |strata: &Strata| xxh3_64(bytemuck::cast_slice(&strata.of_sample));
         match &self.kind {
             Kind::InOrder => Order::InOrder,
+            Kind::Shuffled if self.options.permutes => Order::Permuted,
             Kind::Shuffled => Order::Shuffled,
             Kind::Grouped(groups) => Order::Grouped { groups_hash: hash(groups) },
             Kind::Balanced(classes) => Order::Balanced { classes_hash: hash(classes) },

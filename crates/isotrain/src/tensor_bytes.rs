@@ -56,7 +56,11 @@ pub(crate) fn make_tensor(
     shape: &[i64],
     bytes: &[u8],
 ) -> isotrain_core::Result<Tensor> {
-    let (kind, _) = TYPES.iter().find(|(_, known)| *known == element_type).expect("all are listed");
+    let Some((kind, _)) = TYPES.iter().find(|(_, known)| *known == element_type) else {
+        let name = element_type.name();
+        let problem = format!("a tensor is of type {name}, which only the Python package reads");
+        return Err(isotrain_core::Error::invalid(problem));
+    };
     Tensor::f_from_data_size(bytes, shape, *kind).map_err(into_core)
 }
 

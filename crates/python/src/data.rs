@@ -33,10 +33,7 @@ struct DatasetInfo {
     fingerprint: u64,
 }
 
-/// Requests that will soon be due, for Python's workers to read ahead.
-type Upcoming = Arc<Mutex<Vec<Request>>>;
-
-struct Requests(Arc<DatasetInfo>, Upcoming);
+struct Requests(Arc<DatasetInfo>);
 
 fn request(keys: &[SampleKey]) -> Request {
     let samples = keys.iter().map(|key| (key.index, key.rng().below(usize::MAX)));
@@ -51,10 +48,6 @@ impl Dataset for Requests {
 
     fn len(&self) -> usize {
         self.0.length
-    }
-
-    fn expect(&self, keys: &[SampleKey]) {
-        self.1.lock().unwrap_or_else(PoisonError::into_inner).push(request(keys));
     }
 
     fn sample(&self, key: &SampleKey) -> data::Result<SampleKey> {
@@ -103,23 +96,18 @@ struct Order {
     seed: u64,
     num_workers: usize,
     prefetch: usize,
+    permutes: bool,
 }
 
 impl Loading {
-    fn open(&self, as_bytes: bool, upcoming: Upcoming) -> Result<Loader<Batch>> {
+    fn open(&self, as_bytes: bool) -> Result<Loader<Batch>> {
         match &self.source {
             Source::Images(images) => images.get().loader(self.options, as_bytes),
             Source::Python(info) => {
-                let ahead = self.options.prefetch.max(self.options.workers);
-                let options = self.options.workers(0).prefetch(ahead);
-                Loader::new(Requests(Arc::clone(info), upcoming), options).map_err(wrong_setting)
+                let options = self.options.workers(0).prefetch(0);
+                Loader::new(Requests(Arc::clone(info)), options).map_err(wrong_setting)
             }
         }
-    }
-
-    /// For a run's identity. It reads every sample's name and label.
-    pub fn settings(&self) -> Result<serde_json::Value> {
-        Ok(data_settings(&self.open(false, Upcoming::default())?))
     }
 }
 
@@ -137,15 +125,19 @@ impl Loading {
             .drop_last(order.drop_last)
             .workers(order.num_workers)
             .prefetch(order.prefetch);
-        options.training = order.training;
+        (options.training, options.permutes) = (order.training, order.permutes);
         let mut loading = Self { source, options, steps_per_epoch: 0 };
-        loading.steps_per_epoch =
-            without_gil(py, || Ok(loading.open(false, Upcoming::default())?.steps_per_epoch()))?;
+        loading.steps_per_epoch = without_gil(py, || Ok(loading.open(false)?.steps_per_epoch()))?;
         Ok(loading)
     }
 
+    /// JSON for a run's identity. It reads every sample's name and label.
+    fn settings(&self, py: Python) -> PyResult<String> {
+        without_gil(py, || Ok(data_settings(&self.open(false)?).to_string()))
+    }
+
     fn describe(&self, py: Python) -> PyResult<String> {
-        without_gil(py, || Ok(self.open(false, Upcoming::default())?.describe()))
+        without_gil(py, || Ok(self.open(false)?.describe()))
     }
 
     fn steps_of_epoch(&self, epoch: u64) -> (u64, u64) {
@@ -167,10 +159,9 @@ impl Loading {
         as_bytes: bool,
     ) -> PyResult<Batches> {
         without_gil(py, || {
-            let (shards, upcoming) = (Shards::new(place.0, place.1, place.2)?, Upcoming::default());
-            let batches =
-                self.open(as_bytes, Arc::clone(&upcoming))?.steps(shards, steps.0..steps.1);
-            Ok(Batches { inner: Some(batches.fill_empty_shards(fills)).into(), upcoming })
+            let shards = Shards::new(place.0, place.1, place.2)?;
+            let batches = self.open(as_bytes)?.steps(shards, steps.0..steps.1);
+            Ok(Batches { inner: Some(batches.fill_empty_shards(fills)).into() })
         })
     }
 }
@@ -178,7 +169,6 @@ impl Loading {
 #[pyclass(module = "isotrain._native", frozen)]
 pub struct Batches {
     inner: Mutex<Option<data::Batches<Batch>>>,
-    upcoming: Upcoming,
 }
 
 /// Each shard's number, its samples' indices, and its images or its request.
@@ -186,8 +176,8 @@ type ShardBatches = Vec<(usize, Vec<usize>, Py<PyAny>)>;
 
 #[pymethods]
 impl Batches {
-    /// The next step's batches, the requests that are new since the last call, and what was skipped.
-    fn next(&self, py: Python) -> PyResult<Option<(ShardBatches, Vec<Request>, Unreadable)>> {
+    /// The next step's batches, and what was skipped.
+    fn next(&self, py: Python) -> PyResult<Option<(ShardBatches, Unreadable)>> {
         let step = without_gil(py, || {
             let mut inner = self.inner.lock().unwrap_or_else(PoisonError::into_inner);
             let Some(batches) = inner.as_mut() else { return Ok(None) };
@@ -204,8 +194,7 @@ impl Batches {
             Ok((batch.shard, batch.indices, data))
         };
         let shards = shards.into_iter().map(to_python).collect::<PyResult<_>>()?;
-        let mut upcoming = self.upcoming.lock().unwrap_or_else(PoisonError::into_inner);
-        Ok(Some((shards, std::mem::take(&mut upcoming), unreadable)))
+        Ok(Some((shards, unreadable)))
     }
 
     /// Without the GIL, since it waits for the loader's threads.
@@ -228,6 +217,11 @@ impl Unreadable {
 
 #[pymethods]
 impl Unreadable {
+    #[new]
+    fn none() -> Self {
+        Self(None)
+    }
+
     /// Names each, for a loop that keeps no list of them.
     fn warn(&self, py: Python) -> PyResult<()> {
         crate::logging::capture(py, crate::logging::Delivery::Afterwards, || {

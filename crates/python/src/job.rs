@@ -7,6 +7,7 @@ use std::time::Duration;
 use isotrain_comm::{DType, Failure, Group, Launcher, OuterLauncher, Rank, StopSignals, TreeStack};
 use isotrain_core::Error;
 use isotrain_core::agreement::{self, Description};
+use isotrain_core::patience;
 use isotrain_core::step::{Reduce, SumPlan};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -20,6 +21,28 @@ use crate::tensors::TorchTensor;
 pub struct Job {
     pub group: Group,
     rank: Mutex<Option<Rank>>,
+    /// The seconds for which a stuck rank is waited for.
+    #[pyo3(get)]
+    timeout: f64,
+}
+
+/// While it lives, no rank is taken for stuck.
+#[pyclass(module = "isotrain._native")]
+pub struct Heartbeat(Option<patience::Heartbeat>);
+
+#[pymethods]
+impl Heartbeat {
+    #[new]
+    fn start(job: &Job, work: String) -> PyResult<Self> {
+        let is_needed = job.group.world_size() > 1;
+        let heartbeat = is_needed.then(|| patience::Heartbeat::start(&job.group, work));
+        heartbeat.transpose().map(Self).map_err(exception)
+    }
+
+    fn finish(&mut self, py: Python) -> PyResult<()> {
+        let heartbeat = self.0.take();
+        without_gil(py, || heartbeat.map_or(Ok(()), patience::Heartbeat::finish))
+    }
 }
 
 /// A rank and the world size, the master, and the job's name if it is all on this host.
@@ -57,13 +80,14 @@ impl Job {
             };
             joined.map_err(wrong_setting)
         })?;
-        Ok(Self { group: rank.group().clone(), rank: Some(rank).into() })
+        let timeout = rank.timeout().map_or(timeout, |limit| limit.as_secs_f64());
+        Ok(Self { group: rank.group().clone(), rank: Some(rank).into(), timeout })
     }
 
     /// This process alone, beside the job.
     #[staticmethod]
     fn single() -> Self {
-        Self { group: Group::single(), rank: None.into() }
+        Self { group: Group::single(), rank: None.into(), timeout: f64::INFINITY }
     }
 
     #[staticmethod]
@@ -221,6 +245,11 @@ impl Job {
 #[pyfunction]
 pub fn ask_to_stop(stop: bool) {
     StopSignals::set_received(stop);
+}
+
+#[pyfunction]
+pub fn is_asked_to_stop() -> bool {
+    StopSignals::is_pending()
 }
 
 /// The range of part `index`, when `total` items are cut into `parts`.

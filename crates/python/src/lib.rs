@@ -43,13 +43,13 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        checkpoint::Checkpoint,
+        checkpoint::{Checkpoint, FrozenFiles, store_frozen},
         data::{Batches, Loading, Unreadable},
         images::{Images, resize_text_line},
-        job::{Job, ask_to_stop, even_cut},
+        job::{Heartbeat, Job, ask_to_stop, even_cut, is_asked_to_stop},
         layout::Layout,
         prepare_for_training,
-        run::{Progress, RunControl, shards_of_run},
+        run::{Progress, RunControl, choices_of_run, shards_of_run},
         run_command,
         schedule::{EarlyStopping, Scheduler},
         steps::{StepControl, Summary, Totals},
@@ -62,6 +62,7 @@ mod _native {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         module.add("CPU_PIECE", isotrain_core::step::CPU_PIECE)?;
         module.add("LOGS_PRIORITY", isotrain_core::logs::Logs::PRIORITY)?;
+        module.add("SCORED", isotrain_core::checkpoint::SCORED)?;
         module.add("WEIGHTS_FILE", isotrain_core::file_names::WEIGHTS_FILE)?;
         module.add("EMA_WEIGHTS_FILE", isotrain_core::file_names::EMA_WEIGHTS_FILE)
     }

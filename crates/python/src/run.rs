@@ -7,14 +7,14 @@ use std::time::Duration;
 use isotrain_core::agreement::Description;
 use isotrain_core::identity::{AllowedChanges, Identity};
 use isotrain_core::logs::Logs;
-use isotrain_core::run::{self, Action, Mode, Point, RunOptions, RunProgress, Stage};
+use isotrain_core::run::{self, Action, Mode, OpenEpochs, Point, RunOptions, RunProgress, Stage};
 use isotrain_core::tensor::{HostTensor, Named};
 use isotrain_core::{Error, Result, checkpoint};
 use pyo3::prelude::*;
 use pyo3::sync::MutexExt;
 
 use crate::checkpoint::Checkpoint;
-use crate::data::{Loading, Unreadable};
+use crate::data::Unreadable;
 use crate::errors::{exception, parse, parse_name, without_gil};
 use crate::job::Job;
 use crate::schedule::{GoalSpec, goal};
@@ -42,6 +42,33 @@ impl Progress {
     #[new]
     fn new(rank: usize, steps_per_epoch: u64, max_steps: u64) -> Self {
         Self(RunProgress::new(rank, steps_per_epoch, max_steps).into())
+    }
+
+    #[staticmethod]
+    fn with_open_epochs(
+        rank: usize,
+        expected_steps: Option<u64>,
+        max_epochs: Option<u64>,
+        max_steps: u64,
+    ) -> Self {
+        let open = OpenEpochs { expected_steps, max_epochs };
+        Self(RunProgress::with_open_epochs(rank, open, max_steps).into())
+    }
+
+    fn data_position(&self, py: Python) -> (u64, u64) {
+        self.lock_attached(py).data_position()
+    }
+
+    fn is_between_epochs(&self, py: Python) -> bool {
+        self.lock_attached(py).is_between_epochs()
+    }
+
+    fn is_validated(&self, py: Python) -> bool {
+        self.lock_attached(py).is_validated()
+    }
+
+    fn is_over(&self, py: Python) -> bool {
+        self.lock_attached(py).is_over()
     }
 
     /// The fields of `_runner.state.Position`.
@@ -108,10 +135,13 @@ impl Progress {
 /// `_runner.plan.RunPlan`.
 #[derive(FromPyObject)]
 struct RunPlan {
-    train: Py<Loading>,
-    val: Option<Py<Loading>>,
-    /// Steps of training, with 0 for a validation.
+    /// JSON, as are the validation sets'. A set without a name is the only one.
+    train: String,
+    val: Named<String>,
+    /// Steps or epochs of training, with 0 for a validation.
     workflow: Vec<u64>,
+    workflow_counts_epochs: bool,
+    saves_before_validation: bool,
     start_after: u64,
     meta: String,
     options: Options,
@@ -147,11 +177,15 @@ struct IdentityParts {
 impl RunPlan {
     fn run_options(&self) -> PyResult<RunOptions> {
         let options = &self.options;
-        let stage =
-            |&steps: &u64| if steps == 0 { Stage::Validate } else { Stage::TrainSteps(steps) };
+        let stage = |&count: &u64| match count {
+            0 => Stage::Validate,
+            _ if self.workflow_counts_epochs => Stage::TrainEpochs(count),
+            _ => Stage::TrainSteps(count),
+        };
         Ok(RunOptions {
             workflow: self.workflow.iter().map(stage).collect(),
-            validates: self.val.is_some(),
+            validates: !self.val.is_empty(),
+            saves_before_validation: self.saves_before_validation,
             has_metrics: options.has_metrics,
             log_every: options.log_every,
             shows_progress: options.shows_progress,
@@ -168,20 +202,23 @@ impl RunPlan {
         })
     }
 
-    fn identity(&self, py: Python, steps: &StepControl, max_steps: u64) -> PyResult<Identity> {
+    fn identity(&self, steps: &StepControl, run: &RunProgress) -> PyResult<Identity> {
         let parts = &self.identity;
         let mut identity = Identity::new(
             steps.0.shards.count(),
-            max_steps,
+            run.length_in_epochs().unwrap_or(run.max_steps()),
             parts.settings.clone(),
             steps.0.settings(parts.frozen_parameters),
             parts.device.clone(),
         );
-        let (train, val) = without_gil(py, || {
-            let val = self.val.as_ref().map(|val| val.get().settings()).transpose()?;
-            Ok((self.train.get().settings()?, val))
-        })?;
-        identity.set_data(train, val);
+        if run.length_in_epochs().is_some() {
+            identity.count_epochs();
+        }
+        let val = self.val.get("").map(|val| parse("data", val)).transpose()?;
+        identity.set_data(parse("data", &self.train)?, val);
+        for (name, val) in self.val.iter().filter(|(name, _)| !name.is_empty()) {
+            identity.add_named_validation(name, parse("data", val)?);
+        }
         for update in &parts.updates {
             identity.add_update(parse("optimizer", update)?);
         }
@@ -233,17 +270,17 @@ impl RunControl {
     ) -> PyResult<(Self, Option<Checkpoint>)> {
         let options = plan.run_options()?;
         let metadata = parse("meta", &plan.meta)?;
-        let max_steps = progress.get().lock_attached(py).max_steps();
-        let identity = plan.identity(py, steps, max_steps)?;
+        let identity = plan.identity(steps, &progress.get().lock_attached(py))?;
         let (control, logs, checkpoint) = without_gil(py, || {
             let mut run = progress.get().lock();
             run.work_dir = plan.options.work_dir;
             run.metadata = metadata;
+            run.tolerates_missing_values = true;
             run.go_to(plan.start_after);
             let mut logs = Logs::new(&options, &run, steps.0.shards);
             let (control, files) =
                 run::RunControl::begin(options, identity, &mut run, &mut steps.0)?;
-            let checkpoint = files.map(|files| files.decode(HostTensor::new)).transpose()?;
+            let checkpoint = files.map(|files| files.decode_own(HostTensor::new)).transpose()?;
             if let Some((logs, checkpoint)) = logs.as_mut().zip(checkpoint.as_ref()) {
                 logs.load(&checkpoint.manifest)?;
             }
@@ -280,6 +317,22 @@ impl RunControl {
 
     fn end_step(&mut self, py: Python, data_seconds: f64) -> PyResult<()> {
         self.with(py, |control, run| control.end_step(run, Duration::from_secs_f64(data_seconds)))
+    }
+
+    fn end_epoch(&mut self, py: Python) -> PyResult<()> {
+        self.with(py, |control, run| {
+            control.end_epoch(run);
+            Ok(())
+        })
+    }
+
+    fn export_newest(&mut self, py: Python) -> PyResult<()> {
+        self.with(py, |control, run| control.export_newest(run))
+    }
+
+    /// Logs values that came from a device after their step's `after_train_step`.
+    fn log_late(&mut self, summary: &Summary) {
+        self.logs.iter_mut().for_each(|logs| logs.add_late(&summary.0));
     }
 
     fn agree_on_stopping(&mut self, py: Python, after_step: bool) -> PyResult<()> {
@@ -326,10 +379,12 @@ impl RunControl {
         &mut self,
         py: Python,
         checkpoint: &mut Checkpoint,
-        buffers: Vec<String>,
+        may_be_infinite: Vec<String>,
+        may_be_nan: Vec<String>,
     ) -> PyResult<()> {
+        let allowed = checkpoint::NonFiniteWeights { may_be_infinite, may_be_nan };
         let contents = checkpoint.0.take();
-        self.with(py, |control, _| contents.map_or(Ok(()), |all| control.end_save(all, buffers)))
+        self.with(py, |control, _| contents.map_or(Ok(()), |all| control.end_save(all, allowed)))
     }
 
     fn wait_for_writer(&mut self, py: Python) -> PyResult<()> {
@@ -364,4 +419,11 @@ impl RunControl {
 #[pyfunction]
 pub fn shards_of_run(folder: PathBuf) -> Option<usize> {
     run::shards_of_run(&folder)
+}
+
+/// The fields of `_runner.plan.StoredChoices`, if the folder has a run to resume.
+#[pyfunction]
+pub fn choices_of_run(folder: PathBuf) -> Option<(Option<u64>, bool, Vec<bool>)> {
+    let identity = run::identity_to_resume(&folder)?;
+    Some((identity.seed(), identity.shuffles_a_list(), identity.schedulers_by_epoch()))
 }

@@ -55,6 +55,10 @@ impl Summary {
         self.0.absorb(&later.0);
     }
 
+    fn prefixed(&self, prefix: &str) -> Self {
+        Self(self.0.clone().prefixed(prefix))
+    }
+
     fn require_samples(&self) -> PyResult<()> {
         self.0.require_samples().map_err(exception)
     }
@@ -131,6 +135,10 @@ impl StepControl {
 
     fn go_to(&mut self, step: u64, phases: u64) {
         self.0.go_to((step, phases));
+    }
+
+    fn reseed(&mut self, seed: u64) {
+        self.0.reseed(seed);
     }
 
     fn end_phase(&mut self) {

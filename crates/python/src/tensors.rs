@@ -31,8 +31,15 @@ const TYPES: [(ElementType, u8, Option<DType>); 10] = [
     (ElementType::I16, 0, None),
     (ElementType::I8, 0, None),
     (ElementType::U8, 1, Some(DType::U8)),
-    (ElementType::Bool, 6, Some(DType::Bool)),
+    // As bytes, which `export` then views as truth values: torch 2.1 lacks DLPack's code for them.
+    (ElementType::Bool, 1, Some(DType::Bool)),
 ];
+
+/// The types that not every torch takes through DLPack. They go out as bytes.
+const FURTHER_TYPES: [ElementType; 6] = {
+    use ElementType::*;
+    [U16, U32, U64, F8E4M3, F8E5M2, C64]
+};
 
 /// The memory of a contiguous torch tensor on the CPU.
 ///
@@ -125,7 +132,8 @@ impl TorchTensor {
 impl TensorBytes for TorchTensor {
     fn element_type(&self) -> std::result::Result<ElementType, String> {
         let name = self.type_name.trim_start_matches("torch.");
-        TYPES.iter().map(|row| row.0).find(|known| known.name() == name).ok_or_else(|| name.into())
+        let mut known = TYPES.iter().map(|row| row.0).chain(FURTHER_TYPES);
+        known.find(|known| known.name() == name).ok_or_else(|| name.into())
     }
 
     fn shape(&self) -> Vec<i64> {
@@ -196,14 +204,33 @@ unsafe fn export(
         let capsule = ffi::PyCapsule_New(exported.cast(), c"dltensor".as_ptr(), None);
         Bound::from_owned_ptr_or_err(py, capsule)
     }?;
-    from_dlpack.call1((capsule,)).map(Bound::unbind)
+    let mut tensor = from_dlpack.call1((capsule,))?;
+    if element_type == ElementType::Bool {
+        tensor = tensor.call_method1("view", (py.import("torch")?.getattr("bool")?,))?;
+    }
+    Ok(tensor.unbind())
 }
 
 /// A torch tensor that owns the memory.
 pub fn to_torch(py: Python, mut tensor: HostTensor) -> PyResult<Py<PyAny>> {
     let data = tensor.values_mut::<u8>().as_mut_ptr();
+    let (element_type, shape) = (tensor.element_type, tensor.shape());
+    let is_direct = !FURTHER_TYPES.contains(&element_type);
+    let (exported_type, exported_shape) = if is_direct {
+        (element_type, shape.clone())
+    } else {
+        (ElementType::U8, vec![tensor.numel() as i64, element_type.size() as i64])
+    };
     // SAFETY: the memory is on the heap, and lives as long as its owner, which goes along.
-    unsafe { export(py, data, tensor.element_type, tensor.shape(), Some(tensor)) }
+    let exported = unsafe { export(py, data, exported_type, exported_shape, Some(tensor)) }?;
+    if is_direct {
+        return Ok(exported);
+    }
+    let name = element_type.name();
+    let dtype = (py.import("torch")?.getattr(name)).map_err(|_| {
+        PyTypeError::new_err(format!("a tensor of type {name} needs a later torch"))
+    })?;
+    exported.call_method1(py, "view", (dtype,))?.call_method1(py, "reshape", (shape,))
 }
 
 pub fn all_to_torch(py: Python, tensors: Named<HostTensor>) -> PyResult<Named<Py<PyAny>>> {
@@ -240,7 +267,7 @@ pub fn copy_all(py: Python, tensors: Named<Bound<PyAny>>) -> PyResult<Named<Host
     tensors.into_iter().map(copy).collect()
 }
 
-fn borrow_all(tensors: Named<Bound<PyAny>>) -> PyResult<Named<TorchTensor>> {
+pub fn borrow_all(tensors: Named<Bound<PyAny>>) -> PyResult<Named<TorchTensor>> {
     tensors.into_iter().map(|(name, tensor)| Ok((name, TorchTensor::of_any(&tensor)?))).collect()
 }
 

@@ -3,11 +3,13 @@
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+# A checkpoint's reader takes 128 levels, of which some are its own.
+DEEPEST_JSON = 100
 
 
 def wrong_type(name: str, wanted: str, value: object) -> TypeError:
@@ -84,7 +86,21 @@ def as_json(name: str, value: object) -> str:
             return other.tolist()
         raise TypeError(f"JSON has no {type(other).__name__}")
 
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_JSON):
+        inner = (own.values() if isinstance(own, Mapping) else own for own in level if _nests(own))
+        level = list({id(item): item for items in inner for item in items}.values())
+    if level:
+        raise ValueError(f"{name} must not be nested more than {DEEPEST_JSON} deep")
     try:
         return json.dumps(value, default=plain, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold only what JSON can: {error}") from None
+
+
+def _nests(value: Any) -> Any:
+    return isinstance(value, Mapping | list | tuple)
+
+
+def optional(read: Callable[..., T], name: str, value: object, *limits: object) -> T | None:
+    return None if value is None else read(name, value, *limits)

@@ -1,9 +1,11 @@
 """The step or the sample that is being computed, and the generators that follow from it."""
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +24,8 @@ class StepInfo:
     shard: int
     samples: int
     """How many the shard has. With 0, the step runs only to join the other shards' collectives."""
+    val_set: str | None = None
+    """The name of the validation set, if there are several."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,23 @@ class SampleInfo:
 class Now:
     step: StepInfo | None = None
     sample: SampleInfo | None = None
+    is_in_stream = False
     seed: int | None = None
+    engines_seed: int | None = None
+    """What the engine last gave torch's generator."""
+
+
+class _Script:
+    seed = 0
+    # Unless it is seeded, torch draws 64 bits when it is imported.
+    unseeded = torch.initial_seed() if torch.initial_seed() >= 2**40 else None
+
+
+def script_seed() -> int:
+    """What the script last gave `torch.manual_seed`, or else 0."""
+    if (seed := torch.initial_seed()) not in (Now.engines_seed, _Script.unseeded):
+        _Script.seed = seed
+    return _Script.seed
 
 
 def step_info() -> StepInfo | None:
@@ -61,6 +81,17 @@ def unrelated_seed(seed: int, use: int) -> int:
     return mixed ^ mixed >> 32
 
 
+def seed_for(*key: object) -> int:
+    """A seed that follows from numbers and strings, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little")
+
+
+def seed_globals(seed: int) -> None:
+    """Seeds Python's, NumPy's and torch's generators on the CPU."""
+    seed_python(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 def seed_python(seed: int) -> None:
     # Python's generator hashes its seed itself.
     random.seed(seed)
@@ -73,6 +104,13 @@ class Generators:
     def __init__(self) -> None:
         self._states = random.getstate(), np.random.get_state(), torch.get_rng_state()
 
+    def states(self) -> list[Any]:
+        return list(self._states)
+
+    def set_states(self, states: list[Any]) -> None:
+        """Takes what `states` has given."""
+        self._states = states[0], states[1], states[2]
+
     def restore(self) -> None:
         random.setstate(self._states[0])
         np.random.set_state(self._states[1])
@@ -81,11 +119,12 @@ class Generators:
 
 @contextmanager
 def keeping_generators() -> Iterator[None]:
-    generators = Generators()
+    generators, engines_seed = Generators(), Now.engines_seed
     try:
         yield
     finally:
         generators.restore()
+        Now.engines_seed = engines_seed
 
 
 def follow_torch(again: bool = False) -> None:

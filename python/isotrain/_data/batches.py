@@ -4,8 +4,8 @@ import queue
 import threading
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from .scatter import Cut, opened
 
 # How long the end of a pass waits for the thread that pins, which may be held up by a stuck worker.
 PATIENCE_SECONDS = 1
+_ALL_READABLE = Unreadable()
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class ShardBatch:
     shard: int
     indices: list[int]
     data: Any
+    is_short: bool = field(default=False, kw_only=True)
+    """True if it is of an epoch's last batch, which has fewer samples than the others."""
+    stream_state: bytes | None = field(default=None, kw_only=True)
 
     def on_device(self, device: Device) -> Any:
         """What the model gets."""
@@ -53,17 +57,30 @@ class ImageBatch(ShardBatch):
         return dict(fields) if "indices" in fields else (fields["images"], fields["labels"])
 
     def emptied(self, dim: int) -> "ShardBatch":
-        return replace(self, data={name: field[:0] for name, field in self.data.items()})
+        return replace(self, data={name: values[:0] for name, values in self.data.items()})
 
 
 class ShardedBatch:
-    """This rank's shards of one step."""
+    """This rank's shards of one step. The step function gets each one's batch."""
 
-    def __init__(self, _shards: list[ShardBatch], _unreadable: Unreadable) -> None:
+    def __init__(self, _shards: list[ShardBatch], _unreadable: Unreadable = _ALL_READABLE) -> None:
         self._shards, self._unreadable = _shards, _unreadable
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "a ShardedBatch holds the batches of several shards\n"
+            "hint: give it to train_step, and take each one's apart in the step function"
+        )
+
+    def __getitem__(self, _: object) -> NoReturn:
+        self.__iter__()
 
 
 Steps = Generator[ShardedBatch, None, None]
+
+
+def marked_short(step: ShardedBatch) -> ShardedBatch:
+    return ShardedBatch([replace(part, is_short=True) for part in step._shards], step._unreadable)
 
 
 def pinned_on_a_thread(steps: Steps, device: Device) -> Steps:

@@ -8,7 +8,8 @@ import torch.utils.data
 from .._base import checks as check
 from .._distributed.job import job
 from .._native import Loading
-from .source import DatasetInfo, Order, Place, check_dataset, numbers_of
+from .indexed import DatasetInfo, check_dataset, groups_of
+from .source import Order, Place
 
 
 class DistributedSampler(torch.utils.data.Sampler[int]):
@@ -35,7 +36,7 @@ class DistributedSampler(torch.utils.data.Sampler[int]):
         self.num_replicas = check.whole("num_replicas", ranks)
         self.rank = check.whole("rank", job().rank if rank is None else rank, 0, ranks - 1)
         self.epoch = 0
-        groups = numbers_of(dataset, "flag") if self._keeps_groups else None
+        groups = groups_of(dataset) if self._keeps_groups else None
         if self._keeps_groups and groups is None:
             raise ValueError("dataset must have a `flag` array, with each sample's group")
         order = Order(
@@ -45,6 +46,9 @@ class DistributedSampler(torch.utils.data.Sampler[int]):
             training=shuffle,
             drop_last=shuffle,
         )
+        # By these, the engine builds it again for each shard.
+        self.dataset, self.shuffle = dataset, shuffle
+        self.seed, self.samples_per_gpu = seed, samples_per_gpu
         self._loading = Loading(DatasetInfo(length=len(dataset), groups=groups), order)
         self._length: int | None = None
 
@@ -54,7 +58,7 @@ class DistributedSampler(torch.utils.data.Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         place = Place(self.num_replicas, self.rank, self.num_replicas)
-        for shards, _, _ in iter(
+        for shards, _ in iter(
             self._loading.batches(place, self._loading.steps_of_epoch(self.epoch)).next, None
         ):
             for _, indices, _ in shards:

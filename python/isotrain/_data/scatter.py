@@ -27,7 +27,7 @@ class Cut:
         if isinstance(value, Tensor):
             return value if in_sample or value.dim() == 0 else self._narrow(value)
         if depth > DEEPEST:
-            raise ValueError("a batch must not contain itself")
+            raise ValueError(f"a batch must not contain itself, or nest more than {DEEPEST} deep")
         inside = take_apart(value)
         if inside is None:
             return value

@@ -1,18 +1,23 @@
-"""A data set with its order: what the native loader needs, and the batches that come of it."""
+"""A loader that has been opened for some shards: what all kinds of data have in common."""
 
-import hashlib
-from contextlib import AbstractContextManager, nullcontext
+import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.utils.data
 
-from .._base import checks as check
+from .. import _native
+from .._base.errors import Error
 from .._device.device import Device
-from .._native import Images, Loading
-from .batches import ImageBatch, ShardBatch, ShardedBatch, Steps, pinned_on_a_thread
-from .workers import Reader, Request
+from .._distributed.group import all_gather_json
+from .._distributed.job import warn
+from .._state.tracker import Tracker
+from .batches import Steps, pinned_on_a_thread
+from .digest import are_close
+from .probe import Findings
+from .workers import Pool
 
 CPU = Device(torch.device("cpu"))
 
@@ -29,16 +34,7 @@ class Order:
     balanced: bool = False
     num_workers: int = 0
     prefetch: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class DatasetInfo:
-    """What the native module needs to know of a Python data set."""
-
-    length: int
-    groups: list[int] | None
-    classes: list[int] | None = None
-    fingerprint: int = 0
+    permutes: bool = False
 
 
 class Place(NamedTuple):
@@ -48,81 +44,127 @@ class Place(NamedTuple):
     rank: int
     ranks: int
 
+    @property
+    def local(self) -> range:
+        return range(*_native.even_cut(self.shards, self.ranks, self.rank))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Consumer:
+    """Who takes the batches, and in what form."""
+
+    job: _native.Job
+    shards: int
+    fills: bool = False
+    """True if a shard without samples needs a placeholder."""
+    device: Device = CPU
+    in_order: bool = False
+    """True if the shards' parts of each batch must follow the data set's own order."""
+    saves: bool = False
+    allows_new_data: bool = False
+
+    @property
+    def place(self) -> Place:
+        return Place(self.shards, self.job.rank, self.job.world_size)
+
 
 class Source:
-    """Gives the batches of any steps. `reader` reads a Python data set; `Images` need none."""
+    length: int | None = None
+    """The steps of an epoch, as far as they are known."""
+    has_fixed_length = False
+    is_sequential = False
+    """True if a batch depends on the epoch's earlier ones. Each shard then has its own objects."""
 
-    def __init__(self, data: Images | DatasetInfo, order: Order, reader: Reader | None) -> None:
-        self.loading, self._reader = Loading(data, order), reader
+    draws_order = False
+    """True if the user's code makes each epoch's order, maybe from what the data set holds."""
 
-    def reading(self) -> AbstractContextManager[None]:
+    def __init__(self, order: Order, consumer: Consumer, pool: Pool | None) -> None:
+        """Without a `pool`, the native module reads the samples."""
+        self.order, self.consumer, self.pool = order, consumer, pool
+        self.findings = Findings()
+
+    @property
+    def tracker(self) -> Tracker | None:
+        return self.pool.reader.shared.tracker if self.pool else None
+
+    def settings(self) -> str:
+        """JSON for a run's identity."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        return ", ".join(f"{key} {value}" for key, value in json.loads(self.settings()).items())
+
+    def reading(self, is_watched: bool = False) -> AbstractContextManager[None]:
         """Keeps any workers running."""
-        return self._reader.reading() if self._reader else nullcontext()
+        return self.pool.reading(is_watched) if self.pool else nullcontext()
 
-    def batches(
-        self, place: Place, steps: tuple[int, int], fills: bool = False, device: Device = CPU
-    ) -> Steps:
-        """With `fills`, a shard without samples gets a placeholder. Call it within `reading`."""
-        batches = self._read(place, steps, fills, as_bytes=not device.is_cpu)
+    def batches(self, epoch: int, start: int = 0, last_step: int | None = None) -> Steps:
+        """An epoch's, after its first `start`. Call it within `reading`.
+
+        With a `last_step` of the whole run, one that `spans_epochs` goes on into the next ones.
+        """
+        raise NotImplementedError
+
+    def go_to(self, epoch: int, start: int) -> None:
+        """Does what `batches` does before it reads the first sample."""
+
+    def outdated(self) -> str | None:
+        """A warning, if the script has changed the data in a way that cannot be followed."""
+        return None
+
+    @property
+    def spans_epochs(self) -> bool:
+        return self.has_fixed_length and not self.is_sequential
+
+    def state(self) -> dict[str, Any]:
+        """What a resume needs beside the position. Every rank must call it, and rank 0's counts."""
+        return {}
+
+    def load_state(self, state: dict[str, Any], is_within_epoch: bool) -> None:
+        """The next call of `batches` goes on from there."""
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Around batches that are only for a rehearsal."""
+        yield
+
+    def differs(self, problem: str, remedy: str = "undo the change") -> None:
+        """Refuses a resume on other data, unless that is allowed."""
+        if not self.consumer.allows_new_data:
+            raise ValueError(
+                f"the run cannot be resumed: {problem}\nhint: {remedy}, or pass"
+                " allow_new_data=True. The weights will then differ from an uninterrupted run's"
+            )
+        warn(f"{problem}: the bits will differ from an uninterrupted run's")
+
+    def compare_ranks(self, name: str) -> None:
+        """Fails if the ranks read different samples at one index."""
+        own = list(self.findings.samples.items())
+        first, *others = all_gather_json(self.consumer.job, own)
+        for rank, theirs in enumerate(others, 1):
+            if (index := first_difference(first, theirs)) is not None:
+                raise Error(
+                    f"the ranks' {name} differs: sample {index} is another on rank {rank} than on"
+                    " rank 0\nhint: seed whatever splits or shuffles it alike on every rank, be"
+                    " that torch, NumPy or Python, and sort any list of files"
+                )
+
+    def _pinned(self, batches: Steps) -> Steps:
         # A data set without workers draws from this process's generators, so not beside a step.
-        is_read_elsewhere = not self._reader or self._reader.count > 0
-        if device.has_streams and is_read_elsewhere:
-            return pinned_on_a_thread(batches, device)
+        is_read_elsewhere = not self.pool or self.pool.count > 0
+        if self.consumer.device.has_streams and is_read_elsewhere:
+            return pinned_on_a_thread(batches, self.consumer.device)
         return batches
 
-    def _read(self, place: Place, steps: tuple[int, int], fills: bool, as_bytes: bool) -> Steps:
-        reader, batches = self._reader, self.loading.batches(place, steps, fills, as_bytes)
-        try:
-            for parts, upcoming, unreadable in iter(batches.next, None):
-                shards: list[ShardBatch]
-                if reader:
-                    for request in upcoming:
-                        reader.expect(Request(*request))
-                    shards = [
-                        ShardBatch(shard, indices, reader.read(Request(*request)))
-                        for shard, indices, request in parts
-                    ]
-                else:
-                    shards = [ImageBatch(shard, indices, *data) for shard, indices, data in parts]
-                yield ShardedBatch(shards, unreadable)
-        finally:
-            batches.close()
+    @property
+    def _steps_ahead(self) -> int:
+        """Enough to keep the workers busy."""
+        workers = self.pool.count if self.pool else 0
+        return max(self.order.prefetch, workers) if workers else 0
 
 
-def check_dataset(dataset: object) -> None:
-    is_map = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not is_map or isinstance(dataset, torch.utils.data.IterableDataset | str):
-        wanted = "an ImageData's `train` or `val`, or have __len__ and __getitem__"
-        raise check.wrong_type("dataset", wanted, dataset)
-
-
-def _contents(dataset: object) -> object:
-    fingerprint = getattr(dataset, "fingerprint", None)
-    # Anything else may read differently in each process, or be cut short.
-    if not isinstance(fingerprint, str | bytes | int | None):
-        raise check.wrong_type("dataset.fingerprint", "a str, bytes or an int", fingerprint)
-    # A `random_split` that was not seeded is another on each rank.
-    if isinstance(dataset, torch.utils.data.Subset):
-        return fingerprint, _contents(dataset.dataset), list(map(int, dataset.indices))
-    if isinstance(dataset, torch.utils.data.ConcatDataset):
-        return fingerprint, list(map(_contents, dataset.datasets))
-    return fingerprint
-
-
-def fingerprint_of(dataset: object) -> int:
-    """By this, ranks and resumes compare a Python data set. Stored runs hold it."""
-    return int.from_bytes(hashlib.sha256(repr(_contents(dataset)).encode()).digest()[:8], "big")
-
-
-def numbers_of(dataset: Any, name: str) -> list[int] | None:
-    """An attribute with a number for each sample, such as `flag`."""
-    values = getattr(dataset, name, None)
-    if values is None:
-        return None
-    values = check.items(
-        f"dataset.{name}", values.tolist() if hasattr(values, "tolist") else values
-    )
-    checked = {
-        value: check.whole(f"each of dataset.{name}", +value, 0, 2**32 - 1) for value in set(values)
-    }
-    return [checked[value] for value in values]
+def first_difference(first: list[Any], second: list[Any]) -> int | None:
+    """Of two lists of indices with their samples' digests."""
+    theirs = dict(second)
+    unlike = (at for at, own in first if at in theirs and not are_close(own, theirs[at]))
+    return next(unlike, None)

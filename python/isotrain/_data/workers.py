@@ -1,4 +1,4 @@
-"""Reads a Python data set's batches, in this process or ahead of time in forked ones."""
+"""Runs a `Reader`'s calls, in this process or ahead of time in forked ones."""
 
 import atexit
 import multiprocessing
@@ -11,137 +11,124 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._base.containers import map_leaves
-from .._base.context import (
-    FOR_DATA_SET,
-    Now,
-    SampleInfo,
-    keeping_generators,
-    seed_python,
-    unrelated_seed,
-)
+from .._base.context import keeping_generators, seed_for, seed_globals
 from .._base.errors import Error, add_note, notes_left_out
+from . import open_files, transport
+from .reader import Reader
+from .waiting import POLL_SECONDS, Wait
+from .worker_info import as_worker
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # How long a worker may go on after its pipe has closed.
 GRACE_SECONDS = 0.3
 
-
-class Request(NamedTuple):
-    """One shard's batch, as the engine asks for it."""
-
-    # Each one's index and seed.
-    samples: list[tuple[int, int]]
-    seed: int
-    epoch: int
-    shard: int
-    training: bool
+# The name of one of the reader's methods, and its arguments.
+Call = tuple[str, tuple[Any, ...]]
 
 
-def _seed(seed: int) -> None:
-    seed_python(seed)
-    torch.default_generator.manual_seed(seed)
+@dataclass
+class Ticket:
+    """A call that has been asked for. One that nobody takes is forgotten with its result."""
+
+    call: Call
+    what: object
+    """For messages."""
+    worker: "Worker | None"
+    outcome: tuple[Any, BaseException | None] | None = None
 
 
-def _aligned(leaf: Any, _: str) -> Any:
-    """Kernels may round by alignment, and a tensor from a worker is always aligned."""
-    is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided
-    return leaf.clone() if is_dense and leaf.untyped_storage().data_ptr() % 64 else leaf
-
-
-class Reader:
-    """Reads the batches that the native loader asks for. Workers exist only within `reading`."""
+class Pool:
+    """Workers exist only within `reading`."""
 
     def __init__(
         self,
-        dataset: Any,
-        collate: Callable[[list[Any]], Any],
-        workers: int,
+        reader: Reader,
+        count: int,
         start_worker: Callable[[int], object] | None,
+        timeout: float | None,
     ) -> None:
-        self.dataset, self.collate = dataset, collate
-        self.count, self.start_worker = workers, start_worker
-        self.workers: deque[Worker] = deque()
-        self.expected: dict[int, Worker] = {}
-        self.users = 0
+        self.reader, self.count, self.start_worker = reader, count, start_worker
+        self._workers: list[Worker] = []
+        self._wait, self._users, self._turn = Wait(timeout), 0, 0
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
-        self.users += 1
+    def reading(self, is_watched: bool = False) -> Iterator[None]:
+        """If it `is_watched`, a read in this process that is stuck ends the job."""
+        self._users += 1
         try:
-            while len(self.workers) < self.count:
-                self.workers.append(Worker(self, len(self.workers)))
-            yield
+            with ExitStack() as stack:
+                self._start()
+                if is_watched and not self.count:
+                    stack.enter_context(self._wait.watched())
+                yield
         finally:
-            self.users -= 1
-            if not self.users:
-                self.expected.clear()
-                for worker in self.workers:
-                    worker.pipe.close()
-                while self.workers:
-                    self.workers.pop().stop()
+            self._users -= 1
+            if not self._users:
+                self._stop()
 
-    def expect(self, request: Request) -> None:
-        """Has a worker begin on a batch."""
-        if self.workers and _key(request) not in self.expected:
-            self.workers.rotate()
-            self.workers[0].ask(request)
-            self.expected[_key(request)] = self.workers[0]
+    def _stop(self) -> None:
+        """Each gets a moment to end its read, in which it may hold a lock of the data set's."""
+        for worker in self._workers:
+            worker.pipe.close()
+        while self._workers:
+            self._workers.pop().stop()
 
-    def read(self, request: Request) -> Any:
-        if self.workers:
-            self.expect(request)
-            return self.expected.pop(_key(request)).take(request)
+    def _start(self) -> None:
+        while len(self._workers) < self.count:
+            self._workers.append(Worker(self, len(self._workers)))
+
+    def restart(self) -> None:
+        """Gives the workers this process's objects as they are now. Their tickets are void."""
+        self._stop()
+        self._start()
+
+    def ask(
+        self, method: Callable[..., Any], *args: Any, what: object, lane: int | None = None
+    ) -> Ticket:
+        """Calls in one `lane` go to one worker. Without workers, `take` makes the call."""
+        self._turn += 1
+        number = self._turn if lane is None else lane
+        worker = self._workers[number % self.count] if self.count else None
+        ticket = Ticket((method.__name__, args), what, worker)
+        if worker:
+            worker.ask(ticket)
+        return ticket
+
+    def take(self, ticket: Ticket) -> Any:
+        self._wait.begin(ticket.what)
+        try:
+            return ticket.worker.take(ticket, self._wait) if ticket.worker else self._run(ticket)
+        finally:
+            self._wait.end()
+
+    def _run(self, ticket: Ticket) -> Any:
         # As a worker would, it leaves this process's generators and threads out of it.
-        threads = torch.get_num_threads()
+        threads, (name, args) = torch.get_num_threads(), ticket.call
         try:
             torch.set_num_threads(1)
-            with keeping_generators():
-                return map_leaves(self.load(request), _aligned)
+            with keeping_generators(), self.reader.shared.keeping_private_generators():
+                return getattr(self.reader, name)(*args)
         finally:
             torch.set_num_threads(threads)
 
-    def load(self, request: Request) -> Any:
-        samples = []
-        try:
-            for index, seed in request.samples:
-                Now.sample = SampleInfo(
-                    index=index,
-                    epoch=request.epoch,
-                    shard=request.shard,
-                    training=request.training,
-                    seed=unrelated_seed(seed, FOR_DATA_SET),
-                )
-                _seed(seed)
-                samples.append(self.dataset[index])
-            _seed(request.seed)
-            return self.collate(samples)
-        except Exception as error:
-            rest = [index for index, _ in request.samples[len(samples) :]]
-            add_note(error, f"in sample {rest[0]}" if rest else f"in collating {_named(request)}")
-            if isinstance(error, StopIteration):
-                # A loop over the loader would take it for the epoch's end.
-                raise Error(f"the data set raised StopIteration on {_named(request)}") from error
-            raise
-        finally:
-            Now.sample = None
-
-
-def _key(request: Request) -> int:
-    return hash((request.seed, request.shard, len(request.samples)))
-
-
-def _named(request: Request) -> str:
-    indices = [str(index) for index, _ in request.samples]
-    return f"samples {', '.join(indices[:16])}{', ...' if indices[16:] else ''}"
+    def once(self, method: Callable[..., Any], *args: Any, what: object, is_watched: bool) -> Any:
+        """Outside `reading`, makes a call in a worker of its own, if the loader has workers."""
+        worker = Worker(self, 0) if self.count else None
+        ticket = Ticket((method.__name__, args), what, worker)
+        with ExitStack() as stack:
+            if worker:
+                stack.callback(worker.stop)
+                worker.ask(ticket)
+            elif is_watched:
+                stack.enter_context(self._wait.watched())
+            return self.take(ticket)
 
 
 class Worker:
@@ -150,35 +137,39 @@ class Worker:
     # A later fork must close these, or it would keep earlier workers from seeing their rank die.
     alive: set["Worker"] = set()  # noqa: RUF012
 
-    def __init__(self, reader: Reader, number: int) -> None:
+    def __init__(self, pool: Pool, number: int) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
-        self.asked: deque[Request] = deque()
-        self.ready: dict[int, tuple[Any, BaseException | None]] = {}
+        self._number, self._asked = number, deque[Ticket]()
+        offsets = open_files.offsets_of_open_files()
         self.process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(reader, number, theirs), daemon=True
+            target=_serve, args=(pool, number, theirs, offsets), daemon=True
         )
         self.alive.add(self)
         self.process.start()
         theirs.close()
         atexit.register(self.stop)
 
-    def ask(self, request: Request) -> None:
-        self.asked.append(request)
+    def ask(self, ticket: Ticket) -> None:
+        self._asked.append(ticket)
         # `take` reports a death.
         with suppress(OSError):
-            self.pipe.send(request)
+            self.pipe.send(ticket.call)
 
-    def take(self, request: Request) -> Any:
-        while _key(request) not in self.ready:
+    def take(self, ticket: Ticket, wait: Wait) -> Any:
+        while ticket.outcome is None:
             try:
-                self.ready[_key(self.asked[0])] = self.pipe.recv()
+                while not self.pipe.poll(POLL_SECONDS):
+                    who = f"worker {self._number} of the loader (process {self.process.pid})"
+                    if problem := wait.overdue(who):
+                        raise Error(problem)
+                self._asked[0].outcome = transport.receive(self.pipe)
             except (EOFError, OSError) as error:
                 raise self._death() from error
-            self.asked.popleft()
-        batch, failure = self.ready.pop(_key(request))
+            self._asked.popleft()
+        result, failure = ticket.outcome
         if failure:
             raise failure
-        return batch
+        return result
 
     def _death(self) -> Error:
         self.process.join(1)
@@ -190,8 +181,8 @@ class Worker:
             case status:
                 how = f"exited with status {status}"
         return Error(
-            f"a worker of the loader {how}, on {_named(self.asked[0])}\n"
-            "hint: memory or /dev/shm may have run out; num_workers=0 reads in this process"
+            f"a worker of the loader {how}, on {self._asked[0].what}\n"
+            "hint: memory may have run out; num_workers=0 reads in this process"
         )
 
     def stop(self) -> None:
@@ -203,36 +194,42 @@ class Worker:
         self.process.join()
 
 
-def _serve(reader: Reader, number: int, pipe: Connection) -> None:
+def _serve(pool: Pool, number: int, pipe: Connection, offsets: dict[int, int]) -> None:
     # The rank decides when to stop, and needs batches until it has saved.
     for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_IGN)
     for worker in Worker.alive:
         worker.pipe.close()
+    open_files.reopen(offsets)
     torch.set_num_threads(1)
-    requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(pipe, requests), daemon=True).start()
-    start = reader.start_worker
-    while request := requests.get():
-        try:
-            if start:
-                start(number)
-                start = None
-            message = ForkingPickler.dumps((reader.load(request), None))
-        except Exception as error:  # noqa: BLE001
-            message = ForkingPickler.dumps((None, _portable(error)))
-        try:
-            pipe.send_bytes(message)
-        except OSError:
-            return
+    calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(pipe, calls), daemon=True).start()
+    reader, start, seed = pool.reader, pool.start_worker, seed_for("worker", number) % 2**63
+    seed_globals(seed)
+    with as_worker((number, pool.count, seed), reader.parts.dataset):
+        while call := calls.get():
+            try:
+                if start:
+                    tracker = reader.shared.tracker
+                    start(number)
+                    start = None
+                    # It may have given the data set a generator.
+                    tracker.look(by_script=True)
+                message = transport.encode((getattr(reader, call[0])(*call[1]), None))
+            except Exception as error:  # noqa: BLE001
+                message = transport.encode((None, _portable(error)))
+            try:
+                transport.send(pipe, message)
+            except OSError:
+                return
 
 
-def _listen(pipe: Connection, requests: "queue.SimpleQueue[Request | None]") -> None:
+def _listen(pipe: Connection, calls: "queue.SimpleQueue[Call | None]") -> None:
     """On a thread, so that the rank never waits to ask, and a stuck worker ends with its rank."""
     with suppress(EOFError, OSError):
         while True:
-            requests.put(pipe.recv())
-    requests.put(None)
+            calls.put(pipe.recv())
+    calls.put(None)
     time.sleep(GRACE_SECONDS)
     os._exit(0)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base.containers import map_leaves
+from .._base.context import Now
 
 
 class Device:
@@ -44,6 +45,7 @@ class Device:
     def seed(self, seed: int) -> None:
         """Seeds the CPU's generator and this device's. `torch.manual_seed` would seed all GPUs."""
         torch.default_generator.manual_seed(seed)
+        Now.engines_seed = seed
         if not self.is_cpu:
             # The module's own function seeds the current device, which may be another.
             generators = getattr(self._module, "default_generators", None)

@@ -26,7 +26,8 @@ def average_gradients(
         parameters[slot].grad = gradient
         gradients.append(gradient)
 
-    def average(flat: Tensor) -> None:
+    def average(values: Tensor) -> None:
+        flat = torch.view_as_real(values).view(-1) if values.is_complex() else values
         flat.copy_(world.sum("the averaging of the gradients", flat))
         divide(flat, max(1, sum(counts for _, counts in members)))
 

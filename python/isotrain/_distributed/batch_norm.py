@@ -126,6 +126,12 @@ class _Synchronising(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def is_synchronising() -> bool:
+    """True if a batch norm that this thread calls now sees all shards."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(isinstance(mode, _Synchronising) for mode in modes)
+
+
 def _synchronised(name: str, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     with _Synchronising(name, meets_once=False):
         return forward(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._base.state import bytes_of
-from .._native import Job
+from .._native import Job, decode_tensors, encode_tensors
 from .gloo import FOR_EVER
 from .link import Link, has_nccl, has_torch_group
 
@@ -24,6 +24,15 @@ def all_gather_json(job: Job, value: object) -> list[Any]:
 def of_rank_0(job: Job, value: object) -> Any:
     """Gives every rank rank 0's value."""
     return all_gather_json(job, value if job.rank == 0 else None)[0]
+
+
+def tensors_of_rank_0(job: Job, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Gives every rank rank 0's tensors, whose names and shapes the others need not know."""
+    if job.world_size == 1:
+        return tensors
+    return decode_tensors(
+        job.all_gather_bytes(encode_tensors(tensors) if job.rank == 0 else b"")[0]
+    )
 
 
 def divide(values: Tensor, divisor: float) -> None:

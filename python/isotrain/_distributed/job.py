@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.util import Finalize
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch.distributed as dist
 
@@ -19,7 +19,7 @@ from .._base import checks as check
 from .._base.compiler import never_compiled
 from .._base.context import Now
 from .._base.errors import Error, Interrupted, NonFiniteError, logger, notes_left_out
-from .._native import Job
+from .._native import Heartbeat, Job
 from .group import Group
 from .link import has_torch_group
 from .world import World
@@ -28,6 +28,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 INTERRUPTED = 75
+TIMEOUT = 1800
 # What the job has room for, less the rank's name.
 LONGEST_CAUSE = 30_000
 
@@ -43,7 +44,7 @@ def init(
     group: "dist.ProcessGroup | None" = None,
     *,
     backend: str = "auto",
-    timeout: float = 1800,
+    timeout: float = TIMEOUT,
     link_timeout: float = 10,
 ) -> None:
     """Joins the job. Without this call, the first use of isotrain does.
@@ -142,6 +143,29 @@ def ending_the_job_on_error() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def patiently(ranks: Job, work: str) -> Iterator[None]:
+    """Around work that may take one rank longer than the timeout. It must call no collective."""
+    heartbeat = Heartbeat(ranks, work)
+    try:
+        yield
+    finally:
+        heartbeat.finish()
+
+
+def stuck_after_seconds() -> float:
+    """The job's timeout, without joining it."""
+    return job().timeout if _Joined.group else TIMEOUT
+
+
+def end_the_job(message: str) -> NoReturn:
+    """From any thread, for a main thread that does not come back."""
+    if _Joined.group:
+        job().leave((message, 1))
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
 def _cause(error: BaseException) -> tuple[str, int]:
     if isinstance(error, Interrupted):
         return str(error), INTERRUPTED
@@ -185,7 +209,7 @@ def _end_with(
 
 def get_dist_info() -> tuple[int, int]:
     """This process's rank, and the number of ranks. Without a launcher, they are 0 and 1."""
-    return job().rank, job().world_size
+    return (0, 1) if Now.is_in_stream else (job().rank, job().world_size)
 
 
 def barrier() -> None:

@@ -22,6 +22,8 @@ from .shard_world import ShardWorld
 
 # torch has no public way to change its default group.
 _c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+# transformers' `generate` asks, to learn whether the model is split across devices.
+HARMLESS_ASKERS = {"_is_torch_distributed_initialized", "is_fsdp_enabled"}
 _names = (f"isotrain-shards-{number}" for number in itertools.count())
 
 
@@ -179,7 +181,7 @@ class TorchWorld:
         asker = sys._getframe(1)
         if Now.step and not self._has_warned and asker.f_code.co_name == "is_initialized":
             user = asker.f_back
-            if user and not is_library(user):
+            if user and not is_library(user) and user.f_code.co_name not in HARMLESS_ASKERS:
                 self._has_warned = True
                 warn(
                     f"{caller(user)} asks whether torch.distributed is initialised. It is not, so"

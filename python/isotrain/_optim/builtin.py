@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._base import checks as check
 from .._base.errors import Error
-from .._parallel.flat import Flat, Layout
+from .._base.storable import restored
+from .._parallel.flat import Flat, Layout, as_real
 from .._parallel.gradients import Gradient
 from .._parallel.replica import Replica
 from .._parallel.wrapper import DataParallel
@@ -104,6 +105,7 @@ class Optimizer:
             raise Error("isotrain's optimizers need the gradient of DataParallel.train_step")
         if replica.gradient:
             self._update(replica.gradient, None)
+        model._accumulation.note_update()
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of what it has accumulated, by parameter name."""
@@ -125,7 +127,9 @@ class Optimizer:
             ):
                 raise ValueError("optimizer has the state of another model: make a new one")
             self._multipliers = layout.native.multipliers(self._rules, self._decays_vectors)
-            self._is_fused = _has_fused_kernels(layout.device) and not layout.has_gaps
+            self._is_fused = _has_fused_kernels(layout.device) and not (
+                layout.has_gaps or any(dtype.is_complex for dtype in layout.dtypes)
+            )
             if not old:
                 self._values = [Flat(layout) for _ in self._state_names]
                 self._updates = [0] * len(layout.tensors)
@@ -148,7 +152,7 @@ class Optimizer:
         assert self._layout
         slots = {name: slot for slot, name in enumerate(self._layout.names)}
         values, updates = {kind: Flat(self._layout) for kind in self._state_names}, [0] * len(slots)
-        for key, given in state.items():
+        for key, given in restored(state).items():
             saved = check.instance(f"state_dict[{key!r}]", given, Tensor)
             name, _, kind = key.rpartition(".")
             if name not in slots:
@@ -183,7 +187,13 @@ class Optimizer:
             state = (
                 [] if self._is_stateless() else [flat.slots(chunk.slots) for flat in self._values]
             )
-            if self._is_fused:
+            if chunk.weights[0].is_complex():
+                # As in torch's optimizers, each part is a weight of its own.
+                weights, grads, *state = (
+                    list(map(as_real, tensors)) for tensors in [chunk.weights, chunk.grads, *state]
+                )
+                self._update_chunk(chunk._replace(weights=weights, grads=grads), state)
+            elif self._is_fused:
                 self._update_fused(chunk, state, found_inf)
             else:
                 self._update_chunk(chunk, state)

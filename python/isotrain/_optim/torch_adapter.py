@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base import state as state_codec
 from .._base.context import Now, follow_torch
 from .._parallel.gradients import Gradient
+from .._state import state_dict as state_codec
 
 
 def _setting(group: Mapping[str, Any], name: str) -> float:
@@ -32,17 +32,19 @@ class Adapter:
         for optimizer in optimizers.values():
             closure = inspect.signature(optimizer.step).parameters.get("closure")
             needs_closure = closure is not None and closure.default is closure.empty
-            if steps and (needs_closure or isinstance(optimizer, torch.optim.SparseAdam)):
+            if steps and needs_closure:
                 raise ValueError(
                     f"optimizer cannot be {type(optimizer).__name__}, since it is given"
-                    " the dense gradient of all shards, and no closure"
+                    " the gradient of all shards, and no closure\n"
+                    "hint: with manual_optimization=True, the step can give it one"
                 )
-        first, *further = map(_settings, optimizers.values())
-        self.settings = (
-            {"type": "torch"} | first | ({"further_optimizers": further} if further else {})
-        )
+        self.settings = self.current_settings()
         """For a run's identity: as they were when the runner was made."""
         self.take_ratios()
+
+    def current_settings(self) -> dict[str, Any]:
+        first, *further = map(_settings, self.optimizers.values())
+        return {"type": "torch"} | first | ({"further_optimizers": further} if further else {})
 
     def move_state(self) -> None:
         """Adagrad's, or what was loaded, is from before the model went to its device."""
@@ -120,7 +122,7 @@ class Adapter:
     def save(self) -> dict[str, Tensor]:
         names = {id(tensor): name for name, tensor in self.model.named_parameters()}
         states = {
-            name: optimizer.state_dict()
+            name: _without_functions(optimizer.state_dict())
             | {
                 "names": [
                     [names.get(id(each)) for each in group["params"]]
@@ -139,7 +141,10 @@ class Adapter:
             for names in state.pop("names")[len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": list(map(self.model.get_parameter, names))})
             groups = optimizer.param_groups
+            for group, own in zip(groups, state.get("param_groups", []), strict=False):
+                own.update({key: value for key, value in group.items() if callable(value)})
             optimizer.load_state_dict(state)
+            _undo_casts(optimizer, state)
             # torch makes new dicts, and the shards' own copies of the settings are kept in the old.
             for group, loaded in zip(groups, optimizer.param_groups, strict=True):
                 group.update(loaded | {"params": group["params"]})
@@ -159,6 +164,36 @@ class Adapter:
             for optimizer in self.optimizers.values():
                 stack.enter_context(optimizer.register_step_pre_hook(before_step))
             yield
+
+
+def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
+    """The script gives a group its functions again."""
+    groups = [
+        {key: value for key, value in group.items() if not callable(value)}
+        for group in state.get("param_groups", [])
+    ]
+    return state | ({"param_groups": groups} if groups else {})
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch gives all that it loads its parameter's type, and takes a string for a list."""
+
+    def as_saved(loaded: Any, original: Any) -> Any:
+        if isinstance(original, Tensor) and isinstance(loaded, Tensor):
+            is_cast = loaded.dtype != original.dtype and loaded.shape == original.shape
+            return original.to(loaded.device) if is_cast else loaded
+        if isinstance(original, dict) and isinstance(loaded, dict):
+            return loaded | {k: as_saved(loaded[k], original[k]) for k in original if k in loaded}
+        if type(original) in (list, tuple) and len(original) == len(loaded):
+            return type(original)(map(as_saved, loaded, original))
+        return original if isinstance(original, str) else loaded
+
+    numbers = [number for group in saved.get("param_groups", []) for number in group["params"]]
+    for parameter, number in zip(parameters_of(optimizer), numbers, strict=False):
+        if parameter in optimizer.state and number in saved.get("state", {}):
+            optimizer.state[parameter] = as_saved(
+                optimizer.state[parameter], saved["state"][number]
+            )
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

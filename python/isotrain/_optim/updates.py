@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import checks as check
+from .._base.storable import storable
 from .._parallel.replica import Replica
 from .._parallel.settings import Phase
 from .builtin import Optimizer
@@ -55,6 +56,12 @@ class Update:
             "clip_norm": self.clip_norm,
         }
 
+    def current_settings(self) -> dict[str, Any]:
+        """The same with the rates that a schedule has left."""
+        optimizer = self.optimizer
+        now = {"optimizer": optimizer.current_settings()} if isinstance(optimizer, Adapter) else {}
+        return self.settings() | now
+
     def current(self) -> tuple[str, float, float]:
         """The phase's name, and the settings that a schedule may change."""
         return self.phase.name, self.get("lr"), self.get("momentum")
@@ -62,7 +69,7 @@ class Update:
     def save(self) -> dict[str, Tensor]:
         """The optimizer's state, which may share its memory."""
         optimizer = self.optimizer
-        return optimizer.save() if isinstance(optimizer, Adapter) else optimizer._state()
+        return optimizer.save() if isinstance(optimizer, Adapter) else storable(optimizer._state())
 
     def load(self, lr: float, momentum: float, state: dict[str, Tensor]) -> None:
         if isinstance(self.optimizer, Adapter):

@@ -19,24 +19,39 @@ Replaced = list[tuple[Tensor, Tensor]]
 
 class Buffers:
     def __init__(self, layout: Layout, places: list[BufferPlace]) -> None:
-        self.layout = layout
         slots = {id(tensor): slot for slot, tensor in enumerate(layout.tensors)}
         self.places = [(slots[id(own)], at) for at in places if id(own := at.get()) in slots]
-        # As the pass began, and as the rank's first shard left them.
-        self._start, self._kept = Flat(layout), Flat(layout)
-        self._shapes = list(map(Tensor.size, layout.tensors))
+        self._take(layout)
+        self.reshaped: dict[int, Tensor] = {}
+        """The new values of those to which the rank's first shard has given another shape."""
         self._has_kept = False
         self._assigned: set[int] = set()
         # For each shard that waits in a collective: its values, their versions, and other memory
         # that it has given them.
         self._waiting: dict[int, tuple[Flat, list[int], dict[int, Tensor]]] = {}
+
+    def _take(self, layout: Layout) -> None:
+        self.layout = layout
+        # As the pass began, and as the rank's first shard left them.
+        self._start, self._kept = Flat(layout), Flat(layout)
+        self._shapes = list(map(Tensor.size, layout.tensors))
         self._spare: list[Flat] = []
+
+    def reshape(self, values: dict[int, Tensor]) -> None:
+        """Between passes, gives buffers other shapes, as an observer of quantisation does."""
+        for slot, new in values.items():
+            with torch.inference_mode(False):
+                set_data(self.layout.tensors[slot], new.to(self.layout.device, copy=True))
+        self._take(self.layout.with_new_shapes())
 
     def begin_pass(self, group: Group | None) -> None:
         """With a `group`, all take rank 0's first, since a hook may have changed only those."""
-        self._has_kept = False
+        self._has_kept, self.reshaped = False, {}
         if self.layout.tensors:
-            self._read(self._start)
+            if reshaped := self._read(self._start):
+                self._write(self._start, has_shards_values=False)
+                self.reshape(reshaped)
+                self._read(self._start)
             if group:
                 self._start.broadcast(group)
             if group or self._assigned:
@@ -66,7 +81,8 @@ class Buffers:
         values = self._kept if keeps else Flat(self.layout) if is_inspected else None
         if self.layout.tensors:
             self._has_kept |= keeps
-            self._read(values)
+            reshaped = self._read(values)
+            self.reshaped = reshaped if keeps else self.reshaped
         return values
 
     def start_of(self, slot: int) -> Tensor:
@@ -96,7 +112,8 @@ class Buffers:
             return {}
         tensors, homes = self.layout.tensors, self.layout.homes
         moved = {
-            slot: data_of(tensor)
+            # After `resize_` it still shares the memory that the next shard is going to use.
+            slot: data_of(tensor).clone() if tensor.shape != homes[slot].shape else data_of(tensor)
             for slot, tensor in enumerate(tensors)
             if place_of(tensor) != place_of(homes[slot])
         }
@@ -109,9 +126,12 @@ class Buffers:
         addresses, shapes = map(Tensor.data_ptr, tensors), map(Tensor.size, tensors)
         return self.layout.addresses != list(addresses) or self._shapes != list(shapes)
 
-    def _read(self, values: Flat | None) -> None:
-        """Copies the buffers out, and undoes assignments such as `self.count = self.count + 1`."""
-        tensors, moved = self.layout.tensors, self._take_other_memory()
+    def _read(self, values: Flat | None) -> dict[int, Tensor]:
+        """Copies the buffers out, and undoes assignments such as `self.count = self.count + 1`.
+
+        Returns the values of those that had another shape.
+        """
+        tensors, moved, reshaped = self.layout.tensors, self._take_other_memory(), {}
         if values:
             values.read_variables()
         for slot, place in self.places:
@@ -125,14 +145,18 @@ class Buffers:
                 self._assigned.add(slot)
                 if values:
                     values.slot(slot).copy_(new.detach())
+            elif place.is_persistent and new is not None and new.dtype == own.dtype:
+                place.set(own)
+                reshaped[slot] = new.detach()
             elif place.is_persistent:
                 raise Error(
-                    f"the buffer `{place.name}` has changed its shape or its type\n"
-                    "hint: if it takes its shape from the first batch, run one before wrapping"
+                    f"the buffer `{place.name}` has changed its type, or is gone\n"
+                    "hint: register it in its final type"
                 )
             elif new is not None:
                 # A cache that has grown stays the shard's own.
                 place.set(new)
+        return reshaped
 
     def _write(self, values: Flat, has_shards_values: bool) -> Replaced:
         """A buffer that was assigned to gets a new tensor, since someone may have kept the old."""

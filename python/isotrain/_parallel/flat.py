@@ -1,5 +1,6 @@
 """Flat buckets for gradients, optimizer state and copies of buffers."""
 
+import dataclasses
 import functools
 
 import torch
@@ -22,6 +23,10 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 class Layout:
     """The core's places for some variables. They never depend on the number of ranks."""
 
@@ -29,6 +34,7 @@ class Layout:
         self.names = [variable.names[0] for variable in variables]
         self.tensors, self.device = [variable.tensor for variable in variables], device
         self._may_move = [variable.may_move for variable in variables]
+        self._variables, self._cap_bytes = variables, cap_bytes
         self.specs = [
             (
                 variable.names,
@@ -53,6 +59,11 @@ class Layout:
                 else:
                     tensor.data = tensor.data.contiguous()
         self.note_places()
+
+    def with_new_shapes(self) -> "Layout":
+        pairs = zip(self._variables, self.tensors, strict=True)
+        variables = [dataclasses.replace(variable, tensor=tensor) for variable, tensor in pairs]
+        return Layout(variables, self._cap_bytes, self.device)
 
     def note_places(self) -> None:
         self.homes = list(map(data_of, self.tensors))
@@ -118,12 +129,13 @@ class Flat:
         return list(map(self.slot, indices))
 
     def span(self, span: Span) -> Tensor:
+        """Complex values come as pairs of real ones, which every sum and norm can take."""
         if span not in self._spans:
             if len(self._spans) > MOST_KEPT_SPANS:
                 self._spans.clear()
             bucket, start, end = span
             with torch.inference_mode(False):
-                self._spans[span] = self.bucket(bucket)[start:end]
+                self._spans[span] = as_real(self.bucket(bucket)[start:end]).view(-1)
         return self._spans[span]
 
     @functools.cached_property

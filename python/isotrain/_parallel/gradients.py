@@ -82,6 +82,7 @@ class GradientTree:
         self._sums: list[Gradient] = []
         # How many of the last sums the current shard completes, so that each joins the one before.
         self._folds = 0
+        self.sparse_rows: dict[int, list[Tensor]] = {}
         self.weight = 1.0
         """What the current shard's gradient is multiplied by."""
 
@@ -101,9 +102,8 @@ class GradientTree:
     def add(self, slots: Iterable[int]) -> None:
         """Takes the current shard's gradients of these parameters, as autograd left them."""
         slots, parameters = list(slots), self._layout.tensors
-        # The product lays a sparse tensor's values out anew: `to_dense` reads expanded ones as 0.
         carried = {
-            slot: (grad * 1).to_dense() if grad.is_sparse else grad
+            slot: self._dense(slot, grad) if grad.is_sparse else grad
             for slot in slots
             if self.weight and (grad := parameters[slot].grad) is not None
         }
@@ -122,6 +122,11 @@ class GradientTree:
                 total.used[slot] = True
             if depth < self._folds:
                 carried = {slot: total.values.slot(slot) for slot in slots if total.used[slot]}
+
+    def _dense(self, slot: int, sparse: Tensor) -> Tensor:
+        self.sparse_rows.setdefault(slot, []).append(sparse._indices()[0])
+        # The product lays the values out anew: `to_dense` reads expanded ones as 0.
+        return (sparse * 1).to_dense()
 
     def used(self) -> list[bool]:
         """For each parameter, whether one of this rank's shards used it."""

@@ -3,7 +3,7 @@
 Each shard starts from the values that the pass began with, and shard 0's changes last. A copy of
 all parameters in every pass would cost too much, so one is taken just before a write: the usual
 ways of writing are intercepted. The first pass copies them all, and so finds those that are written
-in other ways.
+in other ways. Large frozen ones are then copied to a file.
 """
 
 import functools
@@ -13,7 +13,6 @@ from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .._base.compiler import has_compiled, is_compiling, never_compiled, only_inlined
@@ -21,8 +20,12 @@ from .._base.errors import Error
 from .._base.patching import patched
 from .._distributed.averaging import in_one_piece
 from .._distributed.group import Group
-from .._state.cells import DATA, TensorCell, TensorContents, storage_of
+from .._state.cells import DATA, TensorCell, TensorContents, have_same_bits, storage_of
 from .flat import Layout
+from .set_aside import SetAside
+
+# From this size on, a frozen parameter is set aside.
+LARGE_BYTES = 1 << 20
 
 # What is written through `detach` changes the parameter's version, as these others do.
 WRITERS = [
@@ -45,6 +48,7 @@ class ParameterChanges:
         self._traceless: set[int] = set()
         self._own: dict[int, dict[int, TensorContents]] = {}
         self._own_flags: dict[int, list[bool]] = {}
+        self._aside = SetAside()
         self.changed: set[int] = set()
         """The parameters that one of this rank's shards may have changed in this pass."""
 
@@ -84,11 +88,18 @@ class ParameterChanges:
         return {**methods, "data": data}
 
     def _before_write(self, slot: int, leaves_trace: bool) -> None:
+        self._fetch(slot)
         if self._undoes and slot not in self._start and not self._has_trace(slot):
             self._start[slot] = self._cells[slot].read()
         self._announced.add(slot)
         if not leaves_trace:
             self._exposed.add(slot)
+
+    def _fetch(self, slot: int) -> None:
+        if slot in self._aside.places:
+            home = self._layout.homes[slot]
+            values = self._aside.take(slot, home)
+            self._start[slot] = TensorContents(home, values, self._versions[slot])
 
     def _has_trace(self, slot: int) -> bool:
         tensor = self._layout.tensors[slot]
@@ -110,10 +121,15 @@ class ParameterChanges:
         self._exposed: set[int] = set()
         self._own, self.changed = {}, set()
         self._start = {slot: self._cells[slot].read() for slot in self._unannounced if self._undoes}
+        self._aside.clear()
         for slot, home in enumerate(self._layout.homes if self._compares else []):
-            # On the host, since a device may have no room for a second model.
-            copy = TensorContents(home, home.to("cpu", copy=True), self._versions[slot])
-            self._start.setdefault(slot, copy)
+            if slot in self._start:
+                continue
+            is_large_and_frozen = not tensors[slot].requires_grad and home.nbytes >= LARGE_BYTES
+            if not (is_large_and_frozen and self._aside.put(slot, home)):
+                # On the host, since a device may have no room for a second model.
+                values = home.to("cpu", copy=True)
+                self._start[slot] = TensorContents(home, values, self._versions[slot])
 
     def _find_changes(self) -> set[int]:
         """Those of the running shard."""
@@ -136,7 +152,7 @@ class ParameterChanges:
             # Compiled code is not intercepted, but the compiler is while it looks at a parameter.
             if has_compiled():
                 self._announced.clear()
-            unknown = self._start.keys() - (slots & self._announced)
+            unknown = {*self._start, *self._aside.places} - (slots & self._announced)
             unequal = set(filter(self._is_unequal, filterfalse(self._has_trace, unknown)))
             self._traceless |= unequal
             self.changed |= unequal
@@ -150,14 +166,14 @@ class ParameterChanges:
             self._set_flags(self._flags)
 
     def _is_unequal(self, slot: int) -> bool:
+        if slot in self._aside.places:
+            return not self._aside.holds(slot, self._layout.homes[slot])
         home, values, _ = self._start[slot]
-        now = home.to(values.device)
-        return not torch.equal(now, values) and not torch.equal(
-            now.nan_to_num(), values.nan_to_num()
-        )
+        return not have_same_bits(home.to(values.device), values)
 
     def _undo(self, slot: int) -> None:
         home = self._layout.homes[slot]
+        self._fetch(slot)
         if slot not in self._start:
             if self._cells[slot].lies_in(home):
                 raise Error(
@@ -188,6 +204,7 @@ class ParameterChanges:
         if first_shard is not None:
             self.enter(first_shard)
         self._own, self._start = {}, {}
+        self._aside.clear()
 
     def share(self, slots: Iterable[int], group: Group) -> None:
         """Gives every rank rank 0's values of the parameters that any shard has changed."""

@@ -16,7 +16,9 @@ from .flat import Layout
 from .gradients import GradientTree
 from .guards import Guards
 from .manual import ManualOptimization
+from .outputs import encode_outputs
 from .settings import AUTOCAST_DTYPES, Phase, StepSettings
+from .short_batch import sparing_single_samples
 from .steps import StepResult, Steps
 from .turns import Turns
 from .values import ShardValues
@@ -37,6 +39,7 @@ class Passes:
         self.group, self.guards = turns.world.group, Guards(steps, turns)
         self.manual: ManualOptimization | None = None
         self.crosses_shards = False
+        self.val_set: str | None = None
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -103,6 +106,7 @@ class Passes:
             manual.begin_pass(is_rehearsal=not tree)
         with (
             self.guards.around_phase(),
+            sparing_single_samples(batches),
             self.turns.one_pass(
                 phase.name, name, work, self.crosses_shards, self._empty(by_shard), not tree
             ) as run,
@@ -159,9 +163,9 @@ class Passes:
                 return None
             with torch.no_grad():
                 result = self._forward(batch, self._info(batch, "val"), trains=False)
-            if outputs is not None:
+            if outputs is not None and batch.indices:
                 # Encoded at once, since an output may be a view of a buffer, or of reused memory.
-                outputs[shard] = _native.encode_tensors(result.outputs)
+                outputs[shard] = encode_outputs(result.outputs, len(batch.indices))
             return ShardValues(result, len(batch.indices), self.device)
 
         name = f"the validation after step {self.control.step}"
@@ -174,7 +178,8 @@ class Passes:
 
     def _info(self, batch: ShardBatch, phase: str) -> StepInfo:
         step, samples = self.control.step, len(batch.indices)
-        return StepInfo(step=step, phase=phase, shard=batch.shard, samples=samples)
+        val_set = self.val_set if phase == "val" else None
+        return StepInfo(step=step, phase=phase, shard=batch.shard, samples=samples, val_set=val_set)
 
     def _forward(self, batch: ShardBatch, info: StepInfo, trains: bool) -> StepResult:
         # Another library's collectives may not take an empty batch, so those keep the placeholder.

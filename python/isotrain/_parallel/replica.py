@@ -11,21 +11,27 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._base import packing
 from .._base.errors import Error, logger
+from .._base.storable import storable
 from .._data.batches import ShardBatch
 from .._data.source import Place
 from .._device.device import Device, PendingValues
 from .._device.kernels import prepare_kernels
 from .._distributed.group import Group, divide
+from .._distributed.job import patiently
 from .._native import Summary
 from .._state.shards import Snapshot
 from .flat import Flat, Layout, Span, broadcast_variables
 from .gradients import Gradient, GradientTree
+from .outputs import Outputs
 from .overlap import BucketQueue
 from .passes import Passes
 from .settings import Phase, StepSettings
+from .sparse import SparseRows
 from .steps import Steps
 from .turns import Turns
+from .unused import UnusedParameters
 from .values import ShardValues, reports
 from .variables import describe
 
@@ -58,7 +64,9 @@ class Replica:
 
         parameters, buffers = steps.variables.sort()
         names = [variable.names[0] for variable in parameters]
-        self.control.compare_models(describe(parameters, buffers), names)
+        self.control.compare_models(
+            describe(parameters, buffers) | steps.variables.describe_sparse(), names
+        )
         self.device = Device(steps.variables.device)
         self._prepare_device()
         cap, device = self.control.bucket_cap_bytes, self.device.torch
@@ -76,6 +84,8 @@ class Replica:
         self.hold: Tensor | None = None
         """On the device: true once a gradient that the CPU has not yet seen was not finite."""
         self._spare: list[Flat] = []
+        self.sparse = SparseRows(self.parameters.tensors, group.job)
+        self.unused = UnusedParameters(self.parameters)
         is_sent_slowly = group.job.uses_network if self.device.is_cpu else self.place.ranks > 1
         self._may_overlap = is_sent_slowly or (
             not self.device.is_cpu and group.is_connected(self.device.torch)
@@ -123,6 +133,32 @@ class Replica:
         self._end_phase()
         return summary
 
+    @contextmanager
+    def adding_to(self, earlier: dict[int, Tensor]) -> Iterator[None]:
+        """Around a phase, to whose gradient some parameters' `earlier` ones are then added."""
+        if not earlier:
+            yield
+            return
+        # They lie in its memory, which the phase must not use.
+        kept, self.gradient, rows = self.gradient, None, self.sparse.rows
+        parameters = self.parameters.tensors
+        try:
+            yield
+        except BaseException:
+            for slot, gradient in earlier.items():
+                parameters[slot].grad = gradient
+            raise
+        values = self.gradient.values if self.gradient else Flat(self.parameters)
+        used = list(self.gradient.used) if self.gradient else [False] * len(parameters)
+        for slot, gradient in earlier.items():
+            own = values.slot(slot)
+            (own.add_ if used[slot] else own.copy_)(gradient.detach().to_dense())
+            used[slot], parameters[slot].grad = True, own
+            if slot in rows and rows is not self.sparse.rows:
+                self.sparse.rows.setdefault(slot, []).extend(rows[slot])
+        self.gradient = Gradient(values, used)
+        self._spare += [kept.values] if kept else []
+
     def train_ahead(self, phase: Phase, batches: list[ShardBatch]) -> PendingPhase:
         """Like `train`, without waiting for the device. It sets `hold`, and `check` must follow."""
         with self._training(phase):
@@ -163,7 +199,7 @@ class Replica:
         values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
 
         # Exchange the losses and counts, and which parameters got a gradient or were changed.
-        known, changed = reports(values, waits=False), sorted(turns.changes.changed)
+        known, changed = reports(values, waits=False), turns.changed()
         totals = control.total(name, known, tree.used(), changed, has_late_gradient)
         if totals.has_late_gradient:
             self._may_overlap = is_summed = False
@@ -175,6 +211,9 @@ class Replica:
         if not is_summed:
             tree.sum_over_ranks(used, self._sum_over_ranks, totals.divisor)
         gradient = self.gradient = tree.result(used)
+        self.sparse.rows = tree.sparse_rows
+        if not self.passes.manual:
+            self.unused.note(control.step, used)
         for span in gradient.spans() if is_summed else []:
             divide(span, totals.divisor)
         for slot, parameter in enumerate([] if self.passes.manual else self.parameters.tensors):
@@ -322,23 +361,29 @@ class Replica:
         self._clear_gradient()
 
     def validate(
-        self, batches: list[ShardBatch], outputs: list[dict[str, Tensor]] | None = None
+        self,
+        batches: list[ShardBatch],
+        outputs: list[Outputs] | None = None,
+        name: str | None = None,
     ) -> Summary:
         """If all ranks pass `outputs`, rank 0's gets those of every shard's step, in order."""
         if not self.settings.broadcast_buffers:
             self.turns.share_statistics()
+        self.passes.val_set = name
         own_outputs = None if outputs is None else dict[int, bytes]()
         gradients = [parameter.grad for parameter in self.parameters.tensors]
         with self.passes.validation(batches, own_outputs) as run:
             values = list(map(run, self.turns.local))
         for parameter, gradient in zip(self.parameters.tensors, gradients, strict=True):
             parameter.grad = gradient
-        name, changed = self.control.end_validation_batch(), sorted(self.turns.changes.changed)
-        totals = self.control.total(name, reports(values, waits=True), [], changed)
+        position, changed = self.control.end_validation_batch(), self.turns.changed()
+        totals = self.control.total(position, reports(values, waits=True), [], changed)
         self.turns.end_pass(totals.changed, keeps_buffers=False)
         if outputs is not None and own_outputs is not None:
-            parts = self.group.job.gather_parts(list(own_outputs.values()))
-            outputs.extend(map(_native.decode_tensors, parts))
+            parts = self.group.job.gather_parts(
+                [own_outputs[shard] for shard in sorted(own_outputs)]
+            )
+            outputs.extend(map(packing.loads, parts))
         self.device.seed(self.control.seed_between())
         return totals.summary
 
@@ -350,6 +395,7 @@ class Replica:
     def save(self, path: str) -> None:
         """Has rank 0 write the weights, and returns once the file is whole."""
         self.check_ranks_are_equal()
-        if self.place.rank == 0:
-            _native.save_tensors(path, self.steps.variables.weights())
+        with patiently(self.group.job, "writing the weights"):
+            if self.place.rank == 0:
+                _native.save_tensors(path, storable(self.steps.variables.weights()))
         self.group.job.barrier()

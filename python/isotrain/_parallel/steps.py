@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._base import checks as check
 from .._base.context import Now, StepInfo, follow_torch
 from .._base.errors import Error, add_note
+from .._base.patching import patched
 from .._distributed.job import warn
 from .._native import Summary
 from .variables import Variables
@@ -26,7 +27,8 @@ class StepResult:
     count: float
     """What the loss and the logged values are means over."""
     logs: list[tuple[str, Tensor | float]]
-    outputs: dict[str, Tensor]
+    outputs: Any
+    """`None` if there are none."""
 
 
 class _Callee:
@@ -47,9 +49,14 @@ class _Callee:
 
 
 class Steps:
-    """A module's `train_step` and `val_step`, or the function that stands for both."""
+    """A module's `train_step` and `val_step`, or the functions that stand for them."""
 
-    def __init__(self, module: nn.Module, step: Callable[..., Any] | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        step: Callable[..., Any] | None,
+        val_step: Callable[..., Any] | None = None,
+    ) -> None:
         if check.function("step", step) and hasattr(module, "train_step"):
             raise ValueError("the model has a train_step, so it cannot also be given a step")
         self.module, self.variables = module, Variables(module)
@@ -59,6 +66,10 @@ class Steps:
             for trains, name in [(True, "train_step"), (False, "val_step")]
             if hasattr(module, name)
         }
+        self._val_function = None
+        if val_step is not None:
+            self._val_function = _Callee(check.function("val_step", val_step), "val_step")
+        self._returns_outputs = False
         self.is_in_backward = False
         self._seen_keys = {"loss", "num_samples", "log_vars", "outputs"}
         self.serve({}, {}, False)
@@ -69,8 +80,18 @@ class Steps:
         """Takes what a runner adds: the optimizer that each phase is given, and other keywords."""
         self.optimizers, self.keywords, self.updates_itself = optimizers, keywords, updates_itself
 
+    def predicting(self, step: Callable[..., Any] | None) -> AbstractContextManager[None]:
+        """Within it, all that `step` or the model's `predict_step` returns are outputs."""
+        if step is None and hasattr(self.module, "predict_step"):
+            step = type(self.variables.module).predict_step  # type: ignore[attr-defined]
+        if step is None:
+            return nullcontext()
+        callee = _Callee(check.function("step", step), "step")
+        return patched(self, {"_val_function": callee, "_returns_outputs": True})
+
     def callee(self, trains: bool) -> _Callee:
-        if found := self.methods.get(trains) or self.function:
+        own = None if trains else self._val_function
+        if found := own or self.methods.get(trains) or self.function:
             return found
         name = "train_step" if trains else "val_step"
         hint = (
@@ -84,7 +105,7 @@ class Steps:
         """Runs the forward pass on a batch that is on the model's device."""
         callee, keywords, phase = self.callee(trains), dict(self.keywords), info.phase
         args = [batch]
-        if callee is self.function:
+        if callee is self.function or callee is self._val_function:
             args.insert(0, self.module)
             if "train_mode" in callee.names or callee.takes_any_keyword:
                 keywords["train_mode"] = trains
@@ -95,6 +116,8 @@ class Steps:
         follow_torch(again=True)
         with self._within_step(info):
             returned = callee.function(*args, **keywords)
+        if self._returns_outputs:
+            returned = {"outputs": returned}
         result = _read(returned, callee.name, info.samples)
         loss, count = result.loss, result.count
         self._mention_unlogged(returned)
@@ -105,7 +128,7 @@ class Steps:
             raise ValueError(f"{callee.name} must return a loss")
         elif trains and count and loss is not None and not loss.requires_grad and loss.item():
             raise ValueError(f"the loss of {callee.name} depends on no parameter that is trained")
-        return StepResult(loss, count, result.logs, {} if trains else result.outputs)
+        return StepResult(loss, count, result.logs, None if trains else result.outputs)
 
     def _mention_unlogged(self, returned: object) -> None:
         if not isinstance(returned, Mapping):
@@ -170,15 +193,10 @@ def _read(returned: object, step: str, samples: int) -> StepResult:
             raise Error(f"`{name}`: a logged value must be one number, not {list(value.shape)}")
         if name != "loss" or loss is None:
             logs.append((str(name), value.detach() if isinstance(value, Tensor) else float(value)))
-    outputs = {
-        str(name): check.instance(f"outputs[{name!r}]", value, Tensor).detach()
-        for name, value in check.mapping("outputs", returned.get("outputs")).items()
-    }
-    if not samples:
-        # The batch was a placeholder.
-        nothing = {name: torch.atleast_1d(output)[:0] for name, output in outputs.items()}
-        return StepResult(loss, 0.0, logs, nothing)
-    return StepResult(loss, count, logs, outputs)
+    # Without samples, the batch was a placeholder.
+    return StepResult(
+        loss, count if samples else 0.0, logs, returned.get("outputs") if samples else None
+    )
 
 
 def as_outputs(summary: Summary) -> dict[str, Any]:

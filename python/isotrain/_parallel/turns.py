@@ -12,7 +12,7 @@ from .._base.context import Generators, Now, StepInfo
 from .._base.patching import patched
 from .._device.device import Device
 from .._distributed.averaging import in_one_piece
-from .._distributed.group import Group
+from .._distributed.group import Group, tensors_of_rank_0
 from .._distributed.shard_world import ShardWorld
 from .._distributed.torch_world import TorchWorld
 from .._state.cells import storage_of
@@ -191,13 +191,24 @@ class Turns:
         self.discard_pass()
 
     def end_pass(self, changed: list[int], keeps_buffers: bool, hold: Tensor | None = None) -> None:
-        """`changed` are the parameters that any rank has changed. See `Buffers.end_pass` too."""
+        """`changed` is what any rank has `changed`. See `Buffers.end_pass` too."""
+        has_reshaped = len(self._parameters.tensors) in changed[-1:]
+        changed, reshaped = changed[: len(changed) - has_reshaped], self.buffers.reshaped
         self.states.end_pass()
         self.changes.end_pass(self.local[0])
         if changed:
             self.changes.share(changed, self._group)
         is_shared = keeps_buffers and self._group.job.world_size > 1
         self._end_buffers_pass(keeps_buffers, hold, self._group if is_shared else None)
+        if has_reshaped and keeps_buffers:
+            named = {str(slot): tensor for slot, tensor in reshaped.items()}
+            shared = tensors_of_rank_0(self._group.job, named)
+            self.buffers.reshape({int(slot): tensor for slot, tensor in shared.items()})
+
+    def changed(self) -> list[int]:
+        """The parameters that this rank's shards changed. One more stands for buffers' shapes."""
+        reshapes = [len(self._parameters.tensors)] if self.buffers.reshaped else []
+        return sorted(self.changes.changed) + reshapes
 
     def _end_buffers_pass(self, keeps: bool, hold: Tensor | None, group: Group | None) -> None:
         if replaced := self.buffers.end_pass(keeps, hold, group):

@@ -7,14 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from .._base.errors import Error
-from .._state.cells import is_writable, storage_of
+from .._base.storable import storable
+from .._state.cells import checksum, is_writable, storage_of
 
-TRAINABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+TRAINABLE = (
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.complex64,
+    torch.complex128,
+)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """`torch.compile`'s wrapper would get into every name."""
-    inner = module._modules.get("_orig_mod")
+    # A scripted module's children have no `get`.
+    inner = dict(module._modules.items()).get("_orig_mod")
     return module if inner is None else inner
 
 
@@ -109,6 +118,16 @@ class Variables:
                 raise ValueError(f"the model's `{name}` has no values yet: initialise it first")
         self.device = next((tensor.device for tensor in self.tensors.values()), torch.device("cpu"))
         self._forms = {name: _form(tensor) for name, tensor in self.tensors.items()}
+        # These are saved, and not broadcast.
+        self._sparse = {
+            name: own for name, own in self.tensors.items() if own.layout != torch.strided
+        }
+
+    def describe_sparse(self) -> dict[str, str]:
+        """The ranks must have built them alike."""
+        return {
+            name: f"of checksum {checksum(part):x}" for name, part in storable(self._sparse).items()
+        }
 
     def weights(self) -> dict[str, Tensor]:
         """What the weights' file holds."""
@@ -118,8 +137,11 @@ class Variables:
         """The parameters that could be trained, in the module's order, and the rest by name."""
         tensors = self._transient_buffers() | self.tensors
         for name, tensor in tensors.items():
-            if tensor.layout != torch.strided:
-                raise Error(f"variable `{name}` is not a dense tensor")
+            if tensor.layout != torch.strided and tensor.requires_grad:
+                raise Error(
+                    f"parameter `{name}` is sparse, and cannot be trained, as under DDP\n"
+                    "hint: train its values as a dense parameter, and build it in the step"
+                )
             if tensor.device != self.device:
                 raise Error(f"the variables are on several devices: {self.device}, {tensor.device}")
         may_move = {
@@ -132,7 +154,7 @@ class Variables:
         by_id: dict[int, Variable] = {}
         for name, tensor in tensors.items():
             # A view of a parameter, such as a tied transpose, follows that parameter.
-            if tensor.is_leaf:
+            if tensor.is_leaf and name not in self._sparse:
                 is_shared = sharers[storage_of(tensor)] > 1
                 variable = Variable([], tensor, id(tensor) in may_move, is_shared)
                 names = by_id.setdefault(id(tensor), variable).names
@@ -141,7 +163,7 @@ class Variables:
         others: list[Variable] = []
         for variable in by_id.values():
             tensor = variable.tensor
-            could_train = tensor.is_floating_point() or tensor.requires_grad
+            could_train = tensor.is_floating_point() or tensor.is_complex()
             is_parameter = isinstance(tensor, nn.Parameter) and could_train
             (parameters if is_parameter else others).append(variable)
         others.sort(key=lambda variable: variable.names)
@@ -159,6 +181,11 @@ class Variables:
             if is_writable(buffer) and buffer.device == self.device and not buffer.requires_grad
         }
 
+    def reshaped(self) -> list[str]:
+        """The weights that have another shape than they were built with."""
+        built, weights = self._forms, self.weights().items()
+        return [name for name, own in weights if name in built and own.shape != built[name][0]]
+
     def check_unchanged(self) -> None:
         """A tensor that came later would be trained on this rank's shards alone, and not saved."""
         now, _ = _find_tensors(self.module)
@@ -169,9 +196,9 @@ class Variables:
                     f"the model's `{name}` was added, removed or replaced after wrapping\n"
                     "hint: change the model's structure, as pruning does, before the run"
                 )
-            # A buffer that is assigned is copied to the model's device.
-            compared = 3 if new is old else 2
-            if _form(new)[:compared] != self._forms[name][:compared]:
+            # A buffer may take another shape. One that is assigned is copied to the model's device.
+            compared = slice(not isinstance(new, nn.Parameter), 3 if new is old else 2)
+            if _form(new)[compared] != self._forms[name][compared]:
                 raise Error(
                     f"the model's `{name}` has changed its shape, type or device since wrapping\n"
                     "hint: if it takes its shape from the first batch, run one before wrapping"
@@ -180,7 +207,7 @@ class Variables:
 
 def _check(parameters: list[Variable]) -> None:
     for variable in parameters:
-        if variable.tensor.dtype not in TRAINABLE:
+        if variable.tensor.dtype not in TRAINABLE and variable.tensor.requires_grad:
             raise Error(
                 f"parameter `{variable.names[0]}` is of type {variable.tensor.dtype},"
                 " which cannot be trained"

@@ -1,7 +1,8 @@
 """The data-parallel wrapper."""
 
+import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -10,25 +11,32 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._base import checks as check
+from .._base import packing
 from .._base.containers import map_leaves
-from .._base.context import Now, follow_torch
+from .._base.context import Now, follow_torch, script_seed
 from .._base.errors import Error
 from .._data.batches import ShardBatch, ShardedBatch
 from .._data.loader import DataLoader
 from .._data.scatter import Cut, opened
+from .._data.source import Consumer
+from .._data.torch_loader import AnyLoader, as_loader
 from .._device.choice import choose_device
 from .._device.kernels import choosing_kernels
 from .._distributed.averaging import average_gradients, in_one_piece
-from .._distributed.group import Group, of_rank_0
+from .._distributed.group import Group, all_gather_json, of_rank_0
 from .._distributed.job import ending_the_job_on_error, group_for
 from .._distributed.layers import name_cross_shard_layers
 from .._distributed.world import World
 from .._state.cells import EnginesHook
-from .metrics import Metric, joined_metrics
+from .accumulation import Accumulation
+from .evaluation import Evaluation, validation_sets
+from .metrics import Metric, Metrics
 from .modes import Modes
+from .outputs import Outputs, by_sample
 from .replica import Replica
 from .settings import AUTOCAST_DTYPES, Phase, StepSettings
 from .steps import Steps, as_outputs
+from .variables import TRAINABLE
 
 
 def check_module(name: str, module: object) -> nn.Module:
@@ -43,7 +51,8 @@ class DataParallel(nn.Module):
 
     Each batch is cut into `shards` logical replicas, by default one a rank. With that number fixed,
     `train_step` gives the same bits on any number of ranks. The steps are the module's own
-    `train_step` and `val_step`, or else `step(module, batch)`.
+    `train_step` and `val_step`, or else the functions `step` and `val_step` of the module and a
+    batch. Without a `seed`, it follows the one that rank 0 has given `torch.manual_seed`.
 
     `device` is a name as the command takes it. By default the module stays where it is.
     With `cross_shard`, a step may call collectives, whose world is then the shards. The other
@@ -56,8 +65,9 @@ class DataParallel(nn.Module):
         shards: int | None = None,
         *,
         step: Callable[..., Any] | None = None,
+        val_step: Callable[..., Any] | None = None,
         device: str | torch.device | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         threads: int = 1,
         precision: str = "full",
         on_non_finite: str = "stop",
@@ -75,9 +85,12 @@ class DataParallel(nn.Module):
         group = group_for("DataParallel") if distributed else Group(_native.Job.single())
         self._job = group.job
         self.shards = self._job.world_size if shards is None else check.whole("shards", shards)
+        scripts = of_rank_0(self._job, script_seed())
+        # The script's seed if that counts, which loaders without their own then take too.
+        self._script_seed: int | None = scripts if seed is None else None
         settings = StepSettings(
             shards=self.shards,
-            seed=check.whole("seed", seed, 0, 2**64 - 1),
+            seed=check.whole("seed", scripts if seed is None else seed, 0, 2**64 - 1),
             threads=check.whole("threads", threads, 1, 1024),
             precision=check.one_of("precision", precision, AUTOCAST_DTYPES),
             on_non_finite=check.one_of("on_non_finite", on_non_finite, ["stop", "skip"]),
@@ -92,12 +105,16 @@ class DataParallel(nn.Module):
             if not isinstance(device, str | torch.device):
                 raise check.wrong_type("device", "a name such as 'cuda'", device)
             self.module.to(choose_device(str(device), self._job))
-        self._steps = Steps(self.module, step)
+        self._steps = Steps(self.module, step, val_step)
         self.device = self._steps.variables.device
         self._replica = Replica(self._steps, group, settings)
         self._has_gradient = self._watches_backward = self._is_averaging_queued = False
         self._averages = True
         self._is_busy = False
+        self._accumulation = Accumulation(self._replica)
+        self._is_in_run = False
+        # Within a batch of a `Run`, the values of its phases so far.
+        self._phases: list[tuple[str, _native.Summary]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a DataParallel cannot be copied or pickled, but its `module` can")
@@ -126,22 +143,42 @@ class DataParallel(nn.Module):
 
     @iter.setter
     def iter(self, finished: int) -> None:
-        if self._is_busy:
+        if self._is_busy or self._is_in_run:
             raise Error("iter cannot be set in the middle of a step or a run")
         self._replica.go_to(check.whole("iter", finished, 0))
 
-    def batches(self, loader: DataLoader, *, training: bool = True) -> Iterator[ShardedBatch]:
+    def _consumer(self, in_order: bool = False) -> Consumer:
+        replica = self._replica
+        fills, device = replica.passes.would_cross_shards(), replica.device
+        return Consumer(
+            job=self._job, shards=self.shards, fills=fills, device=device, in_order=in_order
+        )
+
+    def steps_per_epoch(self, loader: AnyLoader) -> int:
+        """For sizing a schedule. `len` of torch's loader counts one process's batches."""
+        own = copy.copy(as_loader("loader", loader, training=True))
+        own._training = True
+        own._source = own._make(self._consumer())
+        return len(own)
+
+    def batches(self, loader: AnyLoader, *, training: bool = True) -> Iterator[ShardedBatch]:
         """The loader's next epoch for `train_step` or `val_step`, in this rank's shards."""
-        own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(training)
-        data = f"epoch {own.epoch * training} of {own._open().loading.describe()}"
-        if data != (first := of_rank_0(self._job, data)):
-            raise Error(f"the ranks' data differs: rank 0 has {first}, and this one {data}")
+        given = as_loader("loader", loader, training)
+        own = given._for(training, self._consumer(), self._script_seed or 0)
+        source = own._opened
+        data = f"epoch {own.epoch * training} of {source.describe()}"
+        first, *others = all_gather_json(self._job, data)
+        for rank, theirs in enumerate(others, 1):
+            if theirs != first:
+                raise Error(
+                    f"the ranks' data differs: rank 0 has {first}, and rank {rank} {theirs}"
+                )
+        source.compare_ranks("data")
         if training:
-            loader.epoch += 1
+            given.epoch += 1
         else:
             own.epoch = 0
-        replica = self._replica
-        return own._next_epoch(replica.place, replica.passes.would_cross_shards(), replica.device)
+        return own._next_epoch(source)
 
     def _shards_of(self, batch: Any) -> list[ShardBatch]:
         """The ranks compare a global batch's size each time, and its contents on some steps."""
@@ -173,16 +210,27 @@ class DataParallel(nn.Module):
     ) -> dict[str, Any]:
         """Leaves the gradient of a batch in each parameter's `grad`. Step an optimizer next.
 
+        Until that update, or `zero_grad`, the gradients of further calls are added to it.
+
         `batch` is from `batches`, or else the global batch, the same on every rank. With `trains`,
         only parameters whose names start so get a gradient. A step of several phases, as a GAN's,
         ends with its `last`. It returns all shards' `loss`, `log_vars` and `num_samples`.
         """
         prefixes = None if trains is None else check.strings("trains", trains)
         own_phase = Phase(check.instance("phase", phase, str), prefixes)
-        with self._stepping():
+        if self._is_in_run and self._phases is None:
+            raise Error(
+                "within a Run, train_step is for its batches, and comes before validate\n"
+                "hint: take them from run.batches(), and not from the loader"
+            )
+        with self._stepping(), self._accumulation.around_step(phase):
             summary = self._replica.train(own_phase, self._shards_of(batch))
-            if last:
-                self._replica.go_to(self.iter + 1)
+        if self._phases is not None:
+            self._phases.append((phase, summary))
+        elif last:
+            self._replica.go_to(self.iter + 1)
+            self._replica.unused.report(at_once=False)
+            follow_torch()
         self._has_gradient = True
         return as_outputs(summary)
 
@@ -191,28 +239,45 @@ class DataParallel(nn.Module):
         with self._evaluating():
             return as_outputs(self._replica.validate(self._shards_of(batch)))
 
-    def evaluate(self, loader: DataLoader, *, metrics: Iterable[Metric] = ()) -> dict[str, float]:
+    def evaluate(
+        self, loader: AnyLoader | Mapping[str, AnyLoader], *, metrics: Iterable[Metric] = ()
+    ) -> dict[str, float]:
         """A `Runner`'s validation, without training. All ranks get its values."""
-        own = check.instance("loader", loader, DataLoader, "an isotrain.DataLoader")._for(False)
-        computed = joined_metrics(metrics)
-        source, replica = own._open(), self._replica
-        summary = _native.Summary()
-        outputs: list[dict[str, Tensor]] = []
-        with source.reading(), self._evaluating():
-            self._job.agree("loaders", {"validation data": source.loading.describe()})
-            steps = source.loading.steps_of_epoch(0)
-            batches = source.batches(
-                replica.place, steps, replica.passes.crosses_shards, replica.device
-            )
-            with closing(batches):
+        sets = validation_sets("loader", loader)
+        scoring = Metrics(metrics)
+        evaluation, summary = Evaluation(self._replica, scoring), _native.Summary()
+        with self._evaluating():
+            for name, own in sets.items():
+                with closing(self._validation_batches(own, bool(scoring))) as batches:
+                    for batch in batches:
+                        summary.absorb(evaluation.add(name, batch))
+                evaluation.end_set(name)
+            return dict(summary.values()) | dict(evaluation.scores())
+
+    def predict(self, loader: AnyLoader, step: Callable[..., Any] | None = None) -> list[Any]:
+        """Each sample's output, once and in order, on the CPU. All ranks get the whole list.
+
+        `step` is a function of the module and a batch. By default it is the module's
+        `predict_step`, or else the `outputs` of the validation step. Its tensors, arrays and lists
+        have a row or an item for each sample, within any dicts and tuples.
+        """
+        own, outputs = as_loader("loader", loader, training=False), list[Outputs]()
+        with self._evaluating(), self._steps.predicting(step):
+            with closing(self._validation_batches(own, in_order=True)) as batches:
                 for batch in batches:
-                    batch._unreadable.warn()
-                    summary.absorb(replica.validate(batch._shards, outputs))
-            summary.require_samples()
-            scores = [
-                pair for metric in computed if self._job.rank == 0 for pair in metric(outputs)
-            ]
-            return dict(summary.values()) | dict(of_rank_0(self._job, scores))
+                    self._replica.validate(batch._shards, outputs)
+            if self._job.world_size > 1:
+                outputs = packing.loads(self._job.all_gather_bytes(packing.dumps(outputs))[0])
+            return [row for value, samples in outputs for row in by_sample(value, samples)]
+
+    def _validation_batches(
+        self, loader: DataLoader, in_order: bool
+    ) -> Generator[ShardedBatch, None, None]:
+        own = loader._for(False, self._consumer(in_order))
+        self._job.agree("loaders", {"validation data": own._opened.describe()})
+        own._opened.compare_ranks("validation data")
+        own.epoch = 0
+        yield from own._next_epoch(own._opened)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -238,7 +303,7 @@ class DataParallel(nn.Module):
         if torch.is_grad_enabled() and not self._watches_backward:
             self._watches_backward = True
             for parameter in self.module.parameters():
-                if parameter.is_floating_point():
+                if parameter.dtype in TRAINABLE:
                     was_trained = parameter.requires_grad
                     parameter.requires_grad_().register_post_accumulate_grad_hook(
                         EnginesHook(self._on_gradient)

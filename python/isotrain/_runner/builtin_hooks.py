@@ -1,18 +1,14 @@
 """The built-in hooks. Their rules are the core's, and each run starts them anew."""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from .. import _native
 from .._base import checks as check
-from .._base.errors import Error
 from .._optim.updates import Update
+from .._parallel.replica import Replica
+from .ema import Averaging
 from .hooks import LoopHook, Priority
 
 
@@ -22,9 +18,8 @@ class RunParts:
 
     progress: _native.Progress
     updates: list[Update]
-    weights: Callable[[], dict[str, Tensor]]
+    replica: Replica
     work_dir: str | None
-    is_master: bool
 
 
 class BuiltInHook:
@@ -49,61 +44,18 @@ def goal(name: str, metric: object, mode: str | None) -> tuple[str, bool | None]
 
 
 class Ema(BuiltInHook):
-    """Keeps a moving average of the weights, which ends up in `model-ema.safetensors`."""
+    """Keeps a moving average of the weights, which ends up in `model-ema.safetensors`.
 
-    def __init__(self, decay: float) -> None:
+    With `validate`, validations use the average, and so does the file of the best weights.
+    """
+
+    def __init__(self, decay: float, *, validate: bool = False) -> None:
         if check.number("decay", decay) > 1:
             raise ValueError(f"decay must be at most 1, not {decay}")
-        self._decay = float(decay)
+        self._decay, self._needs_validation = float(decay), bool(validate)
 
     def _start(self, run: RunParts) -> LoopHook:
-        return _Averaging(self._decay, run)
-
-
-class _Averaging(LoopHook):
-    """The average starts as the initial weights, and lives on rank 0."""
-
-    TENSORS = "ema"
-
-    def __init__(self, decay: float, run: RunParts) -> None:
-        self._decay, self._run = decay, run
-        self._average: dict[str, Tensor] = {}
-        self.settings = json.dumps({"type": "ema", "decay": decay})
-
-    def _begin(self) -> None:
-        # In the model's own memory order, which may decide how a kernel rounds.
-        self._average = {name: own.detach().clone() for name, own in self._run.weights().items()}
-
-    @torch.no_grad()
-    def call(self, point: str) -> None:
-        run = self._run
-        if not run.is_master:
-            return
-        if point == "before_run" and not self._average:
-            self._begin()
-        elif point == "after_train_step":
-            weights = run.weights()
-            blended = [name for name, own in weights.items() if own.is_floating_point()]
-            if blended:
-                averages = [self._average[name] for name in blended]
-                torch._foreach_lerp_(averages, [weights[name] for name in blended], 1 - self._decay)
-            for name in weights.keys() - blended:
-                self._average[name].copy_(weights[name])
-        elif point == "after_run" and run.work_dir:
-            _native.save_tensors(Path(run.work_dir, _native.EMA_WEIGHTS_FILE), self._average)
-
-    def save(self, checkpoint: _native.Checkpoint) -> None:
-        if self._run.is_master:
-            checkpoint.put_tensors(self.TENSORS, self._average)
-
-    def load(self, checkpoint: _native.Checkpoint) -> None:
-        if self._run.is_master:
-            saved = checkpoint.take_tensors(self.TENSORS)
-            if saved.keys() != self._run.weights().keys():
-                raise Error("the checkpoint lacks the moving average")
-            self._begin()
-            for name, average in self._average.items():
-                average.copy_(saved[name])
+        return Averaging(self._decay, self._needs_validation, run.replica, run.work_dir)
 
 
 class _WatchingValidation(LoopHook):

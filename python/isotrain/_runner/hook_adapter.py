@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import checks as check
-from .._base import state as state_codec
 from .._base.context import follow_torch
 from .._distributed.job import warn
 from .._native import Checkpoint
+from .._state import state_dict as state_codec
 from .hooks import Hook, LoopHook, Priority
 
 STAGES = [
@@ -60,12 +60,16 @@ def priority_of(priority: object) -> int:
     return check.whole("priority", getattr(priority, "value", priority), 0, 100)
 
 
-def _acts_at_training_steps(hook: object) -> bool:
+def _has_own(hook: object, names: list[str]) -> bool:
     def is_own(name: str) -> bool:
         method = getattr(hook, name, None)
         return bool(method) and getattr(method, "__func__", None) is not getattr(Hook, name)
 
-    return any(map(is_own, ["before_train_iter", "after_train_iter", "before_iter", "after_iter"]))
+    return any(map(is_own, names))
+
+
+def _acts_at_training_steps(hook: object) -> bool:
+    return _has_own(hook, ["before_train_iter", "after_train_iter", "before_iter", "after_iter"])
 
 
 class HookAdapter(LoopHook):
@@ -73,6 +77,9 @@ class HookAdapter(LoopHook):
         """`number` tells it from earlier hooks of its class."""
         self.hook, self.priority, self.runner = hook, priority, runner
         self.waits_for_steps = bool(getattr(hook, "waits_for_steps", _acts_at_training_steps(hook)))
+        points = [name for point in STAGES if "_val_" in point for name in (point, GENERAL[point])]
+        # A scheduler only reads the result.
+        self.acts_at_validation = _has_own(hook, points) and not hasattr(hook, "_needs_validation")
         self.name = type(hook).__name__
         self.key = f"hook-{re.sub('[^a-z0-9]', '', self.name.lower())}-{number}"
         self.methods = {point.replace("_iter", "_step"): _method(hook, point) for point in POINTS}

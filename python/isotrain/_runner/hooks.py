@@ -1,5 +1,6 @@
 """Hooks: the base class with mmcv's methods, and what the loop needs of any hook."""
 
+from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
@@ -79,6 +80,7 @@ class Hook:
         return n > 0 and (runner.iter + 1) % n == 0
 
     def end_of_epoch(self, runner: "Runner") -> bool:
+        """It needs a loader with a length, which a stream's lacks."""
         return runner.inner_iter + 1 == len(runner.data_loader)
 
     def is_last_epoch(self, runner: "Runner") -> bool:
@@ -96,6 +98,13 @@ class LoopHook:
     """True if it needs each training step's own values, so that a device cannot run ahead."""
     settings: str | None = None
     """JSON for the run's identity, if it decides the result."""
+
+    swaps_weights = False
+    """True if its `validating` gives the model other weights."""
+
+    def validating(self) -> AbstractContextManager[None]:
+        """Around a validation's batches and its score, also if a signal cuts that short."""
+        return nullcontext()
 
     def call(self, point: str) -> None: ...
     def save(self, checkpoint: Checkpoint) -> None: ...

@@ -1,5 +1,6 @@
 """A model in a checkpoint: its weights, and everything else that its next step depends on."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -7,41 +8,46 @@ import torch
 from torch import Tensor, nn
 
 from .. import _native
-from .._base import state as state_codec
 from .._base.errors import Error
+from .._base.storable import overwrite, restored, storable
 from .._distributed.group import all_gather_json
 from .._native import Checkpoint
 from .._parallel.modes import Modes
 from .._parallel.replica import Replica
+from .._state import state_dict as state_codec
 from .._state.cells import checksum
 from .._state.saving import StateSaver
+from .layers import check_same_layers, layers_of
+from .stored_weights import StoredWeights
 
 # The files beside the weights. See `docs/checkpoints.md`.
 SETTINGS, UNLISTED, GRADIENTS, SHARDS = "attributes", "unlisted", "gradients", "shard-state"
 
 
 class ModelState:
-    def __init__(self, replica: Replica, modes: Modes) -> None:
+    def __init__(self, replica: Replica, modes: Modes, work_dir: str) -> None:
+        """What cannot be saved does not wait for the first checkpoint to say so."""
         self._replica, self._modes, self._job = replica, modes, replica.group.job
         self._variables, self._module = replica.steps.variables, modes.module
         self._saver = StateSaver(replica.turns.states, replica.turns.local, replica.device.torch)
         self._checksums = {name: checksum(own) for name, own in self._unlisted().items()}
-
-    def check(self) -> None:
-        """What cannot be saved should not wait for the first checkpoint to say so."""
+        self._built = layers_of(self._module)
         self._variables.check_unchanged()
+        self.weights = StoredWeights(self._variables, self._job, work_dir)
         state_codec.encode(self._settings(), "the model")
+        self._saved: dict[str, Any] = {}
 
-    def weights(self) -> dict[str, Tensor]:
-        """It fails if the ranks' parameters have drifted apart. Only rank 0 gets the tensors."""
+    def prepare_to_save(self) -> None:
+        """It fails if the ranks' parameters have drifted apart."""
         self._variables.check_unchanged()
         self._replica.turns.between_passes()
         self._replica.check_ranks_are_equal()
-        return self._variables.weights() if self._job.rank == 0 else {}
 
     def buffer_names(self) -> list[str]:
         weights = self._variables.weights().items()
-        return [name for name, own in weights if not isinstance(own, nn.Parameter)]
+        return list(
+            storable({name: own for name, own in weights if not isinstance(own, nn.Parameter)})
+        )
 
     def _unlisted(self) -> dict[str, Tensor]:
         """The parameters and broadcast buffers that the state dict does not hold as they are."""
@@ -59,7 +65,10 @@ class ModelState:
         module = self._module
         return {
             "shards": self._replica.place.shards,
+            "layers": json.dumps([self._built, layers_of(module)]),
+            "reshaped": self._variables.reshaped(),
             "training": self._modes.of_training(),
+            "resting": self._modes.resting,
             "requires_grad": {name: own.requires_grad for name, own in module.named_parameters()},
             "extra": {
                 name: layer.get_extra_state()
@@ -98,36 +107,50 @@ class ModelState:
         }
         for name, tensors in files.items():
             if tensors:
-                checkpoint.put_tensors(name, tensors)
+                checkpoint.put_tensors(name, storable(tensors))
+        self.weights.put_best(checkpoint)
+
+    def read(self, checkpoint: Checkpoint, allows_new_model: bool) -> None:
+        """`load` must follow."""
+        tensors = checkpoint.take_tensors(SETTINGS)
+        self._saved = state_codec.decode(tensors) if tensors else {}
+        self.weights.read(checkpoint)
+        self._allows_new_model = allows_new_model
+
+    def load_weights(self, keeps: bool) -> None:
+        self._replica.turns.between_passes()
+        self.weights.load(self._saved.get("reshaped", []), keeps)
+        self._replica.turns.between_passes()
+        if layers := self._saved.pop("layers", None):
+            built, saved = json.loads(layers)
+            check_same_layers(built, saved, self._built, self._allows_new_model)
+            self._built = self._built if self._allows_new_model else built
 
     @torch.no_grad()
     def load(self, checkpoint: Checkpoint) -> None:
         """`finish_loading` must follow, once the hooks have set the run up."""
-        self._replica.turns.between_passes()
-        own = self._variables.weights()
-        saved = checkpoint.take_weights({name: tensor.shape for name, tensor in own.items()})
-        for name, tensor in own.items():
-            tensor.detach().copy_(saved.pop(name))
+        self.load_weights(keeps=False)
         unlisted = self._unlisted()
-        for name, tensor in checkpoint.take_tensors(UNLISTED).items():
+        for name, tensor in restored(checkpoint.take_tensors(UNLISTED)).items():
             if name not in unlisted or unlisted[name].shape != tensor.shape:
                 raise Error(
                     f"the run cannot be resumed: the model's `{name}` is gone, or reshaped\n"
                     "hint: undo the change to the model, or choose another folder"
                 )
-            unlisted[name].detach().copy_(tensor)
+            overwrite(unlisted[name], tensor)
             self._checksums.pop(name, None)
-        gradients, layout = checkpoint.take_tensors(GRADIENTS), self._replica.parameters
+        gradients, layout = restored(checkpoint.take_tensors(GRADIENTS)), self._replica.parameters
         for name, parameter in zip(layout.names, layout.tensors, strict=True):
             parameter.grad = None
             if name in gradients:
                 parameter.grad = torch.empty_like(parameter).copy_(gradients[name])
-        if tensors := checkpoint.take_tensors(SETTINGS):
-            self._load_settings(state_codec.decode(tensors), checkpoint.take_tensors(SHARDS))
+        if self._saved:
+            self._load_settings(self._saved, checkpoint.take_tensors(SHARDS))
 
     def _load_settings(self, settings: dict[str, Any], shards: dict[str, Tensor]) -> None:
         module = self._module
         self._modes.set(settings["training"])
+        self._modes.resting = settings.get("resting", [])
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(settings["requires_grad"].get(name, parameter.requires_grad))
         for name, extra in settings["extra"].items():

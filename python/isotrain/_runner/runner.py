@@ -1,7 +1,6 @@
 """The runner."""
 
 import inspect
-import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,27 +13,25 @@ from torch import nn
 from .. import _native
 from .._base import checks as check
 from .._base.context import keeping_generators
-from .._base.errors import Error, count, logger
-from .._data.loader import DataLoader
+from .._base.errors import Error, logger
+from .._data.torch_loader import AnyLoader, original_of
 from .._distributed.group import of_rank_0
 from .._distributed.job import job
 from .._optim.builtin import Optimizer
 from .._optim.torch_adapter import Adapter
 from .._optim.updates import Update, plan_updates, resolve
-from .._parallel.metrics import Metric, joined_metrics
-from .._parallel.modes import Modes
+from .._parallel.metrics import Metric, Metrics
 from .._parallel.steps import Steps
 from .._parallel.wrapper import DataParallel, check_module
 from .._weights import load_checkpoint
-from .builtin_hooks import BuiltInHook, Ema, RunParts, Scheduler, goal
+from .builtin_hooks import BuiltInHook, Ema, RunParts, Scheduler
 from .hook_adapter import HookAdapter, check_hook, priority_of
 from .hooks import LoopHook, Priority
 from .loop import Loop
 from .lr_config import scheduler_of
 from .mmcv_checkpoint import MmcvCheckpoint
-from .plan import IdentityParts, RunOptions, RunPlan
+from .plan import checked_options
 from .schedulers import TorchScheduler, as_hooks, refuse_two_schedules
-from .signals import stopping_on_signals
 from .state import FirstHook, Position, RunState
 from .workflow import read_workflow
 
@@ -61,10 +58,10 @@ class Runner(RunState):
         optimizer: torch's, isotrain's, mmcv's dict, or a dict of these by name.
         max_epochs, max_iters: The length of the run. Give one.
         shards: The logical replicas of a batch. By default, the ranks of the first start.
-        step: For a model without `train_step`, a function of the model and a batch.
+        step, val_step: For a model without those methods, functions of the model and a batch.
         scheduler, lr_config: torch's schedulers or a `Scheduler`, or else mmcv's dict.
         manual_optimization: The step runs the backward pass and the optimizer itself.
-        metrics: Functions from a validation's `outputs` to a dict of numbers.
+        metrics: Functions from a validation's `outputs` to a dict of numbers, or torchmetrics'.
         keep_best: The validation value whose best weights are kept, or `(name, "min")`.
         checkpoint_every, log_every: In steps. By default, a checkpoint follows each epoch.
         time_limit: Seconds after which the run saves, and raises `Interrupted`.
@@ -82,6 +79,7 @@ class Runner(RunState):
         work_dir: str | os.PathLike[str] | None = None,
         shards: int | None = None,
         step: Callable[..., Any] | None = None,
+        val_step: Callable[..., Any] | None = None,
         scheduler: Any = None,
         lr_config: Mapping[str, Any] | None = None,
         clip_norm: float | None = None,
@@ -97,23 +95,21 @@ class Runner(RunState):
         progress: bool = True,
         allow_reshard: bool = False,
         allow_new_data: bool = False,
+        allow_new_model: bool = False,
         meta: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
         **parallel: Any,
     ) -> None:
         super().__init__()
-        if (max_epochs is None) == (max_iters is None):
-            raise ValueError("give either max_epochs or max_iters")
-        self.max_epochs: int | None = _optional(check.whole, "max_epochs", max_epochs)
-        self.max_iters: int | None = _optional(check.whole, "max_iters", max_iters)
+        self._options = options = checked_options(locals())
+        self.max_epochs, self.max_iters = options.max_epochs, options.max_iters
         self._counts_epochs = max_iters is None
-        self.work_dir = _optional(check.path, "work_dir", work_dir)
-        self.meta = check.mapping("meta", meta)
-        self.logger = logger
+        self.work_dir, self.meta, self.logger = options.work_dir, options.meta, logger
 
         self._wrapping: dict[str, Any] = parallel | {
             "step": step,
-            "shards": _optional(check.whole, "shards", shards),
+            "val_step": val_step,
+            "shards": check.optional(check.whole, "shards", shards),
         }
         for key in parallel.keys() - inspect.signature(DataParallel).parameters.keys():
             hint = f": use {MMCV_ARGUMENTS[key]}" if key in MMCV_ARGUMENTS else ""
@@ -126,7 +122,7 @@ class Runner(RunState):
                 )
             self._net, steps = model, model._steps
         else:
-            steps = Steps(check_module("model", model), step)
+            steps = Steps(check_module("model", model), step, val_step)
         # The first may be compiled.
         self._stepped, self._module = steps.module, steps.variables.module
         self.model_name = type(self._module).__name__
@@ -141,22 +137,13 @@ class Runner(RunState):
         self._scheduled: list[tuple[Update, str, float, float]] = []
         self._is_running = False
         self._continues: MmcvCheckpoint | None = None
-        # Read back before sorting, since a dict's keys may be of several types.
-        self._settings = {
-            str(key): json.dumps(
-                json.loads(check.as_json(f"settings[{key!r}]", value)), sort_keys=True
-            )
-            for key, value in check.mapping("settings", settings).items()
-        }
-
         self._hooks: list[tuple[Any, int]] = []
         if scheduler is not None and lr_config is not None:
             raise ValueError("give either scheduler or lr_config")
-        self._lr_config = _optional(check.mapping, "lr_config", lr_config)
+        self._lr_config = check.optional(check.mapping, "lr_config", lr_config)
         for hook in [*as_hooks(scheduler, self._counts_epochs), *check.items("hooks", hooks)]:
             self.register_hook(hook)
 
-        watched, mode = keep_best if isinstance(keep_best, tuple) else (keep_best, None)
         for update in self._updates:
             update.clip_norm = (
                 None if clip_norm is None else check.number("clip_norm", clip_norm, True)
@@ -164,18 +151,7 @@ class Runner(RunState):
             update.clip_value = (
                 None if clip_value is None else check.number("clip_value", clip_value, True)
             )
-        self._metrics = joined_metrics(metrics)
-        self._options = RunOptions(
-            has_metrics=bool(self._metrics),
-            keep_best=None if keep_best is None else goal("keep_best", watched, mode),
-            checkpoint_every=_optional(check.whole, "checkpoint_every", checkpoint_every),
-            keep_last=check.whole("keep_last", keep_last),
-            time_limit=_optional(check.number, "time_limit", time_limit),
-            log_every=check.whole("log_every", log_every),
-            shows_progress=bool(progress),
-            allow_reshard=bool(allow_reshard),
-            allow_new_data=bool(allow_new_data),
-        )
+        self._metrics = Metrics(metrics)
 
     @property
     def _job(self) -> _native.Job:
@@ -242,108 +218,100 @@ class Runner(RunState):
 
     def run(
         self,
-        data_loaders: DataLoader | Sequence[DataLoader],
+        data_loaders: AnyLoader | Sequence[AnyLoader | Mapping[str, AnyLoader]],
         workflow: Sequence[tuple[str, int]] | None = None,
         **keywords: Any,
     ) -> Finished:
         """Trains to the end, on a loader, or a list of one for training and one for validation.
 
-        A `workflow` such as `[("train", 2), ("val", 1)]` has a loader for each stage, and counts
-        epochs, or steps with `max_iters`. The keywords go to each step.
+        A dict in place of the latter has several validation sets. A `workflow` such as `[("train",
+        2), ("val", 1)]` has a loader for each stage, and counts epochs, or steps with `max_iters`.
+        The keywords go to each step.
         """
         for key in keywords.keys() & {"max_epochs", "max_iters"}:
             raise TypeError(f"{key} is an argument of Runner, not of run")
-        self._loaders, stages = read_workflow(data_loaders, workflow, self._counts_epochs)
+        train, val, stages = read_workflow(data_loaders, workflow, self._counts_epochs)
+        self._check_hooks(validates=bool(val))
+        options = replace(
+            self._options,
+            max_epochs=self.max_epochs if self._counts_epochs else None,
+            max_iters=None if self._counts_epochs else self.max_iters,
+            work_dir=self.work_dir,
+            meta=self.meta,
+            has_metrics=bool(self._metrics),
+        )
+
+        def prepare(loop: Loop, stack: ExitStack) -> None:
+            loop._workflow, loop._metrics, loop._updates = stages, self._metrics, self._updates
+            self._serve(loop._net, keywords, bool(val), stack)
+            loop._open(train, val, has_open_epochs=False)
+            self._prepare(loop, stack)
+            loop._follow_torchs_loader(original_of(train), stack)
+
         self._is_running = True
         try:
             with keeping_generators():
-                return self._run(stages, keywords)
+                self._net = self._net or self._wrap(train._shards)
+                Loop(self._net, options, prepare).train()
         finally:
             self._is_running = False
-
-    def _run(self, stages: list[int], keywords: dict[str, Any]) -> Finished:
-        train, val = self._loaders["train"], self._loaders.get("val")
-        if self._counts_epochs:
-            self.max_iters = check.whole("max_epochs", (self.max_epochs or 0) * len(train))
-        else:
-            self.max_epochs = -(-(self.max_iters or 0) // len(train))
-        self._check_hooks(validates=bool(val))
-        net = self._net = self._net or self._wrap(train)
-        for built_for in {loader._shards for loader in self._loaders.values()} - {None, net.shards}:
-            raise ValueError(
-                f"a loader was built for {count(built_for or 0, 'shard')},"
-                f" and the model has {net.shards}\n"
-                "hint: give build_dataloader and the model the same shards"
-            )
-        steps = net._steps
-        if val:
-            steps.callee(trains=False)
-        start_after = 0
-        if self._continues:
-            start_after = self._continues.steps_done(
-                self.max_iters or 0, len(train), self._counts_epochs
-            )
-        if self._is_manual:
-            _check_manual_optimization(net)
-        self._prepare_optimizers(net)
-        given = {"val": self.optimizer} | {
-            update.phase.name: update.given for update in self._updates
-        }
-        max_iters, replica = self.max_iters or 0, net._replica
-        self._progress = _native.Progress(self.rank, len(train), max_iters)
-        self._position, self._point = Position(), "before_run"
-        modes = Modes(self._module)
-        meta = check.as_json("meta", self.meta)
-        self._module.train()
-        with ExitStack() as stack:
-            steps.serve(given, keywords, self._is_manual)
-            stack.enter_context(self._undoing_the_last_schedule())
-            stack.callback(modes.go_back)
-            stack.callback(steps.serve, {}, {}, False)
-            for loader in self._loaders.values():
-                stack.enter_context(loader._open().reading())
-            for update in self._updates:
-                if isinstance(update.optimizer, Adapter):
-                    stack.enter_context(
-                        replica.passes.optimizing_manually(update.optimizer.optimizers)
-                        if self._is_manual
-                        else update.optimizer.refusing_calls_from_steps()
-                    )
-            if self.work_dir:
-                stack.enter_context(stopping_on_signals())
-            hooks = [FirstHook(self, steps.variables, modes), *self._start_hooks(net, len(train))]
-            stack.enter_context(net._stepping())
-            plan = RunPlan(
-                train=train._open().loading,
-                val=val._open().loading if val else None,
-                workflow=stages,
-                start_after=start_after,
-                meta=meta,
-                options=replace(self._options, work_dir=self.work_dir),
-                identity=self._identity(net, hooks),
-            )
-            loop = Loop(replica, modes, self._updates, hooks, self._metrics, self._progress, plan)
-            loop.run(train._open(), val._open() if val else None, max_iters)
         validation = self._progress.validation()
         step, score = self._progress.best() or (None, None)
         last = dict(validation.values()) if validation else None
         return Finished(validation=last, best_step=step, best_score=score)
 
-    def _identity(self, net: DataParallel, hooks: list[LoopHook]) -> IdentityParts:
-        device, layout = net._replica.device, net._replica.parameters
-        frozen = zip(layout.names, layout.tensors, strict=True)
-        schedulers = [hook for hook in self.hooks if isinstance(hook, TorchScheduler)]
-        return IdentityParts(
-            settings=self._settings,
-            frozen_parameters=sum(
-                not parameter.requires_grad and name not in net._steps.variables.unlisted
-                for name, parameter in frozen
-            ),
-            device=None if device.is_cpu else device.model(),
-            updates=[json.dumps(update.settings()) for update in self._updates],
-            hooks=[hook.settings for hook in hooks if hook.settings],
-            torch_schedulers=[json.dumps(scheduler._settings) for scheduler in schedulers],
-        )
+    def predict(self, loader: AnyLoader, step: Callable[..., Any] | None = None) -> list[Any]:
+        """Each sample's output, as `DataParallel.predict` gives them."""
+        with keeping_generators():
+            self._net = self._net or self._wrap(None)
+            return self._net.predict(loader, step)
+
+    def _serve(
+        self, net: DataParallel, keywords: dict[str, Any], validates: bool, stack: ExitStack
+    ) -> None:
+        """Gives the steps their optimizers and keywords, for the length of the run."""
+        steps = net._steps
+        if validates:
+            steps.callee(trains=False)
+        if self._is_manual:
+            _check_manual_optimization(net)
+        given = {update.phase.name: update.given for update in self._updates}
+        steps.serve({"val": self.optimizer} | given, keywords, self._is_manual)
+        stack.callback(steps.serve, {}, {}, False)
+
+    def _prepare(self, loop: Loop, stack: ExitStack) -> None:
+        net, modes, per_epoch = loop._net, loop._modes, loop._train.source.length
+        self._loop, self._progress = loop, loop._progress
+        self._has_open_epochs = loop._has_open_epochs
+        self._position, self._point = Position(), "before_run"
+        if self._counts_epochs:
+            self.max_iters = (self.max_epochs or 0) * per_epoch if per_epoch else None
+        else:
+            self.max_epochs = -(-(self.max_iters or 0) // per_epoch) if per_epoch else None
+        if self._continues:
+            if self._has_open_epochs:
+                raise ValueError("a checkpoint of mmcv has no position in a stream or a sampler")
+            loop._start_after = self._continues.steps_done(
+                self.max_iters or 0, per_epoch or 1, self._counts_epochs
+            )
+        self._prepare_optimizers(net)
+        modes.train()
+        stack.enter_context(self._undoing_the_last_schedule())
+        stack.callback(modes.go_back)
+        for update in self._updates:
+            if isinstance(update.optimizer, Adapter):
+                stack.enter_context(
+                    net._replica.passes.optimizing_manually(update.optimizer.optimizers)
+                    if self._is_manual
+                    else update.optimizer.refusing_calls_from_steps()
+                )
+        loop._schedulers = [hook for hook in self.hooks if isinstance(hook, TorchScheduler)]
+        stored = iter(loop._stored.schedulers_by_epoch)
+        for scheduler in loop._schedulers:
+            scheduler._review_clock(next(stored, None), self.max_epochs, self.max_iters)
+        first = FirstHook(self, net._steps.variables, modes)
+        loop._hooks = [first, *self._start_hooks(net, per_epoch or 1)]
+        stack.enter_context(net._stepping())
 
     def _check_hooks(self, validates: bool) -> None:
         given = {"keep_best": self._options.keep_best, "metrics": self._metrics}
@@ -353,12 +321,13 @@ class Runner(RunState):
         ]
         if watching and not validates:
             raise ValueError(f"{watching[0]} needs a loader for validation")
-        if any(isinstance(hook, Ema) for hook in self.hooks) and not self.work_dir:
+        averages = [hook for hook in self.hooks if isinstance(hook, Ema)]
+        if not all(hook._needs_validation or self.work_dir for hook in averages):
             raise ValueError("Ema needs a work_dir, to save the average in")
         refuse_two_schedules(self.hooks, self._updates, bool(self._lr_config))
 
-    def _wrap(self, train: DataLoader) -> DataParallel:
-        shards = self._wrapping["shards"] or train._shards
+    def _wrap(self, loaders_shards: int | None) -> DataParallel:
+        shards = self._wrapping["shards"] or loaders_shards
         if shards is None:
             saved = _native.shards_of_run(self.work_dir) if self.work_dir else None
             shards = of_rank_0(self._job, saved)
@@ -401,9 +370,8 @@ class Runner(RunState):
         run = RunParts(
             progress=self._progress,
             updates=self._updates,
-            weights=net._steps.variables.weights,
+            replica=net._replica,
             work_dir=self.work_dir,
-            is_master=self.rank == 0,
         )
         hooks = [
             scheduler_of(
@@ -432,7 +400,3 @@ def _check_manual_optimization(net: DataParallel) -> None:
         raise ValueError("manual_optimization cannot scale the loss for fp16: use bf16")
     if settings.on_non_finite == "skip":
         raise ValueError("manual_optimization cannot skip an update that the step has made")
-
-
-def _optional(read: Callable[[str, object], Any], name: str, value: object) -> Any:
-    return None if value is None else read(name, value)

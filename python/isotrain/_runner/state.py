@@ -11,6 +11,7 @@ from .._parallel.modes import Modes
 from .._parallel.steps import as_outputs
 from .._parallel.variables import Variables
 from .hooks import LoopHook
+from .loop import Loop
 
 
 class Position(NamedTuple):
@@ -22,6 +23,7 @@ class Position(NamedTuple):
     validates: bool = False
     is_extra_validation: bool = False
     timestamp: int = 0
+    finished_epochs: int = 0
 
 
 class LogBuffer:
@@ -39,7 +41,8 @@ class RunState:
     def __init__(self) -> None:
         self._progress, self._position = Progress(0, 1, 0), Position()
         self._point = "before_run"
-        self._loaders: dict[str, DataLoader] = {}
+        self._loop: Loop | None = None
+        self._has_open_epochs = False
 
     @property
     def mode(self) -> str:
@@ -52,7 +55,7 @@ class RunState:
         position = self._position
         if "_train_" in self._point:
             return position.epoch - 1
-        return position.step // len(self._loaders["train"]) if self._loaders else 0
+        return position.finished_epochs
 
     @property
     def iter(self) -> int:
@@ -67,9 +70,11 @@ class RunState:
     @property
     def data_loader(self) -> DataLoader:
         """That of the current mode."""
-        if not self._loaders:
+        if not (loop := self._loop):
             raise Error("there is no data_loader before run is called")
-        return self._loaders[self.mode]
+        is_val = self._position.validates
+        first = next(iter(loop._val_loaders.values()), loop._train_loader)
+        return loop._val_loaders.get(loop._val_set, first) if is_val else loop._train_loader
 
     @property
     def outputs(self) -> dict[str, Any]:
@@ -111,12 +116,13 @@ class FirstHook(LoopHook):
 
     def call(self, point: str) -> None:
         follows_epoch_hooks, self.state._point = self.state._point.endswith("_epoch"), point
-        self.state._position = Position(*self.state._progress.position())
+        progress = self.state._progress
+        self.state._position = Position(*progress.position(), progress.data_position()[0])
         if "_val_" in point:
             self.modes.evaluate()
         else:
             self.modes.go_back()
         if point == "before_train_epoch":
-            self.variables.module.train()
+            self.modes.train()
         if point.endswith("_epoch") or follows_epoch_hooks:
             self.variables.check_unchanged()

@@ -243,7 +243,7 @@ class TensorCell(Cell):
         return (
             self.target._version == contents.version
             and self.lies_in(contents.memory)
-            and torch.equal(_bits(contents.memory), _bits(contents.values))
+            and have_same_bits(contents.memory, contents.values)
         )
 
 
@@ -265,9 +265,14 @@ def place_of(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, it takes every type, and NaN equals itself."""
+    return torch.equal(_bits(first), _bits(second))
+
+
 def _bits(tensor: Tensor) -> Tensor:
-    """So that NaN equals itself."""
-    return tensor.view(_INTEGERS[tensor.element_size()]) if not tensor.is_complex() else tensor
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.resolve_neg().view(_INTEGERS[real.element_size()])
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -278,7 +283,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> int:
     """Of any type of tensor, also one that no file can hold."""
-    return _native.checksum(as_bytes(tensor))
+    return _native.checksum(data_of(tensor).to_dense())
 
 
 def set_versions(tensors: list[Tensor], versions: list[int]) -> None:
@@ -324,6 +329,15 @@ def is_writable(tensor: Tensor) -> bool:
         and tensor.is_leaf
         and not (tensor.is_inference() or tensor.is_neg() or is_expanded(tensor))
     )
+
+
+def may_be_shared(values: object) -> bool:
+    """Of a tensor or an array: true if other processes may write to its memory."""
+    while isinstance(values, np.ndarray):
+        values = values.base
+    if isinstance(values, Tensor):
+        return values.is_cpu and values.is_shared()
+    return not isinstance(values, bytes | bytearray | None)
 
 
 def storage_of(tensor: Tensor) -> int:

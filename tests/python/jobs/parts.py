@@ -1,6 +1,5 @@
 """The parts alone on 2 ranks, each against what plain PyTorch computes."""
 
-import contextlib
 import copy
 import os
 import sys
@@ -150,7 +149,7 @@ def a_split_that_differs_between_ranks_is_refused():
     part, _ = torch.utils.data.random_split(points(), [24, 24], own)
     with pytest.raises(isotrain.Error, match="training data"):
         isotrain.Runner(Small(), isotrain.SGD(0.1), max_iters=1).run(isotrain.DataLoader(part, 12))
-    with pytest.raises(isotrain.Error, match="data differs") if rank else contextlib.nullcontext():
+    with pytest.raises(isotrain.Error, match="data differs"):
         isotrain.DataParallel(Small()).batches(isotrain.DataLoader(part, 12))
 
 

@@ -26,7 +26,9 @@ def with_each_shards_own(model, batch):
     model.hidden = batch.mean(0) + getattr(model, "hidden", 0)
     model.recent.append((model.noise.random(), np.float32(2)))
     model.seen += batch.sum()
-    scale = sum(map(sum, model.recent)) + model.seen
+    assert all(type(two) is np.float32 for _, two in model.recent)
+    # Spelled out, since NumPy 1 would add a float to a float32 in double precision.
+    scale = np.sum([np.float32(draw) + two for draw, two in model.recent]) + model.seen
     return with_lazy_hook(model, batch + model.hidden) * scale / 100
 
 

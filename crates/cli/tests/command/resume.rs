@@ -234,8 +234,8 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_is_used() {
 
     [46, 69].into_iter().for_each(flip_a_bit);
     assert!(job.fail(1).contains("every checkpoint"));
-    fs::write(checkpoints.join("step-00000069/index.json"), r#"{"format_version": 2}"#).unwrap();
-    assert!(job.fail(1).contains("its format is version 2"));
+    fs::write(checkpoints.join("step-00000069/index.json"), r#"{"format_version": 99}"#).unwrap();
+    assert!(job.fail(1).contains("its format is version 99"));
 }
 
 #[test]

@@ -22,6 +22,7 @@ pub(super) const PLACE_VARIABLE: &str = "ISOTRAIN_PLACE";
 pub struct Rank {
     group: Group,
     tie: Tie,
+    timeout: Option<std::time::Duration>,
 }
 
 enum Tie {
@@ -32,7 +33,7 @@ enum Tie {
 
 impl Rank {
     pub(super) fn alone(backend: Backend) -> Self {
-        Self { group: Group::alone(backend), tie: Tie::Alone }
+        Self { group: Group::alone(backend), tie: Tie::Alone, timeout: None }
     }
 
     pub(super) fn at(
@@ -41,7 +42,7 @@ impl Rank {
         supervisor: Option<Arc<Segment>>,
     ) -> Self {
         let (member, group) = Member::join(place, network, supervisor);
-        Self { group, tie: Tie::Hub(member) }
+        Self { group, tie: Tie::Hub(member), timeout: Some(place.timeout) }
     }
 
     pub(super) fn with_ticket(ticket: Ticket, network: Option<&'static dyn Network>) -> Self {
@@ -55,7 +56,12 @@ impl Rank {
         }
         let transport = SharedMemory::new(Arc::clone(&segment), rank, Some(timeout));
         let group = Group::on_one_host(rank, world_size, backend, Box::new(transport));
-        Self { group, tie: Tie::Supervisor(segment) }
+        Self { group, tie: Tie::Supervisor(segment), timeout: Some(timeout) }
+    }
+
+    /// How long the job waits for a stuck rank, unless this process is alone and has no launcher.
+    pub fn timeout(&self) -> Option<std::time::Duration> {
+        self.timeout
     }
 
     /// The job's ranks.

@@ -110,9 +110,14 @@ impl StopSignals {
         with_state(|state| state.requested.store(received, Relaxed));
     }
 
+    /// [`received`](Self::received), for code that only waits while another part catches them.
+    pub fn is_pending() -> bool {
+        with_state(StopState::is_requested)
+    }
+
     /// Whether one has come. Ranks may see it at different steps, and must agree before they act.
     pub fn received(&self) -> bool {
-        with_state(StopState::is_requested)
+        Self::is_pending()
     }
 }
 

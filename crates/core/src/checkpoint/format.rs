@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use isotrain_comm::Group;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
-use super::{Best, Checkpoint, WEIGHTS};
+use super::{Best, Checkpoint, Frozen, WEIGHTS, open_frozen};
 use crate::agreement::exchange;
 use crate::identity::Identity;
 use crate::step::Scaler;
-use crate::tensor::{ElementType, TensorBytes};
+use crate::tensor::{ElementType, Named, TensorBytes};
 use crate::{Error, LogBuffer, Result, Summary, files, tensor_file};
 
-pub const VERSION: u64 = 1;
+/// Version 2 has frozen or tied weights, or scored ones. Any other checkpoint is of version 1.
+const VERSION: u64 = 2;
 const INDEX_FILE: &str = "index.json";
 const STATE_FILE: &str = "state.json";
 const TENSORS_ENDING: &str = ".safetensors";
@@ -25,9 +26,12 @@ const TENSORS_ENDING: &str = ".safetensors";
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Manifest {
     pub step: u64,
-    /// With `step_in_epoch`, the data position. Both follow from `step`, and are for readers.
+    /// With `step_in_epoch`, the data position. Both follow from `step`, unless epochs are open.
     pub epoch: u64,
     pub step_in_epoch: u64,
+    /// Whether an open epoch is known to have ended.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub epoch_ended: bool,
     /// Whether `validation` is of this step.
     pub validated: bool,
     /// Whether a hook ended the run.
@@ -39,10 +43,19 @@ pub struct Manifest {
     pub optimizers: Vec<OptimizerSettings>,
     pub scaler: Option<Scaler>,
     pub best: Option<Best>,
+    /// The step of the checkpoint with the best weights, if that is later than their own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best_saved_at: Option<u64>,
     pub validation: Option<Summary>,
     pub epoch_summary: Summary,
     pub hooks: BTreeMap<String, serde_json::Value>,
     pub log_buffer: LogBuffer,
+    /// The weights that are stored beside the checkpoint.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub frozen: Named<Frozen>,
+    /// The weights that are stored under another name, with that name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tied: Named<String>,
 }
 
 /// What a schedule may have changed of a phase's optimizer.
@@ -95,7 +108,11 @@ impl Write for Hashing<'_> {
 
 /// Writes and syncs the files into an empty folder.
 pub fn write(checkpoint: &Checkpoint<impl TensorBytes>, folder: &Path) -> Result<()> {
-    let mut index = Index { format_version: VERSION, xxh3: BTreeMap::new() };
+    let Manifest { frozen, tied, .. } = &checkpoint.manifest;
+    let is_whole =
+        frozen.is_empty() && tied.is_empty() && checkpoint.tensors(super::SCORED).is_none();
+    let format_version = if is_whole { 1 } else { VERSION };
+    let mut index = Index { format_version, xxh3: BTreeMap::new() };
     let mut add = |name: String, write: &dyn Fn(&mut dyn Write) -> Result<()>| {
         files::write_synced(&folder.join(&name), |file| {
             let mut file = Hashing(file, Xxh3::new());
@@ -114,9 +131,14 @@ pub fn write(checkpoint: &Checkpoint<impl TensorBytes>, folder: &Path) -> Result
     Ok(std::fs::File::open(folder)?.sync_all()?)
 }
 
-/// A checkpoint's files by name, known to match their checksums.
+/// The manifest alone, and unchecked.
+pub fn read_manifest(folder: &Path) -> Result<Manifest> {
+    files::read_json(&folder.join(STATE_FILE))
+}
+
+/// A checkpoint's files by name, known to match their checksums, and the folder of its frozen ones.
 #[derive(Debug, Default)]
-pub struct CheckpointFiles(BTreeMap<String, Vec<u8>>);
+pub struct CheckpointFiles(BTreeMap<String, Vec<u8>>, PathBuf);
 
 impl CheckpointFiles {
     pub(super) fn read(folder: &Path) -> std::result::Result<Self, Unusable> {
@@ -151,22 +173,26 @@ impl CheckpointFiles {
             bytes if format!("{:016x}", xxh3_64(&bytes)) == expected => Ok((name, bytes)),
             _ => Err(Unusable::Damaged(format!("{name} does not match its checksum"))),
         };
-        xxh3.into_iter().map(verify).collect::<std::result::Result<_, _>>().map(Self)
+        let files = xxh3.into_iter().map(verify).collect::<std::result::Result<_, _>>()?;
+        Ok(Self(files, folder.join("..")))
     }
 
-    pub(super) fn weights(&self) -> &[u8] {
-        &self.0[&weights_file()]
+    /// The checkpoint's folder, if `file` is its weights and lacks frozen or tied ones.
+    pub(crate) fn around_partial_weights(file: &Path) -> Option<&Path> {
+        let folder = file.parent().filter(|_| file.ends_with(weights_file()))?;
+        let Manifest { frozen, tied, .. } = read_manifest(folder).ok()?;
+        (!frozen.is_empty() || !tied.is_empty()).then_some(folder)
     }
 
     /// Gives every rank what rank 0 has read, so that only it needs the files.
     pub(crate) fn share(files: Option<Self>, group: &Group) -> Result<Option<Self>> {
-        let mut files = files.unwrap_or_default().0;
+        let Self(mut files, folder) = files.unwrap_or_default();
         let names: Vec<String> =
             exchange(group, &files.keys().cloned().collect::<Vec<_>>())?.swap_remove(0);
         for name in names {
             group.broadcast_bytes(files.entry(name).or_default(), 0)?;
         }
-        Ok((!files.is_empty()).then_some(Self(files)))
+        Ok((!files.is_empty()).then_some(Self(files, folder)))
     }
 
     pub(crate) fn manifest(&self) -> Result<Manifest> {
@@ -176,6 +202,29 @@ impl CheckpointFiles {
 
     /// Parses the files. `make` copies a tensor out of its type, shape and bytes.
     pub fn decode<T>(
+        self,
+        make: impl Fn(ElementType, &[i64], &[u8]) -> Result<T>,
+    ) -> Result<Checkpoint<T>> {
+        let Manifest { frozen, tied, .. } = self.manifest()?;
+        let frozen = open_frozen(&self.1, &frozen)?;
+        let own = safetensors::SafeTensors::deserialize(&self.0[&weights_file()])
+            .map_err(Error::other)?;
+        let mut further = Named::new();
+        for (name, source) in frozen.keys().map(|name| (name, name)).chain(&tied) {
+            let tensor = if let Some(stored) = frozen.get(source) {
+                stored.read(&make)
+            } else {
+                tensor_file::make_from(source, &own.tensor(source).map_err(Error::other)?, &make)
+            };
+            further.insert(name.clone(), tensor?);
+        }
+        let mut checkpoint = self.decode_own(make)?;
+        checkpoint.tensors.entry(WEIGHTS.into()).or_default().extend(further);
+        Ok(checkpoint)
+    }
+
+    /// The same without the frozen weights, and with only one name of each tied one.
+    pub fn decode_own<T>(
         mut self,
         make: impl Fn(ElementType, &[i64], &[u8]) -> Result<T>,
     ) -> Result<Checkpoint<T>> {

@@ -1,26 +1,30 @@
 //! Checkpoints: everything that a run needs to go on to the same bits. See `docs/checkpoints.md`.
 //!
-//! `format` is one checkpoint's files, `store` the folder of them, and `writer` the thread that
-//! fills it.
+//! `format` is one checkpoint's files, `frozen` the weights that all share, `store` the folder of
+//! them, and `writer` the thread that fills it.
 
 mod format;
+mod frozen;
 mod store;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub(crate) use format::VERSION;
 pub use format::{CheckpointFiles, Manifest, OptimizerSettings};
+pub use frozen::{Frozen, StoredTensor, open_frozen, store_frozen};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub(crate) use store::CheckpointStore;
 pub(crate) use writer::CheckpointWriter;
+pub use writer::NonFiniteWeights;
 
 use crate::tensor::{Named, check_same_shapes};
 use crate::{Error, Result};
 
 const WEIGHTS: &str = "weights";
+/// Those weights of the best validation that differ from the checkpoint's own.
+pub const SCORED: &str = "scored";
 
 /// The best validation so far.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -51,7 +55,8 @@ impl<T> Checkpoint<T> {
         Self { manifest, tensors: [(WEIGHTS.into(), weights)].into() }
     }
 
-    /// The model's parameters and buffers.
+    /// The model's parameters and buffers. Unless it is from [`CheckpointFiles::decode`], they lack
+    /// the manifest's `frozen` and `tied` ones.
     pub fn weights(&self) -> &Named<T> {
         &self.tensors[WEIGHTS]
     }
@@ -129,6 +134,15 @@ impl<T> Checkpoint<T> {
 }
 
 impl Manifest {
+    fn step_with_best(&self) -> Option<u64> {
+        self.best_saved_at.or(self.best.map(|best| best.step))
+    }
+
+    /// True if the file of the best weights is made from this checkpoint.
+    pub fn holds_best(&self) -> bool {
+        self.step_with_best() == Some(self.step)
+    }
+
     /// Stores a hook's state. Each key can be used once.
     pub fn put(&mut self, key: &str, state: &impl Serialize) -> Result<()> {
         match self.hooks.insert(key.into(), serde_json::to_value(state).map_err(Error::other)?) {

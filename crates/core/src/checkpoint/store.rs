@@ -4,9 +4,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::format::{self, CheckpointFiles, Unusable};
-use super::{Best, Checkpoint, Manifest};
-use crate::file_names::{BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, LOG_FILE};
-use crate::tensor::TensorBytes;
+use super::frozen::is_frozen_file;
+use super::{Checkpoint, SCORED, open_frozen};
+use crate::file_names::{BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, LOG_FILE, WEIGHTS_FILE};
+use crate::tensor::{HostTensor, Named, TensorBytes};
 use crate::{Error, Result, files, notice, tensor_file};
 
 /// Where a checkpoint is until it is whole, and where an old one goes to be removed.
@@ -106,7 +107,7 @@ impl CheckpointStore {
         checkpoint: &Checkpoint<impl TensorBytes>,
         keep_last: usize,
     ) -> Result<()> {
-        let Manifest { step, best, .. } = checkpoint.manifest;
+        let step = checkpoint.manifest.step;
         let revision =
             self.list()?.iter().rfind(|id| id.step == step).map_or(0, |id| id.revision + 1);
         let path = self.path(Id { step, revision });
@@ -114,10 +115,8 @@ impl CheckpointStore {
             let _ = self.clear_partial();
             io::Error::other(format!("cannot write {}: {error}\nhint: earlier checkpoints are intact; run again to go on from the last", path.display()))
         })?;
-        if best.is_some_and(|best| best.step == step) {
-            tensor_file::save(&self.work_dir.join(BEST_WEIGHTS_FILE), checkpoint.weights(), &[])?;
-        }
-        for id in surplus(&self.list()?, keep_last, best.map(|best| best.step)) {
+        self.export_if_best(checkpoint)?;
+        for id in surplus(&self.list()?, keep_last, checkpoint.manifest.step_with_best()) {
             // Renamed first, so that no half-removed folder is taken for a damaged checkpoint.
             fs_err::rename(self.path(id), self.folder.join(PARTIAL))?;
             self.clear_partial()?;
@@ -125,7 +124,57 @@ impl CheckpointStore {
         if revision > 0 {
             fs_err::rename(path, self.path(Id { step, revision: 0 }))?;
         }
+        self.remove_unused_frozen_files()
+    }
+
+    fn remove_unused_frozen_files(&self) -> Result<()> {
+        let entries = fs_err::read_dir(&self.folder)?.flatten();
+        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+        let mut unused: Vec<_> = names.filter(|name| is_frozen_file(name)).collect();
+        for id in if unused.is_empty() { Vec::new() } else { self.list()? } {
+            // A checkpoint that cannot be read just now may need any of them.
+            let Ok(manifest) = format::read_manifest(&self.path(id)) else { return Ok(()) };
+            unused.retain(|file| manifest.frozen.values().all(|frozen| frozen.file != *file));
+        }
+        unused.iter().try_for_each(|file| Ok(fs_err::remove_file(self.folder.join(file))?))
+    }
+
+    fn export_if_best(&self, checkpoint: &Checkpoint<impl TensorBytes>) -> Result<()> {
+        if checkpoint.manifest.holds_best() {
+            self.export(checkpoint, checkpoint.tensors(SCORED), BEST_WEIGHTS_FILE)?;
+        }
         Ok(())
+    }
+
+    /// Writes all of a checkpoint's weights into one file, with some `replaced`. A file that has
+    /// them already is left alone, so that a resume needs no room on the disk.
+    fn export<T: TensorBytes>(
+        &self,
+        checkpoint: &Checkpoint<T>,
+        replaced: Option<&Named<T>>,
+        file: &str,
+    ) -> Result<()> {
+        let frozen = open_frozen(&self.folder, &checkpoint.manifest.frozen)?;
+        let mut all: Named<&dyn TensorBytes> = Named::new();
+        all.extend(frozen.iter().map(|(name, tensor)| (name.clone(), tensor as _)));
+        let own = checkpoint.weights().iter().chain(replaced.into_iter().flatten());
+        all.extend(own.map(|(name, tensor)| (name.clone(), tensor as _)));
+        for (name, source) in &checkpoint.manifest.tied {
+            let lacking = || Error::invalid(format!("the checkpoint lacks `{source}`"));
+            all.insert(name.clone(), *all.get(source).ok_or_else(lacking)?);
+        }
+        let path = self.work_dir.join(file);
+        if tensor_file::is_saved(&path, &all) {
+            Ok(())
+        } else {
+            tensor_file::save(&path, &all, &[])
+        }
+    }
+
+    /// Writes the run's file of weights from its newest checkpoint.
+    pub fn export_newest(&self) -> Result<()> {
+        let Some((_, files)) = self.newest_sound()? else { return Ok(()) };
+        self.export(&files.decode_own(HostTensor::new)?, None, WEIGHTS_FILE)
     }
 
     fn write(&self, checkpoint: &Checkpoint<impl TensorBytes>, path: &Path) -> Result<()> {
@@ -151,17 +200,10 @@ impl CheckpointStore {
     }
 
     /// Brings the file of the best weights up to date, in case a kill came just before it was written.
-    pub fn restore_best_weights(&self, best: Best) -> Result<()> {
-        let target = self.work_dir.join(BEST_WEIGHTS_FILE);
-        let files = self
-            .list()?
-            .into_iter()
-            .rfind(|id| id.step == best.step)
-            .and_then(|id| CheckpointFiles::read(&self.path(id)).ok());
-        match files
-            .filter(|files| !std::fs::read(&target).is_ok_and(|present| present == files.weights()))
-        {
-            Some(files) => files::write_atomically(&target, files.weights()),
+    pub fn restore_best_weights(&self, step: u64) -> Result<()> {
+        let id = self.list()?.into_iter().rfind(|id| id.step == step);
+        match id.and_then(|id| CheckpointFiles::read(&self.path(id)).ok()) {
+            Some(files) => self.export_if_best(&files.decode_own(HostTensor::new)?),
             None => Ok(()),
         }
     }

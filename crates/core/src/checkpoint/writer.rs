@@ -8,6 +8,21 @@ use super::{Checkpoint, CheckpointStore, WEIGHTS};
 use crate::tensor::TensorBytes;
 use crate::{Error, Result};
 
+/// The tensors that need not be finite to be saved.
+#[derive(Debug, Default)]
+pub struct NonFiniteWeights {
+    /// Such as buffers, which may hold masks.
+    pub may_be_infinite: Vec<String>,
+    /// Those that were so before training.
+    pub may_be_nan: Vec<String>,
+}
+
+impl From<Vec<String>> for NonFiniteWeights {
+    fn from(may_be_infinite: Vec<String>) -> Self {
+        Self { may_be_infinite, ..Self::default() }
+    }
+}
+
 pub struct CheckpointWriter {
     store: CheckpointStore,
     keep_last: usize,
@@ -20,19 +35,17 @@ impl CheckpointWriter {
     }
 
     /// Call [`wait`](Self::wait) before making `checkpoint`, so that only one copy is in memory.
-    ///
-    /// Of the weights, those that `may_be_infinite` only must not be NaN.
     pub fn start(
         &mut self,
         checkpoint: Checkpoint<impl TensorBytes + Send + 'static>,
-        may_be_infinite: Vec<String>,
+        allowed: NonFiniteWeights,
     ) -> Result<()> {
         self.wait()?;
         let (store, keep_last) = (self.store.clone(), self.keep_last);
         let reprieve = Reprieve::begin();
         let write = move || {
             let _until_written = reprieve;
-            check_numbers(&checkpoint, &may_be_infinite)?;
+            check_numbers(&checkpoint, &allowed)?;
             store.commit(&checkpoint, keep_last)
         };
         self.writing = Some(thread::Builder::new().name("checkpoint".into()).spawn(write)?);
@@ -57,7 +70,7 @@ impl CheckpointWriter {
 /// A finite gradient can still overflow an update.
 fn check_numbers(
     checkpoint: &Checkpoint<impl TensorBytes>,
-    may_be_infinite: &[String],
+    allowed: &NonFiniteWeights,
 ) -> Result<()> {
     let own = checkpoint
         .tensors
@@ -68,7 +81,9 @@ fn check_numbers(
         let Ok(element_type) = tensor.element_type() else { continue };
         let bytes = tensor.bytes()?;
         if element_type.any_float(&bytes, |value| !value.is_finite())
-            && (!may_be_infinite.contains(name) || element_type.any_float(&bytes, f64::is_nan))
+            && !allowed.may_be_nan.contains(name)
+            && (!allowed.may_be_infinite.contains(name)
+                || element_type.any_float(&bytes, f64::is_nan))
         {
             return Err(Error::invalid(format!(
                 "`{name}` is not finite after step {}, which is not saved",

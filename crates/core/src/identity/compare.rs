@@ -26,6 +26,7 @@ fn label(key: &str) -> String {
         ("val", _) => "validation data".into(),
         ("frozen_parameters", _) => "frozen parameters".into(),
         (_, Some(("optimizer", phase))) => format!("optimizer of {phase}"),
+        (_, Some(("val", name))) => format!("validation data {name}"),
         (_, Some((kind, number))) => format!("{kind} {number}"),
         _ => key.into(),
     }
@@ -122,7 +123,7 @@ impl Identity {
         let mut description =
             Description::from_iter(keys.map(|(key, value)| (label(key), show(Some(value), None))));
         description.extend(self.settings.clone());
-        description.insert("length".into(), format!("{} steps", self.steps));
+        description.insert("length".into(), format!("{} {}", self.steps, self.unit()));
         description
     }
 
@@ -179,7 +180,7 @@ impl Identity {
         if self.steps < earlier.steps && new_data.is_empty() {
             let (before, now) = (earlier.steps, self.steps);
             return refuse(
-                format!("a run of {before} steps, which cannot be shortened to {now}"),
+                format!("a run of {before} {}, which cannot be shortened to {now}", self.unit()),
                 undo,
             );
         }
@@ -196,8 +197,10 @@ impl Identity {
         }
         if self.steps > earlier.steps {
             notice::info(format!(
-                "the run grows from {} to {} steps, and any schedule stretches from here on",
-                earlier.steps, self.steps
+                "the run grows from {} to {} {}, and any schedule stretches from here on",
+                earlier.steps,
+                self.steps,
+                self.unit()
             ));
         }
         Ok(())

@@ -83,6 +83,7 @@ pub fn data_settings<B: Send + 'static>(loader: &Loader<B>) -> Value {
     let (order, strata) = match loader.order() {
         Order::InOrder => ("sequential", None),
         Order::Shuffled => ("shuffled", None),
+        Order::Permuted => ("permuted", None),
         Order::Grouped { groups_hash } => ("grouped", Some(groups_hash)),
         Order::Balanced { classes_hash } => ("balanced", Some(classes_hash)),
     };
@@ -112,6 +113,42 @@ impl Identity {
     pub fn set_data(&mut self, train: Value, val: Option<Value>) {
         self.data = Keys::from([("train".into(), train)]);
         self.data.extend(val.map(|val| ("val".into(), val)));
+    }
+
+    /// Adds the [`data_settings`] of one of several validation sets.
+    pub fn add_named_validation(&mut self, name: &str, settings: Value) {
+        self.data.insert(format!("val.{name}"), settings);
+    }
+
+    /// Records that `steps` are epochs, since those are of unknown length.
+    pub fn count_epochs(&mut self) {
+        self.engine.insert("length_in".into(), "epochs".into());
+    }
+
+    fn unit(&self) -> &'static str {
+        if self.engine.contains_key("length_in") { "epochs" } else { "steps" }
+    }
+
+    /// The seed of the steps.
+    pub fn seed(&self) -> Option<u64> {
+        let seed = self.engine.get("seed")?;
+        seed.as_u64().or_else(|| seed.as_str()?.parse().ok())
+    }
+
+    /// True if an epoch's order of the training data is a shuffled list.
+    pub fn shuffles_a_list(&self) -> bool {
+        self.version == 1 || self.data.get("train").is_some_and(|data| data["order"] == "shuffled")
+    }
+
+    /// For each of torch's schedulers, whether it is stepped once an epoch.
+    pub fn schedulers_by_epoch(&self) -> Vec<bool> {
+        let by_epoch = |number: usize| match self.version {
+            1 => {
+                Some(self.settings.get(&format!("scheduler {number}"))?.contains(" by epoch with"))
+            }
+            _ => Some(self.engine.get(&format!("scheduler.{number}"))?["by"] == "epoch"),
+        };
+        (1..).map_while(by_epoch).collect()
     }
 
     /// Adds a phase's update.

@@ -55,9 +55,12 @@ impl ProgressDisplay {
 
     /// Judged by the run so far, its validation included.
     fn time_left(&self, run: &RunProgress) -> String {
+        if !run.knows_length() {
+            return String::new();
+        }
         let (began, first_step) = self.start;
         let per_step = began.elapsed().as_secs_f64() / (run.step() - first_step).max(1) as f64;
-        duration(per_step * (run.max_steps() - run.step()) as f64)
+        duration(per_step * run.max_steps().saturating_sub(run.step()) as f64) + " left"
     }
 
     fn is_due(&self) -> bool {
@@ -67,11 +70,13 @@ impl ProgressDisplay {
     fn show(&mut self, run: &RunProgress, status: String) {
         self.shown = Instant::now();
         if self.bar.is_hidden() {
+            let all =
+                if run.knows_length() { format!("/{}", run.max_steps()) } else { String::new() };
             self.print(&format!(
-                "{}  step {}/{}  {status}",
+                "{}  step {}{all}  {}",
                 epoch(run),
                 run.step(),
-                run.max_steps()
+                status.trim_start()
             ));
         }
         self.bar.set_prefix(epoch(run));
@@ -80,11 +85,17 @@ impl ProgressDisplay {
 }
 
 fn epoch(run: &RunProgress) -> String {
-    format!("epoch {}/{}", run.epoch(), run.max_epochs())
+    if run.knows_epoch_length() || run.length_in_epochs().is_some() {
+        format!("epoch {}/{}", run.epoch(), run.max_epochs())
+    } else {
+        format!("epoch {}", run.epoch())
+    }
 }
 
 fn speed((samples, seconds): (usize, f64)) -> String {
     match samples as f64 / seconds {
+        // A resume at an epoch's end has timed none of its steps.
+        _ if samples == 0 => String::new(),
         slow if slow < 100.0 => format!("{slow:.1} samples/s"),
         fast => format!("{fast:.0} samples/s"),
     }
@@ -103,7 +114,13 @@ impl ProgressDisplay {
         match point {
             Point::BeforeRun => {
                 self.start = (Instant::now(), run.step());
-                self.bar.set_length(run.max_steps());
+                if run.knows_length() {
+                    self.bar.set_length(run.max_steps());
+                } else if let Ok(style) =
+                    ProgressStyle::with_template("{prefix} step {pos} {wide_msg}")
+                {
+                    self.bar.set_style(style);
+                }
                 self.bar.set_position(run.step());
             }
             Point::AfterRun if run.step() > self.start.1 => {
@@ -118,7 +135,8 @@ impl ProgressDisplay {
             Point::AfterTrainEpoch => self.after_train_epoch(run),
             Point::AfterValStep if self.is_due() => {
                 let (done, all) = (run.step_in_epoch(), run.steps_per_epoch());
-                self.show(run, format!("validating {done}/{all}"));
+                let all = if all > 0 { format!("/{all}") } else { String::new() };
+                self.show(run, format!("validating {done}{all}"));
             }
             Point::AfterValEpoch => {
                 let summary = run.epoch_summary();
@@ -144,10 +162,7 @@ impl ProgressDisplay {
         self.bar.set_position(run.step());
         if self.is_due() || (run.step() == self.start.1 + 1 && !self.bar.is_hidden()) {
             let recent = std::mem::take(&mut self.recent);
-            self.show(
-                run,
-                format!("{} left  {}  {recent}", self.time_left(run), speed(self.epoch)),
-            );
+            self.show(run, format!("{}  {}  {recent}", self.time_left(run), speed(self.epoch)));
         }
     }
 
@@ -158,7 +173,7 @@ impl ProgressDisplay {
             count => format!("  {count} unreadable replaced"),
         };
         self.print(&format!(
-            "{}  train  {summary}{replaced}  {}  {left} left",
+            "{}  train  {summary}{replaced}  {}  {left}",
             epoch(run),
             speed(self.epoch)
         ));

@@ -118,6 +118,10 @@ impl JsonLog {
         }
     }
 
+    pub fn add_late(&mut self, summary: &Summary) {
+        self.state.window.absorb(summary);
+    }
+
     pub fn at(&mut self, point: Point, run: &RunProgress) -> Result<()> {
         match point {
             Point::BeforeRun => self.open(),

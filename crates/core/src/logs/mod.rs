@@ -50,6 +50,11 @@ impl Logs {
         Ok(())
     }
 
+    /// Takes values that were recorded after their step's point had passed.
+    pub fn add_late(&mut self, summary: &crate::Summary) {
+        self.json.iter_mut().for_each(|json| json.add_late(summary));
+    }
+
     /// Adds their state to a checkpoint.
     pub fn save(&self, manifest: &mut Manifest) -> Result<()> {
         self.json.iter().try_for_each(|json| json.save(manifest))

@@ -9,11 +9,15 @@ use super::{RunProgress, Stage};
 use crate::agreement::{agree, exchange};
 use crate::checkpoint::{
     Best, Checkpoint, CheckpointFiles, CheckpointStore, CheckpointWriter, Manifest,
+    NonFiniteWeights,
 };
 use crate::identity::{AllowedChanges, Identity};
 use crate::step::{NonFinite, StepControl};
 use crate::tensor::TensorBytes;
 use crate::{Error, Goal, Result, notice};
+
+/// Steps between checkpoints where an epoch may never end, unless the user has chosen.
+const STEPS_OF_AN_ENDLESS_EPOCH: u64 = 1000;
 
 /// How a run validates, logs, saves and stops.
 #[derive(Debug, Clone)]
@@ -24,6 +28,8 @@ pub struct RunOptions {
     pub validates: bool,
     /// True if metrics need the validation's outputs on rank 0.
     pub has_metrics: bool,
+    /// True if hooks may swap the weights for a validation. A checkpoint then comes before each.
+    pub saves_before_validation: bool,
     /// Steps in a line of the log.
     pub log_every: u64,
     /// True if progress is shown on standard error.
@@ -46,6 +52,7 @@ impl Default for RunOptions {
             workflow: vec![Stage::TrainEpochs(1), Stage::Validate],
             validates: false,
             has_metrics: false,
+            saves_before_validation: false,
             log_every: 50,
             shows_progress: true,
             checkpoint_every: None,
@@ -78,6 +85,8 @@ pub struct RunControl {
     options: RunOptions,
     identity: Identity,
     workflow: Workflow,
+    /// True if the workflow counts open epochs, and not steps.
+    workflow_counts_epochs: bool,
     began: Instant,
     stopwatch: Stopwatch,
     /// Runs during a validation or a save, whose time is no step's.
@@ -87,6 +96,10 @@ pub struct RunControl {
     interruption: Option<&'static str>,
     /// True if a step or a validation has happened since the last checkpoint.
     unsaved: bool,
+    /// The same, for training alone.
+    has_trained: bool,
+    /// True if the best validation so far came after the last checkpoint.
+    has_new_best: bool,
     /// On rank 0 only.
     folder: Option<(CheckpointWriter, Claim)>,
 }
@@ -105,7 +118,11 @@ impl RunControl {
         let began = Instant::now();
         let group = steps.group.clone();
         options.check(run)?;
-        let workflow = Workflow::new(&options.workflow, run.train.steps)?;
+        let is_in_epochs = |stage: &Stage| matches!(stage, Stage::TrainEpochs(_));
+        let workflow_counts_epochs =
+            run.open.is_some() && options.workflow.iter().any(is_in_epochs);
+        let epoch = if workflow_counts_epochs { 1 } else { run.train.steps };
+        let workflow = Workflow::new(&options.workflow, epoch)?;
         options.goal.iter().for_each(|goal| identity.set_goal(goal));
         compare_ranks(&group, &options, &identity, run)?;
 
@@ -132,6 +149,9 @@ impl RunControl {
             pause: Stopwatch::start(&group),
             interruption: None,
             unsaved: files.is_none(),
+            has_trained: files.is_none(),
+            has_new_best: false,
+            workflow_counts_epochs,
             group,
             options,
             identity,
@@ -155,13 +175,14 @@ impl RunControl {
     pub fn finish_resume(&mut self, run: &RunProgress) -> Result<()> {
         self.catch_signals(run)?;
         let Some(folder) = run.work_dir().filter(|_| run.is_master()) else { return Ok(()) };
-        let (name, step, max_steps) = (folder.display(), run.step(), run.max_steps());
+        let (name, step) = (folder.display(), run.step());
         if self.is_finished(run) {
             notice::info(format!("the run in {name} has already finished, at step {step}"));
         } else {
-            notice::info(format!("resuming the run in {name} from step {step} of {max_steps}"));
+            notice::info(format!("resuming the run in {name} from {}", run.describe_position()));
         }
-        run.best.map_or(Ok(()), |best| CheckpointStore::new(folder).restore_best_weights(best))
+        let best = run.best_saved_at.or(run.best.map(|best| best.step));
+        best.map_or(Ok(()), |step| CheckpointStore::new(folder).restore_best_weights(step))
     }
 
     /// True if `condition` holds on every rank.
@@ -181,24 +202,31 @@ impl RunControl {
         let can_save = self.unsaved && run.work_dir().is_some();
         // Saving comes first, since a validation may be long, or fail on a file that training
         // never reads.
-        if can_save && !run.validated && self.checkpoint_is_due(run) {
+        if can_save && self.has_trained && self.checkpoint_is_due(run) {
             return Action::Save;
         }
         if self.validation_is_due(run) && self.interruption.is_none() {
-            return Action::Validate;
+            let saves_first = can_save && self.options.saves_before_validation;
+            return if saves_first { Action::Save } else { Action::Validate };
         }
         // After an interruption, one more step brings the queued one's values to the hooks.
         let leaves = self.is_finished(run) || (self.interruption.is_some() && !has_queued_step);
-        if can_save && (leaves || run.best.is_some_and(|best| best.step == run.step())) {
+        if can_save && (leaves || self.has_new_best) {
             return Action::Save;
         }
         if leaves { Action::Leave } else { Action::Train }
     }
 
     fn validation_is_due(&self, run: &RunProgress) -> bool {
-        self.options.validates
-            && !run.validated
-            && (run.is_over() || self.workflow.validates_after(run.step()))
+        self.options.validates && !run.validated && (run.is_over() || self.workflow_validates(run))
+    }
+
+    fn workflow_validates(&self, run: &RunProgress) -> bool {
+        if self.workflow_counts_epochs {
+            run.epoch_ended && self.workflow.validates_after(run.epoch())
+        } else {
+            self.workflow.validates_after(run.step())
+        }
     }
 
     fn is_finished(&self, run: &RunProgress) -> bool {
@@ -206,8 +234,13 @@ impl RunControl {
     }
 
     fn checkpoint_is_due(&self, run: &RunProgress) -> bool {
-        let every = self.options.checkpoint_every.unwrap_or(run.train.steps);
-        run.step() > 0 && run.step().is_multiple_of(every)
+        let by_default = || {
+            let may_not_end = !run.knows_epoch_length();
+            run.is_between_epochs()
+                || (may_not_end && run.step().is_multiple_of(STEPS_OF_AN_ENDLESS_EPOCH))
+        };
+        let every = self.options.checkpoint_every;
+        run.step() > 0 && every.map_or_else(by_default, |every| run.step().is_multiple_of(every))
     }
 
     /// True if the values of the step that was just counted cannot wait until after the next step.
@@ -216,17 +249,22 @@ impl RunControl {
         run.step().is_multiple_of(self.options.log_every)
             || run.step() >= run.max_steps()
             || run.train.step == run.train.steps
-            || self.workflow.validates_after(run.step())
+            || self.workflow_validates(run)
             || self.checkpoint_is_due(run)
             || self.interruption.is_some()
     }
 
     /// Ends a training step, of which `data_time` went on waiting for the loader.
     pub fn end_step(&mut self, run: &mut RunProgress, data_time: Duration) -> Result<()> {
-        self.unsaved = true;
+        (self.unsaved, self.has_trained) = (true, true);
         self.stopwatch.data += data_time;
         run.step_time = self.stopwatch.lap(&self.group)?;
         Ok(())
+    }
+
+    /// Ends an open epoch.
+    pub fn end_epoch(&mut self, run: &mut RunProgress) {
+        (self.unsaved, self.has_trained, run.epoch_ended) = (true, true, true);
     }
 
     /// Shares each rank's wish to stop: a hook's, a signal's or the time limit's.
@@ -249,7 +287,7 @@ impl RunControl {
     /// Begins a validation of so many batches.
     pub fn begin_validation(&mut self, run: &mut RunProgress, batches: u64) {
         self.pause = Stopwatch::start(&self.group);
-        run.begin_validation(batches, self.workflow.validates_after(run.step()));
+        run.begin_validation(batches, self.workflow_validates(run));
     }
 
     /// Called before each validation batch. True if a signal has ended the validation, which the
@@ -264,7 +302,7 @@ impl RunControl {
 
     /// Adds rank 0's `metrics` to the validation's values, and notes whether it is the best so far.
     pub fn score(
-        &self,
+        &mut self,
         run: &mut RunProgress,
         steps: &StepControl,
         metrics: Vec<(String, f64)>,
@@ -273,18 +311,23 @@ impl RunControl {
             run.val.summary.set(&name, value);
         }
         let (summary, step) = (run.val.summary.clone(), run.step());
-        if let Some(loss) = summary.get("loss").filter(|loss| !loss.is_finite())
+        let losses = summary.iter().filter(|(name, _)| name.rsplit('/').next() == Some("loss"));
+        let is_watched = |name: &str| name == "loss" || summary.get("loss").is_none();
+        let mut losses = losses.filter(|(name, _)| is_watched(name)).map(|(_, mean)| mean.value());
+        if let Some(loss) = losses.find(|loss| !loss.is_finite())
             && steps.settings.on_non_finite == NonFinite::Stop
         {
             return Err(Error::NonFinite(format!(
                 "the validation loss after step {step} is {loss}"
             )));
         }
-        if let Some(goal) = &self.options.goal {
-            let score = goal.read(&summary)?;
-            if goal.improves(score, run.best.map(|best| best.score), 0.0) {
-                run.best = Some(Best { step, score });
-            }
+        drop(losses);
+        if let Some(goal) = &self.options.goal
+            && let Some(score) = goal.read(run)?
+            && goal.improves(score, run.best.map(|best| best.score), 0.0)
+        {
+            run.best = Some(Best { step, score });
+            self.has_new_best = true;
         }
         run.validation = Some(summary);
         run.validated = true;
@@ -300,13 +343,17 @@ impl RunControl {
     }
 
     /// Begins a checkpoint. It first waits for the last one, so that only one copy is in memory.
-    pub fn begin_save(&mut self, run: &RunProgress, steps: &StepControl) -> Result<Manifest> {
+    pub fn begin_save(&mut self, run: &mut RunProgress, steps: &StepControl) -> Result<Manifest> {
+        if self.has_new_best {
+            run.best_saved_at = run.best.filter(|best| best.step < run.step()).map(|_| run.step());
+        }
         self.pause = Stopwatch::start(&self.group);
         self.wait_for_writer()?;
         Ok(Manifest {
             step: run.step(),
             epoch: run.epoch(),
             step_in_epoch: run.train.step,
+            epoch_ended: run.epoch_ended,
             validated: run.validated,
             stopped: run.stop,
             started: run.started,
@@ -315,24 +362,27 @@ impl RunControl {
             optimizers: Vec::new(),
             scaler: steps.scaler,
             best: run.best,
+            best_saved_at: run.best_saved_at,
             validation: run.validation.clone(),
             epoch_summary: run.train.summary.clone(),
             hooks: Default::default(),
             log_buffer: run.log_buffer().clone(),
+            frozen: Default::default(),
+            tied: Default::default(),
         })
     }
 
-    /// Has a thread of rank 0 write the checkpoint. Of its weights, only `buffers` may be infinite.
+    /// Has a thread of rank 0 write the checkpoint. Only the `allowed` may be infinite.
     pub fn end_save(
         &mut self,
         checkpoint: Checkpoint<impl TensorBytes + Send + 'static>,
-        buffers: Vec<String>,
+        allowed: impl Into<NonFiniteWeights>,
     ) -> Result<()> {
         if let Some((writer, _)) = &mut self.folder {
-            writer.start(checkpoint, buffers)?;
+            writer.start(checkpoint, allowed.into())?;
         }
         self.stopwatch.save += self.pause.elapsed();
-        self.unsaved = false;
+        (self.unsaved, self.has_trained, self.has_new_best) = (false, false, false);
         Ok(())
     }
 
@@ -343,15 +393,21 @@ impl RunControl {
         self.folder.as_mut().map_or(Ok(()), |(writer, _)| writer.wait())
     }
 
+    /// Writes the run's file of weights from the newest checkpoint, in place of the model's own.
+    pub fn export_newest(&mut self, run: &RunProgress) -> Result<()> {
+        self.wait_for_writer()?;
+        let folder = run.work_dir().filter(|_| run.is_master());
+        folder.map_or(Ok(()), |folder| CheckpointStore::new(folder).export_newest())
+    }
+
     /// Fails with [`Error::Interrupted`] if the run leaves before its end.
     pub fn leave(&self, run: &RunProgress) -> Result<()> {
         match self.interruption.zip(run.work_dir()).filter(|_| !self.is_finished(run)) {
             None => Ok(()),
             Some((cause, folder)) => Err(Error::Interrupted(format!(
-                "stopped by {cause} after step {} of {}, and saved to {}: \
+                "stopped by {cause} after {}, and saved to {}: \
                  run the same command again to go on",
-                run.step(),
-                run.max_steps(),
+                run.describe_position(),
                 folder.display()
             ))),
         }

@@ -10,9 +10,9 @@ mod work_dir;
 mod workflow;
 
 pub use control::{Action, RunControl, RunOptions};
-pub use progress::{Mode, Point, RunProgress};
+pub use progress::{Mode, OpenEpochs, Point, RunProgress};
 pub use timing::TimeSplit;
-pub use work_dir::shards_of_run;
+pub use work_dir::{identity_to_resume, shards_of_run};
 pub use workflow::Stage;
 
 #[cfg(test)]

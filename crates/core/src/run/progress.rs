@@ -41,6 +41,15 @@ pub(super) struct Pass {
     pub summary: Summary,
 }
 
+/// Epochs that end when the loop says so: a stream's, a sampler's, or those of a user's own loop.
+#[derive(Debug, Clone, Copy)]
+pub struct OpenEpochs {
+    /// About how many steps one has, if that is known. Schedules and the display go by it.
+    pub expected_steps: Option<u64>,
+    /// The run's length, unless that is given in steps.
+    pub max_epochs: Option<u64>,
+}
+
 /// Where a run stands, and the values that it has seen. It is the same on all ranks.
 #[derive(Debug)]
 pub struct RunProgress {
@@ -50,8 +59,13 @@ pub struct RunProgress {
     pub metadata: serde_json::Value,
     /// What the loaders of all ranks replaced or left out in the current step.
     pub unreadable: Vec<Unreadable>,
+    /// True if a validation that lacks a watched value is passed over, and is no error.
+    pub tolerates_missing_values: bool,
     is_master: bool,
     pub(super) started: u64,
+    pub(super) open: Option<OpenEpochs>,
+    /// True between two open epochs.
+    pub(super) epoch_ended: bool,
 
     max_steps: u64,
     step: u64,
@@ -69,6 +83,8 @@ pub struct RunProgress {
     /// True if `validation` is of the weights as they are now.
     pub(super) validated: bool,
     pub(super) best: Option<Best>,
+    /// See [`Manifest::best_saved_at`].
+    pub(super) best_saved_at: Option<u64>,
     /// Each setting that a schedule has claimed, with its phase.
     scheduled: Vec<(&'static str, String)>,
 }
@@ -80,6 +96,9 @@ impl RunProgress {
             work_dir: None,
             metadata: serde_json::Value::Null,
             unreadable: Vec::new(),
+            tolerates_missing_values: false,
+            open: None,
+            epoch_ended: false,
             is_master: rank == 0,
             started: 0,
             max_steps,
@@ -96,7 +115,70 @@ impl RunProgress {
             validation: None,
             validated: false,
             best: None,
+            best_saved_at: None,
             scheduled: Vec::new(),
+        }
+    }
+
+    /// A run with open epochs. `max_steps` counts unless there are `max_epochs`.
+    pub fn with_open_epochs(rank: usize, open: OpenEpochs, max_steps: u64) -> Self {
+        let steps = open.expected_steps.unwrap_or(u64::MAX);
+        let max_steps = open.max_epochs.map_or(max_steps, |epochs| epochs.saturating_mul(steps));
+        Self { open: Some(open), epoch_ended: true, ..Self::new(rank, steps, max_steps) }
+    }
+
+    /// The run's length, if that is given in open epochs.
+    pub fn length_in_epochs(&self) -> Option<u64> {
+        self.open?.max_epochs
+    }
+
+    /// False if there is no telling how many steps an epoch has.
+    pub fn knows_epoch_length(&self) -> bool {
+        self.open.is_none_or(|open| open.expected_steps.is_some())
+    }
+
+    /// False if there is no telling how many steps the run has.
+    pub fn knows_length(&self) -> bool {
+        self.knows_epoch_length() || self.length_in_epochs().is_none()
+    }
+
+    /// The finished steps, had every epoch been of its expected length.
+    pub(crate) fn nominal_step(&self) -> u64 {
+        let Pass { step, steps, .. } = self.train;
+        let within = if self.epoch_ended { steps } else { step.min(steps - 1) };
+        match self.open {
+            Some(_) if self.epoch > 0 => {
+                (self.epoch - 1).saturating_mul(steps).saturating_add(within)
+            }
+            _ => self.step,
+        }
+    }
+
+    /// Reads like `step 12 of 40`.
+    pub(crate) fn describe_position(&self) -> String {
+        match self.length_in_epochs() {
+            Some(epochs) => {
+                format!("step {}, in epoch {} of {epochs}", self.step, self.epoch.max(1))
+            }
+            None => format!("step {} of {}", self.step, self.max_steps),
+        }
+    }
+
+    /// The epoch of the next training step and the steps before it in that epoch, both from 0.
+    pub fn data_position(&self) -> (u64, u64) {
+        match self.open {
+            None => (self.step / self.train.steps, self.step % self.train.steps),
+            Some(_) if self.epoch_ended => (self.epoch, 0),
+            Some(_) => (self.epoch - 1, self.train.step),
+        }
+    }
+
+    /// True if the next training step begins an epoch.
+    pub fn is_between_epochs(&self) -> bool {
+        if self.open.is_some() {
+            self.epoch_ended
+        } else {
+            self.step.is_multiple_of(self.train.steps)
         }
     }
 
@@ -131,7 +213,7 @@ impl RunProgress {
 
     /// The number of epochs in the run, a partial last one included.
     pub fn max_epochs(&self) -> u64 {
-        self.max_steps.div_ceil(self.train.steps)
+        self.length_in_epochs().unwrap_or(self.max_steps.div_ceil(self.train.steps))
     }
 
     /// The number of finished training steps.
@@ -198,17 +280,20 @@ impl RunProgress {
 
     /// Begins an epoch if the next training step is its first, and says whether it did.
     pub fn begin_epoch_if_due(&mut self) -> bool {
-        let is_due = self.step.is_multiple_of(self.train.steps);
+        let is_due = self.is_between_epochs();
         if is_due {
-            self.epoch = self.step / self.train.steps + 1;
+            self.epoch = self.data_position().0 + 1;
+            self.epoch_ended = false;
             self.train = Pass { steps: self.train.steps, ..Pass::default() };
         }
         is_due
     }
 
     /// True if the training step that was just counted is the last of its epoch, or of the run.
+    ///
+    /// Of an open epoch, only the loop can tell the former.
     pub fn ends_epoch(&self) -> bool {
-        self.train.step == self.train.steps || self.is_over()
+        (self.open.is_none() && self.train.step == self.train.steps) || self.is_over()
     }
 
     /// Counts a step of the current mode. Its values may be [recorded](Self::record) a step later.
@@ -246,8 +331,18 @@ impl RunProgress {
         self.val = Pass { steps, ..Pass::default() };
     }
 
-    pub(super) fn is_over(&self) -> bool {
-        self.stop || self.step >= self.max_steps
+    /// True if a validation has followed the last training step.
+    pub fn is_validated(&self) -> bool {
+        self.validated
+    }
+
+    /// True if no training is left to do.
+    pub fn is_over(&self) -> bool {
+        self.stop
+            || match self.length_in_epochs() {
+                Some(epochs) => self.epoch_ended && self.epoch >= epochs,
+                None => self.step >= self.max_steps,
+            }
     }
 
     /// Of two schedules for one setting, the later would silently undo the other.
@@ -263,7 +358,7 @@ impl RunProgress {
     }
 
     pub(super) fn restore(&mut self, manifest: Manifest) -> Result<()> {
-        if manifest.step > self.max_steps {
+        if manifest.step > self.max_steps && self.length_in_epochs().is_none() {
             return Err(Error::Setting(format!(
                 "the run is already at step {}, and cannot be shortened to {} steps",
                 manifest.step, self.max_steps
@@ -271,11 +366,15 @@ impl RunProgress {
         }
         // The epoch is worked out again, since new data may have changed its length.
         self.go_to(manifest.step);
+        if self.open.is_some() {
+            (self.epoch, self.train.step) = (manifest.epoch, manifest.step_in_epoch);
+            self.epoch_ended = manifest.epoch_ended || self.epoch == 0;
+        }
         self.train.summary = manifest.epoch_summary;
         self.validated = manifest.validated;
         self.validation = manifest.validation;
         self.stop = manifest.stopped;
-        self.best = manifest.best;
+        (self.best, self.best_saved_at) = (manifest.best, manifest.best_saved_at);
         self.step_summary = manifest.log_buffer.mean(1);
         self.log_buffer = manifest.log_buffer;
         Ok(())

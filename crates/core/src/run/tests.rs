@@ -14,14 +14,34 @@ use crate::{Error, Goal, Result};
 
 /// Six steps in epochs of two. The validation after step n scores `scores[n]`.
 fn drive(folder: Option<&Path>, options: RunOptions, scores: [f64; 7]) -> (String, Result<()>) {
+    drive_run(RunProgress::new(0, 2, 6), folder, options, scores)
+}
+
+/// The same in open epochs of one, two and three steps. A dot marks the end of one.
+fn drive_open(folder: Option<&Path>, options: RunOptions) -> (String, Result<()>) {
+    let open = OpenEpochs { expected_steps: None, max_epochs: Some(3) };
+    drive_run(RunProgress::with_open_epochs(0, open, 0), folder, options, [0.0; 7])
+}
+
+fn drive_run(
+    mut run: RunProgress,
+    folder: Option<&Path>,
+    options: RunOptions,
+    scores: [f64; 7],
+) -> (String, Result<()>) {
     let mut steps = StepControl::new(&Group::single(), StepSettings::new(1), 0).unwrap();
-    let mut run = RunProgress::new(0, 2, 6);
     run.work_dir = folder.map(Into::into);
     let identity = Identity::new(1, 6, Default::default(), steps.settings(0), None);
     let (mut control, _) = RunControl::begin(options, identity, &mut run, &mut steps).unwrap();
     let mut actions = String::new();
     loop {
         match control.next(&run, false) {
+            Action::Train
+                if run.open.is_some() && run.data_position().1 > run.data_position().0 =>
+            {
+                control.end_epoch(&mut run);
+                actions += ".";
+            }
             Action::Train => {
                 run.begin_epoch_if_due();
                 run.count_step();
@@ -37,7 +57,7 @@ fn drive(folder: Option<&Path>, options: RunOptions, scores: [f64; 7]) -> (Strin
                 actions += "v";
             }
             Action::Save => {
-                let manifest = control.begin_save(&run, &steps).unwrap();
+                let manifest = control.begin_save(&mut run, &steps).unwrap();
                 let checkpoint = Checkpoint::new(manifest, Named::<HostTensor>::new());
                 control.end_save(checkpoint, Vec::new()).unwrap();
                 actions += "s";
@@ -80,4 +100,28 @@ fn an_interrupted_run_leaves_its_validation_to_the_next_start() {
     assert!(
         matches!(drive(Some(folder.path()), options, [0.0; 7]), (last, Ok(())) if last == "vs")
     );
+}
+
+#[test]
+fn an_open_epoch_is_saved_and_validated_when_the_loop_ends_it() {
+    let folder = tempfile::tempdir().unwrap();
+    assert_eq!(drive_open(Some(folder.path()), validating()).0, "1.sv23.sv456.svs");
+    assert_eq!(drive_open(Some(folder.path()), validating()).0, "");
+}
+
+#[test]
+fn open_epochs_keep_their_position_over_interruptions() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = RunOptions { time_limit: Some(Duration::ZERO), ..validating() };
+    for expected in ["1s", ".sv2s", "3s", ".sv4s", "5s", "6s", ".svs"] {
+        assert_eq!(drive_open(Some(folder.path()), options.clone()).0, expected);
+    }
+}
+
+#[test]
+fn a_validation_that_may_swap_the_weights_follows_a_checkpoint() {
+    let folder = tempfile::tempdir().unwrap();
+    let options =
+        RunOptions { checkpoint_every: Some(5), saves_before_validation: true, ..validating() };
+    assert_eq!(drive(Some(folder.path()), options, [0.0; 7]).0, "12sv34sv5s6svs");
 }

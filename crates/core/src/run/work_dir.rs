@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{CheckpointFiles, CheckpointStore, VERSION};
+use crate::checkpoint::{CheckpointFiles, CheckpointStore};
 use crate::file_names::{
     BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, WEIGHTS_FILE,
 };
@@ -13,6 +13,7 @@ use crate::identity::{AllowedChanges, Identity};
 use crate::{Error, Result, files};
 
 const LOCK_FILE: &str = ".lock";
+const VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct RunFile {
@@ -26,6 +27,18 @@ struct RunFile {
 #[doc(hidden)]
 pub fn shards_of_run(folder: &Path) -> Option<usize> {
     files::read_json::<RunFile>(&folder.join(RUN_FILE)).ok().map(|run| run.identity.shards)
+}
+
+/// The identity that a run in this folder must match, if the folder has anything to lose.
+pub fn identity_to_resume(folder: &Path) -> Option<Identity> {
+    let is_empty = CheckpointStore::new(folder).is_empty().unwrap_or(true) && !has_logged(folder);
+    let run = files::read_json::<RunFile>(&folder.join(RUN_FILE)).ok();
+    run.filter(|_| !is_empty).map(|run| run.identity)
+}
+
+/// A run that failed before it logged a line has nothing to lose.
+fn has_logged(folder: &Path) -> bool {
+    folder.join(LOG_FILE).metadata().is_ok_and(|log| log.len() > 0)
 }
 
 /// No other job can use the folder while this lives. A killed process gives it up by itself.
@@ -82,13 +95,11 @@ pub fn claim(
     {
         return refuse(format!("holds {name}, and no checkpoint to go on from"));
     }
-    // A run that failed before it logged a line has nothing to lose.
-    let has_logged = folder.join(LOG_FILE).metadata().is_ok_and(|log| log.len() > 0);
     let earlier = match &newest {
         Some((_, files)) => {
             files.manifest().map(|manifest| Some((manifest.started, manifest.identity)))?
         }
-        None if has_logged => {
+        None if has_logged(folder) => {
             files::read_json(&run_file).map(|run: RunFile| Some((run.started, run.identity)))?
         }
         None => None,

@@ -98,7 +98,7 @@ impl Warmup {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Schedule {
     pub(super) curve: Curve,
-    by_epoch: bool,
+    pub(super) by_epoch: bool,
     warmup: Option<Warmup>,
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::checkpoint::Manifest;
 use crate::identity::number;
 use crate::run::RunProgress;
-use crate::{Goal, Result, Summary, notice};
+use crate::{Goal, Result, notice};
 
 const KEY: &str = "early_stopping";
 
@@ -21,10 +21,10 @@ impl Patience {
     pub fn observe(
         &mut self,
         goal: &Goal,
-        validation: &Summary,
+        run: &RunProgress,
         margin: impl Fn(f64) -> f64,
     ) -> Result<()> {
-        let score = goal.read(validation)?;
+        let Some(score) = goal.read(run)? else { return Ok(()) };
         if goal.improves(score, self.best, self.best.map_or(0.0, margin)) {
             *self = Self { best: Some(score), failures: 0 };
         } else {
@@ -65,7 +65,7 @@ impl EarlyStopping {
         if run.is_extra_validation() {
             return Ok(());
         }
-        self.state.observe(&self.goal, run.epoch_summary(), |_| self.min_delta)?;
+        self.state.observe(&self.goal, run, |_| self.min_delta)?;
         if self.state.failures >= self.validations {
             if run.is_master() {
                 let metric = self.goal.metric();

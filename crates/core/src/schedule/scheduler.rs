@@ -68,6 +68,13 @@ impl Scheduler {
         self.schedule
             .check()
             .map_err(|problem| Error::Setting(format!("the {}: {problem}", self.key())))?;
+        if !run.knows_length() || (self.schedule.by_epoch && !run.knows_epoch_length()) {
+            return Err(Error::Setting(format!(
+                "the {} needs to know the steps of an epoch, and the data has no length\n\
+                 hint: give max_iters, and schedule by step",
+                self.key()
+            )));
+        }
         let is_scheduled =
             |&at: &usize| self.phase.as_ref().is_none_or(|own| *own == optimizers[at].phase);
         self.optimizers = (0..optimizers.len()).filter(is_scheduled).collect();
@@ -91,7 +98,9 @@ impl Scheduler {
 
     /// Each scheduled phase's number, and the setting's value for the next step.
     pub fn values(&self, run: &RunProgress) -> Vec<(usize, f64)> {
-        let multiple = self.schedule.multiple(run.step(), run.steps_per_epoch(), run.max_steps());
+        let follows_epochs = self.schedule.by_epoch || run.length_in_epochs().is_some();
+        let step = if follows_epochs { run.nominal_step() } else { run.step() };
+        let multiple = self.schedule.multiple(step, run.steps_per_epoch(), run.max_steps());
         let pairs = self.optimizers.iter().zip(&self.state.bases);
         pairs.map(|(&optimizer, base)| (optimizer, base * multiple)).collect()
     }
@@ -107,7 +116,7 @@ impl Scheduler {
         let State { bases, plateau } = &mut self.state;
         // PyTorch's default threshold.
         let margin = |best: f64| 1e-4 * best.abs();
-        plateau.observe(&Goal::new(metric, *maximize)?, run.epoch_summary(), margin)?;
+        plateau.observe(&Goal::new(metric, *maximize)?, run, margin)?;
         if plateau.failures > *patience {
             plateau.failures = 0;
             bases.iter_mut().for_each(|base| *base *= gamma);

@@ -114,6 +114,11 @@ impl StepControl {
         entries.into_iter().chain(reduce).map(|(key, value)| (key.into(), value)).collect()
     }
 
+    /// Takes the seed of a run that is resumed.
+    pub fn reseed(&mut self, seed: u64) {
+        self.seed = seed;
+    }
+
     /// The number of finished training steps.
     pub fn step(&self) -> u64 {
         self.step

@@ -44,8 +44,11 @@ impl WeightFile {
     ///
     /// It runs no code from the file. A `section` is the key of a PyTorch file that has the tensors.
     pub fn open(path: &Path, section: Option<&str>) -> Result<Self> {
-        let mut file =
-            if path.is_dir() { open_folder(path, section) } else { open_file(path, section) }?;
+        let folder = path.is_dir().then_some(path);
+        let mut file = match folder.or_else(|| CheckpointFiles::around_partial_weights(path)) {
+            Some(folder) => open_folder(folder, section),
+            None => open_file(path, section),
+        }?;
         if section.is_some() && file.section.as_deref() != section {
             return Err(Error::Setting(format!(
                 "{}: only PyTorch files have sections",

@@ -1,0 +1,482 @@
+"""A run from its start to its end or interruption: all of it but the training step.
+
+The core says what comes next, and this does it. `Run` and the runner's `Loop` add the step.
+`crates/isotrain/src/runner/session.rs` is the same in Rust.
+"""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader as TorchLoader
+
+from .. import _native
+from .._base import checks as check
+from .._base.context import follow_torch, keeping_generators
+from .._base.errors import Error, NonFiniteError, count, logger
+from .._base.patching import patched
+from .._data.batches import ShardedBatch
+from .._data.feed import Feed
+from .._data.loader import DataLoader
+from .._data.torch_loader import length_of
+from .._distributed.job import ending_the_job_on_error, warn
+from .._native import Summary
+from .._optim.torch_adapter import Adapter
+from .._optim.updates import Update
+from .._parallel.evaluation import Evaluation
+from .._parallel.metrics import Metrics
+from .._parallel.modes import Modes
+from .._parallel.wrapper import DataParallel
+from .checkpoints import Checkpoints
+from .first_settings import first_settings
+from .hooks import LoopHook
+from .plan import IdentityParts, RunOptions, RunPlan, Workflow, stored_choices
+from .schedulers import doubt_length
+from .signals import stopping_on_signals
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class BaseRun:
+    def __init__(self, net: DataParallel, options: RunOptions) -> None:
+        self._net, self._options, self._replica = net, options, net._replica
+        self._job, self._modes = net._job, Modes(net._steps.variables.module)
+        self._updates: list[Update] = []
+        self._hooks: list[LoopHook] = []
+        self._schedulers: list[Any] = []
+        self._metrics = Metrics(())
+        self._workflow, self._start_after = Workflow(), 0
+        self._may_swap_weights = True
+        """True if the script may give a validation other weights than it trains."""
+        self._scope: AbstractContextManager[None] | None = None
+        self._has_begun = self._is_in_epoch = self._has_left = self._has_abandoned = False
+        self._has_batches = False
+        self._checkpoint: _native.Checkpoint | None = None
+        """The one to go on from, until it has been loaded."""
+
+    def _open(self, train: DataLoader, val: dict[str, DataLoader], has_open_epochs: bool) -> None:
+        """Opens the loaders, and works out the run's length. Every rank must call it."""
+        net, options = self._net, self._options
+        for built_for in {own._shards for own in [train, *val.values()]} - {None, net.shards}:
+            raise ValueError(
+                f"a loader was built for {count(built_for or 0, 'shard')},"
+                f" and the model has {net.shards}\n"
+                "hint: give build_dataloader and the model the same shards"
+            )
+        self._stored = stored_choices(self._job, options.work_dir)
+        self._take_stored_seed()
+        consumer = dataclasses.replace(
+            net._consumer(), saves=bool(options.work_dir), allows_new_data=options.allow_new_data
+        )
+        self._train_loader = train._for(
+            True, consumer, net._script_seed or 0, is_run=True, lists=self._stored.shuffles_a_list
+        )
+        consumer = dataclasses.replace(consumer, in_order=bool(self._metrics))
+        self._val_loaders = {
+            name: own._for(False, consumer, is_run=True) for name, own in val.items()
+        }
+        source = self._train_loader._opened
+        if train._is_per_shard and net.shards > 1 and train.sampler is None and self._job.rank == 0:
+            logger.info(
+                "as under DDP, each of the %d shards takes a batch of torch's loader", net.shards
+            )
+        self._has_open_epochs = has_open_epochs or not source.has_fixed_length
+        steps = options.max_iters or 0
+        if self._has_open_epochs:
+            self._progress = _native.Progress.with_open_epochs(
+                self._job.rank, source.length, options.max_epochs, steps
+            )
+        else:
+            steps = steps or check.whole(
+                "max_epochs", (options.max_epochs or 0) * (source.length or 0)
+            )
+            self._progress = _native.Progress(self._job.rank, source.length or 0, steps)
+        self._train = Feed(source, "training data", None if self._has_open_epochs else steps)
+        self._val = {
+            name: Feed(own._opened, f"validation data {name}".strip())
+            for name, own in self._val_loaders.items()
+        }
+
+    def _follow_torchs_loader(self, given: object, stack: ExitStack) -> None:
+        """Its `len` counts one process's batches, where a script of DDP means an epoch's steps."""
+        steps = self._train.source.length
+        if not steps or not isinstance(given, TorchLoader) or (own := length_of(given)) == steps:
+            return
+        usual = TorchLoader.__len__
+        lengths = {"__len__": lambda loader: steps if loader is given else usual(loader)}
+        stack.enter_context(patched(TorchLoader, lengths))
+        for settings in self._schedulers if own and self._options.max_epochs else []:
+            doubt_length(settings.scheduler, own or 0, steps, self._options.max_epochs or 0)
+
+    def _take_stored_seed(self) -> None:
+        net, stored = self._net, self._stored.seed
+        if net._script_seed is not None and stored is not None and stored != net._script_seed:
+            warn(
+                f"the run in {self._options.work_dir} keeps its seed {stored}, although the"
+                f" script's is now {net._script_seed}\nhint: another seed needs another folder"
+            )
+            net._script_seed = stored
+            self._replica.control.reseed(stored)
+
+    def __enter__(self) -> "Self":
+        if self._scope or self._net._is_in_run:
+            raise Error("a run is entered once, and a model is in one at a time: make a new one")
+        self._scope = self._running()
+        self._scope.__enter__()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        assert self._scope
+        self._scope.__exit__(kind, error, trace)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        net, options = self._net, self._options
+        with ExitStack() as stack:
+            stack.enter_context(keeping_generators())
+            stack.enter_context(ending_the_job_on_error())
+            self._prepare(stack)
+            feeds = {"train": self._train} | {f"val.{name}": own for name, own in self._val.items()}
+            for feed in feeds.values():
+                stack.enter_context(feed.source.reading(is_watched=True))
+                stack.enter_context(closing(feed))
+            if options.work_dir:
+                stack.enter_context(stopping_on_signals())
+            plan = self._plan(stack)
+            self._hooks.sort(key=lambda hook: hook.priority)
+            self._before_logs = sum(hook.priority <= _native.LOGS_PRIORITY for hook in self._hooks)
+            self._checkpoints = (
+                Checkpoints(net, self._modes, options.work_dir, feeds, self._updates, self._hooks)
+                if options.work_dir
+                else None
+            )
+            self._job.agree("runs", {feed.name: feed.source.describe() for feed in feeds.values()})
+            for feed in feeds.values():
+                feed.source.compare_ranks(feed.name)
+            with self._controlled(plan):
+                self._start()
+                yield
+                self._finish()
+
+    @contextmanager
+    def _controlled(self, plan: RunPlan) -> Iterator[None]:
+        """Takes the run's folder, and gives it up again."""
+        replica = self._replica
+        self._control, self._checkpoint = _native.RunControl.begin(
+            plan, self._progress, replica.control
+        )
+        self._net._is_in_run = True
+        try:
+            yield
+        except NonFiniteError:
+            # All ranks find this one together, so the others can wait for the last checkpoint.
+            self._control.wait_for_writer()
+            self._job.barrier()
+            raise
+        finally:
+            # An error must not cut short the checkpoint that came before it, or be hidden by it.
+            with suppress(OSError, RuntimeError):
+                self._control.wait_for_writer()
+            self._control.close()
+            self._net._is_in_run, self._net._phases, self._checkpoint = False, None, None
+            self._checkpoints = None
+            replica.stop_running_ahead()
+            replica.turns.ranks_may_differ = True
+
+    def _plan(self, stack: ExitStack) -> RunPlan:
+        net, options = self._net, self._options
+        device, layout = self._replica.device, self._replica.parameters
+        frozen = zip(layout.names, layout.tensors, strict=True)
+
+        def as_first(owner: object, given: object, current: Callable[[], object]) -> str:
+            settings = first_settings(
+                owner, options.work_dir, json.dumps(given), lambda: json.dumps(current())
+            )
+            return stack.enter_context(settings)
+
+        identity = IdentityParts(
+            settings=options.settings,
+            frozen_parameters=sum(
+                not parameter.requires_grad and name not in net._steps.variables.unlisted
+                for name, parameter in frozen
+            ),
+            device=None if device.is_cpu else device.model(),
+            updates=[
+                as_first(_owner_of(own), own.settings(), own.current_settings)
+                for own in self._updates
+            ],
+            hooks=[hook.settings for hook in self._hooks if hook.settings],
+            torch_schedulers=[
+                as_first(own.scheduler, own._settings(), own._current_settings)
+                for own in self._schedulers
+            ],
+        )
+        return RunPlan(
+            train=self._train.source.settings(),
+            val={name: feed.source.settings() for name, feed in self._val.items()},
+            workflow=self._workflow.stages,
+            workflow_counts_epochs=self._workflow.counts_epochs,
+            saves_before_validation=self._may_swap_weights,
+            start_after=self._start_after,
+            meta=check.as_json("meta", options.meta),
+            options=options,
+            identity=identity,
+        )
+
+    def _prepare(self, stack: ExitStack) -> None:
+        """Calls `_open`, and sets the updates and the hooks."""
+        raise NotImplementedError
+
+    def _start(self) -> None:
+        """Calls `before_run`. `_load` and `_finish_loading` must come before the first batch."""
+        raise NotImplementedError
+
+    def _read_checkpoint(self) -> None:
+        self._replica.go_to(self._replica.control.step)
+        if self._checkpoint and self._checkpoints:
+            self._checkpoints.model.read(self._checkpoint, self._options.allow_new_model)
+
+    def _load(self) -> None:
+        if self._checkpoint and self._checkpoints:
+            self._checkpoints.load(self._checkpoint)
+
+    def _finish_loading(self, phases: list[Any]) -> None:
+        """Has a resumed model repeat its lazy set-up, in passes that count for nothing."""
+        replica, step = self._replica, self._replica.control.step
+        checkpoint, self._checkpoint = self._checkpoint, None
+
+        def rehearse_training() -> None:
+            batch = self._train.for_rehearsal()
+            for phase in phases if batch else []:
+                replica.rehearse(phase, batch._shards if batch else [])
+
+        def rehearse_validation() -> None:
+            if batch := next(iter(self._val.values())).for_rehearsal():
+                self._modes.evaluate()
+                replica.rehearse(None, batch._shards)
+                self._modes.go_back()
+
+        if checkpoint and self._checkpoints:
+            rehearsals = [rehearse_training, rehearse_validation][: 1 + bool(self._val)]
+            self._checkpoints.finish_loading(self._progress.data_position()[1] > 0, rehearsals)
+            replica.go_to(step)
+            self._control.finish_resume()
+
+    def epochs(self) -> Iterator[int]:
+        """The numbers of the epochs that are left, from 0. A resume may begin within the first."""
+        if not self._net._is_in_run or self._has_begun:
+            raise Error("a run's epochs are gone through once, within its `with` block")
+        self._has_begun = True
+        self._control.agree_on_stopping(False)
+        self._control.start_clock()
+        while self._advance():
+            self._begin_epoch()
+            yield self._progress.data_position()[0]
+            self._end_epoch()
+        self._leave()
+
+    def batches(self) -> Iterator[ShardedBatch]:
+        """What is left of the epoch's batches, or outside `epochs` of the whole run's.
+
+        Between two of them, the run logs, saves, and stops if a signal has asked it to.
+        """
+        if not self._is_in_epoch:
+            for _ in self.epochs():
+                yield from self.batches()
+            return
+        if self._has_batches:
+            raise Error("an epoch's batches are gone through once")
+        self._has_batches = True
+        while batch := self._begin_step():
+            yield batch
+            if self._net._phases is None:
+                # A validation has ended the step, and a rank may have asked to stop since.
+                self._control.agree_on_stopping(True)
+            self._end_step()
+            if self._progress.ends_epoch():
+                return
+            if not self._advance():
+                if not self._progress.is_over():
+                    self._leave()
+                self._ends_epoch = False
+                return
+
+    def _advance(self) -> bool:
+        """Saves and validates as far as that is due. Returns whether a training step comes next."""
+        control = self._control
+        while (action := control.next(self._has_queued_step())) in ("save", "validate"):
+            if action == "validate":
+                self._validate(self._val, self._metrics, may_abandon=True)
+            elif self._checkpoints:
+                self._checkpoints.save(control)
+                control.agree_on_stopping(False)
+        return action == "train"
+
+    def _has_queued_step(self) -> bool:
+        return False
+
+    def _begin_epoch(self) -> None:
+        self._is_in_epoch = self._ends_epoch = True
+        self._has_batches = self._has_run_out = False
+        self._seed_before_step()
+        self._is_seeded = self._progress.begin_epoch_if_due()
+        if self._is_seeded:
+            self._call("before_train_epoch")
+
+    def _seed_before_step(self) -> None:
+        self._replica.device.seed(self._replica.control.seed_before(training=True))
+
+    def _begin_step(self) -> ShardedBatch | None:
+        progress, asked = self._progress, time.perf_counter()
+        epoch, step = progress.data_position()
+        batch = self._train.next(epoch, step)
+        self._data_seconds = time.perf_counter() - asked
+        if batch is None:
+            if not step:
+                raise Error(
+                    f"the training data has no batch in epoch {epoch}\nhint: with drop_last, every"
+                    " shard needs a whole one; and a stream must start again in each epoch"
+                )
+            self._has_run_out = True
+            self._replica.go_to(self._replica.control.step)
+            follow_torch(again=True)
+            return None
+        if not self._is_seeded:
+            self._seed_before_step()
+        self._is_seeded = False
+        if self._checkpoints:
+            self._checkpoints.model.weights.forget_best()
+        self._unreadable = progress.gather_unreadable(self._job, batch._unreadable)
+        self._net._phases = []
+        self._call("before_train_step")
+        return batch
+
+    def _end_step(self) -> None:
+        phases, self._net._phases = self._net._phases, None
+        if phases is None:
+            return
+        self._progress.count_step()
+        self._replica.go_to(self._replica.control.step + 1)
+        self._record(phases)
+        self._control.end_step(self._data_seconds)
+        self._replica.unused.report(at_once=False)
+        if self._checkpoints and self._replica.control.step == 1:
+            self._checkpoints.check_optimizers()
+        self._call("after_train_step")
+        self._control.agree_on_stopping(True)
+
+    def _record(self, phases: list[tuple[str, Summary]]) -> None:
+        by_name: dict[str, Summary] = {}
+        for name, summary in phases:
+            by_name.setdefault(name, Summary()).absorb(summary)
+        whole = Summary.of_phases(list(by_name.items())) if phases else Summary()
+        self._progress.record(whole, self._unreadable)
+
+    def _end_epoch(self) -> None:
+        self._end_step()
+        self._control.agree_on_stopping(False)
+        self._is_in_epoch, progress = False, self._progress
+        # A run that is made longer goes on within the epoch that its last step was in.
+        if self._has_open_epochs and (self._has_run_out or not progress.is_over()):
+            if self._options.max_iters and not progress.data_position()[1]:
+                raise Error("an epoch has gone by without a batch, so max_iters would never come")
+            self._control.end_epoch()
+        if self._ends_epoch:
+            self._replica.unused.report(at_once=True)
+            self._call("after_train_epoch")
+            self._control.agree_on_stopping(True)
+
+    def _validate(self, feeds: dict[str, Feed], metrics: Metrics, may_abandon: bool) -> None:
+        control, progress, replica = self._control, self._progress, self._replica
+        lengths = [feed.source.length for feed in feeds.values()]
+        control.begin_validation(0 if None in lengths else sum(filter(None, lengths)))
+        replica.device.seed(replica.control.seed_before(training=False))
+        self._val_set = next(iter(feeds))
+        self._call("before_val_epoch")
+        evaluation, best = Evaluation(replica, metrics), progress.best()
+        with ExitStack() as stack:
+            for hook in self._hooks:
+                stack.enter_context(hook.validating())
+            for name, feed in feeds.items():
+                self._val_set = name
+                stack.enter_context(closing(feed))
+                for batch in feed.whole_pass():
+                    unreadable = progress.gather_unreadable(self._job, batch._unreadable)
+                    if may_abandon and control.abandons_validation():
+                        self._has_abandoned = True
+                        replica.go_to(replica.control.step)
+                        return
+                    self._call("before_val_step")
+                    summary = evaluation.add(name, batch)
+                    progress.count_step()
+                    progress.record(summary, unreadable)
+                    self._call("after_val_step")
+                follow_torch()
+                evaluation.end_set(name)
+            control.score(replica.control, evaluation.scores())
+            is_swapped = self._may_swap_weights or any(hook.swaps_weights for hook in self._hooks)
+            if self._checkpoints and is_swapped and progress.best() != best:
+                control.wait_for_writer()
+                self._checkpoints.model.weights.keep_as_best(replica.control.step)
+        self._call("after_val_epoch")
+        replica.go_to(replica.control.step)
+        control.end_validation()
+
+    def _finish(self) -> None:
+        """The script has left the `with` block, maybe before its loop had ended."""
+        if self._has_begun and not self._has_left:
+            self._end_step()
+            self._control.agree_on_stopping(False)
+            if not self._progress.is_over():
+                self._progress.stop()
+            if self._is_in_epoch:
+                self._end_epoch()
+            self._advance()
+            self._leave()
+        self._control.wait_for_writer()
+
+    def _leave(self) -> None:
+        """Raises `Interrupted` if the run has not reached its end."""
+        self._has_left, work_dir = True, self._options.work_dir
+        self._control.wait_for_writer()
+        if not work_dir:
+            self._replica.check_ranks_are_equal()
+        elif self._has_abandoned and self._may_swap_weights:
+            self._control.export_newest()
+            self._job.barrier()
+        else:
+            self._replica.save(str(Path(work_dir, _native.WEIGHTS_FILE)))
+        self._control.leave()
+        self._call("after_run")
+
+    def _note_rates(self) -> None:
+        self._control.set_rates([(update.phase.name, update.get("lr")) for update in self._updates])
+
+    def _call(self, point: str) -> None:
+        """Calls the hooks in their order, with the logs among them."""
+        with self._replica.turns.states.noting_assignments():
+            for hook in self._hooks[: self._before_logs]:
+                hook.call(point)
+            if point == "before_train_step":
+                self._note_rates()
+            self._control.log(point)
+            for hook in self._hooks[self._before_logs :]:
+                hook.call(point)
+
+
+def _owner_of(update: Update) -> object:
+    optimizer = update.optimizer
+    return (
+        next(iter(optimizer.optimizers.values())) if isinstance(optimizer, Adapter) else optimizer
+    )
