@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _native
 from .._base import packing
 from .._base.errors import Error, logger
+from .._base.step_hooks import restore_step_hooks
 from .._base.storable import storable
 from .._data.batches import ShardBatch
 from .._data.source import Place
@@ -287,6 +288,7 @@ class Replica:
     @contextmanager
     def _training(self, phase: Phase) -> Iterator[None]:
         """Begins a phase. Within it, only the phase's own parameters need a gradient."""
+        restore_step_hooks()
         self._clear_gradient()
         frozen = []
         if phase.prefixes is not None:
@@ -304,6 +306,8 @@ class Replica:
                 parameter.requires_grad_(True)
 
     def _end_phase(self) -> None:
+        # The step itself may have been the first to call the compiler.
+        restore_step_hooks()
         self.control.end_phase()
         self.device.seed(self.control.seed_between())
 
