@@ -9,5 +9,5 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "point", ["before_the_optimizer", "before_the_scheduler", "after_the_scheduler", "in_the_step"]
 )
-def test_optimizers_are_followed_after_the_first_compile(point):
+def test_step_hooks_still_run_after_torch_compile(point):
     run(launcher(0), "first_compile.py", point)

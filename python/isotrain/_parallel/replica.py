@@ -306,7 +306,7 @@ class Replica:
                 parameter.requires_grad_(True)
 
     def _end_phase(self) -> None:
-        # The step itself may have been the first to call the compiler.
+        # The user's step may have just made the process's first call of `torch.compile`.
         restore_step_hooks()
         self.control.end_phase()
         self.device.seed(self.control.seed_between())

@@ -1,4 +1,4 @@
-"""Optimizers are followed whenever the process first calls `torch.compile`, which patches them."""
+"""Checks that optimizer step hooks still run. The argument says when to call `torch.compile`."""
 
 import sys
 import tempfile
