@@ -152,6 +152,9 @@ MODELS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", MODELS)
 def test_what_plain_torch_trains_is_trained_saved_and_resumed(name, tmp_path):
+    if name == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("torch 2.16 has no torch.jit.script")
+
     def step(model, batch):
         return regress(lambda x: model(x.float() if name == "observers" else x), batch)
 
