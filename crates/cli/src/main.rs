@@ -20,8 +20,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use isotrain::{Failure, Launcher, ProcessGroup};
 use isotrain_commands::hosts::{self, Hosts};
 use isotrain_commands::{
-    Outcome, completions, cores, data, init, launch, messages, parse_nproc, print_result, report,
-    require_ending, show, usage_error, weights, with_hint_at_set,
+    Outcome, completions, cores, data, init, launch, messages, openmmlab, parse_nproc,
+    print_result, report, require_ending, show, usage_error, weights, with_hint_at_set,
 };
 use isotrain_recipes::{Run, TaskName};
 
@@ -35,7 +35,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train the model of a recipe, or resume that run
+    /// Train the model of a recipe or an OpenMMLab config, or resume that run
     Train(train::Args),
     /// Copy a shipped recipe to a file, to edit it
     Init(init::Args),
@@ -71,6 +71,9 @@ enum Command {
 
 fn main() -> ExitCode {
     let words = Vec::from_iter(std::env::args_os().skip(1));
+    if let Some(outcome) = openmmlab::run_if_meant(&words) {
+        return outcome.map_or_else(show, |()| 0).into();
+    }
     let cli = Cli::try_parse().unwrap_or_else(|error| with_hint_at_set(error, &words).exit());
     messages::show_on_stderr();
     let outcome = match cli.command {

@@ -21,7 +21,7 @@ const LAUNCHED_VARIABLE: &str = "ISOTRAIN_LAUNCHED_MILLIS";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A TOML file, or a shipped recipe's name, such as fashion-mnist (`isotrain init --help` lists them)
+    /// A TOML file, or a shipped recipe's name, such as fashion-mnist (`isotrain init --help` lists them). An OpenMMLab config has other flags: see `isotrain train CONFIG.py --help`
     recipe: PathBuf,
     /// Processes to train on, on this host. With train.shards set, the result is the same on any number [default: the GPUs, or cores / train.threads; at most train.shards]
     #[arg(long, value_name = "N", value_parser = parse_nproc)]

@@ -1,7 +1,6 @@
 //! What `isotrain doctor` does without libtorch.
 
 use std::collections::BTreeMap;
-use std::os::unix::process::CommandExt;
 use std::time::Instant;
 
 use isotrain_comm::{Failure, Group, ReduceOp};
@@ -39,10 +38,7 @@ pub fn run_in_python(args: &Args, device: &str) -> Outcome {
     words.extend(args.hosts.python_settings());
     match args.nproc.filter(|_| !matches!(args.hosts.outer_launcher(args.nproc), Ok(Some(_)))) {
         Some(nproc) => args.hosts.launcher(nproc).args(words).run_program(launch::python()),
-        None => {
-            let error = std::process::Command::new(launch::python()).args(words).exec();
-            Err(Failure::new(format!("cannot start Python: {error}")))
-        }
+        None => launch::become_python(words.into_iter().map(Into::into)),
     }
 }
 

@@ -37,7 +37,7 @@ enum BackendName {
     Nccl,
 }
 
-fn parse_time(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn parse_time(text: &str) -> Result<Duration, &'static str> {
     let time = humantime::parse_duration(text).ok().filter(|time| time.as_secs() >= 1);
     time.ok_or("expected a second or more, with its unit, such as 90s or 2h")
 }

@@ -2,7 +2,11 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
+
+use isotrain_comm::{Failure, Launcher};
 
 use crate::hosts::Hosts;
 use crate::{Outcome, parse_nproc, usage_error};
@@ -41,12 +45,20 @@ pub fn run(args: &Args) -> Outcome {
     // Unbuffered, since ranks are killed when one fails.
     let flags = ["-u"].into_iter().chain(args.module.then_some("-m")).map(OsString::from);
     let launcher = args.hosts.launcher(args.nproc).max_restarts(args.max_restarts);
+    run_python(launcher, flags.chain(args.script.iter().cloned()))
+}
+
+/// Starts the interpreter with these arguments, as each rank.
+pub(crate) fn run_python(launcher: Launcher, args: impl IntoIterator<Item = OsString>) -> Outcome {
     // For any number of ranks, since threads change how a script's own computations round.
     let threads = env::var_os("OMP_NUM_THREADS").unwrap_or("1".into());
-    launcher
-        .env("OMP_NUM_THREADS", threads)
-        .args(flags.chain(args.script.iter().cloned()))
-        .run_program(python())
+    launcher.env("OMP_NUM_THREADS", threads).args(args).run_program(python())
+}
+
+/// Replaces this process with the interpreter. It returns only if that fails.
+pub(crate) fn become_python(args: impl IntoIterator<Item = OsString>) -> Outcome {
+    let error = Command::new(python()).args(args).exec();
+    Err(Failure::new(format!("cannot start Python: {error}")))
 }
 
 /// The interpreter that runs scripts.

@@ -14,6 +14,7 @@ pub mod hosts;
 pub mod init;
 pub mod launch;
 pub mod messages;
+pub mod openmmlab;
 pub mod portable;
 pub mod report;
 pub mod weights;

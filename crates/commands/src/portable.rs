@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    completions, data, doctor, init, launch, messages, report, show, usage_error, weights,
-    with_hint_at_set,
+    completions, data, doctor, init, launch, messages, openmmlab, report, show, usage_error,
+    weights, with_hint_at_set,
 };
 
 /// The commands that run a built-in model.
@@ -15,7 +15,9 @@ const ENGINE_COMMANDS: [&str; 6] = ["train", "eval", "predict", "sample", "expor
 /// Data-parallel training with the same weights, bit for bit, on any number of processes.
 #[derive(Parser)]
 #[command(name = "isotrain", bin_name = "isotrain", version)]
-#[command(after_help = "train, eval, predict, sample, export and bench need the recipes' engine, \
+#[command(after_help = "train takes an OpenMMLab config: see `isotrain train CONFIG.py --help`. \
+    eval and export take the folder of such a run, and export that of any Python run.\n\n\
+    With a recipe, train, eval, predict, sample, export and bench need the recipes' engine, \
     which this installation lacks. Run one to see how to get it.")]
 struct Cli {
     #[command(subcommand)]
@@ -55,10 +57,17 @@ enum Command {
 ///
 /// `without_engine` says why the recipes' engine is missing, and how to get it.
 pub fn main(args: &[OsString], without_engine: &str) -> u8 {
+    if let Some(outcome) = openmmlab::run_if_meant(args) {
+        return outcome.map_or_else(show, |()| 0);
+    }
     let named = args.iter().find(|word| *word != "help").and_then(|word| word.to_str());
     if let Some(command) = named.filter(|command| ENGINE_COMMANDS.contains(command)) {
+        let of_configs = match command {
+            "train" => "\nhint: an OpenMMLab config needs none: `isotrain train CONFIG.py --help`",
+            _ => "",
+        };
         return show(usage_error(format!(
-            "`isotrain {command}` needs the recipes' engine, {without_engine}"
+            "`isotrain {command}` needs the recipes' engine, {without_engine}{of_configs}"
         )));
     }
     let words = ["isotrain".into()].into_iter().chain(args.iter().cloned());

@@ -14,3 +14,5 @@ pub const UNREADABLE_FILE: &str = "unreadable.jsonl";
 pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
 /// The file that marks a work folder as a run's.
 pub const RUN_FILE: &str = "run.json";
+/// The file that marks a run as that of an OpenMMLab config.
+pub const CONFIG_RUN_FILE: &str = "config-run.json";

@@ -103,6 +103,14 @@ impl Progress {
         self.lock_attached(py).stop();
     }
 
+    fn choose_validation(&self, py: Python, is_due: bool) {
+        self.lock_attached(py).validation_choice = Some(is_due);
+    }
+
+    fn request_checkpoint(&self, py: Python) {
+        self.lock_attached(py).wants_checkpoint = true;
+    }
+
     fn begin_epoch_if_due(&self, py: Python) -> bool {
         self.lock_attached(py).begin_epoch_if_due()
     }

@@ -23,7 +23,7 @@ pub use data::{Data, Preview};
 pub use details::Details;
 pub use recipe::{ModelName, Recipe, RecipeError, TaskName};
 pub use report::report;
-pub use run::{RunInfo, SAMPLES_FOLDER};
+pub use run::{RECIPE_FILE, RunInfo, SAMPLES_FOLDER};
 
 /// The path that `source` stands for. `hf:owner/name` is fetched, unless the cache has it.
 pub fn locate_weights(source: &str) -> isotrain_core::Result<PathBuf> {

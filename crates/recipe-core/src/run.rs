@@ -10,7 +10,8 @@ use crate::{Recipe, TaskName};
 
 /// The folder in a GAN's run that holds a grid of images for each epoch.
 pub const SAMPLES_FOLDER: &str = "samples";
-const RECIPE_FILE: &str = "recipe.toml";
+/// The file that holds a run's resolved recipe.
+pub const RECIPE_FILE: &str = "recipe.toml";
 const CLASSES_FILE: &str = "classes.json";
 const INPUT_FILE: &str = "input.json";
 
@@ -41,7 +42,7 @@ struct InputFile {
 pub fn not_a_run(folder: &Path, lacked: &str) -> Error {
     if lacked == RECIPE_FILE && folder.join(isotrain_core::file_names::RUN_FILE).is_file() {
         return Error::Setting(format!(
-            "{} is a run of a program's own model, which only `report` and `weights` can read",
+            "{} is a run of a program's own model, which only `report`, `weights` and `export` can read",
             folder.display()
         ));
     }

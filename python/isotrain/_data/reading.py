@@ -12,6 +12,7 @@ from torch import Tensor
 from .._base.containers import map_leaves
 from .._base.context import FOR_DATA_SET, Now, SampleInfo, seed_for, seed_globals, unrelated_seed
 from .._base.errors import Error, add_note
+from .._distributed.stand_in import as_shard
 from .._state.cells import GeneratorCell
 from .._state.tracker import Tracker
 
@@ -22,6 +23,8 @@ class Parts:
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
+    shards: int | None = None
+    """If it is set, `torch.distributed` gives the data set these, and the sample's shard."""
 
 
 class Request(NamedTuple):
@@ -101,7 +104,10 @@ class SampleReader:
             seed=unrelated_seed(seed, FOR_DATA_SET),
         )
         self._seed(seed)
-        return self.parts.dataset[index]
+        if self.parts.shards is None:
+            return self.parts.dataset[index]
+        with as_shard(request.shard, self.parts.shards):
+            return self.parts.dataset[index]
 
     def collate(self, samples: list[Any], seed: int) -> Any:
         self._seed(seed)

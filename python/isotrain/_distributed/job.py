@@ -158,12 +158,12 @@ def stuck_after_seconds() -> float:
     return job().timeout if _Joined.group else TIMEOUT
 
 
-def end_the_job(message: str) -> NoReturn:
+def end_the_job(message: str, status: int = 1) -> NoReturn:
     """From any thread, for a main thread that does not come back."""
     if _Joined.group:
-        job().leave((message, 1))
+        job().leave((message, status))
     print(f"error: {message}", file=sys.stderr, flush=True)
-    os._exit(1)
+    os._exit(status)
 
 
 def _cause(error: BaseException) -> tuple[str, int]:

@@ -18,7 +18,7 @@ from .._base.patching import patched
 from .job import InStep, warn
 from .link import has_torch_group, own_call
 from .shard_group import COLLECTIVES, POINT_TO_POINT, new_shard_group
-from .shard_world import ShardWorld
+from .world import World
 
 # torch has no public way to change its default group.
 _c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
@@ -28,7 +28,7 @@ _names = (f"isotrain-shards-{number}" for number in itertools.count())
 
 
 class TorchWorld:
-    def __init__(self, world: ShardWorld, device_type: str) -> None:
+    def __init__(self, world: World, device_type: str) -> None:
         self._world, self._job = world, world.group.job
         self._backend = "nccl" if device_type == "cuda" else "gloo"
         self._group: Any = None
@@ -96,6 +96,8 @@ class TorchWorld:
             (state.pg_to_tag, ""),
         ]
         ranks = None if scripts is None else self._ranks_of_script
+        # A stand-in may be entered within itself, or within another.
+        outer, is_listed = state.default_pg, group in state.pg_map
         for table, entry in tables:
             table[group] = entry
         if scripts is not None:
@@ -106,10 +108,10 @@ class TorchWorld:
             with patched(_c10d, {"_new_group_with_tag": self._new_subgroup}):
                 yield
         finally:
-            state.default_pg = scripts
+            state.default_pg = outer
             if scripts is not None:
                 state.pg_group_ranks[scripts] = ranks
-            for table, _ in tables:
+            for table, _ in [] if is_listed else tables:
                 del table[group]
 
     def _shard_group(self) -> Any:

@@ -23,6 +23,8 @@ class Guards:
             for name, layer in steps.variables.module.named_modules()
             if isinstance(layer, nn.SyncBatchNorm) and not isinstance(layer, SyncBatchNorm)
         }
+        self.is_built_among_shards = False
+        """True if `torch.distributed` showed the shards to the model's constructors."""
         self._passes = 0
         self._has_looked_for_rank = False
         self._outer: OuterState | None = None
@@ -48,7 +50,7 @@ class Guards:
             world.cached_rank = find_cached_rank(objects, callee.function, job, world.size)
         self._has_looked_for_rank = True
         is_ddps_world = has_torch_group() and world.size == world.group.job.world_size
-        if world.size > 1 and not is_ddps_world:
+        if world.size > 1 and not (is_ddps_world or self.is_built_among_shards):
             warn_of_early_answers(self._turns.states.objects.values(), world.size)
 
     @contextmanager

@@ -3,15 +3,17 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from .. import _native
 from .._base import packing
+from .._base.context import Now, StepInfo, follow_torch, seed_for
 from .._base.errors import Error, logger
 from .._base.step_hooks import restore_step_hooks
 from .._base.storable import storable
@@ -19,7 +21,7 @@ from .._data.batches import ShardBatch
 from .._data.source import Place
 from .._device.device import Device, PendingValues
 from .._device.kernels import prepare_kernels
-from .._distributed.group import Group, divide
+from .._distributed.group import Group, all_gather_json, divide
 from .._distributed.job import patiently
 from .._native import Summary
 from .._state.shards import Snapshot
@@ -390,6 +392,29 @@ class Replica:
             outputs.extend(map(packing.loads, parts))
         self.device.seed(self.control.seed_between())
         return totals.summary
+
+    def run_on_each_shard(self, name: str, work: Callable[[int], object]) -> None:
+        """Between steps, runs code as each process of DDP would: with its state, in its world."""
+        turns, tensors = self.turns, self.parameters.tensors
+        gradients = [parameter.grad for parameter in tensors]
+
+        def as_a_step(shard: int) -> None:
+            self.device.seed(seed_for(name, self.control.shard_seed(shard, training=False)))
+            follow_torch(again=True)
+            Now.step = StepInfo(step=self.control.step, phase="val", shard=shard, samples=0)
+            try:
+                work(shard)
+            finally:
+                Now.step = None
+
+        with turns.one_pass(name, name, as_a_step, crosses_shards=True, empty=set()) as run:
+            for shard in turns.local:
+                run(shard)
+        for parameter, gradient in zip(tensors, gradients, strict=True):
+            parameter.grad = gradient
+        changed = chain(*all_gather_json(self.group.job, turns.changed()))
+        turns.end_pass(sorted(set(changed)), keeps_buffers=True)
+        self.device.seed(self.control.seed_between())
 
     def check_ranks_are_equal(self) -> None:
         if self.place.ranks > 1:

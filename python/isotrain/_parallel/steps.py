@@ -80,6 +80,11 @@ class Steps:
         """Takes what a runner adds: the optimizer that each phase is given, and other keywords."""
         self.optimizers, self.keywords, self.updates_itself = optimizers, keywords, updates_itself
 
+    def replace(self, step: Callable[..., Any], val_step: Callable[..., Any]) -> None:
+        """Takes functions of the module and a batch, in place of the module's own methods."""
+        self.function, self.methods = _Callee(step, "train_step"), {}
+        self._val_function = _Callee(val_step, "val_step")
+
     def predicting(self, step: Callable[..., Any] | None) -> AbstractContextManager[None]:
         """Within it, all that `step` or the model's `predict_step` returns are outputs."""
         if step is None and hasattr(self.module, "predict_step"):

@@ -87,6 +87,11 @@ class ShardStates:
             contents[0] = cell.known
         self.end_pass()
 
+    def leave_alone(self, objects: dict[str, Any]) -> None:
+        """Has all shards share these, even if later roots refer to them. They are not saved."""
+        self.paths |= {id(value): path for path, value in objects.items()}
+        self.objects |= objects
+
     def _is_watched(self, cell: Cell) -> bool:
         """With one shard nothing is swapped. A checkpoint only needs to know who wrote what."""
         if self.count > 1 or isinstance(cell, HooksCell):

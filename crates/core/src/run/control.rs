@@ -218,7 +218,9 @@ impl RunControl {
     }
 
     fn validation_is_due(&self, run: &RunProgress) -> bool {
-        self.options.validates && !run.validated && (run.is_over() || self.workflow_validates(run))
+        let by_workflow =
+            || self.options.validates && (run.is_over() || self.workflow_validates(run));
+        !run.validated && run.validation_choice.unwrap_or_else(by_workflow)
     }
 
     fn workflow_validates(&self, run: &RunProgress) -> bool {
@@ -240,7 +242,8 @@ impl RunControl {
                 || (may_not_end && run.step().is_multiple_of(STEPS_OF_AN_ENDLESS_EPOCH))
         };
         let every = self.options.checkpoint_every;
-        run.step() > 0 && every.map_or_else(by_default, |every| run.step().is_multiple_of(every))
+        let is_regular = every.map_or_else(by_default, |every| run.step().is_multiple_of(every));
+        run.step() > 0 && (is_regular || run.wants_checkpoint)
     }
 
     /// True if the values of the step that was just counted cannot wait until after the next step.
@@ -267,16 +270,17 @@ impl RunControl {
         (self.unsaved, self.has_trained, run.epoch_ended) = (true, true, true);
     }
 
-    /// Shares each rank's wish to stop: a hook's, a signal's or the time limit's.
+    /// Shares each rank's wish to stop (a hook's, a signal's or the time limit's), or to save.
     ///
     /// The time limit counts only `after_step`, so that every start makes some progress.
     pub fn agree_on_stopping(&mut self, run: &mut RunProgress, after_step: bool) -> Result<()> {
         self.folder.as_mut().map_or(Ok(()), |(writer, _)| writer.check())?;
         let is_signalled = self.signals.as_ref().is_some_and(StopSignals::received);
         let is_late = self.options.time_limit.is_some_and(|limit| self.began.elapsed() >= limit);
-        let mut wishes = [run.stop, is_signalled, after_step && is_late];
+        let mut wishes = [run.stop, is_signalled, after_step && is_late, run.wants_checkpoint];
         self.group.all_reduce(&mut wishes, ReduceOp::Max)?;
         run.stop = wishes[0];
+        run.wants_checkpoint = wishes[3];
         self.interruption = self
             .interruption
             .or(wishes[1].then_some("a signal"))
@@ -338,6 +342,8 @@ impl RunControl {
     pub fn end_validation(&mut self, run: &mut RunProgress) -> Result<()> {
         run.end_validation();
         self.unsaved = true;
+        // No training has happened since the checkpoint that a loop's validation begins with.
+        run.wants_checkpoint = false;
         self.stopwatch.leave_out(&self.pause, &self.group);
         self.agree_on_stopping(run, false)
     }
@@ -347,6 +353,7 @@ impl RunControl {
         if self.has_new_best {
             run.best_saved_at = run.best.filter(|best| best.step < run.step()).map(|_| run.step());
         }
+        run.wants_checkpoint = false;
         self.pause = Stopwatch::start(&self.group);
         self.wait_for_writer()?;
         Ok(Manifest {

@@ -61,6 +61,10 @@ pub struct RunProgress {
     pub unreadable: Vec<Unreadable>,
     /// True if a validation that lacks a watched value is passed over, and is no error.
     pub tolerates_missing_values: bool,
+    /// Whether a validation is due here, if the loop decides that in place of a workflow.
+    pub validation_choice: Option<bool>,
+    /// True if this rank wants a checkpoint after the current step or epoch. One rank is enough.
+    pub wants_checkpoint: bool,
     is_master: bool,
     pub(super) started: u64,
     pub(super) open: Option<OpenEpochs>,
@@ -97,6 +101,8 @@ impl RunProgress {
             metadata: serde_json::Value::Null,
             unreadable: Vec::new(),
             tolerates_missing_values: false,
+            validation_choice: None,
+            wants_checkpoint: false,
             open: None,
             epoch_ended: false,
             is_master: rank == 0,

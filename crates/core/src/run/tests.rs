@@ -45,6 +45,10 @@ fn drive_run(
             Action::Train => {
                 run.begin_epoch_if_due();
                 run.count_step();
+                if run.validation_choice.is_some() {
+                    run.validation_choice = Some(run.step() == 3);
+                    run.wants_checkpoint |= run.step() == 1;
+                }
                 control.end_step(&mut run, Duration::ZERO).unwrap();
                 control.agree_on_stopping(&mut run, true).unwrap();
                 actions += &run.step().to_string();
@@ -124,4 +128,13 @@ fn a_validation_that_may_swap_the_weights_follows_a_checkpoint() {
     let options =
         RunOptions { checkpoint_every: Some(5), saves_before_validation: true, ..validating() };
     assert_eq!(drive(Some(folder.path()), options, [0.0; 7]).0, "12sv34sv5s6svs");
+}
+
+#[test]
+fn a_loop_may_choose_its_validations_and_ask_for_checkpoints() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = RunOptions { saves_before_validation: true, ..validating() };
+    let mut run = RunProgress::new(0, 6, 6);
+    run.validation_choice = Some(false);
+    assert_eq!(drive_run(run, Some(folder.path()), options, [0.0; 7]).0, "1s23sv456s");
 }

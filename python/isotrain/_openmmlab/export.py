@@ -1,0 +1,68 @@
+"""`isotrain export --format mmcv`, for the run of a Python script or a config."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._base.storable import restored
+from .._runner.upstream_files import read_pth
+from .folder import last_pth, replacing
+from .options import ConfigError
+
+FILES = {
+    "last": _native.WEIGHTS_FILE,
+    "best": _native.BEST_WEIGHTS_FILE,
+    "ema": _native.EMA_WEIGHTS_FILE,
+}
+
+
+def weights_of(run_dir: Path, choice: str) -> Path:
+    """A config's run has upstream's files, whose weights are the average if it keeps one."""
+    if choice not in FILES:
+        if not Path(choice).exists():
+            raise ConfigError(f"--weights must be last, best, ema or a path, and there is no {choice}")
+        return Path(choice)
+    found: list[Path | None] = []
+    if (run_dir / _native.CONFIG_RUN_FILE).exists():
+        best = sorted(run_dir.glob("best_*.pth"))
+        if choice == "best" and len(best) > 1:
+            names = ", ".join(path.name for path in best)
+            raise ConfigError(f"{run_dir} has several best files: give --weights one of {names}")
+        found = {"last": [last_pth(run_dir)], "best": [*best], "ema": []}[choice]
+    for path in [*found, run_dir / FILES[choice]]:
+        if path and path.is_file():
+            return path
+    raise ConfigError(f"{run_dir} has no {choice} weights")
+
+
+def _meta_of(run_dir: Path) -> dict[str, Any]:
+    """The `meta` that the script gave its runner, under the names that both generations read."""
+    newest = max((run_dir / _native.CHECKPOINTS_FOLDER).glob("step-*/state.json"), default=None)
+    meta = dict(json.loads(newest.read_bytes())["metadata"] or {}) if newest else {}
+    described = {key.lower(): meta[key] for key in ("CLASSES", "PALETTE") if key in meta}
+    return ({"dataset_meta": described} if described else {}) | meta
+
+
+def export(flags: dict[str, Any]) -> None:
+    run_dir, out = Path(flags["run_dir"]), Path(flags["out"])
+    if out.suffix != ".pth":
+        raise ConfigError(f"--out must end in .pth, and is {out}")
+    if (out.exists() or out.is_symlink()) and not flags["force"]:
+        raise ConfigError(f"{out} exists\nhint: choose another --out, or pass --force")
+    source = weights_of(run_dir, flags["weights"])
+    try:
+        if source.suffix == ".pth":
+            saved = read_pth(str(source))
+            contents = {"meta": saved.get("meta", {}), "state_dict": saved.get("state_dict", saved)}
+        else:
+            tensors = restored(_native.read_weights(str(source), None)[0])
+            contents = {"meta": _meta_of(run_dir), "state_dict": tensors}
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as partial, partial.open("wb") as file:
+            torch.save(contents, file)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(f"cannot export {source} to {out}: {error}") from None
+    print(f"export: {out}")

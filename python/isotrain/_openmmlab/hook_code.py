@@ -1,0 +1,82 @@
+"""Reads a hook's code, to learn before the first step how it must be called."""
+
+import dis
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+# The collectives to which each GPU gives a value of its own, and upstream's helpers around them.
+EXCHANGE = re.compile(
+    "all_?reduce|all_gather|reduce_mean|reduce_scatter|gather_object|collect_results"
+)
+UPSTREAM = re.compile(r"mm(engine|cv|pretrain|cls|det|det3d|seg|ocr|action|gen|agic|pose|yolo)\b")
+# How far calls are followed from a hook's method.
+DEPTH = 4
+
+
+class Reach(NamedTuple):
+    """What one of a hook's methods names, itself or through those that it calls."""
+
+    is_overridden: bool
+    names: frozenset[str]
+    users_names: frozenset[str]
+    """Those in code that is not upstream's."""
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _names(function: FunctionType) -> set[str]:
+    """Its attributes and globals, and the arguments that it reads."""
+    names: set[str] = set()
+    for code in _codes(function.__code__):
+        names.update(code.co_names)
+        for op in dis.get_instructions(code):
+            if "LOAD_FAST" in op.opname or op.opname == "LOAD_DEREF":
+                names.update(op.argval if isinstance(op.argval, tuple) else [op.argval])
+    return names
+
+
+def _function(member: object) -> FunctionType | None:
+    own = getattr(member, "__func__", member)
+    own = inspect.unwrap(own) if isinstance(own, FunctionType) else None
+    return own if isinstance(own, FunctionType) else None
+
+
+def _is_base(kind: type) -> bool:
+    return kind.__name__ == "Hook" and bool(UPSTREAM.match(kind.__module__))
+
+
+@functools.cache
+def reach_of(kind: type, point: str) -> Reach:
+    """The base class's own methods only pass their arguments on, so they do not count."""
+    names: set[str] = set()
+    users_names: set[str] = set()
+    seen: set[FunctionType] = set()
+    is_overridden = False
+
+    def follow(name: str, outer: dict[str, object], depth: int) -> None:
+        nonlocal is_overridden
+        members = [(vars(base).get(name), _is_base(base)) for base in kind.__mro__]
+        for member, is_base in [*members, (outer.get(name), False)]:
+            function = _function(member)
+            if not function or function in seen or function.__module__.startswith("torch."):
+                continue
+            seen.add(function)
+            own = _names(function)
+            if not is_base:
+                is_overridden = True
+                names.update(own)
+                users_names.update([] if UPSTREAM.match(function.__module__) else own)
+            for called in sorted(own) if depth else []:
+                follow(called, function.__globals__, depth - (not is_base))
+
+    follow(point, {}, DEPTH)
+    return Reach(is_overridden, frozenset(names), frozenset(users_names))
