@@ -127,7 +127,8 @@ STOCK = {
         "model.test_cfg.rpn.max_per_img": 20,
         "model.test_cfg.rcnn.score_thr": 0.0,
     }),
-    "atss": Stock(2, "mmdet", "atss/atss_r50_fpn_1x_coco.py", 10, EPOCHS | NARROW_FPN | NARROW_HEAD),
+    "atss": Stock(2, "mmdet", "atss/atss_r50_fpn_1x_coco.py", 10,
+        EPOCHS | NARROW_FPN | NARROW_HEAD | {"model.bbox_head.feat_channels": 64}),
     "yolox": Stock(2, "mmdet", "yolox/yolox_s_8xb8-300e_coco.py", 5, EPOCHS | {
         "train_cfg.max_epochs": 3,
         "model.backbone.widen_factor": 0.125,
@@ -158,6 +159,7 @@ STOCK = {
     "deit": Stock(1, "mmcls", "deit/deit-tiny_pt-4xb256_in1k.py", 7, {
         "data.samples_per_gpu": 2,
         "model.backbone.img_size": 32,
+        "data.train.ann_file": "data/imagenet/meta/train.txt",
         "runner.max_epochs": 2,
         "evaluation.interval": 1,
     }),
@@ -224,7 +226,11 @@ STOCK = {
 
 def make_data(root):
     """Random pictures and labels, at the relative paths that the configs name."""
+    from mmdet.datasets import CocoDataset
+
     random = np.random.default_rng(0)
+    names = enumerate(CocoDataset.METAINFO["classes"], 1)
+    categories = [{"id": number, "name": name} for number, name in names]
 
     def picture(path, height, width):
         path = root / path
@@ -255,7 +261,7 @@ def make_data(root):
             labels.resize((128, 64), Image.NEAREST).save(mask)
             for frame in range(1, 5):
                 picture(f"data/kinetics400/rawframes_{split}/{number}/img_{frame:05}.jpg", 64, 80)
-        coco = {"images": images, "annotations": boxes, "categories": [{"id": 1, "name": "person"}]}
+        coco = {"images": images, "annotations": boxes, "categories": categories}
         text(f"data/coco/annotations/instances_{split}2017.json", json.dumps(coco | {"info": {}}))
         listed = "".join(f"{number % 3}/{number}.jpg {number % 3}\n" for number in range(count))
         text(f"data/imagenet/meta/{split}.txt", listed)
@@ -269,7 +275,9 @@ def make_data(root):
         picture(f"data/ffhq/ffhq_imgs/ffhq_256/{number}.png", 8, 8)
         picture(f"data/cifar10/{number % 3}/{number}.png", 32, 32)
     entries = [{"img_path": name, "instances": [{"text": word}]} for name, word in words.items()]
-    text("tests/data/rec_toy_dataset/labels.json", json.dumps({"metainfo": {}, "data_list": entries}))
+    text(
+        "tests/data/rec_toy_dataset/labels.json", json.dumps({"metainfo": {}, "data_list": entries})
+    )
     text("tests/data/ocr_toy_dataset/label.txt", "".join(f"{a} {b}\n" for a, b in words.items()))
     lines = (json.dumps({"filename": name, "text": word}) + "\n" for name, word in words.items())
     text("tests/data/ocr_toy_dataset/label.jsonl", "".join(lines))
@@ -300,4 +308,6 @@ def train_under_ddp(stock, data, work_dir, probes=None, **options):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = [JOBS / f"upstream_{stock.generation}.py", stock.path, work_dir]
-    return start([*launcher, *script, *stock.options(**options)], data, stock.variables | (probes or {}))
+    return start(
+        [*launcher, *script, *stock.options(**options)], data, stock.variables | (probes or {})
+    )

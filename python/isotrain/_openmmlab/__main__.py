@@ -60,6 +60,11 @@ def _read_config(path: str, overrides: list[str]) -> tuple[Any, Any]:
         cfg.merge_from_dict(parser.parse_args(["--", *overrides]).options if overrides else {})
     except (AssertionError, KeyError, TypeError) as error:
         raise ConfigError(f"--cfg-options does not fit the config: {error}") from None
+    # Upstream imports those of the file alone.
+    imports = (cfg.get("custom_imports") or {}).get("imports") or []
+    if not (cfg.get("custom_imports") or {}).get("allow_failed_imports"):
+        for name in [imports] if isinstance(imports, str) else imports:
+            import_module(name)
     return cfg, command
 
 
@@ -79,7 +84,9 @@ def train(flags: dict[str, Any]) -> None:
     _set_engine_options(cfg, engine | {"shards": flags["shards"]})
     command.train(cfg, flags)
     if job().rank == 0:
-        print(f"weights: {last_pth(Path(cfg.work_dir)) or Path(cfg.work_dir, _native.WEIGHTS_FILE)}")
+        print(
+            f"weights: {last_pth(Path(cfg.work_dir)) or Path(cfg.work_dir, _native.WEIGHTS_FILE)}"
+        )
 
 
 def evaluate(flags: dict[str, Any]) -> None:

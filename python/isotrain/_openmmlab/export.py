@@ -23,7 +23,9 @@ def weights_of(run_dir: Path, choice: str) -> Path:
     """A config's run has upstream's files, whose weights are the average if it keeps one."""
     if choice not in FILES:
         if not Path(choice).exists():
-            raise ConfigError(f"--weights must be last, best, ema or a path, and there is no {choice}")
+            raise ConfigError(
+                f"--weights must be last, best, ema or a path, and there is no {choice}"
+            )
         return Path(choice)
     found: list[Path | None] = []
     if (run_dir / _native.CONFIG_RUN_FILE).exists():

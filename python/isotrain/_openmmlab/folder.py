@@ -170,3 +170,10 @@ def with_folder_moved(state: Any, old: str, new: str) -> Any:
     if type(state) in (list, tuple):
         return type(state)(with_folder_moved(own, old, new) for own in state)
     return state
+
+
+def forget_best_files_elsewhere(messages: dict[str, Any], work_dir: Path) -> None:
+    """After a resume from upstream's file. A better score would have a hook delete the last best."""
+    for key in [key for key in messages if key.startswith("best_ckpt")]:
+        if work_dir.resolve() not in Path(str(messages[key])).resolve().parents:
+            del messages[key]

@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._base.context import follow_torch, seed_for
 from .._base.frames import caller
 from .._distributed.job import warn
 from .._distributed.world import Call
 from .._parallel.replica import Replica
-from .hook_code import EXCHANGE, reach_of
+from .hook_code import EXCHANGE, UPSTREAM, reach_of
 from .placement import Placement
 
 FLAG = "runs_on_each_shard"
@@ -64,12 +65,14 @@ class HookCalls:
         self._warned: set[int] = set()
         placement.first_shard.on_exchange = self._warn_of_exchange
 
+    def for_each_shard(self) -> dict[str, Any]:
+        hooks = names_of(self._runner.hooks) if self._placement.shards > 1 else {}
+        return {name: hook for name, hook in hooks.items() if _needs_each_shard(hook)}
+
     def start(self, replica: Replica, shared: dict[str, Any]) -> None:
         """Once the engine has the model. Hooks may refer to the `shared` objects."""
         self._replica = replica
-        if self._placement.shards > 1:
-            hooks = names_of(self._runner.hooks).items()
-            self.on_each_shard = {name: hook for name, hook in hooks if _needs_each_shard(hook)}
+        self.on_each_shard = self.for_each_shard()
         replica.turns.states.leave_alone(shared)
         if self.on_each_shard:
             replica.turns.states.add_roots(self.on_each_shard)
@@ -105,6 +108,11 @@ class HookCalls:
                 name, lambda shard: method(self._runner, **arguments(shard))
             )
             return
+        if self._replica and point in LOOP_POINTS:
+            # What an earlier hook has drawn, maybe on one process alone, must not matter.
+            seed = self._replica.control.seed_between()
+            self._replica.device.seed(seed_for(seed, point, self._runner.hooks.index(hook)))
+            follow_torch(again=True)
         outer, self._running = self._running, hook
         try:
             with self._placement.among_shards():
@@ -114,7 +122,9 @@ class HookCalls:
 
     def _warn_of_exchange(self, call: Call) -> None:
         hook = self._running
-        if hook is not None and self._replica and id(hook) not in self._warned:
+        # Upstream's own ask for no more than the most memory that a GPU has used.
+        is_users = hook is not None and not UPSTREAM.match(type(hook).__module__)
+        if is_users and self._replica and id(hook) not in self._warned:
             self._warned.add(id(hook))
             warn(
                 f"{type(hook).__name__} runs once in each process, and calls {call.name} in"

@@ -86,7 +86,7 @@ class ShardLoaders:
     """One loader of the config, as all shards have it. They share the data set."""
 
     def __init__(self, build: Build, shards: int, seed: int) -> None:
-        self._build, self._shards, self._seed = build, shards, seed
+        self.build, self._shards, self._seed = build, shards, seed
         self.first = self.of_shard(0)
         """What hooks see. The engine does not read through it."""
         self._in_use: list[Tracker] = []
@@ -94,7 +94,7 @@ class ShardLoaders:
         self.epoch = 0
 
     def of_shard(self, shard: int) -> "data.DataLoader[Any]":
-        return built_for(self._build, shard, self._shards, self._seed)
+        return built_for(self.build, shard, self._shards, self._seed)
 
     def _tracker(self, loader: "data.DataLoader[Any]") -> Tracker:
         return Tracker({"sampler": _batches_of(loader)}, lambda value: value is loader.dataset)
@@ -105,7 +105,9 @@ class ShardLoaders:
         return self._for_engine(lambda shard, _: _batches_of(loaders[shard]))
 
     def by_iteration(self, start: int, end: int) -> DataLoader:
-        return self._for_engine(lambda shard, _: Iterations(lambda: self.of_shard(shard), start, end))
+        return self._for_engine(
+            lambda shard, _: Iterations(lambda: self.of_shard(shard), start, end)
+        )
 
     def for_validation(self) -> DataLoader:
         """The batches that one process would make, dealt out in turn. None is padded or dropped."""

@@ -10,7 +10,7 @@ from typing import Any
 from .._base import checks as check
 
 KEY = "isotrain"
-# `4xb2` is 4 GPUs with 2 samples each. Early configs of mmcls say `b32x8`.
+# `4xb2` is 4 GPUs with 2 samples each. Configs of mmcls and mmgeneration may say `b2x4` for that.
 GPUS_IN_NAME = re.compile(r"(?:^|[_-])(?:(\d+)xb\d+|b\d+x(\d+))(?=$|[_.-])")
 # These may differ when a run is resumed.
 HARMLESS_KEYS = {"test_cfg", "backend_args", "file_client_args", "_scope_"}

@@ -41,6 +41,7 @@ FILE = "openmmlab"
 # A loop by iterations has no epochs to save after.
 STEPS_BETWEEN_CHECKPOINTS = 1000
 PHASE = Phase(ONLY_PHASE)
+PLAIN_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ class Training:
     optimizers: Adapter
     """It is made before any checkpoint is loaded, since it notes the optimizers' settings."""
     train: ShardLoaders
-    val: ShardLoaders | None
+    val: dict[str, ShardLoaders]
     max_epochs: int | None
     max_iters: int | None
     seed: int
@@ -62,6 +63,24 @@ class Training:
     settings: dict[str, str]
     meta: dict[str, Any]
     log_every: int
+
+
+class _Parallel(DataParallel):
+    """As upstream's DDP, it leaves each shard its own buffers, if anything can tell the difference.
+
+    Swapping a buffer costs time at every collective. Training does not read batch norm's running
+    statistics, so those follow shard 0's, unless a hook may want each shard's.
+    """
+
+    def __init__(self, *args: Any, hooks_see_shards: bool, **options: Any) -> None:
+        self._hooks_see_shards = hooks_see_shards
+        super().__init__(*args, broadcast_buffers=False, cross_shard=True, **options)
+
+    def _always_broadcast(self) -> list[torch.Tensor]:
+        # A synchronised layer has the same statistics in all shards anyway.
+        kinds = (nn.SyncBatchNorm,) + (() if self._hooks_see_shards else PLAIN_BATCH_NORMS)
+        layers = [layer for layer in self.module.modules() if type(layer) in kinds]
+        return [buffer for layer in layers for buffer in layer.buffers()]
 
 
 class Abandoned(Exception):
@@ -88,7 +107,7 @@ class ConfigRun(BaseRun):
         hook_states: HookStates,
     ) -> None:
         engine = placement.options
-        net = DataParallel(
+        net = _Parallel(
             training.model,
             placement.shards,
             seed=training.seed,
@@ -96,8 +115,7 @@ class ConfigRun(BaseRun):
             precision=training.precision,
             on_non_finite=engine.on_non_finite,
             deterministic=engine.deterministic,
-            broadcast_buffers=False,
-            cross_shard=True,
+            hooks_see_shards=bool(calls.for_each_shard()),
         )
         own = {"work_dir": placement.work_dir, "keep_best": None, "progress": False}
         super().__init__(net, checked_options(vars(training) | dataclasses.asdict(engine) | own))
@@ -136,7 +154,7 @@ class ConfigRun(BaseRun):
             loader = training.train.by_iteration(record.start_iter, training.max_iters or 0)
             self._start_after = record.start_iter
         self._refuse_a_finished_start()
-        val = {ONLY_SET: training.val.for_validation()} if training.val else {}
+        val = {name: own.for_validation() for name, own in training.val.items()}
         self._open(loader, val, has_open_epochs=True)
         self._warn_of_ranks_in_data()
         self._progress.choose_validation(False)
@@ -169,7 +187,9 @@ class ConfigRun(BaseRun):
 
     def _warn_of_ranks_in_data(self) -> None:
         tracker = self._train.source.tracker
-        for path in keepers_of_the_rank(tracker.objects if tracker and self._net.shards > 1 else {}):
+        for path in keepers_of_the_rank(
+            tracker.objects if tracker and self._net.shards > 1 else {}
+        ):
             warn(
                 f"`{path}` has kept the rank from when it was built, but a process reads for several"
                 " shards\nhint: ask for the rank as each sample is read"
@@ -280,8 +300,8 @@ class ConfigRun(BaseRun):
         replica.go_to(replica.control.step)
         control.end_validation()
 
-    def _val_batches(self, may_abandon: bool) -> Iterator[ShardedBatch]:
-        with closing(feed := self._val[ONLY_SET]):
+    def _val_batches(self, may_abandon: bool, name: str = ONLY_SET) -> Iterator[ShardedBatch]:
+        with closing(feed := self._val[name]):
             for batch in feed.whole_pass():
                 if may_abandon and self._control.abandons_validation():
                     raise Abandoned
@@ -357,3 +377,8 @@ def as_numbers(metrics: dict[str, Any]) -> dict[str, float]:
         for name, value in metrics.items()
         if isinstance(value, int | float) or getattr(value, "shape", None) in ((), (1,))
     }
+
+
+def meta_of(classes: object) -> dict[str, Any]:
+    """For the engine's checkpoints. A data set without classes may have any value there."""
+    return {"CLASSES": list(map(str, classes))} if isinstance(classes, list | tuple) else {}

@@ -57,8 +57,13 @@ class PendingPhase:
 
 
 class Replica:
-    def __init__(self, steps: Steps, group: Group, settings: StepSettings) -> None:
-        """Checks that the ranks' models and settings agree, and gives them rank 0's weights."""
+    def __init__(
+        self, steps: Steps, group: Group, settings: StepSettings, always_broadcast: list[Tensor]
+    ) -> None:
+        """Checks that the ranks' models and settings agree, and gives them rank 0's weights.
+
+        The buffers in `always_broadcast` follow shard 0's even without `broadcast_buffers`.
+        """
         self.steps, self.group, self.settings = steps, group, settings
         self.place = Place(settings.shards, group.job.rank, group.job.world_size)
         self.control = _native.StepControl(group.job, json.dumps(dataclasses.asdict(settings)))
@@ -76,7 +81,9 @@ class Replica:
         self.parameters, all_buffers = Layout(parameters, cap, device), Layout(buffers, cap, device)
         broadcast_variables(self.parameters, group)
         broadcast_variables(all_buffers, group)
-        shared = all_buffers if settings.broadcast_buffers else Layout([], cap, device)
+        chosen = set(map(id, always_broadcast))
+        few = [variable for variable in buffers if id(variable.tensor) in chosen]
+        shared = all_buffers if settings.broadcast_buffers else Layout(few, cap, device)
         self.turns = Turns(steps.variables, self.parameters, shared, group, settings, self.device)
         self.passes = Passes(
             steps, self.turns, self.parameters, self.control, settings, self.device

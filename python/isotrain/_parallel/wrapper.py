@@ -107,7 +107,7 @@ class DataParallel(nn.Module):
             self.module.to(choose_device(str(device), self._job))
         self._steps = Steps(self.module, step, val_step)
         self.device = self._steps.variables.device
-        self._replica = Replica(self._steps, group, settings)
+        self._replica = Replica(self._steps, group, settings, self._always_broadcast())
         self._has_gradient = self._watches_backward = self._is_averaging_queued = False
         self._averages = True
         self._is_busy = False
@@ -115,6 +115,9 @@ class DataParallel(nn.Module):
         self._is_in_run = False
         # Within a batch of a `Run`, the values of its phases so far.
         self._phases: list[tuple[str, _native.Summary]] | None = None
+
+    def _always_broadcast(self) -> list[Tensor]:
+        return []
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a DataParallel cannot be copied or pickled, but its `module` can")

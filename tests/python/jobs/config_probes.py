@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -66,7 +67,18 @@ def _register_a_loader_for_biggan():
             return super().__call__(pipelines.LoadImageFromFile()(results))
 
 
+def _import_mmocr():
+    """It asserts that mmcv and mmdet are no newer than it is."""
+    import mmdet  # noqa: F401
+
+    with mock.patch("mmcv.__version__", "2.0.1"), mock.patch("mmdet.__version__", "3.1.0"):
+        import mmocr  # noqa: F401
+
+
 if "isotrain" in sys.modules:
     _watch_steps()
 if "old_packages" in os.environ["PYTHONPATH"]:
-    _register_a_loader_for_biggan()
+    if "biggan" in " ".join(sys.argv):
+        _register_a_loader_for_biggan()
+elif "mmocr" in " ".join(sys.argv):
+    _import_mmocr()

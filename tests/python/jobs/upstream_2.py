@@ -22,7 +22,9 @@ def samples_of(batch):
 
 class OnTheCpu(Runner):
     def wrap_model(self, _, model):
-        wrapped = MMDistributedDataParallel(reference_sync_bn.convert(model), broadcast_buffers=False)
+        wrapped = MMDistributedDataParallel(
+            reference_sync_bn.convert(model), broadcast_buffers=False
+        )
         step = wrapped.train_step
 
         def replaying(batch, optim_wrapper):

@@ -3,8 +3,8 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +21,17 @@ from torch import nn
 
 from ..._base.errors import logger
 from ..._base.patching import patched
-from ..._distributed.job import InStep, patiently
+from ..._distributed.job import InStep
 from ..._optim.torch_adapter import Adapter
+from ..._parallel.evaluation import ONLY_SET
 from ..._runner.upstream_files import reading_plain_pickles
-from ..folder import Wish, replacing
+from ..folder import Wish, forget_best_files_elsewhere, replacing
 from ..hook_calls import HookCalls
 from ..hook_state import HookStates
 from ..loaders import LoaderView, ShardLoaders, built_for
 from ..options import KEY, ConfigError, EngineOptions, implied_shards, pipelines_in, settings_of
 from ..placement import Placement
-from ..run import Training
+from ..run import Training, meta_of
 from . import steps, validation
 from .run import MMEngineRun, schedulers_of, wrappers_of
 from .steps import type_name
@@ -70,7 +71,9 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
     options. By default that is the config's key of the same name.
     """
 
-    def __init__(self, *args: Any, isotrain: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, isotrain: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
         bound = inspect.signature(mmengine.runner.Runner).bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
@@ -159,7 +162,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
             self._config_run.request_checkpoint()
         if self.rank != 0:
             return
-        with self._placement.among_shards(), patiently(self._placement.job, f"writing {filename}"):
+        with self._placement.among_shards():
             if "://" in str(out_dir):
                 super().save_checkpoint(out_dir, filename, *args, **kwargs)
                 return
@@ -245,7 +248,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
             is_manual=is_manual,
             accumulates=not is_manual and self.optim_wrapper._accumulative_counts > 1,
             settings=self._settings,
-            meta={"CLASSES": list(map(str, classes))} if classes else {},
+            meta=meta_of(classes),
             log_every=min(intervals, default=50),
         )
 
@@ -284,10 +287,10 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
             config |= {"dataset": cut.dataset, "num_batch_per_epoch": None}
         return ShardLoaders(lambda: build(_SharingItsDataset(config), self.seed), shards, self.seed)
 
-    def _build_validation(self) -> ShardLoaders | None:
-        """`None` if there is no validation, or if upstream's own loop has to run it."""
+    def _build_validation(self) -> dict[str, ShardLoaders]:
+        """Empty if there is no validation, or if upstream's own loop has to run it."""
         if self._val_loop is None:
-            return None
+            return {}
         self._val_evaluator = self.build_evaluator(self._val_evaluator)
         if not validation.is_usual(self._val_loop, self._val_dataloader, self._val_evaluator):
             if self._placement.job.rank == 0:
@@ -296,11 +299,11 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
                     " with each process as one GPU"
                 )
             self._val_loop = self.build_val_loop(self._val_loop)
-            return None
+            return {}
         loaders = self._shard_loaders("val_dataloader", self._val_dataloader)
         with patched(self, {"_val_dataloader": LoaderView(loaders, validates=True)}):
             self._val_loop = self.build_val_loop(self._val_loop)
-        return loaders
+        return {ONLY_SET: loaders}
 
     def _prepare_weights(self) -> None:
         placement, model = self._placement, self.bare_model
@@ -318,18 +321,14 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
             return
         self._resume = bool(record.resumed_from)
         if record.resumed_from:
-            with self._keeping_the_seed():
+            # Upstream would take the file's seed now, which is too late for the samplers.
+            with patched(self, {"set_randomness": lambda **_: None}):
                 self.resume(record.resumed_from, map_location="cpu")
+            forget_best_files_elsewhere(self.message_hub.runtime_info, placement.work_dir)
             start = {"start_epoch": self.epoch, "start_iter": self.iter}
             placement.record = dataclasses.replace(record, **start)
         elif record.load_from and not self._has_loaded:
             self.load_checkpoint(record.load_from)
-
-    @contextmanager
-    def _keeping_the_seed(self) -> Iterator[None]:
-        """Upstream takes a checkpoint's seed after its samplers are built, so too late for them."""
-        with patched(self, {"set_randomness": lambda **_: None}):
-            yield
 
 
 def _check_length(train: ShardLoaders, by_epoch: bool) -> None:
@@ -350,5 +349,7 @@ def _settings(given: Mapping[str, Any]) -> dict[str, str]:
     loader = given["train_dataloader"] if isinstance(given["train_dataloader"], Mapping) else {}
     keys = "batch_size", "sampler", "batch_sampler", "drop_last", "num_batch_per_epoch"
     names = "model", "data_preprocessor", "optim_wrapper", "param_scheduler", "custom_hooks"
-    data = {key: loader.get(key) for key in keys} | {"pipeline": pipelines_in(loader.get("dataset"))}
+    data = {key: loader.get(key) for key in keys} | {
+        "pipeline": pipelines_in(loader.get("dataset"))
+    }
     return settings_of({name: given[name] for name in names} | {"train_dataloader": data})

@@ -84,5 +84,7 @@ def without_amp(config: Any, device: torch.device) -> tuple[Any, str]:
     usual = "bfloat16" if device.type == "cpu" else "float16"
     dtype = str(plain.pop("dtype", None) or usual).removeprefix("torch.")
     if dtype not in PRECISIONS:
-        raise ConfigError(f"optim_wrapper.dtype must be one of {', '.join(PRECISIONS)}, not {dtype}")
+        raise ConfigError(
+            f"optim_wrapper.dtype must be one of {', '.join(PRECISIONS)}, not {dtype}"
+        )
     return plain, PRECISIONS[usual if dtype == "float16" else dtype]

@@ -1,0 +1,83 @@
+"""OpenMMLab's stock configs keep their bits on any processes, and train as under upstream's DDP.
+
+CI runs the names in `QUICK`, and `make test-stock-configs` runs all.
+"""
+
+import json
+import os
+
+import pytest
+import torch
+from helpers import log, weights
+from safetensors.torch import load_file
+from stock import STOCK, make_data, train, train_under_ddp, with_new, with_old
+
+QUICK = ["yolox", "pspnet", "retinanet", "biggan"]
+NAMES = list(STOCK) if os.environ.get("ISOTRAIN_TEST_ALL_CONFIGS") else QUICK
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    make_data(folder)
+    return folder
+
+
+def upstreams_log(folder):
+    """The JSON lines of either generation, without their timings."""
+    (file,) = [*folder.glob("*/vis_data/scalars.json"), *folder.glob("*.log.json")]
+    lines = map(json.loads, file.read_text().splitlines())
+    return [
+        {key: value for key, value in line.items() if key not in ("time", "data_time")}
+        for line in lines
+        if "lr" in line or "step" in line
+    ]
+
+
+def last_pth(folder):
+    files = [path for path in folder.rglob("*.pth") if path.stem.startswith(("epoch", "iter"))]
+    return torch.load(max(files, key=lambda path: int(path.stem.partition("_")[2])))
+
+
+def distance(first, second):
+    floats = [name for name in first if first[name].is_floating_point()]
+    return sum((first[name] - second[name]).double().square().sum() for name in floats).sqrt()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[with_old, with_new][STOCK[name].generation - 1]) for name in NAMES],
+)
+def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_path):
+    stock, (one, two, upstream) = STOCK[name], (tmp_path / own for own in ["1", "2", "upstream"])
+    flags = ["--validate"] if stock.package == "mmaction" else []
+    _, messages = train(stock, data, one, *flags, probes={"RECORD": str(tmp_path / "batches")})
+    assert "warning" not in messages, messages
+
+    # It dies in the last epoch, after any switch of the pipeline, and goes on in the middle of it.
+    steps = log(one, "train")[-1]["step"]
+    flags += ["--checkpoint-every", 1]
+    probes = {"KILL_AT": str(steps - 2)}
+    _, messages = train(stock, data, two, *flags, nproc=2, probes=probes, status=None)
+    assert "killed" in messages and "warning" not in messages, messages
+    _, messages = train(stock, data, two, *flags, nproc=2)
+    assert f"from step {steps - 2}" in messages and "warning" not in messages, messages
+    assert weights(two) == weights(one)
+    assert upstreams_log(two) == upstreams_log(one)
+    torch.testing.assert_close(
+        last_pth(two)["state_dict"], last_pth(one)["state_dict"], rtol=0, atol=0
+    )
+
+    train_under_ddp(stock, data, upstream, {"REPLAY": str(tmp_path / "batches")})
+    initial, final = (torch.load(upstream / f"{own}.pt") for own in ["initial", "final"])
+    ours = load_file(one / "model.safetensors")
+    assert ours.keys() == final.keys()
+    print(name, distance(ours, final) / distance(initial, final))
+    assert distance(ours, final) < stock.tolerance * distance(initial, final)
+    theirs = last_pth(upstream)["state_dict"]
+    assert distance(last_pth(one)["state_dict"], theirs) < stock.tolerance * distance(
+        initial, theirs
+    )
+    rates = [[line["lr"] for line in upstreams_log(own) if "lr" in line] for own in (one, upstream)]
+    assert rates[0] == rates[1] and len(rates[0]) >= steps
