@@ -146,7 +146,8 @@ STOCK = {
         "model.neck.in_channels": [32, 64, 128],
         "model.neck.out_channels": 32,
         "custom_hooks.1.switch_epoch": 2,
-    } | NARROW_HEAD),
+    # Its first update is of the size of the weights' rounding.
+    } | NARROW_HEAD, tolerance=3e-3),
     "pspnet": Stock(2, "mmseg", "pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py", 16,
         NARROW_SEGMENTOR | {
         "model.decode_head.in_channels": 64,
@@ -292,6 +293,7 @@ def start(words, folder, variables, status=0):
         capture_output=True,
         text=True,
         timeout=600,
+        check=False,
     )
     assert status in (None, done.returncode), done.stdout[-2000:] + done.stderr[-6000:]
     return done.stdout, done.stderr

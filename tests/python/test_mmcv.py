@@ -4,9 +4,10 @@ import contextlib
 import logging
 
 import isotrain
+import numpy as np
 import pytest
 import torch
-from helpers import Small, assert_same, points
+from helpers import Small, assert_same, in_pieces, points
 from torch import nn
 
 pytest.importorskip("mmcv.runner", reason="needs mmcv 1.x")
@@ -172,3 +173,41 @@ def test_containers_are_collated_and_scattered_as_by_mmcv(container):
     )
     assert seen[0] == ((2, 3, 5, 7), [0, 1], [{"index": 0}, {"index": 1}])
     assert seen[2] == ((1, 3, 5, 7), [3], [{"index": 3}])
+
+
+def test_a_users_hook_keeps_its_attributes_and_begins_no_epoch_twice(tmp_path):
+    class Halving(mmcv.runner.Hook):
+        epochs = 0
+
+        def before_train_epoch(self, runner):
+            self.epochs += 1
+            runner.optimizer.param_groups[0]["lr"] /= 1 + self.epochs
+
+    def train(**options):
+        runner = isotrain.Runner(Small(), SGD, max_epochs=3, hooks=[Halving()], **options)
+        runner.run(loaders()[1])
+        return runner
+
+    whole, pieces = train(), in_pieces(lambda **more: train(work_dir=tmp_path, **more))
+    assert pieces.current_lr() == whole.current_lr() == [0.1 / 2 / 3 / 4]
+    assert_same(pieces.model, whole.model)
+
+
+@pytest.mark.parametrize("priority", [45, "LOW"])
+def test_a_checkpoint_with_a_numpy_score_and_an_average_is_resumed(priority, tmp_path):
+    (theirs, ours), plain, model = loaders(), Small(), Small()
+    original = mmcvs(plain, max_epochs=2)
+    original.meta["hook_msgs"] = {"best_score": np.float64(0.5)}
+    original.register_checkpoint_hook({"interval": 1})
+    original.register_hook(mmcv.runner.EMAHook(momentum=0.2, warm_up=1), priority)
+    original.work_dir = str(tmp_path)
+    original.run([theirs], [("train", 1)])
+
+    options = {"max_epochs": 2, "hooks": [isotrain.Ema(0.8)], "work_dir": tmp_path / "ours"}
+    runner = isotrain.Runner(model, SGD, **options)
+    runner.resume(tmp_path / "epoch_1.pth", holds_average=priority == 45)
+    runner.run(ours)
+    # mmcv's hook has ended on a swap.
+    torch.testing.assert_close(model.head.weight.data, plain.ema_head_weight)
+    isotrain.load_checkpoint(model, tmp_path / "ours/model-ema.safetensors")
+    torch.testing.assert_close(model.head.weight, plain.head.weight)

@@ -35,6 +35,10 @@ def upstreams_log(folder):
     ]
 
 
+def rates_in(folder):
+    return [line["lr"] for line in upstreams_log(folder) if "loss" in line]
+
+
 def last_pth(folder):
     files = [path for path in folder.rglob("*.pth") if path.stem.startswith(("epoch", "iter"))]
     return torch.load(max(files, key=lambda path: int(path.stem.partition("_")[2])))
@@ -73,11 +77,12 @@ def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_
     initial, final = (torch.load(upstream / f"{own}.pt") for own in ["initial", "final"])
     ours = load_file(one / "model.safetensors")
     assert ours.keys() == final.keys()
-    print(name, distance(ours, final) / distance(initial, final))
+    errors = json.loads((tmp_path / "batches/errors.json").read_text())
+    print(name, distance(ours, final) / distance(initial, final), errors)
+    assert len(errors) == steps and errors[0] == 0 and max(errors) < stock.tolerance
     assert distance(ours, final) < stock.tolerance * distance(initial, final)
     theirs = last_pth(upstream)["state_dict"]
     assert distance(last_pth(one)["state_dict"], theirs) < stock.tolerance * distance(
         initial, theirs
     )
-    rates = [[line["lr"] for line in upstreams_log(own) if "lr" in line] for own in (one, upstream)]
-    assert rates[0] == rates[1] and len(rates[0]) >= steps
+    assert rates_in(one) == rates_in(upstream) and len(rates_in(one)) == steps

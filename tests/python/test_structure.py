@@ -24,6 +24,8 @@ LAYERS = [
     "_optim",
     "_weights",
     "_runner",
+    "_openmmlab",
+    "mmengine",
     "_doctor",
 ]
 

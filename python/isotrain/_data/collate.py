@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from .._base import checks as check
 from .._base.containers import holding, is_data_container
+from .._base.upstream import base_named
 
 
 class DataContainer:
@@ -43,7 +44,7 @@ def collate(batch: Sequence[Any], samples_per_gpu: int | None = None) -> Any:
     """PyTorch's default collation, which also knows `DataContainer`s, mmcv's too.
 
     A container's `data` becomes a list with a chunk for each `samples_per_gpu` samples. By
-    default there is one.
+    default there is one. mmengine's data samples become a list.
     """
     samples = check.items("batch", batch)
     if not samples:
@@ -81,7 +82,7 @@ def _join(samples: list[Any], size: int, name: str) -> Any:
         columns = enumerate(zip(*samples, strict=True))
         joined = [_join(list(column), size, f"{name}[{at}]") for at, column in columns]
         return getattr(first, "_make", list)(joined)
-    return default_collate(samples)
+    return samples if base_named(first, "mmengine", "BaseDataElement") else default_collate(samples)
 
 
 def _manner(field: Any) -> object:

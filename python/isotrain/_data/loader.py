@@ -9,6 +9,7 @@ from typing import Any
 import torch.utils.data
 
 from .._base import checks as check
+from .._base.upstream import is_upstreams
 from .._distributed.job import job
 from .._native import Images, Job
 from .batches import ShardedBatch
@@ -225,6 +226,9 @@ class DataLoader:
             prefetch=self.prefetch,
             permutes=is_ordered and not lists and len(dataset) > MOST_LISTED,
         )
+        if any(map(is_upstreams, type(dataset).__mro__)):
+            # Its pipeline may go by `get_dist_info`, as a multi-scale `ResizeOCR` does.
+            self._parts.shards = consumer.shards
         if isinstance(dataset, Images):
             return ImageSource(dataset, order, consumer)
         if self._is_stream:

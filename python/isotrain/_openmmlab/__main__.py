@@ -42,10 +42,10 @@ def _commands_for(path: str) -> Any:
     if "data" in keys and "train_dataloader" not in keys:
         if not (find_spec("mmcv") and import_module("mmcv").__version__.startswith("1.")):
             raise ConfigError(f"{path} is for OpenMMLab 1.x, and mmcv 1.x is not installed")
-        return import_module("..v1.command", __spec__.name)
+        return import_module(".v1.command", __package__)
     if reader != "mmengine":
         raise ConfigError(f"{path} has no `data`, as 1.x needs, and mmengine is not installed")
-    return import_module("..v2.command", __spec__.name)
+    return import_module(".v2.command", __package__)
 
 
 def _read_config(path: str, overrides: list[str]) -> tuple[Any, Any]:

@@ -33,7 +33,7 @@ def weights_of(run_dir: Path, choice: str) -> Path:
         if choice == "best" and len(best) > 1:
             names = ", ".join(path.name for path in best)
             raise ConfigError(f"{run_dir} has several best files: give --weights one of {names}")
-        found = {"last": [last_pth(run_dir)], "best": [*best], "ema": []}[choice]
+        found += [last_pth(run_dir)] if choice == "last" else best if choice == "best" else []
     for path in [*found, run_dir / FILES[choice]]:
         if path and path.is_file():
             return path

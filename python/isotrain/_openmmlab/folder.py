@@ -173,7 +173,7 @@ def with_folder_moved(state: Any, old: str, new: str) -> Any:
 
 
 def forget_best_files_elsewhere(messages: dict[str, Any], work_dir: Path) -> None:
-    """After a resume from upstream's file. A better score would have a hook delete the last best."""
+    """After a resume from upstream's file, since a hook deletes the last best one for a better."""
     for key in [key for key in messages if key.startswith("best_ckpt")]:
         if work_dir.resolve() not in Path(str(messages[key])).resolve().parents:
             del messages[key]

@@ -6,16 +6,17 @@ values, as those for batch norm do, or that works on the batch. Such a hook runs
 a step, and each shard has its own copy of the hook's attributes.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._base.context import follow_torch, seed_for
 from .._base.frames import caller
+from .._base.upstream import is_upstreams
 from .._distributed.job import warn
 from .._distributed.world import Call
 from .._parallel.replica import Replica
-from .hook_code import EXCHANGE, UPSTREAM, reach_of
+from .._runner.hook_code import EXCHANGE, reach_of
+from .._runner.hook_state import HookStates, names_of
 from .placement import Placement
 
 FLAG = "runs_on_each_shard"
@@ -32,33 +33,24 @@ LOOP_POINTS = (
 Arguments = Callable[[int], dict[str, Any]]
 
 
-def names_of(hooks: Iterable[object]) -> dict[str, Any]:
-    """Such as `EMAHook`, and `EMAHook[2]` for a second one. Checkpoints know a hook by that."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for hook in hooks:
-        seen[name := type(hook).__name__] += 1
-        named[name if seen[name] == 1 else f"{name}[{seen[name]}]"] = hook
-    return named
-
-
 def _needs_each_shard(hook: object) -> bool:
     if (told := getattr(hook, FLAG, None)) is not None:
         return bool(told)
-    kind: type = type(hook)
     # mmcv's CheckpointHook names a collective, and calls it only if it is asked to.
     if getattr(hook, "sync_buffer", None) is False:
         return False
     return (
-        any(base.__name__ in WITH_STATE_FOR_EACH_GPU for base in kind.__mro__)
-        or any("data_batch" in reach_of(kind, point).users_names for point in STEP_POINTS)
-        or any(EXCHANGE.search(name) for at in LOOP_POINTS for name in reach_of(kind, at).names)
+        any(base.__name__ in WITH_STATE_FOR_EACH_GPU for base in type(hook).__mro__)
+        or any("data_batch" in reach_of(hook, point).users_names for point in STEP_POINTS)
+        or any(EXCHANGE.search(name) for at in LOOP_POINTS for name in reach_of(hook, at).names)
     )
 
 
 class HookCalls:
     def __init__(self, runner: Any, placement: Placement) -> None:
-        self._runner, self._placement = runner, placement
+        """Make it once the hooks are registered, and before any is called."""
+        self.runner, self.placement = runner, placement
+        self.states = HookStates(runner.hooks)
         self._replica: Replica | None = None
         self.on_each_shard: dict[str, Any] = {}
         self._running: object = None
@@ -66,7 +58,7 @@ class HookCalls:
         placement.first_shard.on_exchange = self._warn_of_exchange
 
     def for_each_shard(self) -> dict[str, Any]:
-        hooks = names_of(self._runner.hooks) if self._placement.shards > 1 else {}
+        hooks = names_of(self.runner.hooks) if self.placement.shards > 1 else {}
         return {name: hook for name, hook in hooks.items() if _needs_each_shard(hook)}
 
     def start(self, replica: Replica, shared: dict[str, Any]) -> None:
@@ -83,9 +75,9 @@ class HookCalls:
     def call(
         self, point: str, arguments: Arguments = lambda _: {}, hooks: Iterable[Any] | None = None
     ) -> None:
-        for hook in list(self._runner.hooks if hooks is None else hooks):
+        for hook in list(self.runner.hooks if hooks is None else hooks):
             method = getattr(hook, point, None)
-            reach = reach_of(type(hook), point)
+            reach = reach_of(hook, point)
             if method and (reach.is_overridden or point in vars(hook)):
                 # An average of the weights is kept once in a process. Sharing shard 0's statistics
                 # around its swap keeps the processes' different averages out of the model.
@@ -105,25 +97,25 @@ class HookCalls:
         if self._replica and is_for_each and point in LOOP_POINTS:
             name = f"{type(hook).__name__}.{point}"
             self._replica.run_on_each_shard(
-                name, lambda shard: method(self._runner, **arguments(shard))
+                name, lambda shard: method(self.runner, **arguments(shard))
             )
             return
         if self._replica and point in LOOP_POINTS:
             # What an earlier hook has drawn, maybe on one process alone, must not matter.
             seed = self._replica.control.seed_between()
-            self._replica.device.seed(seed_for(seed, point, self._runner.hooks.index(hook)))
+            self._replica.device.seed(seed_for(seed, point, self.runner.hooks.index(hook)))
             follow_torch(again=True)
         outer, self._running = self._running, hook
         try:
-            with self._placement.among_shards():
-                method(self._runner, **arguments(self._placement.first_shard.local[0]))
+            with self.placement.among_shards():
+                method(self.runner, **arguments(self.placement.first_shard.local[0]))
         finally:
             self._running = outer
 
     def _warn_of_exchange(self, call: Call) -> None:
         hook = self._running
         # Upstream's own ask for no more than the most memory that a GPU has used.
-        is_users = hook is not None and not UPSTREAM.match(type(hook).__module__)
+        is_users = hook is not None and not is_upstreams(type(hook))
         if is_users and self._replica and id(hook) not in self._warned:
             self._warned.add(id(hook))
             warn(

@@ -1,15 +1,18 @@
 """Gives each shard the sampler that upstream would build for the GPU of its number."""
 
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils import data
 
 from .._base.patching import patched
+from .._base.upstream import is_upstreams
 from .._data.loader import DataLoader
 from .._distributed.job import InStep
 from .._distributed.stand_in import FirstShard, as_shard
@@ -115,6 +118,9 @@ class ShardLoaders:
         loader._is_per_shard = True
         return loader
 
+    def validation_steps(self) -> int:
+        return math.ceil(len(self._whole_pass()) / self._shards)
+
     def _whole_pass(self) -> data.BatchSampler:
         samples = range(len(self.first.dataset))  # type: ignore[arg-type]
         return data.BatchSampler(samples, self.first.batch_size or 1, drop_last=False)
@@ -122,11 +128,8 @@ class ShardLoaders:
     def _for_engine(self, batch_sampler: object) -> DataLoader:
         first = self.first
         # Upstream's own `worker_init_fn` only seeds, which the engine does for each sample.
-        starts = getattr(first.worker_init_fn, "func", first.worker_init_fn)
-        only_seeds = starts is None or (starts.__name__, starts.__module__[:2]) == (
-            "worker_init_fn",
-            "mm",
-        )
+        starts: Any = getattr(first.worker_init_fn, "func", first.worker_init_fn)
+        only_seeds = is_upstreams(starts) and starts.__name__ == "worker_init_fn"
         loader = DataLoader(
             first.dataset,
             batch_sampler=batch_sampler,
@@ -175,9 +178,12 @@ class LoaderView(data.DataLoader[Any]):
 
     def __len__(self) -> int:
         if self._validates:
-            return -(-len(self.loaders._whole_pass()) // self.loaders._shards)
+            return self.loaders.validation_steps()
         return len(self.loaders.first)
 
     def __iter__(self) -> Any:
+        # torch's loader draws its workers' seed here. mmengine's loop by iterations starts one
+        # before the weights are initialised, which are to be the same for the same seed.
+        torch.empty((), dtype=torch.int64).random_()
         is_in_shard = InStep.world and not isinstance(InStep.world, FirstShard)
         return self.loaders.read(dist.get_rank() if is_in_shard else 0, self._validates)

@@ -1,4 +1,4 @@
-"""What a config says to the engine: its `isotrain` dict, its shards, and what decides the result."""
+"""What a config says to the engine: its options, its shards, and what decides the result."""
 
 import dataclasses
 import re

@@ -46,13 +46,13 @@ class Placement:
         self.record = RunRecord(**record)
         self.is_resumed: bool = is_resumed
         """True if the folder has one of the engine's checkpoints to go on from."""
-        choices = [
-            options.shards and (options.shards, "that was asked for"),
-            stored_shards and (stored_shards, "the run in the folder has as many"),
-            implied,
+        choices: list[tuple[int | None, str]] = [
+            (options.shards, "as asked for"),
+            (stored_shards, "as the run in the folder has"),
+            implied or (None, ""),
             (job.world_size, "one for each process, since the config implies no number"),
         ]
-        self._asked_shards, self._reason = next(choice for choice in choices if choice)
+        self._asked_shards, self._reason = next((own, why) for own, why in choices if own)
         # A test may run on more processes than training could.
         self.shards: int = max(self._asked_shards, job.world_size)
         self.first_shard = FirstShard(group, self.shards)

@@ -27,15 +27,14 @@ from .._parallel.metrics import Metrics
 from .._parallel.settings import Phase
 from .._parallel.wrapper import DataParallel
 from .._runner.base import BaseRun
+from .._runner.hook_state import names_of
 from .._runner.hooks import LoopHook
 from .._runner.plan import checked_options
 from .._state import state_dict
 from . import folder
-from .hook_calls import HookCalls, names_of
-from .hook_state import HookStates
+from .hook_calls import HookCalls
 from .loaders import ShardLoaders
 from .options import ConfigError
-from .placement import Placement
 
 FILE = "openmmlab"
 # A loop by iterations has no epochs to save after.
@@ -98,15 +97,10 @@ class _Points(LoopHook):
 
 
 class ConfigRun(BaseRun):
-    def __init__(
-        self,
-        runner: Any,
-        placement: Placement,
-        training: Training,
-        calls: HookCalls,
-        hook_states: HookStates,
-    ) -> None:
-        engine = placement.options
+    _epoch_start = "before_train_epoch"
+
+    def __init__(self, training: Training, calls: HookCalls) -> None:
+        placement, engine = calls.placement, calls.placement.options
         net = _Parallel(
             training.model,
             placement.shards,
@@ -119,8 +113,8 @@ class ConfigRun(BaseRun):
         )
         own = {"work_dir": placement.work_dir, "keep_best": None, "progress": False}
         super().__init__(net, checked_options(vars(training) | dataclasses.asdict(engine) | own))
-        self._runner, self._placement, self._training = runner, placement, training
-        self._calls, self._hook_states = calls, hook_states
+        self._runner, self._placement, self._training = calls.runner, placement, training
+        self._calls, self._hook_states = calls, calls.states
         self._by_epoch = training.max_epochs is not None
         self._is_validation_due = False
         self._batch: dict[int, Any] = {}
@@ -191,8 +185,8 @@ class ConfigRun(BaseRun):
             tracker.objects if tracker and self._net.shards > 1 else {}
         ):
             warn(
-                f"`{path}` has kept the rank from when it was built, but a process reads for several"
-                " shards\nhint: ask for the rank as each sample is read"
+                f"`{path}` has kept the rank from when it was built, but a process reads for"
+                " several shards\nhint: ask for the rank as each sample is read"
             )
 
     def _start(self) -> None:
@@ -216,6 +210,9 @@ class ConfigRun(BaseRun):
             training.model,
             self._shared_objects(),
         )
+        if saved and not (self._by_epoch and self._progress.is_between_epochs()):
+            incomplete = [hook for name, hook in hooks if name in saved["hooks"]["incomplete"]]
+            self._calls.call(self._epoch_start, hooks=incomplete)
         training.model.train()
         self._load()
         if saved:
@@ -234,7 +231,7 @@ class ConfigRun(BaseRun):
             self._encoded_state()
 
     def _give_each_shard_its_rank(self) -> None:
-        """A module that asked for its rank as it was built got that of the process's first shard."""
+        """A module that asked for its rank as it was built got the process's first shard."""
         keepers = keepers_of_the_rank(self._replica.turns.states.objects).values()
 
         def set_rank(shard: int) -> None:

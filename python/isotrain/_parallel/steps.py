@@ -16,7 +16,8 @@ from .._base.errors import Error, add_note
 from .._base.patching import patched
 from .._distributed.job import warn
 from .._native import Summary
-from .variables import Variables
+from .mmengine_steps import MMEngineSteps
+from .variables import Variables, uncompiled
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,18 @@ class Steps:
         step: Callable[..., Any] | None,
         val_step: Callable[..., Any] | None = None,
     ) -> None:
-        if check.function("step", step) and hasattr(module, "train_step"):
+        self._mmengines = MMEngineSteps.of(uncompiled(module))
+        # A model may derive from mmengine's, and have a step in the engine's form all the same.
+        if self._mmengines and "optim_wrapper" not in _Callee(module.train_step, "").names:  # type: ignore[arg-type]
+            self._mmengines = None
+        if check.function("step", step) and hasattr(module, "train_step") and not self._mmengines:
             raise ValueError("the model has a train_step, so it cannot also be given a step")
         self.module, self.variables = module, Variables(module)
         self.function = _Callee(step, "step") if step else None
         self.methods = {
-            trains: _Callee(getattr(module, name), name)
+            trains: _Callee(getattr(self._mmengines or module, name), name)
             for trains, name in [(True, "train_step"), (False, "val_step")]
-            if hasattr(module, name)
+            if hasattr(module, name) and not (self._mmengines and step)
         }
         self._val_function = None
         if val_step is not None:
@@ -79,6 +84,12 @@ class Steps:
     ) -> None:
         """Takes what a runner adds: the optimizer that each phase is given, and other keywords."""
         self.optimizers, self.keywords, self.updates_itself = optimizers, keywords, updates_itself
+        if self._mmengines:
+            self._mmengines.updates_itself = updates_itself
+
+    @property
+    def is_mmengines(self) -> bool:
+        return self._mmengines is not None
 
     def replace(self, step: Callable[..., Any], val_step: Callable[..., Any]) -> None:
         """Takes functions of the module and a batch, in place of the module's own methods."""

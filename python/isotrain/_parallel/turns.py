@@ -16,6 +16,7 @@ from .._distributed.group import Group, tensors_of_rank_0
 from .._distributed.shard_world import ShardWorld
 from .._distributed.torch_world import TorchWorld
 from .._state.cells import storage_of
+from .._state.reach import is_global_generator
 from .._state.shards import ShardStates, Snapshot
 from .buffer_check import BufferCheck
 from .buffers import Buffers
@@ -70,6 +71,9 @@ class Turns:
     def _is_engines(self, value: Any) -> bool:
         if isinstance(value, torch.optim.Optimizer):
             return any(self._is_engines(own) for at in value.param_groups for own in at["params"])
+        # The engine seeds these for each shard. A model may keep one, as mmdet's samplers do.
+        if is_global_generator(value):
+            return True
         return isinstance(value, Tensor) and (
             (storage := storage_of(value)) in self._parameters.storages
             or storage in self.buffers.layout.storages

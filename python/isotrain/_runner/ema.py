@@ -139,6 +139,13 @@ class Averaging(LoopHook):
         for name, own in values.items():
             data_of(weights[name]).copy_(own)
 
+    @torch.no_grad()
+    def start_from(self, averages: dict[str, Tensor]) -> None:
+        """Takes those of another program's checkpoint."""
+        for name, own in self._weights().items() if self._is_master else []:
+            if name in averages:
+                self._join(name, own, averages[name])
+
     def save(self, checkpoint: _native.Checkpoint) -> None:
         if self._is_master:
             checkpoint.put_tensors(FILE, storable(self._average))

@@ -73,27 +73,22 @@ def _acts_at_training_steps(hook: object) -> bool:
 
 
 class HookAdapter(LoopHook):
-    def __init__(self, hook: Any, priority: int, number: int, runner: Any) -> None:
-        """`number` tells it from earlier hooks of its class."""
+    def __init__(self, hook: Any, priority: int, number: int, runner: Any, name: str) -> None:
+        """`number` tells it from earlier hooks of that name."""
         self.hook, self.priority, self.runner = hook, priority, runner
         self.waits_for_steps = bool(getattr(hook, "waits_for_steps", _acts_at_training_steps(hook)))
         points = [name for point in STAGES if "_val_" in point for name in (point, GENERAL[point])]
         # A scheduler only reads the result.
         self.acts_at_validation = _has_own(hook, points) and not hasattr(hook, "_needs_validation")
-        self.name = type(hook).__name__
+        self.name = name
         self.key = f"hook-{re.sub('[^a-z0-9]', '', self.name.lower())}-{number}"
         self.methods = {point.replace("_iter", "_step"): _method(hook, point) for point in POINTS}
         if not _acts_at_training_steps(hook):
             # Seeding the generators for a method that does nothing would slow every step.
             self.methods |= {"before_train_step": None, "after_train_step": None}
         self.has_state = hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict")
-        # mmcv's hooks keep nothing in checkpoints, and work it out again as an epoch begins.
-        self.lacks_epoch = bool(_mmcv_classes(hook)) and not self.has_state
 
     def call(self, point: str) -> None:
-        if point == "before_train_step" and self.lacks_epoch:
-            self.call("before_train_epoch")
-        self.lacks_epoch &= point != "before_train_epoch"
         if method := self.methods[point]:
             follow_torch()
             method(self.runner)

@@ -14,9 +14,11 @@ from .. import _native
 from .._base import checks as check
 from .._base.context import keeping_generators
 from .._base.errors import Error, logger
+from .._base.upstream import base_named
 from .._data.torch_loader import AnyLoader, original_of
 from .._distributed.group import of_rank_0
 from .._distributed.job import job
+from .._optim import optim_wrapper
 from .._optim.builtin import Optimizer
 from .._optim.torch_adapter import Adapter
 from .._optim.updates import Update, plan_updates, resolve
@@ -33,6 +35,7 @@ from .mmcv_checkpoint import MmcvCheckpoint
 from .plan import checked_options
 from .schedulers import TorchScheduler, as_hooks, refuse_two_schedules
 from .state import FirstHook, Position, RunState
+from .upstream_hooks import KeepingTheHub, UpstreamHookAdapter, check_mmengines, is_mmengines
 from .workflow import read_workflow
 
 MMCV_ARGUMENTS = {"batch_processor": "step", "grad_clip": "clip_norm", "save_best": "keep_best"}
@@ -55,7 +58,7 @@ class Runner(RunState):
     `shards`, to the weights of an unbroken run. Further keywords are those of `DataParallel`.
 
     Args:
-        optimizer: torch's, isotrain's, mmcv's dict, or a dict of these by name.
+        optimizer: torch's, isotrain's, mmcv's dict, a dict of these by name, or mmengine's wrapper.
         max_epochs, max_iters: The length of the run. Give one.
         shards: The logical replicas of a batch. By default, the ranks of the first start.
         step, val_step: For a model without those methods, functions of the model and a batch.
@@ -127,8 +130,14 @@ class Runner(RunState):
         self._stepped, self._module = steps.module, steps.variables.module
         self.model_name = type(self._module).__name__
 
-        self.optimizer = resolve(optimizer, self._module)
+        self._optim_wrapper = wrapper = optim_wrapper.built_wrapper(optimizer, self._module)
+        given = optim_wrapper.optimizers_in(wrapper) if wrapper else optimizer
+        self.optimizer = resolve(given, self._module)
         self._is_manual = bool(manual_optimization)
+        if wrapper and not self._is_manual:
+            clipping = optim_wrapper.clipping_of(wrapper)
+            clip_norm = clip_norm or clipping.get("clip_norm")
+            clip_value = clip_value or clipping.get("clip_value")
         if self._is_manual and (clip_norm or clip_value):
             raise ValueError("clip_norm and clip_value are not for manual_optimization")
         has_phases = "phase" in steps.callee(trains=True).names
@@ -170,6 +179,12 @@ class Runner(RunState):
         return self._job.world_size
 
     @property
+    def optim_wrapper(self) -> Any:
+        """mmengine's wrapper around the optimizer, for its models and hooks."""
+        self._optim_wrapper = self._optim_wrapper or optim_wrapper.around(self.optimizer)
+        return self._optim_wrapper
+
+    @property
     def hooks(self) -> list[Any]:
         """In the order in which they are called."""
         return [hook for hook, _ in sorted(self._hooks, key=lambda entry: entry[1])]
@@ -191,11 +206,14 @@ class Runner(RunState):
             raise Error("a hook must be registered before run is called")
         if isinstance(hook, TorchScheduler):
             own = self.optimizer.values() if isinstance(self.optimizer, dict) else [self.optimizer]
-            if not any(
-                optimizer is getattr(hook.scheduler, "optimizer", optimizer) for optimizer in own
-            ):
+            scheduled = getattr(hook.scheduler, "optimizer", None)
+            if base_named(scheduled, "mmengine", "OptimWrapper"):
+                scheduled = optim_wrapper.optimizers_in(scheduled)
+            if scheduled is not None and not any(optimizer is scheduled for optimizer in own):
                 raise ValueError("scheduler is for another optimizer than the runner's")
-        if not isinstance(hook, BuiltInHook):
+        if is_mmengines(hook):
+            check_mmengines(hook)
+        elif not isinstance(hook, BuiltInHook):
             check_hook(hook)
         elif priority is not None:
             raise ValueError(f"priority cannot be set for the built-in {type(hook).__name__}")
@@ -206,15 +224,25 @@ class Runner(RunState):
         """Loads weights to start from, as `isotrain.load_checkpoint` does."""
         return load_checkpoint(self._module, filename, **options)
 
-    def resume(self, checkpoint: str | os.PathLike[str], resume_optimizer: bool = True) -> None:
-        """Has the run go on from a checkpoint of mmcv: its weights, optimizer, and epoch or iter.
+    def resume(
+        self,
+        checkpoint: str | os.PathLike[str],
+        resume_optimizer: bool = True,
+        *,
+        holds_average: bool | None = None,
+    ) -> None:
+        """Has the run go on from a checkpoint of mmcv or mmengine.
 
-        Leave the call in the script. Once `work_dir` has a checkpoint, that one counts.
+        It takes the weights, the optimizer, the epoch or iter, mmengine's schedulers, and a moving
+        average. Leave the call in the script. Once `work_dir` has a checkpoint, that one counts.
+
+        mmcv's `EMAHook` swaps the weights with its `ema_` buffers as an epoch ends. If that came
+        before the `CheckpointHook`, as with a priority above NORMAL, pass `holds_average=True`.
         """
-        if any(isinstance(hook, TorchScheduler) for hook in self.hooks):
-            raise ValueError("scheduler has no state in a checkpoint of mmcv: use lr_config")
         path = check.path("checkpoint", checkpoint)
-        self._continues = MmcvCheckpoint(path, self._module, resume_optimizer)
+        saved = MmcvCheckpoint(path, self._module, resume_optimizer, holds_average)
+        saved.check_fits([hook for hook in self.hooks if isinstance(hook, TorchScheduler)])
+        self._continues = saved
 
     def run(
         self,
@@ -276,6 +304,10 @@ class Runner(RunState):
         if self._is_manual:
             _check_manual_optimization(net)
         given = {update.phase.name: update.given for update in self._updates}
+        if self._is_manual and steps.is_mmengines:
+            given = dict.fromkeys(given, self.optim_wrapper)
+            hub = getattr(self.optim_wrapper, "message_hub", self)
+            net._replica.turns.states.leave_alone({"message_hub": hub})
         steps.serve({"val": self.optimizer} | given, keywords, self._is_manual)
         stack.callback(steps.serve, {}, {}, False)
 
@@ -311,6 +343,11 @@ class Runner(RunState):
             scheduler._review_clock(next(stored, None), self.max_epochs, self.max_iters)
         first = FirstHook(self, net._steps.variables, modes)
         loop._hooks = [first, *self._start_hooks(net, per_epoch or 1)]
+        if net._steps.is_mmengines or any(map(is_mmengines, self.hooks)):
+            loop._hooks.insert(1, KeepingTheHub(self))
+        if self._continues:
+            self._continues.load_schedulers(loop._schedulers)
+            self._continues.load_averages(loop._hooks, any(map(is_mmengines, self.hooks)))
         stack.enter_context(net._stepping())
 
     def _check_hooks(self, validates: bool) -> None:
@@ -389,8 +426,10 @@ class Runner(RunState):
             seen[name := type(hook).__name__.lower()] += 1
             if isinstance(hook, BuiltInHook):
                 hooks.append(hook._start(run))
+            elif is_mmengines(hook) or base_named(hook, "mmcv", "Hook"):
+                hooks.append(UpstreamHookAdapter(hook, priority, seen[name], self))
             else:
-                hooks.append(HookAdapter(hook, priority, seen[name], self))
+                hooks.append(HookAdapter(hook, priority, seen[name], self, type(hook).__name__))
         return hooks
 
 

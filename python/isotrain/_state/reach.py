@@ -133,7 +133,7 @@ def _reading_methods(kind: type) -> dict[str, FunctionType]:
     return found
 
 
-def _is_global_generator(value: object) -> bool:
+def is_global_generator(value: object) -> bool:
     numpys: Any = np.random.mtrand
     return any(
         value is own for own in (vars(random)["_inst"], numpys._rand, torch.default_generator)
@@ -144,7 +144,7 @@ def _is_out_of_reach(value: object) -> bool:
     if isinstance(value, nn.Module):
         return any(parameter.requires_grad for parameter in value.parameters())
     kinds = nn.Parameter, torch.optim.Optimizer, ModuleType, type
-    return isinstance(value, kinds) or _is_global_generator(value)
+    return isinstance(value, kinds) or is_global_generator(value)
 
 
 def _cells(value: Any, path: str, enters_functions: bool) -> list[Cell]:

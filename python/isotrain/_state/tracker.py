@@ -84,7 +84,8 @@ class Tracker:
         self.by_itself: dict[Place, None] = {}
         self.caches: set[Place] = set()
         """Changes there are never the script's, since a resume must not bring back half a cache."""
-        self._warned: set[Place] = set()
+        self.unsaved: set[Place] = set()
+        """The script's changes that `encode` has had to leave out."""
 
     def _walk(self) -> None:
         graph, known = self._reach(), self._cells
@@ -202,8 +203,8 @@ class Tracker:
                 value = self.value_at(place)
                 changes.append([*place] if value is ABSENT else [*place, writer.write(value)])
             except Unsavable as error:
-                if warns and place in self.by_script and place not in self._warned:
-                    self._warned.add(place)
+                if warns and place in self.by_script and place not in self.unsaved:
+                    self.unsaved.add(place)
                     warn(
                         f"`{name_of(place)}` was set during the run to a {error}, which no"
                         " checkpoint can hold\nhint: have a resumed run set it again, as in a"

@@ -5,6 +5,7 @@ KILL_AT is the step before which the last process is killed, and SIGNAL_IN a met
 is asked to stop.
 """
 
+import json
 import os
 import random
 import signal
@@ -16,14 +17,35 @@ from unittest import mock
 import numpy as np
 import torch
 
+errors = []
+
 
 def generators():
     return random.getstate(), np.random.get_state(), torch.get_rng_state()
 
 
-def replay(step, shard):
-    """Sets the generators as the recorded step found them, and returns its batch."""
-    batch, states = torch.load(f"{os.environ['REPLAY']}/{step}-{shard}.pt")
+def flat(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def replay(model, step, shard):
+    """Sets the generators and the parameters as the recorded step found them. Returns its batch.
+
+    Batch norm on a few samples amplifies rounding from step to step. So each update is compared by
+    itself: `errors` gets the last one's difference, relative to its size.
+    """
+    folder = os.environ["REPLAY"]
+    recorded = torch.load(f"{folder}/{step}.pt")
+    moved = (recorded - torch.load(f"{folder}/{step - 1}.pt")).norm() if step else 0
+    errors.append(float((flat(model) - recorded).norm() / (moved or 1e-30)))
+    if shard == 0:
+        Path(folder, "errors.json").write_text(json.dumps(errors))
+    parameters = list(model.parameters())
+    for own, values in zip(
+        parameters, recorded.split([own.numel() for own in parameters]), strict=True
+    ):
+        own.data.copy_(values.view(own.shape))
+    batch, states = torch.load(f"{folder}/{step}-{shard}.pt")
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(states[2])
@@ -41,6 +63,8 @@ def _watch_steps():
         if trains and "RECORD" in os.environ:
             isotrain._base.context.follow_torch(again=True)
             Path(os.environ["RECORD"]).mkdir(exist_ok=True)
+            if info.shard == 0:
+                torch.save(flat(self.module), f"{os.environ['RECORD']}/{info.step}.pt")
             torch.save((batch, generators()), f"{os.environ['RECORD']}/{info.step}-{info.shard}.pt")
         return run(self, batch, trains, info)
 

@@ -52,7 +52,7 @@ class OnTheCpu(torch.nn.Module):
         return self.module(*args, **kwargs)
 
     def train_step(self, batch, optimizer, **kwargs):
-        recorded = config_probes.replay(self.steps, rank)
+        recorded = config_probes.replay(self.module, self.steps, rank)
         ((batch,),), _ = scatter_kwargs((batch,), {}, [-1])
         assert samples_of(recorded) == samples_of(batch), (self.steps, rank)
         self.steps += 1

@@ -47,8 +47,8 @@ def check_config(cfg: Any) -> None:
     by_iteration = "Iter" in (cfg.get("runner") or {}).get("type", "") or "total_iters" in cfg
     if modes != ["train"] and (modes != ["train", "val"] or by_iteration):
         raise ConfigError(
-            f"workflow cannot be {cfg.workflow}\nhint: it has a train stage, and in a loop by epochs"
-            " maybe a val stage after that. `evaluation` computes the metrics"
+            f"workflow cannot be {cfg.workflow}\nhint: it has a train stage, and in a loop by"
+            " epochs maybe a val stage after that. `evaluation` computes the metrics"
         )
 
 
@@ -89,7 +89,7 @@ def build_runner(
         validates = is_evaluated or any(dataset is own for own in datasets[1:])
         view = LoaderView(ShardLoaders(build, placement.shards, cfg.seed), validates)
         # mmcv's loop by iterations has the loader under this name.
-        view._dataloader = view  # type: ignore[attr-defined]
+        view._dataloader = view
         return view
 
     def build_sharded_runner(config: Any, default_args: dict[str, Any]) -> Any:

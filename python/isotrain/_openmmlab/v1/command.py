@@ -15,17 +15,16 @@ from ..._optim.torch_adapter import Adapter
 from ..._parallel.wrapper import DataParallel
 from ..._runner.upstream_files import reading_plain_pickles
 from ..._weights import load_checkpoint
-from ..folder import Wish, forget_best_files_elsewhere, replacing
+from ..folder import Wish, forget_best_files_elsewhere
 from ..hook_calls import HookCalls
-from ..hook_state import HookStates
 from ..options import KEY, ConfigError, EngineOptions, implied_shards, pipelines_in, settings_of
 from ..placement import Placement
 from ..run import Training, meta_of
 from .building import build_datasets, build_runner, check_config
 from .packages import Package, package_of
-from .run import EVALUATION, LOSS, MMCVRun
+from .run import EVALUATION, LOSS, MMCVRun, Parts
 from .updates import Updates
-from .validation import EvaluatesOnShards, Scoring
+from .validation import Scoring, eval_hook_of
 
 __all__ = ["Config", "DictAction", "evaluate", "train"]
 DECIDING_KEYS = (
@@ -119,19 +118,18 @@ def train(cfg: Any, flags: Mapping[str, Any]) -> None:
         runner = built.runner
         updates = Updates(runner, flags["amp"] or cfg.get("fp16") is not None, placement.device)
         training = _training(cfg, runner, built.loaders, updates, settings)
-        calls, hook_states = HookCalls(runner, placement), HookStates(runner.hooks)
+        calls = HookCalls(runner, placement)
         with reading_plain_pickles():
             _start_hooks(runner, placement, calls)
 
-    def write_config() -> None:
-        if placement.job.rank == 0:
-            with replacing(placement.work_dir / placement.record.config) as partial:
-                partial.write_text(text, encoding="utf-8")
-
-    run = MMCVRun(runner, placement, training, calls, hook_states)
-    run.package, run.updates, run.write_config = package, updates, write_config
-    run.loaders, run.workflow = built.loaders, cfg.workflow
-    run.train()
+    parts = Parts(
+        package=package,
+        updates=updates,
+        loaders=built.loaders,
+        workflow=cfg.workflow,
+        config_text=text,
+    )
+    MMCVRun(training, calls, parts).train()
     calls.call("after_run")
 
 
@@ -146,8 +144,9 @@ def _training(
     for hook in runner.hooks:
         if hasattr(hook, "before_fetch_train_data"):
             raise ConfigError(f"{type(hook).__name__} builds another loader as the run goes on")
-    evaluating = [hook for hook in runner.hooks if isinstance(hook, EvaluatesOnShards)]
-    val = {EVALUATION: hook.dataloader.loaders for hook in evaluating}  # type: ignore[attr-defined]
+    val = {LOSS: loaders[1].loaders} if loaders[1:] else {}
+    if hook := eval_hook_of(runner):
+        val[EVALUATION] = hook.dataloader.loaders
     given = runner.optimizer
     optimizers = given if isinstance(given, dict) else {"train": given}
     intervals = [hook.interval for hook in runner.hooks if isinstance(hook, LoggerHook)]
@@ -155,7 +154,7 @@ def _training(
         model=model,
         optimizers=Adapter(optimizers, model, steps=not updates.is_manual),
         train=loaders[0].loaders,
-        val=val | {LOSS: view.loaders for view in loaders[1:]},
+        val=val,
         max_epochs=runner.max_epochs if by_epoch else None,
         max_iters=None if by_epoch else runner.max_iters,
         seed=cfg.seed,
@@ -214,7 +213,7 @@ def evaluate(cfg: Any, weights: str) -> dict[str, Any]:
         model = _build_model(cfg, package, placement)
         runner = build_runner(cfg, package, placement, model, [], True, {}).runner
     load_checkpoint(model, weights, strict=True, ignore_prefixes=["ema_"])
-    hook: Any = next(hook for hook in runner.hooks if isinstance(hook, EvaluatesOnShards))
+    hook = eval_hook_of(runner)
     net = DataParallel(model, placement.shards, cross_shard=True)
     net._replica.passes.guards.is_built_among_shards = True
     scoring = Scoring(package, hook, net._replica)

@@ -7,6 +7,7 @@ the engine has saved, so that a fault in the validation loses no training.
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,20 +15,35 @@ from mmcv.runner import CheckpointHook, IterTimerHook
 
 from ..._base.context import Now, keeping_generators
 from ..._base.patching import patched
+from ..._base.upstream import is_upstreams
 from ..._distributed.job import patiently
 from ..._distributed.stand_in import as_shard
 from ..._native import Summary
+from ..folder import replacing
+from ..hook_calls import HookCalls
 from ..loaders import built_for
-from ..run import ConfigRun
+from ..run import ConfigRun, Training
 from .packages import Package
 from .updates import Updates
-from .validation import EvaluatesOnShards, Scoring
+from .validation import Scoring, eval_hook_of
 
 # The names of the validation sets: for the metrics, and for the workflow's loss.
 EVALUATION, LOSS = "", "val"
 POSITION = "_epoch", "_iter", "_inner_iter"
 GAN_EVALUATION = "GenerativeEvalHook"
 LOGGED = "loss", "log_vars", "num_samples"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """What only this generation's loop needs, beside the `Training`."""
+
+    package: Package
+    updates: Updates
+    loaders: list[Any]
+    """As hooks see them, one for each stage of the workflow."""
+    workflow: list[tuple[str, int]]
+    config_text: str
 
 
 def _is_gan_evaluation(hook: object) -> bool:
@@ -49,22 +65,19 @@ def _within_one_shard(parse_losses: Any) -> Callable[..., Any]:
 
 
 class MMCVRun(ConfigRun):
-    package: Package
-    updates: Updates
-    write_config: Callable[[], None]
-    loaders: list[Any]
-    workflow: list[tuple[str, int]]
+    def __init__(self, training: Training, calls: HookCalls, parts: Parts) -> None:
+        super().__init__(training, calls)
+        self._parts = parts
 
     def _prepare(self, stack: ExitStack) -> None:
         runner, kind = self._runner, type(self._training.model)
-        self._eval_hook = next(
-            (own for own in runner.hooks if isinstance(own, EvaluatesOnShards)), None
-        )
-        self._scoring = Scoring(self.package, self._eval_hook, self._replica)
+        self._eval_hook = eval_hook_of(runner)
+        self._scoring = Scoring(self._parts.package, self._eval_hook, self._replica)
         self._waiting: tuple[str, int] | None = None
         """The point, and the number of the first hook that has not been called at it yet."""
         self._metrics_found: dict[str, Any] = {}
         self._may_abandon = False
+        self._epoch_start = "before_train_epoch" if self._by_epoch else "before_epoch"
         self._step_outputs: dict[int, dict[str, Any]] = {}
         own = {"call_hook": self._calls.call, "request_checkpoint": self.request_checkpoint}
         stack.enter_context(patched(runner, own))
@@ -75,7 +88,7 @@ class MMCVRun(ConfigRun):
         parsers = (
             vars(base)["_parse_losses"] for base in kind.__mro__ if "_parse_losses" in vars(base)
         )
-        if (parser := next(parsers, None)) and getattr(parser, "__module__", "").startswith("mm"):
+        if is_upstreams(getattr(parser := next(parsers, None), "__func__", parser)):
             stack.enter_context(patched(kind, {"_parse_losses": _within_one_shard(parser)}))
         super()._prepare(stack)
 
@@ -95,15 +108,23 @@ class MMCVRun(ConfigRun):
     def _shared_objects(self) -> dict[str, Any]:
         runner = self._runner
         parts = {"runner": runner, "runner.logger": runner.logger, "runner.model": runner.model}
-        parts |= {"runner.log_buffer": runner.log_buffer, "runner.data_loader": self.loaders[0]}
+        parts |= {
+            "runner.log_buffer": runner.log_buffer,
+            "runner.data_loader": self._parts.loaders[0],
+        }
         optimizers = self._training.optimizers.optimizers
         return parts | {f"runner.optimizer.{name}": own for name, own in optimizers.items()}
 
     def _has_only_numbers(self, hook: object) -> bool:
-        return isinstance(hook, EvaluatesOnShards | CheckpointHook) or _is_gan_evaluation(hook)
+        return (
+            hook is self._eval_hook or isinstance(hook, CheckpointHook) or _is_gan_evaluation(hook)
+        )
 
     def _write_config(self) -> None:
-        self.write_config()
+        placement = self._placement
+        if self._job.rank == 0:
+            with replacing(placement.work_dir / placement.record.config) as partial:
+                partial.write_text(self._parts.config_text, encoding="utf-8")
 
     def _train_step(self, model: Any, batch: Any) -> dict[str, Any]:
         assert Now.step
@@ -118,7 +139,7 @@ class MMCVRun(ConfigRun):
         logged = {"log_vars": outputs.get("log_vars")}
         if self._training.is_manual:
             return logged
-        divisor = self.updates.loss_divisor()
+        divisor = self._parts.updates.loss_divisor()
         return logged | {"loss": outputs["loss"] / divisor if divisor > 1 else outputs["loss"]}
 
     def _val_step(self, model: Any, batch: Any) -> dict[str, Any]:
@@ -127,7 +148,10 @@ class MMCVRun(ConfigRun):
         return {"log_vars": model.val_step(batch, self._runner.optimizer).get("log_vars")}
 
     def _begin_training(self, saved: dict[str, Any] | None) -> None:
-        self._runner.mode, self._runner.data_loader = "train", self.loaders[0]
+        runner = self._runner
+        runner.mode, runner.data_loader = "train", self._parts.loaders[0]
+        if saved:
+            vars(runner).update(zip(POSITION, saved["position"], strict=True))
 
     def _runner_state(self) -> dict[str, Any]:
         runner = self._runner
@@ -141,7 +165,6 @@ class MMCVRun(ConfigRun):
 
     def _resume(self, saved: dict[str, Any]) -> None:
         runner = self._runner
-        vars(runner).update(zip(POSITION, saved["position"], strict=True))
         vars(runner.log_buffer).update(saved["log_buffer"])
         runner.outputs, self._waiting = saved["outputs"], saved["waiting"]
         messages = runner.meta["hook_msgs"] = saved["hook_msgs"]
@@ -155,7 +178,7 @@ class MMCVRun(ConfigRun):
 
     def _before_epoch(self) -> None:
         self._runner.model.train()
-        self._calls.call("before_train_epoch" if self._by_epoch else "before_epoch")
+        self._calls.call(self._epoch_start)
 
     def _before_iter(self) -> None:
         runner = self._runner
@@ -165,15 +188,15 @@ class MMCVRun(ConfigRun):
         else:
             runner.model.train()
             runner._epoch = runner.iter // len(runner.data_loader)
-            runner._inner_iter = runner.iter % self.workflow[0][1]
+            runner._inner_iter = runner.iter % self._parts.workflow[0][1]
         with self._replica.turns.states.noting_assignments():
             self._calls.call("before_train_iter")
 
     def _update(self, summary: Summary) -> None:
-        self.updates.is_skipped = summary.is_skipped
+        self._parts.updates.is_skipped = summary.is_skipped
         first = self._step_outputs[min(self._step_outputs)]
         if not self._training.is_manual:
-            summary.set("loss", summary.loss * self.updates.loss_divisor())
+            summary.set("loss", summary.loss * self._parts.updates.loss_divisor())
         self._step_outputs = {}
         self._show(first, summary)
 
@@ -198,8 +221,8 @@ class MMCVRun(ConfigRun):
     def _call_up_to_evaluation(self, point: str) -> None:
         runner, hook = self._runner, self._eval_hook
         hooks = runner.hooks
-        is_its_point = hook and hook.by_epoch == (point == "after_train_epoch")  # type: ignore[attr-defined]
-        is_due = is_its_point and hook._should_evaluate(runner)  # type: ignore[union-attr]
+        is_its_point = hook and hook.by_epoch == (point == "after_train_epoch")
+        is_due = is_its_point and hook._should_evaluate(runner)
         first_waiting = hooks.index(hook) if is_due else len(hooks)
         self._calls.call(point, hooks=hooks[:first_waiting])
         self._waiting = point, first_waiting
@@ -219,7 +242,9 @@ class MMCVRun(ConfigRun):
 
     def _is_loss_due(self, epochs: int) -> bool:
         is_last = epochs == self._runner.max_epochs
-        return len(self.workflow) == 2 and (epochs % self.workflow[0][1] == 0 or is_last)
+        return len(self._parts.workflow) == 2 and (
+            epochs % self._parts.workflow[0][1] == 0 or is_last
+        )
 
     def _score(self) -> dict[str, Any]:
         self._metrics_found = {}
@@ -240,15 +265,18 @@ class MMCVRun(ConfigRun):
         finally:
             self._modes.go_back()
         # mmsegmentation alone keeps a best file whose score is 0.
-        is_scored = key_score or (key_score == 0 and self.package.name == "mmseg")
-        if hook.save_best and is_scored and self._job.rank == 0:  # type: ignore[union-attr]
-            hook._save_ckpt(runner, key_score)  # type: ignore[union-attr]
+        is_scored = key_score or (key_score == 0 and self._parts.package.name == "mmseg")
+        if hook.save_best and is_scored and self._job.rank == 0:
+            hook._save_ckpt(runner, key_score)
 
     def _compute_loss(self) -> None:
         """The workflow's val stage."""
         runner, total = self._runner, Summary()
         self._modes.evaluate()
-        with patched(runner, {"mode": "val", "data_loader": self.loaders[1]}), torch.no_grad():
+        with (
+            patched(runner, {"mode": "val", "data_loader": self._parts.loaders[1]}),
+            torch.no_grad(),
+        ):
             self._calls.call("before_val_epoch")
             for runner._inner_iter, batch in enumerate(self._val_batches(True, LOSS)):
                 runner.batches = {part.shard: part.data for part in batch._shards}

@@ -20,7 +20,7 @@ from ..placement import Placement
 LOOPS = "EpochBasedRunner", "IterBasedRunner", "DynamicIterBasedRunner"
 
 
-@MODULE_WRAPPERS.register_module(force=True)  # type: ignore[untyped-decorator]
+@MODULE_WRAPPERS.register_module(force=True)
 class ShardedModel(nn.Module):
     """Stands where hooks expect DDP's wrapper. The engine trains its `module`."""
 

@@ -38,6 +38,10 @@ def sharded_eval_hook(kind: type) -> type:
     return type(kind.__name__, (EvaluatesOnShards, kind), {"__module__": kind.__module__})
 
 
+def eval_hook_of(runner: Any) -> Any:
+    return next((hook for hook in runner.hooks if isinstance(hook, EvaluatesOnShards)), None)
+
+
 class Scoring:
     def __init__(self, package: Package, hook: Any, replica: Replica) -> None:
         self._package, self._hook, self._replica = package, hook, replica

@@ -10,11 +10,14 @@ from mmengine.logging import HistoryBuffer
 from mmengine.optim import OptimWrapperDict
 
 from ..._base.patching import patched
+from ..._distributed.job import warn
 from ..._native import Summary
+from ..._parallel.mmengine_steps import forward_to_loss
 from ..._state import state_dict
 from ..._state.codec import are_alike
-from ..run import ConfigRun
-from .steps import forward_to_loss, is_own_step_used
+from ..hook_calls import HookCalls
+from ..run import ConfigRun, Training
+from .steps import is_own_step_used
 from .validation import Validation
 
 # The hooks set these again as a run starts.
@@ -32,8 +35,10 @@ def wrappers_of(runner: Any) -> dict[str, Any]:
 
 
 class MMEngineRun(ConfigRun):
-    built_schedulers: list[dict[str, Any]]
-    """Each scheduler's state as it was built. Only what differs from that is saved."""
+    def __init__(self, training: Training, calls: HookCalls, built: list[dict[str, Any]]) -> None:
+        """`built` is each scheduler's first state. Only what differs from that is saved."""
+        super().__init__(training, calls)
+        self._built_schedulers = built
 
     def _prepare(self, stack: ExitStack) -> None:
         runner = self._runner
@@ -95,7 +100,7 @@ class MMEngineRun(ConfigRun):
             with suppress(TypeError):
                 state_dict.encode(hub.runtime_info[key], key)
                 info[key] = hub.runtime_info[key]
-        schedulers = zip(schedulers_of(runner), self.built_schedulers, strict=True)
+        schedulers = zip(schedulers_of(runner), self._built_schedulers, strict=True)
         return {
             "epoch": self._loop.epoch,
             "iter": self._loop.iter,
@@ -106,6 +111,7 @@ class MMEngineRun(ConfigRun):
                 name: [wrapper._inner_count, wrapper.base_param_settings]
                 for name, wrapper in wrappers_of(runner).items()
             },
+            "ends": [getattr(own, "end", None) for own in schedulers_of(runner)],
             "schedulers": [
                 {
                     key: value
@@ -132,8 +138,14 @@ class MMEngineRun(ConfigRun):
             wrapper._inner_count, base_settings = saved["wrappers"][name]
             if base_settings:
                 wrapper.base_param_settings.update(base_settings)
-        for scheduler, changes in zip(schedulers_of(runner), saved["schedulers"], strict=True):
+        schedulers = zip(schedulers_of(runner), saved["schedulers"], saved["ends"], strict=True)
+        for scheduler, changes, end in schedulers:
             scheduler.load_state_dict(scheduler.state_dict() | changes)
+            if end != getattr(scheduler, "end", None):
+                warn(
+                    f"the {type(scheduler).__name__} now ends at {scheduler.end}, and not at {end},"
+                    " so the weights will differ from those of a run that had this length at first"
+                )
         for hook in runner.hooks:
             if isinstance(hook, IterTimerHook):
                 hook.t = time.time()

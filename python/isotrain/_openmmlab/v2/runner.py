@@ -27,7 +27,6 @@ from ..._parallel.evaluation import ONLY_SET
 from ..._runner.upstream_files import reading_plain_pickles
 from ..folder import Wish, forget_best_files_elsewhere, replacing
 from ..hook_calls import HookCalls
-from ..hook_state import HookStates
 from ..loaders import LoaderView, ShardLoaders, built_for
 from ..options import KEY, ConfigError, EngineOptions, implied_shards, pipelines_in, settings_of
 from ..placement import Placement
@@ -39,7 +38,7 @@ from .steps import type_name
 LOOP_METHODS = "run", "run_epoch", "run_iter"
 
 
-@MODEL_WRAPPERS.register_module(force=True)  # type: ignore[untyped-decorator]
+@MODEL_WRAPPERS.register_module(force=True)
 class ShardedModel(nn.Module):
     """Stands where hooks expect DDP's wrapper. The engine trains its `module`."""
 
@@ -71,6 +70,13 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
     options. By default that is the config's key of the same name.
     """
 
+    # Each is a config until it has been built.
+    optim_wrapper: Any
+    param_schedulers: Any
+    _train_loop: Any
+    _val_loop: Any
+    _val_evaluator: Any
+
     def __init__(
         self, *args: Any, isotrain: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
@@ -93,9 +99,8 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         )
         # Upstream's builders change the dicts that they are given.
         self._settings = _settings(given)
-        self._calls = HookCalls(self, self._placement)
+        self._calls: HookCalls | None = None
         self._config_run: MMEngineRun | None = None
-        self._is_training = False
         with self._placement.among_shards(), ExitStack() as self._while_built:
             super().__init__(*args, **kwargs)
 
@@ -151,7 +156,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         return ShardedModel(model)
 
     def call_hook(self, fn_name: str, **kwargs: Any) -> None:
-        if self._is_training:
+        if self._calls:
             self._calls.call(fn_name, lambda _: kwargs)
         else:
             super().call_hook(fn_name, **kwargs)
@@ -198,16 +203,14 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         if self._train_loop is None:
             raise ConfigError("training needs train_dataloader, train_cfg and optim_wrapper")
         placement.announce(self._batch_size)
-        with patched(self, {"_is_training": True}):
-            hook_states = HookStates(self.hooks)
+        calls = HookCalls(self, placement)
+        with patched(self, {"_calls": calls}):
             with placement.among_shards():
                 training = self._build_training()
                 built = [copy.deepcopy(own.state_dict()) for own in schedulers_of(self)]
                 self.call_hook("before_run")
                 self._prepare_weights()
-            run = MMEngineRun(self, placement, training, self._calls, hook_states)
-            run.built_schedulers = built
-            run.train()
+            MMEngineRun(training, calls, built).train()
             self.call_hook("after_run")
         model: nn.Module = self.model
         return model

@@ -23,14 +23,6 @@ def type_name(config: Mapping[str, Any] | None, default: str = "") -> str:
     return str(getattr(kind, "__name__", kind)).rpartition(".")[2]
 
 
-def forward_to_loss(model: Any, batch: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """What mmengine's wrapper for DDP does before the backward pass."""
-    data = model.data_preprocessor(batch, True)
-    losses = model(**data, mode="loss") if isinstance(data, dict) else model(*data, mode="loss")
-    loss, log_vars = model.parse_losses(losses)
-    return loss, log_vars
-
-
 def is_own_step_used(runner: Any) -> bool:
     """On several GPUs, mmengine's usual wrapper runs its own step and not the model's."""
     wrapper = type_name(runner.cfg.get("model_wrapper_cfg"), USUAL_WRAPPER)
@@ -76,7 +68,7 @@ def without_amp(config: Any, device: torch.device) -> tuple[Any, str]:
         )
     if name != "AmpOptimWrapper":
         return config, "full"
-    plain = copy.deepcopy(config)
+    plain: Any = copy.deepcopy(config)
     plain["type"] = "OptimWrapper"
     for key in ("loss_scale", "use_fsdp"):
         plain.pop(key, None)

@@ -22,8 +22,8 @@ from ..._distributed.stand_in import as_shard
 from ..._native import Summary
 from ..._parallel.outputs import Outputs
 from ..._parallel.replica import Replica
+from ..._runner.hook_code import reach_of
 from ..hook_calls import HookCalls
-from ..hook_code import reach_of
 from .steps import type_name
 
 
@@ -106,7 +106,7 @@ class Validation:
             outputs = self._predictions.get(shard, [])
             return {"batch_idx": index, "data_batch": data[shard], "outputs": outputs}
 
-        reads = {"outputs", "data_batch"} & reach_of(type(hook), "after_val_iter").names
+        reads = {"outputs", "data_batch"} & reach_of(hook, "after_val_iter").names
         if not reads or any(hook is own for own in self._calls.on_each_shard.values()):
             self._calls.call("after_val_iter", arguments, [hook])
             return

@@ -1,6 +1,8 @@
 """Saves what upstream's hooks keep in their attributes, which upstream itself mostly loses."""
 
 import copy
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import chain
 from numbers import Number
@@ -11,9 +13,18 @@ from torch import Tensor, nn
 
 from .._state.cells import storage_of
 from .._state.tracker import Tracker
-from .hook_calls import names_of
 
 LONGEST = 10_000
+
+
+def names_of(hooks: Iterable[object]) -> dict[str, Any]:
+    """Such as `EMAHook`, and `EMAHook[2]` for a second one. Checkpoints know a hook by that."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for hook in hooks:
+        seen[name := type(hook).__name__] += 1
+        named[name if seen[name] == 1 else f"{name}[{seen[name]}]"] = hook
+    return named
 
 
 def _is_numbers(value: object) -> bool:
@@ -37,7 +48,8 @@ class HookStates:
     """A resumed run sets its hooks up as at first, and then this gives them their later state.
 
     Three kinds are saved: numbers that differ from the constructor's, the tensors of the hooks' own
-    modules, and whatever else has changed since the set-up.
+    modules, and whatever else has changed since the set-up. A hook is `incomplete` if it has made
+    something that cannot be saved, such as a progress bar. Its epoch must then begin again.
     """
 
     def __init__(self, hooks: Iterable[object]) -> None:
@@ -89,13 +101,23 @@ class HookStates:
             path: self._own_tensors(own) if isinstance(own, nn.Module) else own.state_dict()
             for path, own in self._parts.items()
         }
-        return {"numbers": numbers, "parts": parts, "changes": self._tracker.encode()}
+        changes = self._tracker.encode()
+        owners = {re.split(r"\.|\[\D", path)[0] for path, _ in self._tracker.unsaved}
+        return {
+            "numbers": numbers,
+            "parts": parts,
+            "changes": changes,
+            "incomplete": sorted(owners),
+        }
 
     @torch.no_grad()
     def load(self, state: dict[str, Any]) -> None:
         for name, numbers in state["numbers"].items():
             if hook := self._hooks.get(name):
                 now = _numbers_of(hook)
+                # In a notebook the hook may have had these from the start of this run.
+                built = self._built.get(name, {}).items()
+                self._built[name] = {key: own for key, own in built if key not in numbers}
                 # An equal list stays, since something else may refer to it.
                 vars(hook).update({k: v for k, v in numbers.items() if k not in now or now[k] != v})
         self._tracker.apply(state["changes"])

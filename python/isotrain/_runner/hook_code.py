@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+from .._base.upstream import is_upstreams
+
 # The collectives to which each GPU gives a value of its own, and upstream's helpers around them.
 EXCHANGE = re.compile(
     "all_?reduce|all_gather|reduce_mean|reduce_scatter|gather_object|collect_results"
 )
-UPSTREAM = re.compile(r"mm(engine|cv|pretrain|cls|det|det3d|seg|ocr|action|gen|agic|pose|yolo)\b")
 # How far calls are followed from a hook's method.
 DEPTH = 4
 
@@ -51,11 +52,16 @@ def _function(member: object) -> FunctionType | None:
 
 
 def _is_base(kind: type) -> bool:
-    return kind.__name__ == "Hook" and bool(UPSTREAM.match(kind.__module__))
+    return kind.__name__ == "Hook" and is_upstreams(kind)
+
+
+def reach_of(hook: object, point: str) -> Reach:
+    kind: type = type(hook)
+    return _reach(kind, point)
 
 
 @functools.cache
-def reach_of(kind: type, point: str) -> Reach:
+def _reach(kind: type, point: str) -> Reach:
     """The base class's own methods only pass their arguments on, so they do not count."""
     names: set[str] = set()
     users_names: set[str] = set()
@@ -74,7 +80,7 @@ def reach_of(kind: type, point: str) -> Reach:
             if not is_base:
                 is_overridden = True
                 names.update(own)
-                users_names.update([] if UPSTREAM.match(function.__module__) else own)
+                users_names.update([] if is_upstreams(function) else own)
             for called in sorted(own) if depth else []:
                 follow(called, function.__globals__, depth - (not is_base))
 
