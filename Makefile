@@ -14,8 +14,8 @@ SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
 
 PYTEST_FLAGS = --quiet --numprocesses auto --maxprocesses 4 --dist loadscope
 
-.PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-gpu-bundle compare \
-	bench gpu-bundle lint lint-quickly setup compile python
+.PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-stock-configs sweep-configs \
+	test-gpu-bundle compare bench gpu-bundle lint lint-quickly setup compile python
 .NOTPARALLEL:
 
 build: setup compile
@@ -66,6 +66,13 @@ test-wheel: build wheel
 
 test-torch-2.1: wheel
 	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS) $(TORCH_2_1_FLAGS)
+
+test-stock-configs: wheel
+	ISOTRAIN_TEST_ALL_CONFIGS=1 $(PYTHON) scripts/try_wheel.py torch-2.1 --quiet --numprocesses 2 \
+		tests/python/test_stock_configs.py
+
+sweep-configs: build
+	PYTHONPATH=python "$$($(PYTHON) scripts/openmmlab_environment.py)" tests/python/jobs/sweep.py
 
 test-gpu-bundle: build gpu-bundle
 	PYTHON=.venv/bin/python target/gpu-bundle/run --cpu library:: ascend runs_ahead

@@ -10,13 +10,14 @@ from allreduce import compare_all_reduce
 from hosts import can_make_hosts
 from loading import compare_loading, index_costs
 from long_runs import compare_saving, memory_drift
+from openmmlab import compare_configs
 from peer_training import compare_across_hosts, compare_python, compare_start, compare_training
 from processes import ROOT
 from replicas import compare_replicas
 from results import Comparison, print_table, say
 from training import Training
 
-NEED_PHOTOS = ["resnet", "resnet224", "hosts", "loader"]
+NEED_PHOTOS = ["resnet", "resnet224", "openmmlab", "hosts", "loader"]
 PARTS = [
     "lenet",
     "start",
@@ -65,6 +66,8 @@ def run_part(part: str, args: argparse.Namespace, scratch: Path) -> Iterator[Com
             yield from compare_training(resnet(args.photos, 64), *usual)
         case "resnet224":
             yield from compare_training(resnet(args.photos, 224), *usual)
+        case "openmmlab":
+            yield from compare_configs(args.photos, *usual)
         case "hosts":
             yield compare_across_hosts(resnet(args.photos, 64), args.link, args.rounds, scratch)
         case "loader":

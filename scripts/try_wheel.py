@@ -4,39 +4,16 @@ That environment is left as it is: the wheel goes into a new one that sees its p
 """
 
 import argparse
-import shutil
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from environments import environment_over
+from openmmlab_environment import OLD_PACKAGES, openmmlab_environment
 from portable_wheel import DIST
 from toolchain import ROOT, SetupError, say
-
-OLDEST = ROOT / "target/torch-2.1-env"
-# conda-forge has mmcv's compiled operators for this torch, so OpenMMLab's users have it.
-CONDA_PACKAGES = ["python=3.10", "mmcv=2.1.0=cpu*", "pip", "torchvision"]
-PIP_PACKAGES = [
-    *["numpy<2", "opencv-python-headless<4.11", "setuptools<80", "transformers<4.47"],
-    *["pytest", "pytest-xdist", "safetensors", "timm"],
-]
-
-
-def oldest_environment() -> Path:
-    """Makes the environment of torch 2.1, and returns its Python."""
-    python, installed = OLDEST / "bin/python", OLDEST / "isotrain-installed.txt"
-    wanted = "\n".join(CONDA_PACKAGES + PIP_PACKAGES)
-    if not installed.exists() or installed.read_text() != wanted:
-        if not shutil.which("micromamba"):
-            raise SetupError("micromamba is missing, which installs torch 2.1 from conda-forge")
-        say(f"Installing torch 2.1 into {OLDEST} (about a minute)")
-        shutil.rmtree(OLDEST, ignore_errors=True)
-        create = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(OLDEST)]
-        subprocess.run([*create, "--channel", "conda-forge", *CONDA_PACKAGES], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *PIP_PACKAGES], check=True)
-        installed.write_text(wanted)
-    return python
 
 
 def install(python: Path, wheel: Path) -> None:
@@ -64,7 +41,10 @@ if __name__ == "__main__":
     parser.add_argument("pytest_args", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     try:
-        is_oldest = args.python == "torch-2.1"
-        test(oldest_environment() if is_oldest else Path(args.python).absolute(), args.pytest_args)
+        if args.python == "torch-2.1":
+            os.environ["ISOTRAIN_TEST_OPENMMLAB_1"] = str(OLD_PACKAGES)
+            test(openmmlab_environment(), args.pytest_args)
+        else:
+            test(Path(args.python).absolute(), args.pytest_args)
     except (SetupError, OSError, subprocess.CalledProcessError) as error:
         sys.exit(f"error: {error}")

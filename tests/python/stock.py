@@ -3,20 +3,19 @@
 import json
 import os
 import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import COMMAND, ENVIRONMENT, JOBS
+from helpers import COMMAND, ENVIRONMENT, JOBS, torchrun
 from PIL import Image
 
 # The packages of 1.x have the names of 2.0's, so they lie in a folder of their own.
 OLD_PACKAGES = Path(os.environ.get("ISOTRAIN_TEST_OPENMMLAB_1", "/no packages"))
-with_new = pytest.mark.skipif(not find_spec("mmpretrain"), reason="needs `make test-openmmlab`")
-with_old = pytest.mark.skipif(not OLD_PACKAGES.is_dir(), reason="needs `make test-openmmlab`")
+with_new = pytest.mark.skipif(not find_spec("mmpretrain"), reason="needs `make test-torch-2.1`")
+with_old = pytest.mark.skipif(not OLD_PACKAGES.is_dir(), reason="needs `make test-torch-2.1`")
 
 SIZES = {"scale", "img_scale", "size", "crop_size", "border", "random_size_range"}
 TRAIN_IMAGES, VAL_IMAGES = 17, 7
@@ -164,6 +163,33 @@ STOCK = {
         "runner.max_epochs": 2,
         "evaluation.interval": 1,
     }),
+    "accumulating": Stock(1, "mmcls", "resnet/resnet18_8xb32_in1k.py", 7, {
+        "data.samples_per_gpu": 2,
+        "data.train.ann_file": "data/imagenet/meta/train.txt",
+        "model.backbone.base_channels": 8,
+        "model.head.in_channels": 64,
+        "runner.max_epochs": 3,
+        "optimizer_config.type": "GradientCumulativeOptimizerHook",
+        "optimizer_config.cumulative_iters": 2,
+        "workflow": "[(train,2),(val,1)]",
+    }),
+    "yolox-1": Stock(1, "mmdet", "yolox/yolox_s_8x8_300e_coco.py", 5, NARROW_HEAD | {
+        "data.samples_per_gpu": 2,
+        "runner.max_epochs": 3,
+        "evaluation.interval": 1,
+        "checkpoint_config.interval": 1,
+        "lr_config.num_last_epochs": 1,
+        "lr_config.warmup_iters": 1,
+        "model.input_size": (128, 128),
+        "model.random_size_range": (3, 5),
+        "model.random_size_interval": 2,
+        "model.backbone.widen_factor": 0.125,
+        "model.neck.in_channels": [32, 64, 128],
+        "model.neck.out_channels": 32,
+        "custom_hooks.0.num_last_epochs": 1,
+        "custom_hooks.1.num_last_epochs": 1,
+        "custom_hooks.2.momentum": 0.3,
+    }),
     "retinanet": Stock(1, "mmdet", "retinanet/retinanet_r50_fpn_1x_coco.py", 10,
         NARROW_FPN | NARROW_HEAD | {"runner.max_epochs": 2}),
     "upernet": Stock(1, "mmseg", "upernet/upernet_r50_512x1024_40k_cityscapes.py", 16,
@@ -307,9 +333,7 @@ def train(stock, data, work_dir, *flags, nproc=1, probes=None, status=0, **optio
 
 def train_under_ddp(stock, data, work_dir, probes=None, **options):
     """With upstream's runner, on three processes."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = [JOBS / f"upstream_{stock.generation}.py", stock.path, work_dir]
     return start(
-        [*launcher, *script, *stock.options(**options)], data, stock.variables | (probes or {})
+        [*torchrun(3), *script, *stock.options(**options)], data, stock.variables | (probes or {})
     )

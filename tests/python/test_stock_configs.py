@@ -36,7 +36,8 @@ def upstreams_log(folder):
 
 
 def rates_in(folder):
-    return [line["lr"] for line in upstreams_log(folder) if "loss" in line]
+    lines = upstreams_log(folder)
+    return [line["lr"] for line in lines if "loss" in line and line.get("mode") != "val"]
 
 
 def last_pth(folder):

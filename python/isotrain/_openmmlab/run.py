@@ -60,6 +60,7 @@ class Training:
     """True if the model's step runs the backward pass and the optimizers itself."""
     accumulates: bool
     settings: dict[str, str]
+    config_text: str
     meta: dict[str, Any]
     log_every: int
 
@@ -193,11 +194,8 @@ class ConfigRun(BaseRun):
         placement, checkpoint, training = self._placement, self._checkpoint, self._training
         if bool(checkpoint) != placement.is_resumed:
             raise ConfigError(f"{placement.work_dir} was changed while the run was starting")
-        if self._job.rank == 0:
-            folder.remove_partial_files(placement.work_dir)
-            placement.record.write(placement.work_dir)
-        with placement.among_shards():
-            self._write_config()
+        if not checkpoint:
+            self._write_files()
         self._give_each_shard_its_rank()
 
         self._read_checkpoint()
@@ -223,12 +221,23 @@ class ConfigRun(BaseRun):
             self._before_epoch()
         self._call("before_run")
         self._finish_loading([PHASE])
+        if checkpoint:
+            # Only now is it sure that the resume is not refused.
+            self._write_files()
         if self._checkpoints and not saved and placement.record.resumed_from:
             # The config's own limit on checkpoints may soon remove the one that the run began with.
             self._checkpoints.save(self._control)
         elif self._job.rank == 0:
             # A state that cannot be saved should not wait for the first checkpoint to say so.
             self._encoded_state()
+
+    def _write_files(self) -> None:
+        placement = self._placement
+        if self._job.rank == 0:
+            folder.remove_partial_files(placement.work_dir)
+            placement.record.write(placement.work_dir)
+            with folder.replacing(placement.work_dir / placement.record.config) as partial:
+                partial.write_text(self._training.config_text, encoding="utf-8")
 
     def _give_each_shard_its_rank(self) -> None:
         """A module that asked for its rank as it was built got the process's first shard."""
@@ -325,10 +334,6 @@ class ConfigRun(BaseRun):
 
     def _has_only_numbers(self, hook: object) -> bool:
         """True for a hook whose other state is the runner's."""
-        raise NotImplementedError
-
-    def _write_config(self) -> None:
-        """Called once the folder is known to be this run's."""
         raise NotImplementedError
 
     def _begin_training(self, saved: dict[str, Any] | None) -> None:

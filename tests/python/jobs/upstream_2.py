@@ -47,14 +47,14 @@ class OnTheCpu(Runner):
 parser = argparse.ArgumentParser()
 parser.add_argument("options", nargs="*", action=DictAction)
 cfg = Config.fromfile(sys.argv[1])
+cfg.merge_from_dict({"work_dir": sys.argv[2], "launcher": "pytorch"})
+cfg.merge_from_dict({"randomness.seed": 0, "randomness.diff_rank_seed": False})
 cfg.merge_from_dict(parser.parse_args(sys.argv[3:]).options)
-cfg.merge_from_dict({"work_dir": sys.argv[2], "launcher": "pytorch", "randomness.seed": 0})
-cfg.merge_from_dict({"randomness.diff_rank_seed": False})
 if cfg.optim_wrapper.get("type") == "AmpOptimWrapper":
     assert cfg.optim_wrapper.pop("dtype") == "float32"
     cfg.optim_wrapper.pop("loss_scale", None)
     cfg.optim_wrapper.type = "OptimWrapper"
-if cfg.default_scope == "mmpretrain":
+if cfg.get("default_scope") == "mmpretrain":
     for loader in filter(None, [cfg.train_dataloader, cfg.get("val_dataloader")]):
         loader.setdefault("collate_fn", {"type": "default_collate"})
 torch.set_num_threads(1)

@@ -127,7 +127,6 @@ def train(cfg: Any, flags: Mapping[str, Any]) -> None:
         updates=updates,
         loaders=built.loaders,
         workflow=cfg.workflow,
-        config_text=text,
     )
     MMCVRun(training, calls, parts).train()
     calls.call("after_run")
@@ -162,6 +161,7 @@ def _training(
         is_manual=updates.is_manual,
         accumulates=updates.accumulated > 1,
         settings=settings,
+        config_text=runner.meta["config"],
         meta=meta_of(getattr(model, "CLASSES", None)),
         log_every=min(intervals, default=50),
     )

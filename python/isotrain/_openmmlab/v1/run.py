@@ -19,7 +19,6 @@ from ..._base.upstream import is_upstreams
 from ..._distributed.job import patiently
 from ..._distributed.stand_in import as_shard
 from ..._native import Summary
-from ..folder import replacing
 from ..hook_calls import HookCalls
 from ..loaders import built_for
 from ..run import ConfigRun, Training
@@ -43,7 +42,6 @@ class Parts:
     loaders: list[Any]
     """As hooks see them, one for each stage of the workflow."""
     workflow: list[tuple[str, int]]
-    config_text: str
 
 
 def _is_gan_evaluation(hook: object) -> bool:
@@ -119,12 +117,6 @@ class MMCVRun(ConfigRun):
         return (
             hook is self._eval_hook or isinstance(hook, CheckpointHook) or _is_gan_evaluation(hook)
         )
-
-    def _write_config(self) -> None:
-        placement = self._placement
-        if self._job.rank == 0:
-            with replacing(placement.work_dir / placement.record.config) as partial:
-                partial.write_text(self._parts.config_text, encoding="utf-8")
 
     def _train_step(self, model: Any, batch: Any) -> dict[str, Any]:
         assert Now.step

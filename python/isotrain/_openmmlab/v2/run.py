@@ -63,8 +63,11 @@ class MMEngineRun(ConfigRun):
     def _has_only_numbers(self, hook: object) -> bool:
         return isinstance(hook, CheckpointHook)
 
-    def _write_config(self) -> None:
-        self._runner.write_config()
+    def _write_files(self) -> None:
+        super()._write_files()
+        if self._runner.cfg:
+            with self._placement.among_shards():
+                self._runner.visualizer.add_config(self._runner.cfg)
 
     def _train_step(self, model: Any, batch: Any) -> dict[str, Any]:
         wrapper = self._runner.optim_wrapper

@@ -132,14 +132,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         return built
 
     def dump_config(self) -> None:
-        """`write_config` does it, once the folder is known to be this run's."""
-
-    def write_config(self) -> None:
-        if self.cfg:
-            self.visualizer.add_config(self.cfg)
-        if self._placement.job.rank == 0:
-            with replacing(Path(self.work_dir, self._placement.record.config)) as partial:
-                partial.write_text(self.cfg.pretty_text, encoding="utf-8")
+        """The run does it, once the folder is known to be its own."""
 
     def wrap_model(self, model_wrapper_cfg: Mapping[str, Any] | None, model: nn.Module) -> Any:
         name = type_name(model_wrapper_cfg, steps.USUAL_WRAPPER)
@@ -251,6 +244,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
             is_manual=is_manual,
             accumulates=not is_manual and self.optim_wrapper._accumulative_counts > 1,
             settings=self._settings,
+            config_text=self.cfg.pretty_text,
             meta=meta_of(classes),
             log_every=min(intervals, default=50),
         )

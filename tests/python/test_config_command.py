@@ -1,0 +1,190 @@
+"""`isotrain train CONFIG.py`, `eval` and `export`, and upstream's own tools on the results."""
+
+import json
+import socket
+import sys
+
+import isotrain
+import pytest
+import torch
+from helpers import COMMAND, JOBS, Small, assert_same, in_order, log, torchrun, weights
+from stock import STOCK, make_data, start, train, with_new, with_old
+
+pytest.importorskip("mmengine")
+sys.path.append(str(JOBS))
+import toy_parts
+
+pytestmark = pytest.mark.slow
+VARIABLES = {"PYTHONPATH": str(JOBS), "PYTHONWARNINGS": "ignore"}
+HOOKS = [
+    {"type": "Restless"},
+    {"type": "OnEachBatch"},
+    {"type": "EMAHook", "momentum": 0.2, "update_buffers": True},
+    {"type": "SyncBuffersHook"},
+]
+
+
+def command(folder, *words, status=0, **variables):
+    return start([COMMAND, *words], folder, VARIABLES | variables, status)
+
+
+def write_config(path, **changes):
+    cfg = toy_parts.config("", **changes)
+    del cfg["work_dir"]
+    cfg.custom_imports.imports.append("config_probes")
+    cfg.dump(path)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    make_data(folder)
+    return folder
+
+
+def test_a_users_config_trains_as_its_name_says_on_any_processes_and_is_scored(tmp_path):
+    best = {"default_hooks.checkpoint.save_best": "auto"}
+    write_config(tmp_path / "toy_3xb4.py", custom_hooks=HOOKS, **best)
+    output, messages = command(tmp_path, "train", "toy_3xb4.py")
+    assert messages == "3 shards of 4 samples (the config's name says 3xb4), on 1 process\n"
+    whole, other = tmp_path / "work_dirs/toy_3xb4", tmp_path / "other"
+    assert output.endswith(f"weights: {whole}/epoch_3.pth\n")
+
+    # The signal comes while the average is in the model's place.
+    again = "train", "toy_3xb4.py", "--work-dir", other, "--nproc"
+    output, messages = command(tmp_path, *again, 2, status=75, STOP_IN_VALIDATION="6")
+    assert (
+        output.count("the master was here") == 2 and "stopped by a signal after step 6" in messages
+    )
+    assert len(log(other, "val")) == 1
+    _, messages = command(tmp_path, *again, 3)
+    assert "warning" not in messages and weights(other) == weights(whole)
+    scores = [[line["toy/acc"] for line in log(own, "val")] for own in (whole, other)]
+    assert scores[0] == scores[1] and len(scores[0]) == 3
+
+    for choice, expected in [("last", scores[0][-1]), ("best", max(scores[0]))]:
+        output, _ = command(tmp_path, "eval", other, "--weights", choice, "--nproc", 2, "--json")
+        assert json.loads(output)["metrics"] == {"toy/acc": expected, "toy/samples": 11}
+
+
+def test_mistakes_end_with_one_message_and_status_2(tmp_path):
+    write_config(tmp_path / "toy_2xb4.py")
+    (tmp_path / "broken.py").write_text("model = dict(")
+    for words, message in [
+        (["missing.py"], "there is no config missing.py"),
+        (["broken.py"], "broken.py cannot be read: SyntaxError"),
+        (["toy_2xb4.py", "--gpus", 2], "with --shards"),
+        (["toy_2xb4.py", "--cfg-options", "max_epochs"], "takes KEY=VALUE, and not max_epochs"),
+        (["toy_2xb4.py", "--auto-scale-lr"], "needs `auto_scale_lr.base_batch_size`"),
+        (["toy_2xb4.py", "--nproc", 3], "3 processes are too many for 2 shards"),
+    ]:
+        _, messages = command(tmp_path, "train", *words, status=2)
+        assert messages.count(message) == 1 and "Traceback" not in messages, messages
+
+
+def test_a_scripts_run_is_exported_with_its_classes(tmp_path):
+    model, options = Small(), {"max_epochs": 1, "meta": {"CLASSES": ["a", "b", "c"]}}
+    isotrain.Runner(model, isotrain.SGD(0.1), work_dir=tmp_path / "run", **options).run(in_order())
+    words = "export", "run", "--format", "mmcv", "--out", "out/model.pth"
+    command(tmp_path, *words)
+    saved, loaded = torch.load(tmp_path / "out/model.pth"), Small()
+    loaded.load_state_dict(saved["state_dict"])
+    assert_same(loaded, model)
+    assert saved["meta"] == {
+        "CLASSES": ["a", "b", "c"],
+        "dataset_meta": {"classes": ["a", "b", "c"]},
+    }
+    assert "pass --force" in command(tmp_path, *words, status=2)[1]
+    assert (
+        "run has no ema weights"
+        in command(tmp_path, *words, "--force", "--weights", "ema", status=2)[1]
+    )
+
+
+@with_new
+def test_upstreams_tools_train_with_the_runner_type_and_read_the_folder(data, tmp_path):
+    stock, ours, theirs = STOCK["faster-rcnn"], tmp_path / "ours", tmp_path / "theirs"
+    best = {"default_hooks.checkpoint.save_best": "auto"}
+    train(stock, data, ours, **best)
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    tools, variables = (
+        stock.root / "tools",
+        stock.variables | {"PORT": str(port), "MPLBACKEND": "agg"},
+    )
+    variables["PATH"] = f"{COMMAND.parent}:/usr/bin:/bin"
+    options = stock.options(
+        runner_type="isotrain.mmengine.Runner", **best, **{"isotrain.shards": 3}
+    )
+    words = ["bash", tools / "dist_train.sh", stock.path, 2, "--work-dir", theirs, "--cfg-options"]
+    start([*words, *options], data, variables)
+    assert weights(theirs) == weights(ours)
+
+    # This dumped config names isotrain's runner, which tests as upstream's does.
+    (best_file,), name = ours.glob("best_*.pth"), stock.path.name
+    for config in (ours / name, theirs / name):
+        words = [
+            sys.executable,
+            tools / "test.py",
+            config,
+            best_file,
+            "--work-dir",
+            tmp_path / "test",
+        ]
+        small = "--cfg-options", "test_dataloader.dataset.pipeline.1.scale=(133,80)"
+        assert "coco/bbox_mAP" in start([*words, *small], data, variables)[0]
+    (scalars,) = ours.glob("*/vis_data/scalars.json")
+    words = [sys.executable, tools / "analysis_tools/analyze_logs.py", "plot_curve", scalars]
+    start([*words, "--keys", "loss", "--out", tmp_path / "loss.png"], data, variables)
+    assert (tmp_path / "loss.png").exists()
+    code = f"from mmdet.apis import *; model = init_detector('{ours / name}', '{best_file}', device='cpu')"
+    output, _ = start(
+        [sys.executable, "-c", f"{code}; print(model.dataset_meta['classes'])"], data, variables
+    )
+    assert "('person', 'bicycle'," in output
+
+
+@with_new
+def test_hooks_that_combine_the_gpus_values_do_as_under_ddp(tmp_path):
+    precise = {"type": "mmpretrain.PreciseBNHook", "num_samples": 24, "interval": 2}
+    write_config(tmp_path / "toy_3xb4.py", custom_hooks=[*HOOKS[1:], precise])
+    for nproc in (1, 2):
+        command(tmp_path, "train", "toy_3xb4.py", "--nproc", nproc, "--work-dir", nproc)
+    assert weights(tmp_path / "1") == weights(tmp_path / "2")
+    script = JOBS / "upstream_2.py", "toy_3xb4.py", "upstream", "randomness.seed=3"
+    start([*torchrun(3), *script], tmp_path, VARIABLES)
+    for name in ("epoch_2.pth", "epoch_3.pth"):
+        ours, theirs = (torch.load(tmp_path / own / name) for own in ("1", "upstream"))
+        for part in ("state_dict", "ema_state_dict"):
+            torch.testing.assert_close(ours[part], theirs[part])
+
+
+@with_old
+@pytest.mark.parametrize("priority", [49, "NORMAL"])
+def test_1x_goes_on_from_a_pth_with_its_average_and_is_scored(priority, data, tmp_path):
+    stock, whole, resumed = STOCK["deit"], tmp_path / "whole", tmp_path / "resumed"
+    options = {"evaluation.save_best": "accuracy_top-5"}
+    hooks = [{"type": "EMAHook", "momentum": 0.3, "priority": priority}]
+    (tmp_path / "own.py").write_text(f"_base_ = {str(stock.path)!r}\ncustom_hooks = {hooks}")
+    words = [
+        "train",
+        tmp_path / "own.py",
+        "--shards",
+        3,
+        "--cfg-options",
+        *stock.options(**options),
+    ]
+    command(data, *words, "--work-dir", whole, **stock.variables)
+    words += ["--work-dir", resumed, "--resume-from", whole / "epoch_1.pth", "--nproc", 2]
+    command(data, *words, "--time-limit", "1s", status=None, **stock.variables)
+    command(data, *words, **stock.variables)
+    assert weights(resumed) == weights(whole) and list(whole.glob("best_*.pth"))
+
+    output, _ = command(data, "eval", whole, "--weights", "best", "--json", **stock.variables)
+    assert json.loads(output)["metrics"]["accuracy_top-5"] == max(
+        line["accuracy_top-5"] for line in log(whole, "val")
+    )
+    meta = torch.load(resumed / "latest.pth")["meta"]
+    assert (meta["epoch"], meta["iter"], len(meta["CLASSES"])) == (2, 6, 1000)
