@@ -187,7 +187,7 @@ STOCK = {
         "model.neck.in_channels": [32, 64, 128],
         "model.neck.out_channels": 32,
         "custom_hooks.0.num_last_epochs": 1,
-        "custom_hooks.1.num_last_epochs": 1,
+        "custom_hooks.1.interval": 1,
         "custom_hooks.2.momentum": 0.3,
     }),
     "retinanet": Stock(1, "mmdet", "retinanet/retinanet_r50_fpn_1x_coco.py", 10,

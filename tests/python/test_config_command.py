@@ -30,7 +30,7 @@ def command(folder, *words, status=0, **variables):
 
 def write_config(path, **changes):
     cfg = toy_parts.config("", **changes)
-    del cfg["work_dir"]
+    cfg.pop("work_dir")
     cfg.custom_imports.imports.append("config_probes")
     cfg.dump(path)
 

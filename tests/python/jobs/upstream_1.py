@@ -51,6 +51,10 @@ class OnTheCpu(torch.nn.Module):
         (args,), (kwargs,) = scatter_kwargs(args, kwargs, [-1])
         return self.module(*args, **kwargs)
 
+    def val_step(self, batch, optimizer):
+        ((batch,),), _ = scatter_kwargs((batch,), {}, [-1])
+        return self.module.val_step(batch, optimizer)
+
     def train_step(self, batch, optimizer, **kwargs):
         recorded = config_probes.replay(self.module, self.steps, rank)
         ((batch,),), _ = scatter_kwargs((batch,), {}, [-1])
