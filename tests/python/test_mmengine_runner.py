@@ -160,6 +160,20 @@ def test_a_hook_that_makes_what_cannot_be_saved_begins_its_epoch_again(tmp_path)
     assert weights(tmp_path / "pieces") == weights(tmp_path / "whole")
 
 
+def test_a_validation_before_training_is_not_repeated_by_a_resume(tmp_path):
+    class ValidatesFirst(Hook):
+        def before_train(self, runner):
+            runner.val_loop.run()
+
+    def start(**engine):
+        runner = Runner.from_cfg(config(tmp_path, isotrain={"shards": 2, **engine}))
+        runner.register_hook(ValidatesFirst())
+        runner.train()
+
+    in_pieces(start)
+    assert [line["step"] for line in scalars(tmp_path) if "toy/acc" in line] == [0, 1, 2, 3]
+
+
 @both_loops
 def test_each_runner_goes_on_from_the_others_checkpoint(by_epoch, tmp_path):
     changes = BEST | {"custom_hooks": [EMA]}

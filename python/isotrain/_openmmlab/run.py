@@ -132,6 +132,11 @@ class ConfigRun(BaseRun):
                 self._update(summary)
                 self._net._phases = [(PHASE.name, summary)]
 
+    @property
+    def is_resuming(self) -> bool:
+        """True while hooks repeat their set-up, and the model still has its initial weights."""
+        return self._checkpoint is not None
+
     def request_checkpoint(self) -> None:
         if self._net._is_in_run:
             self._progress.request_checkpoint()

@@ -48,6 +48,9 @@ class MMEngineRun(ConfigRun):
         self._validation = Validation(runner, self._replica, self._calls, self._val_batches)
         if self._training.val:
             stack.enter_context(self._validation.serving_hooks())
+        if runner.val_loop:
+            self._run_upstreams_validation = runner.val_loop.run
+            stack.enter_context(patched(runner.val_loop, {"run": self._validate_for_a_hook}))
         stack.enter_context(patched(runner, {"_config_run": self}))
         super()._prepare(stack)
 
@@ -210,19 +213,22 @@ class MMEngineRun(ConfigRun):
             self._progress.stop()
 
     def _score(self) -> dict[str, Any]:
-        try:
-            metrics = self.validate(may_abandon=True)
-        finally:
-            self._runner.model.train()
+        metrics = self._run_validation(may_abandon=True)
         self._stop_if_asked()
         return metrics
 
-    def validate(self, may_abandon: bool) -> dict[str, Any]:
-        if self._training.val:
-            return self._validation.run(may_abandon)
-        self._replica.turns.share_statistics()
-        with self._placement.among_processes():
-            return dict(self._runner.val_loop.run() or {})
+    def _validate_for_a_hook(self) -> dict[str, Any]:
+        return {} if self.is_resuming else self._run_validation(may_abandon=False)
+
+    def _run_validation(self, may_abandon: bool) -> dict[str, Any]:
+        try:
+            if self._training.val:
+                return self._validation.run(may_abandon)
+            self._replica.turns.share_statistics()
+            with self._placement.among_processes():
+                return dict(self._run_upstreams_validation() or {})
+        finally:
+            self._runner.model.train()
 
     def _end_training(self) -> None:
         if not self._by_epoch:

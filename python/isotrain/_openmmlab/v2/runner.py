@@ -115,9 +115,11 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
 
     def setup_env(self, env_cfg: Mapping[str, Any]) -> None:
         placement = self._placement
-        self._distributed = placement.shards > 1
+        # Upstream would start a process group, and change the number of threads.
+        self._distributed = False
         tunes = env_cfg.get("cudnn_benchmark") and not placement.options.deterministic
         super().setup_env({**env_cfg, "cudnn_benchmark": tunes})
+        self._distributed = placement.shards > 1
         self._timestamp = placement.record.timestamp
 
     def set_randomness(
@@ -158,7 +160,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         """Writes upstream's file, whole or not at all. One of the engine's checkpoints follows."""
         if self._config_run:
             self._config_run.request_checkpoint()
-        if self.rank != 0:
+        if self.rank != 0 or (self._config_run and self._config_run.is_resuming):
             return
         with self._placement.among_shards():
             if "://" in str(out_dir):

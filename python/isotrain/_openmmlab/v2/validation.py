@@ -55,7 +55,7 @@ class Validation:
 
     @contextmanager
     def serving_hooks(self) -> Iterator[None]:
-        """A hook may run the loop, or go through its batches, as mmpretrain's `EMAHook` does."""
+        """A hook may go through the batches itself, as mmpretrain's `EMAHook` does."""
         loop, batches = self._runner.val_loop, iter(list[ShardedBatch]())
         self._evaluate_alone = loop.evaluator.evaluate
 
@@ -66,8 +66,7 @@ class Validation:
             self._run_batch(idx, next(batches))
 
         with ExitStack() as stack:
-            methods = {"run": lambda: self.run(may_abandon=False), "run_iter": run_iter}
-            stack.enter_context(patched(loop, methods))
+            stack.enter_context(patched(loop, {"run_iter": run_iter}))
             stack.enter_context(patched(loop.evaluator, {"evaluate": self._evaluate}))
             yield
 
