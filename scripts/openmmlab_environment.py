@@ -1,6 +1,6 @@
 """Makes the environment that OpenMMLab's users have, and prints its Python.
 
-conda-forge has mmcv's compiled operators for torch 2.1, which is also the oldest that isotrain takes.
+conda-forge has mmcv's compiled operators for torch 2.1, the oldest that isotrain takes.
 """
 
 import shutil

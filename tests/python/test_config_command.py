@@ -70,7 +70,11 @@ def test_a_users_config_trains_as_its_name_says_on_any_processes_and_is_scored(t
 def test_mistakes_end_with_one_message_and_status_2(tmp_path):
     write_config(tmp_path / "toy_2xb4.py")
     (tmp_path / "broken.py").write_text("model = dict(")
+    no_last = "--cfg-options", "default_hooks.checkpoint.save_last=False"
+    output, messages = command(tmp_path, "train", "toy_2xb4.py", *no_last)
+    assert output.endswith("model.safetensors\n") and "went on after epoch_2.pth" in messages
     for words, message in [
+        (["toy_2xb4.py", "--cfg-options", "model.dropout=0.5"], "model.dropout"),
         (["missing.py"], "there is no config missing.py"),
         (["broken.py"], "broken.py cannot be read: SyntaxError"),
         (["toy_2xb4.py", "--gpus", 2], "with --shards"),
@@ -139,7 +143,8 @@ def test_upstreams_tools_train_with_the_runner_type_and_read_the_folder(data, tm
     words = [sys.executable, tools / "analysis_tools/analyze_logs.py", "plot_curve", scalars]
     start([*words, "--keys", "loss", "--out", tmp_path / "loss.png"], data, variables)
     assert (tmp_path / "loss.png").exists()
-    code = f"from mmdet.apis import *; model = init_detector('{ours / name}', '{best_file}', device='cpu')"
+    code = "from mmdet.apis import *\n"
+    code += f"model = init_detector('{ours / name}', '{best_file}', device='cpu')"
     output, _ = start(
         [sys.executable, "-c", f"{code}; print(model.dataset_meta['classes'])"], data, variables
     )

@@ -12,7 +12,7 @@ from helpers import log, weights
 from safetensors.torch import load_file
 from stock import STOCK, make_data, train, train_under_ddp, with_new, with_old
 
-QUICK = ["yolox", "pspnet", "retinanet", "biggan"]
+QUICK = ["pspnet", "retinanet"]
 NAMES = list(STOCK) if os.environ.get("ISOTRAIN_TEST_ALL_CONFIGS") else QUICK
 pytestmark = pytest.mark.slow
 

@@ -9,6 +9,7 @@ import json
 import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -16,10 +17,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .. import _native
 from .._distributed.job import end_the_job, init, job
 from .export import export, weights_of
-from .folder import RunRecord, last_pth
+from .folder import RunRecord
 from .options import KEY, ConfigError
 from .run import as_numbers
 
@@ -84,9 +84,7 @@ def train(flags: dict[str, Any]) -> None:
     _set_engine_options(cfg, engine | {"shards": flags["shards"]})
     command.train(cfg, flags)
     if job().rank == 0:
-        print(
-            f"weights: {last_pth(Path(cfg.work_dir)) or Path(cfg.work_dir, _native.WEIGHTS_FILE)}"
-        )
+        print(f"weights: {weights_of(Path(cfg.work_dir).absolute(), 'last')}")
 
 
 def evaluate(flags: dict[str, Any]) -> None:
@@ -114,7 +112,11 @@ def main() -> None:
         init(backend=backend, timeout=float(timeout), link_timeout=float(link_timeout))
     try:
         {"train": train, "eval": evaluate, "export": export}[flags["command"]](flags)
-    except ConfigError as error:
+    except ValueError as error:
+        # The engine's own refusals say all that there is to say.
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not str(frame.f_globals.get("__package__")).startswith("isotrain"):
+            raise
         sys.stdout.flush()
         end_the_job(str(error), USAGE)
 

@@ -8,8 +8,9 @@ import torch
 
 from .. import _native
 from .._base.storable import restored
+from .._distributed.job import warn
 from .._runner.upstream_files import read_pth
-from .folder import last_pth, replacing
+from .folder import NUMBERED, last_pth, replacing
 from .options import ConfigError
 
 FILES = {
@@ -33,17 +34,34 @@ def weights_of(run_dir: Path, choice: str) -> Path:
         if choice == "best" and len(best) > 1:
             names = ", ".join(path.name for path in best)
             raise ConfigError(f"{run_dir} has several best files: give --weights one of {names}")
-        found += [last_pth(run_dir)] if choice == "last" else best if choice == "best" else []
+        found += [_current_pth(run_dir)] if choice == "last" else best if choice == "best" else []
     for path in [*found, run_dir / FILES[choice]]:
         if path and path.is_file():
             return path
     raise ConfigError(f"{run_dir} has no {choice} weights")
 
 
+def _newest_state(run_dir: Path) -> dict[str, Any]:
+    newest = max((run_dir / _native.CHECKPOINTS_FOLDER).glob("step-*/state.json"), default=None)
+    return dict(json.loads(newest.read_bytes())) if newest else {}
+
+
+def _current_pth(run_dir: Path) -> Path | None:
+    """`None` if the run has gone on after its last `.pth`, and has left newer weights."""
+    last, own, state = last_pth(run_dir), run_dir / _native.WEIGHTS_FILE, _newest_state(run_dir)
+    number = NUMBERED.fullmatch(last.name) if last else None
+    if not (last and number and state and own.exists()):
+        return last
+    reached = state["epoch" if last.name.startswith("epoch") else "step"]
+    if int(number[1]) >= reached or own.stat().st_mtime < last.stat().st_mtime:
+        return last
+    warn(f"the run went on after {last.name}, so its last weights are {own.name}, with no average")
+    return None
+
+
 def _meta_of(run_dir: Path) -> dict[str, Any]:
     """The `meta` that the script gave its runner, under the names that both generations read."""
-    newest = max((run_dir / _native.CHECKPOINTS_FOLDER).glob("step-*/state.json"), default=None)
-    meta = dict(json.loads(newest.read_bytes())["metadata"] or {}) if newest else {}
+    meta = dict(_newest_state(run_dir).get("metadata") or {})
     described = {key.lower(): meta[key] for key in ("CLASSES", "PALETTE") if key in meta}
     return ({"dataset_meta": described} if described else {}) | meta
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from .options import ConfigError
 
 FORMAT_VERSION = 1
 PARTIAL = ".partial"
+NUMBERED = re.compile(r"(?:epoch|iter)_(\d+)\.pth")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,12 +66,16 @@ def has_checkpoint(work_dir: Path) -> bool:
 
 
 def last_pth(work_dir: Path) -> Path | None:
-    """The newest checkpoint in upstream's form, by the pointer that either generation leaves."""
+    """The newest checkpoint in upstream's form, by either generation's pointer or by its number."""
     pointer = work_dir / "last_checkpoint"
     named = [Path(pointer.read_text().strip())] if pointer.is_file() else []
-    # The folder may have been moved since. mmgeneration keeps its checkpoints further down.
-    places = [*(work_dir / path.name for path in named), *named, work_dir / "latest.pth"]
-    places += work_dir.glob("ckpt/*/latest.pth")
+    # The folder may have been moved or copied since, or the hook may have an `out_dir`.
+    places = [work_dir / path.name for path in named]
+    places += [path for path in named if not path.with_name(pointer.name).exists()]
+    # mmgeneration keeps its checkpoints further down.
+    places += [work_dir / "latest.pth", *work_dir.glob("ckpt/*/latest.pth")]
+    numbered = filter(None, (NUMBERED.fullmatch(path.name) for path in work_dir.glob("*.pth")))
+    places += [work_dir / own[0] for own in sorted(numbered, key=lambda own: -int(own[1]))]
     return next((path.resolve() for path in places if path.is_file()), None)
 
 
@@ -80,6 +86,12 @@ def plan_start(work_dir: Path, config: str | None, wish: Wish) -> RunRecord:
         _check_same_start(work_dir, stored, wish)
         return stored
     load_from, source = wish.load_from, wish.resume_from
+    is_emptied = stored and not (work_dir / _native.CHECKPOINTS_FOLDER).exists()
+    if is_emptied and (last := last_pth(work_dir)):
+        raise ConfigError(
+            f"the run in {work_dir} has lost its `{_native.CHECKPOINTS_FOLDER}` folder\n"
+            f"hint: go on in another --work-dir, with --resume {last}"
+        )
     if wish.resumes and not source:
         if stored:
             # Its first start did not get as far as a checkpoint, and any `.pth` is its own.
@@ -89,7 +101,7 @@ def plan_start(work_dir: Path, config: str | None, wish: Wish) -> RunRecord:
     elif not stored and (last := last_pth(work_dir)) and not _is_same(source, last):
         raise ConfigError(
             f"{work_dir} holds checkpoints of another run, up to {last.name}\n"
-            "hint: pass --resume to go on from there, or choose another --work-dir"
+            "hint: pass --resume without a file to go on from there, or choose another --work-dir"
         )
     if source and "://" not in source:
         if not Path(source).is_file():

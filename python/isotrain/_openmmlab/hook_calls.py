@@ -6,7 +6,8 @@ values, as those for batch norm do, or that works on the batch. Such a hook runs
 a step, and each shard has its own copy of the hook's attributes.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .._base.context import follow_torch, seed_for
@@ -15,20 +16,16 @@ from .._base.upstream import is_upstreams
 from .._distributed.job import warn
 from .._distributed.world import Call
 from .._parallel.replica import Replica
-from .._runner.hook_code import EXCHANGE, reach_of
+from .._runner.hook_code import EXCHANGE, LOOP_POINTS, reach_of
 from .._runner.hook_state import HookStates, names_of
+from .options import ConfigError
 from .placement import Placement
 
 FLAG = "runs_on_each_shard"
 # It keeps each GPU's queue from one epoch to the next.
 WITH_STATE_FOR_EACH_GPU = {"SwAVHook"}
 STEP_POINTS = "before_train_iter", "after_train_iter"
-LOOP_POINTS = (
-    *STEP_POINTS,
-    *("before_train_epoch", "after_train_epoch", "before_epoch", "after_epoch"),
-    *("before_val", "after_val", "before_val_epoch", "after_val_epoch"),
-    *("before_val_iter", "after_val_iter"),
-)
+RANK_QUESTIONS = {"rank", "get_rank", "get_dist_info", "is_main_process"}
 # Gives a shard's keyword arguments for a hook.
 Arguments = Callable[[int], dict[str, Any]]
 
@@ -51,6 +48,7 @@ class HookCalls:
         """Make it once the hooks are registered, and before any is called."""
         self.runner, self.placement = runner, placement
         self.states = HookStates(runner.hooks)
+        self.states.add("runner", runner)
         self._replica: Replica | None = None
         self.on_each_shard: dict[str, Any] = {}
         self._running: object = None
@@ -61,13 +59,22 @@ class HookCalls:
         hooks = names_of(self.runner.hooks) if self.placement.shards > 1 else {}
         return {name: hook for name, hook in hooks.items() if _needs_each_shard(hook)}
 
-    def start(self, replica: Replica, shared: dict[str, Any]) -> None:
+    def start(self, replica: Replica, shared: dict[str, Any], optimizers: dict[str, Any]) -> None:
         """Once the engine has the model. Hooks may refer to the `shared` objects."""
         self._replica = replica
         self.on_each_shard = self.for_each_shard()
         replica.turns.states.leave_alone(shared)
         if self.on_each_shard:
             replica.turns.states.add_roots(self.on_each_shard)
+        users = {k: v for k, v in self.on_each_shard.items() if not is_upstreams(type(v))}
+        self._optimizers = list(optimizers.values())
+        for name, hook in users.items():
+            if any("dataset" in reach_of(hook, point).users_names for point in LOOP_POINTS):
+                warn(
+                    f"{name} runs on each shard, and uses the data set, which a process's shards"
+                    " share. If it changes that, the result may depend on the number of processes\n"
+                    "hint: change the data set in a hook of its own"
+                )
 
     def stop(self) -> None:
         self._replica, self.on_each_shard = None, {}
@@ -86,6 +93,10 @@ class HookCalls:
                 self._call_one(hook, point, method, arguments)
                 self._share_statistics(swaps)
 
+    def _settings(self) -> list[object]:
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        return [str(own) for group in groups for key, own in group.items() if key != "params"]
+
     def _share_statistics(self, is_needed: bool) -> None:
         if is_needed and self._replica:
             self._replica.turns.share_statistics()
@@ -96,9 +107,16 @@ class HookCalls:
         is_for_each = any(hook is own for own in self.on_each_shard.values())
         if self._replica and is_for_each and point in LOOP_POINTS:
             name = f"{type(hook).__name__}.{point}"
+            before = self._settings()
             self._replica.run_on_each_shard(
                 name, lambda shard: method(self.runner, **arguments(shard))
             )
+            if self._settings() != before:
+                raise ConfigError(
+                    f"{name} runs on each shard, and changes the optimizer, which a process's"
+                    " shards share\nhint: do that in a hook of its own, or give this one the"
+                    f" attribute `{FLAG} = False`"
+                )
             return
         if self._replica and point in LOOP_POINTS:
             # What an earlier hook has drawn, maybe on one process alone, must not matter.
@@ -107,10 +125,27 @@ class HookCalls:
             follow_torch(again=True)
         outer, self._running = self._running, hook
         try:
-            with self.placement.among_shards():
+            with self._watching_the_model(hook, point), self.placement.among_shards():
                 method(self.runner, **arguments(self.placement.first_shard.local[0]))
         finally:
             self._running = outer
+
+    @contextmanager
+    def _watching_the_model(self, hook: object, point: str) -> Iterator[None]:
+        """What a hook does only as the master reaches the shards of the first process alone."""
+        asks = RANK_QUESTIONS & reach_of(hook, point).users_names and id(hook) not in self._warned
+        if not (asks and self._replica and self.placement.shards > 1 and point in LOOP_POINTS):
+            yield
+            return
+        self._replica.turns.between_passes()
+        yield
+        if name := self._replica.turns.states.first_change():
+            self._warned.add(id(hook))
+            warn(
+                f"{type(hook).__name__}.{point} goes by the rank, and has changed `{name}`. If"
+                " training reads that, the result depends on the number of processes\n"
+                f"hint: change it on every rank, or give the hook the attribute `{FLAG} = True`"
+            )
 
     def _warn_of_exchange(self, call: Call) -> None:
         hook = self._running

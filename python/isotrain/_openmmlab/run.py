@@ -19,7 +19,7 @@ from .._data.batches import ShardedBatch
 from .._data.feed import Feed
 from .._distributed.job import warn
 from .._distributed.stand_in import keepers_of_the_rank
-from .._native import Checkpoint, Summary
+from .._native import CHECKPOINTS_FOLDER, Checkpoint, Summary
 from .._optim.torch_adapter import Adapter
 from .._optim.updates import ONLY_PHASE, Update
 from .._parallel.evaluation import ONLY_SET
@@ -162,7 +162,9 @@ class ConfigRun(BaseRun):
         net._steps.replace(self._train_step, self._val_step)
         net._steps.serve({}, {}, training.is_manual)
         self._replica.passes.guards.is_built_among_shards = True
-        self._calls.start(self._replica, self._shared_objects())
+        self._calls.start(
+            self._replica, self._shared_objects(), dict(training.optimizers.optimizers)
+        )
         stack.callback(self._calls.stop)
         training.optimizers.move_state()
         self._updates = [Update(PHASE, None, training.optimizers)]
@@ -206,9 +208,16 @@ class ConfigRun(BaseRun):
         self._read_checkpoint()
         saved = self._read_state(checkpoint) if checkpoint else None
         self._begin_training(saved and saved["runner"])
-        hooks = names_of(self._runner.hooks).items()
+        hooks, saved_by_shard = (
+            names_of(self._runner.hooks).items(),
+            self._replica.turns.states.paths,
+        )
         self._hook_states.begin(
-            {name: hook for name, hook in hooks if name not in self._calls.on_each_shard},
+            {
+                name: own
+                for name, own in [*hooks, *self._steered().items()]
+                if id(own) not in saved_by_shard
+            },
             self._has_only_numbers,
             training.model,
             self._shared_objects(),
@@ -240,6 +249,8 @@ class ConfigRun(BaseRun):
         placement = self._placement
         if self._job.rank == 0:
             folder.remove_partial_files(placement.work_dir)
+            # If this is gone, someone has removed the checkpoints.
+            (placement.work_dir / CHECKPOINTS_FOLDER).mkdir(exist_ok=True)
             placement.record.write(placement.work_dir)
             with folder.replacing(placement.work_dir / placement.record.config) as partial:
                 partial.write_text(self._training.config_text, encoding="utf-8")
@@ -293,6 +304,24 @@ class ConfigRun(BaseRun):
             self._training.train.pass_on_changes()
         elif point == "after_train_epoch" and self._by_epoch:
             self._after_epoch()
+        if point in ("after_train_step", "after_train_epoch", "after_val_epoch"):
+            self._follow_the_limit()
+
+    def _follow_the_limit(self) -> None:
+        """Upstream's loops read their length again and again, so a hook can stop them by it."""
+        runner, training = self._runner, self._training
+        done, limit, planned = (
+            (runner.epoch, runner.max_epochs, training.max_epochs)
+            if self._by_epoch
+            else (runner.iter, runner.max_iters, training.max_iters)
+        )
+        if limit > planned:
+            raise ConfigError(
+                f"a hook has made the run longer, from {planned} to {limit}, which it cannot\n"
+                "hint: set the length in the config. The run then goes on from its last checkpoint"
+            )
+        if done >= limit != planned:
+            self._progress.stop()
 
     def _validate(self, feeds: dict[str, Feed], metrics: Metrics, may_abandon: bool) -> None:
         control, replica = self._control, self._replica
@@ -336,6 +365,10 @@ class ConfigRun(BaseRun):
     def _shared_objects(self) -> dict[str, Any]:
         """The runner and its parts. Hooks may refer to them, and they are no hook's state."""
         raise NotImplementedError
+
+    def _steered(self) -> dict[str, Any]:
+        """Further objects whose settings hooks may change, and which are saved as a hook is."""
+        return {}
 
     def _has_only_numbers(self, hook: object) -> bool:
         """True for a hook whose other state is the runner's."""

@@ -1,9 +1,11 @@
 """Reads a hook's code, to learn before the first step how it must be called."""
 
+import ast
 import dis
 import functools
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import NamedTuple
@@ -13,6 +15,11 @@ from .._base.upstream import is_upstreams
 # The collectives to which each GPU gives a value of its own, and upstream's helpers around them.
 EXCHANGE = re.compile(
     "all_?reduce|all_gather|reduce_mean|reduce_scatter|gather_object|collect_results"
+)
+LOOP_POINTS = (
+    *("before_train_iter", "after_train_iter", "before_val_iter", "after_val_iter"),
+    *("before_train_epoch", "after_train_epoch", "before_val_epoch", "after_val_epoch"),
+    *("before_epoch", "after_epoch", "before_val", "after_val"),
 )
 # How far calls are followed from a hook's method.
 DEPTH = 4
@@ -25,6 +32,7 @@ class Reach(NamedTuple):
     names: frozenset[str]
     users_names: frozenset[str]
     """Those in code that is not upstream's."""
+    users_functions: tuple[FunctionType, ...]
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -42,7 +50,24 @@ def _names(function: FunctionType) -> set[str]:
         for op in dis.get_instructions(code):
             if "LOAD_FAST" in op.opname or op.opname == "LOAD_DEREF":
                 names.update(op.argval if isinstance(op.argval, tuple) else [op.argval])
-    return names
+    return names - (_only_passed_on(function) - set(function.__code__.co_names))
+
+
+def _only_passed_on(function: FunctionType) -> set[str]:
+    """The variables that it gives to a method of `super()`, and uses in no other way."""
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    except (OSError, SyntaxError):
+        return set()
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    passed = [
+        argument
+        for call in calls
+        if ast.unparse(call.func).startswith("super(")
+        for argument in [*call.args, *(keyword.value for keyword in call.keywords)]
+    ]
+    variables = [node for node in nodes if isinstance(node, ast.Name)]
+    return {own.id for own in variables} - {own.id for own in variables if own not in passed}
 
 
 def _function(member: object) -> FunctionType | None:
@@ -77,6 +102,8 @@ def _reach(kind: type, point: str) -> Reach:
                 continue
             seen.add(function)
             own = _names(function)
+            # A decorator such as `master_only` asks for the rank.
+            own.update(getattr(getattr(member, "__code__", None), "co_names", ()))
             if not is_base:
                 is_overridden = True
                 names.update(own)
@@ -85,4 +112,5 @@ def _reach(kind: type, point: str) -> Reach:
                 follow(called, function.__globals__, depth - (not is_base))
 
     follow(point, {}, DEPTH)
-    return Reach(is_overridden, frozenset(names), frozenset(users_names))
+    users = sorted((own for own in seen if not is_upstreams(own)), key=lambda own: own.__qualname__)
+    return Reach(is_overridden, frozenset(names), frozenset(users_names), tuple(users))

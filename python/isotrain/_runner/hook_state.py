@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._state.cells import storage_of
 from .._state.tracker import Tracker
+from .hook_code import LOOP_POINTS, reach_of
 
 LONGEST = 10_000
 
@@ -55,6 +56,11 @@ class HookStates:
     def __init__(self, hooks: Iterable[object]) -> None:
         """Call it before any of their methods."""
         self._built = {name: _numbers_of(hook) for name, hook in names_of(hooks).items()}
+        self._others: dict[str, Any] = {}
+
+    def add(self, name: str, owner: object) -> None:
+        """Also saves the numbers that hooks go on to set in another object, such as the runner."""
+        self._others[name], self._built[name] = owner, _numbers_of(owner)
 
     def begin(
         self,
@@ -64,14 +70,19 @@ class HookStates:
         shared: dict[str, Any],
     ) -> None:
         """After the set-up. The model and the `shared` objects are saved in other ways."""
-        self._hooks = hooks
+        self._hooks = hooks | self._others
         shared = shared | {f"model.{name}": module for name, module in model.named_modules()}
         self._shared = set(map(id, shared.values()))
         self._storages = set(map(storage_of, _tensors_of(model).values()))
         tracked = {name: hook for name, hook in hooks.items() if not has_only_numbers(hook)}
-        self._tracker = Tracker(
-            tracked | shared, self._stops_at, enters_functions=False, follows_generators=True
-        )
+        # Through its methods, a hook also reaches the global variables that they name.
+        methods = {
+            f"{name}.{function.__qualname__}": function
+            for name, hook in hooks.items()
+            for point in LOOP_POINTS
+            for function in reach_of(hook, point).users_functions
+        }
+        self._tracker = Tracker(tracked | shared | methods, self._stops_at, follows_generators=True)
         self._parts = {
             path: own
             for path, own in self._tracker.objects.items()

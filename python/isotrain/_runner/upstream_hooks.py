@@ -13,7 +13,7 @@ from .._distributed.stand_in import as_shard
 from .._native import Checkpoint
 from .._state import state_dict as state_codec
 from .hook_adapter import HookAdapter
-from .hook_code import EXCHANGE, reach_of
+from .hook_code import EXCHANGE, LOOP_POINTS, reach_of
 from .hook_state import HookStates, names_of
 from .hooks import Hook, LoopHook
 
@@ -27,12 +27,6 @@ REPLACED = {
     "DistSamplerSeedHook": "loader",
     "SyncBuffersHook": "broadcast_buffers",
 }
-LOOP_POINTS = [
-    f"{when}_{mode}_{what}"
-    for when in ("before", "after")
-    for mode in ("train", "val")
-    for what in ("epoch", "iter")
-]
 
 
 def is_mmengines(hook: object) -> bool:

@@ -114,6 +114,16 @@ class ShardStates:
             if changed and (place[1] is None or self._value(place, 0) is value):
                 self._share_private(place, changed)
 
+    def first_change(self) -> str | None:
+        """Names something that has changed since `begin_pass`, other than a module's mode."""
+        for cell in self._watch.changed():
+            if not isinstance(cell, AttributesCell):
+                return cell.name(None)
+            for key in changed_keys(cell.known, cell.read()):
+                if key != "training":
+                    return cell.name(key)
+        return None
+
     def noting_assignments(self) -> AbstractContextManager[None]:
         """Around hooks. `model.count = 0` changes nothing visible if the first shard has 0."""
         if not self._own:

@@ -212,7 +212,7 @@ def evaluate(cfg: Any, weights: str) -> dict[str, Any]:
     with placement.among_shards():
         model = _build_model(cfg, package, placement)
         runner = build_runner(cfg, package, placement, model, [], True, {}).runner
-    load_checkpoint(model, weights, strict=True, ignore_prefixes=["ema_"])
+    load_checkpoint(model, weights, strict=True, ignore_prefixes=["ema_"], logger=runner.logger)
     hook = eval_hook_of(runner)
     net = DataParallel(model, placement.shards, cross_shard=True)
     net._replica.passes.guards.is_built_among_shards = True

@@ -43,6 +43,7 @@ class MMEngineRun(ConfigRun):
     def _prepare(self, stack: ExitStack) -> None:
         runner = self._runner
         self._loop = runner.train_loop
+        self._hook_states.add("runner.train_loop", self._loop)
         self._uses_own_step = is_own_step_used(runner)
         self._outputs: dict[str, torch.Tensor] = {}
         self._validation = Validation(runner, self._replica, self._calls, self._val_batches)
@@ -62,6 +63,9 @@ class MMEngineRun(ConfigRun):
             parts |= {"runner.val_loop": runner.val_loop, "runner.val_data": runner.val_dataloader}
         optimizers = self._training.optimizers.optimizers
         return parts | {f"runner.optimizer.{name}": own for name, own in optimizers.items()}
+
+    def _steered(self) -> dict[str, Any]:
+        return {f"optim_wrapper.{name}": own for name, own in wrappers_of(self._runner).items()}
 
     def _has_only_numbers(self, hook: object) -> bool:
         return isinstance(hook, CheckpointHook)

@@ -35,6 +35,7 @@ from . import steps, validation
 from .run import MMEngineRun, schedulers_of, wrappers_of
 from .steps import type_name
 
+WATCHING_HOOKS = "logger", "checkpoint", "visualization", "timer"
 LOOP_METHODS = "run", "run_epoch", "run_iter"
 
 
@@ -351,4 +352,12 @@ def _settings(given: Mapping[str, Any]) -> dict[str, str]:
     data = {key: loader.get(key) for key in keys} | {
         "pipeline": pipelines_in(loader.get("dataset"))
     }
-    return settings_of({name: given[name] for name in names} | {"train_dataloader": data})
+    hooks = (given["default_hooks"] or {}).items()
+    parts = {
+        "train_dataloader": data,
+        "default_hooks": {
+            name: hook or "None" for name, hook in hooks if name not in WATCHING_HOOKS
+        },
+        "sync_bn": (given["cfg"] or {}).get("sync_bn"),
+    }
+    return settings_of({name: given[name] for name in names} | parts)

@@ -17,12 +17,13 @@ from ..._base import packing
 from ..._base.context import Now
 from ..._base.patching import patched
 from ..._data.batches import ShardedBatch
-from ..._distributed.job import patiently
+from ..._distributed.job import patiently, warn
 from ..._distributed.stand_in import as_shard
 from ..._native import Summary
 from ..._parallel.outputs import Outputs
 from ..._parallel.replica import Replica
 from ..._runner.hook_code import reach_of
+from ..._state.tracker import Tracker, name_of
 from ..hook_calls import HookCalls
 from .steps import type_name
 
@@ -52,6 +53,7 @@ class Validation:
         self._predictions: dict[int, Any] = {}
         self._results: list[Outputs] = []
         self._losses = Summary()
+        self._has_watched = False
 
     @contextmanager
     def serving_hooks(self) -> Iterator[None]:
@@ -130,12 +132,30 @@ class Validation:
                 for name, value in last.loss.items()
             }
         self._predictions[Now.step.shard] = predictions
-        with torch.autocast(device.type, enabled=False) if is_cast else nullcontext():
+        with (
+            torch.autocast(device.type, enabled=False) if is_cast else nullcontext(),
+            self._watching_the_metrics(),
+        ):
             loop.evaluator.process(data_samples=predictions, data_batch=batch)
         results = [list(metric.results) for metric in loop.evaluator.metrics]
         for metric in loop.evaluator.metrics:
             metric.results.clear()
         return {"outputs": results, "log_vars": losses}
+
+    @contextmanager
+    def _watching_the_metrics(self) -> Iterator[None]:
+        """Around the first batch. As under upstream's DDP, only `results` reaches rank 0."""
+        is_due, self._has_watched = not self._has_watched and self._replica.place.shards > 1, True
+        metrics = self._runner.val_evaluator.metrics if is_due else []
+        trackers = {type(own).__name__: Tracker({"": own}) for own in metrics}
+        yield
+        for name, tracker in trackers.items():
+            changed = map(name_of, tracker.look(by_script=False, thoroughly=True))
+            if kept := next((own for own in changed if not own.startswith("results")), None):
+                warn(
+                    f"{name}.process changes `{kept}`. If the score uses that, it counts only the"
+                    " first process's samples\nhint: add what it needs to `self.results`"
+                )
 
     def _evaluate(self, size: int) -> dict[str, Any]:
         results, self._results = self._results, []
