@@ -310,6 +310,13 @@ def make_data(root):
     text("tests/data/ocr_toy_dataset/label.jsonl", "".join(lines))
 
 
+@pytest.fixture(name="data", scope="module")
+def data_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    make_data(folder)
+    return folder
+
+
 def start(words, folder, variables, status=0):
     """Runs a program in the data's folder. Returns its output, and then its messages."""
     done = subprocess.run(

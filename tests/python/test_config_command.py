@@ -8,7 +8,7 @@ import isotrain
 import pytest
 import torch
 from helpers import COMMAND, JOBS, Small, assert_same, in_order, log, torchrun, weights
-from stock import STOCK, make_data, start, train, with_new, with_old
+from stock import STOCK, data_folder, start, train, with_new, with_old  # noqa: F401
 
 pytest.importorskip("mmengine")
 sys.path.append(str(JOBS))
@@ -33,13 +33,6 @@ def write_config(path, **changes):
     cfg.pop("work_dir")
     cfg.custom_imports.imports.append("config_probes")
     cfg.dump(path)
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    make_data(folder)
-    return folder
 
 
 def test_a_users_config_trains_as_its_name_says_on_any_processes_and_is_scored(tmp_path):

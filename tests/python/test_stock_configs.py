@@ -10,18 +10,11 @@ import pytest
 import torch
 from helpers import log, weights
 from safetensors.torch import load_file
-from stock import STOCK, make_data, train, train_under_ddp, with_new, with_old
+from stock import STOCK, data_folder, train, train_under_ddp, with_new, with_old  # noqa: F401
 
 QUICK = ["pspnet", "retinanet"]
 NAMES = list(STOCK) if os.environ.get("ISOTRAIN_TEST_ALL_CONFIGS") else QUICK
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    make_data(folder)
-    return folder
 
 
 def upstreams_log(folder):

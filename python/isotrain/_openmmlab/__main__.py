@@ -60,7 +60,7 @@ def _read_config(path: str, overrides: list[str]) -> tuple[Any, Any]:
         cfg.merge_from_dict(parser.parse_args(["--", *overrides]).options if overrides else {})
     except (AssertionError, KeyError, TypeError) as error:
         raise ConfigError(f"--cfg-options does not fit the config: {error}") from None
-    # Upstream imports those of the file alone.
+    # Upstream has imported the file's `custom_imports`, but not those of --cfg-options.
     imports = (cfg.get("custom_imports") or {}).get("imports") or []
     if not (cfg.get("custom_imports") or {}).get("allow_failed_imports"):
         for name in [imports] if isinstance(imports, str) else imports:
@@ -113,7 +113,7 @@ def main() -> None:
     try:
         {"train": train, "eval": evaluate, "export": export}[flags["command"]](flags)
     except ValueError as error:
-        # The engine's own refusals say all that there is to say.
+        # isotrain's own messages name the cause, so only other code's errors get a traceback.
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if not str(frame.f_globals.get("__package__")).startswith("isotrain"):
             raise

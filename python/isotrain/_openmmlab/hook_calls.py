@@ -22,7 +22,7 @@ from .options import ConfigError
 from .placement import Placement
 
 FLAG = "runs_on_each_shard"
-# It keeps each GPU's queue from one epoch to the next.
+# SwAV's hook keeps each GPU's queue from one epoch to the next.
 WITH_STATE_FOR_EACH_GPU = {"SwAVHook"}
 STEP_POINTS = "before_train_iter", "after_train_iter"
 RANK_QUESTIONS = {"rank", "get_rank", "get_dist_info", "is_main_process"}
@@ -66,8 +66,8 @@ class HookCalls:
         replica.turns.states.leave_alone(shared)
         if self.on_each_shard:
             replica.turns.states.add_roots(self.on_each_shard)
-        users = {k: v for k, v in self.on_each_shard.items() if not is_upstreams(type(v))}
         self._optimizers = list(optimizers.values())
+        users = {k: v for k, v in self.on_each_shard.items() if not is_upstreams(type(v))}
         for name, hook in users.items():
             if any("dataset" in reach_of(hook, point).users_names for point in LOOP_POINTS):
                 warn(
@@ -86,14 +86,14 @@ class HookCalls:
             method = getattr(hook, point, None)
             reach = reach_of(hook, point)
             if method and (reach.is_overridden or point in vars(hook)):
-                # An average of the weights is kept once in a process. Sharing shard 0's statistics
-                # around its swap keeps the processes' different averages out of the model.
+                # Each process's EMA has averaged other batch norm statistics. Broadcasting shard
+                # 0's before and after the swap keeps those differences out of the model.
                 swaps = "_swap_ema_parameters" in reach.names and point in LOOP_POINTS
                 self._share_statistics(swaps)
                 self._call_one(hook, point, method, arguments)
                 self._share_statistics(swaps)
 
-    def _settings(self) -> list[object]:
+    def _optimizer_settings(self) -> list[object]:
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         return [str(own) for group in groups for key, own in group.items() if key != "params"]
 
@@ -107,11 +107,11 @@ class HookCalls:
         is_for_each = any(hook is own for own in self.on_each_shard.values())
         if self._replica and is_for_each and point in LOOP_POINTS:
             name = f"{type(hook).__name__}.{point}"
-            before = self._settings()
+            before = self._optimizer_settings()
             self._replica.run_on_each_shard(
                 name, lambda shard: method(self.runner, **arguments(shard))
             )
-            if self._settings() != before:
+            if self._optimizer_settings() != before:
                 raise ConfigError(
                     f"{name} runs on each shard, and changes the optimizer, which a process's"
                     " shards share\nhint: do that in a hook of its own, or give this one the"
@@ -132,7 +132,7 @@ class HookCalls:
 
     @contextmanager
     def _watching_the_model(self, hook: object, point: str) -> Iterator[None]:
-        """What a hook does only as the master reaches the shards of the first process alone."""
+        """Warns if a hook that checks its rank changes the model, as other processes may not."""
         asks = RANK_QUESTIONS & reach_of(hook, point).users_names and id(hook) not in self._warned
         if not (asks and self._replica and self.placement.shards > 1 and point in LOOP_POINTS):
             yield
@@ -149,7 +149,7 @@ class HookCalls:
 
     def _warn_of_exchange(self, call: Call) -> None:
         hook = self._running
-        # Upstream's own ask for no more than the most memory that a GPU has used.
+        # Upstream's loggers reduce the GPUs' peak memory, which does not affect training.
         is_users = hook is not None and not is_upstreams(type(hook))
         if is_users and self._replica and id(hook) not in self._warned:
             self._warned.add(id(hook))

@@ -208,10 +208,8 @@ class ConfigRun(BaseRun):
         self._read_checkpoint()
         saved = self._read_state(checkpoint) if checkpoint else None
         self._begin_training(saved and saved["runner"])
-        hooks, saved_by_shard = (
-            names_of(self._runner.hooks).items(),
-            self._replica.turns.states.paths,
-        )
+        hooks = names_of(self._runner.hooks).items()
+        saved_by_shard = self._replica.turns.states.paths
         self._hook_states.begin(
             {
                 name: own
@@ -249,7 +247,7 @@ class ConfigRun(BaseRun):
         placement = self._placement
         if self._job.rank == 0:
             folder.remove_partial_files(placement.work_dir)
-            # If this is gone, someone has removed the checkpoints.
+            # Made now, so that a later start can tell deleted checkpoints from none written yet.
             (placement.work_dir / CHECKPOINTS_FOLDER).mkdir(exist_ok=True)
             placement.record.write(placement.work_dir)
             with folder.replacing(placement.work_dir / placement.record.config) as partial:
@@ -308,7 +306,7 @@ class ConfigRun(BaseRun):
             self._follow_the_limit()
 
     def _follow_the_limit(self) -> None:
-        """Upstream's loops read their length again and again, so a hook can stop them by it."""
+        """A hook may stop training by lowering `max_epochs` or `max_iters`, as under upstream."""
         runner, training = self._runner, self._training
         done, limit, planned = (
             (runner.epoch, runner.max_epochs, training.max_epochs)
@@ -320,7 +318,7 @@ class ConfigRun(BaseRun):
                 f"a hook has made the run longer, from {planned} to {limit}, which it cannot\n"
                 "hint: set the length in the config. The run then goes on from its last checkpoint"
             )
-        if done >= limit != planned:
+        if limit < planned and done >= limit:
             self._progress.stop()
 
     def _validate(self, feeds: dict[str, Feed], metrics: Metrics, may_abandon: bool) -> None:
