@@ -17,6 +17,7 @@ from torch import nn
 
 ROOT = Path(__file__).resolve().parents[2]
 JOBS = Path(__file__).parent / "jobs"
+FIXTURES = Path(__file__).parent / "fixtures"
 COMMAND = Path(sys.executable).with_name("isotrain")
 TEST_DATA = Path(os.environ.get("ISOTRAIN_TEST_DATA", "/no test data"))
 DEVICE = os.environ.get("ISOTRAIN_TEST_DEVICE", "mock")

@@ -1,13 +1,15 @@
 """`isotrain train CONFIG.py`, `eval` and `export`, and upstream's own tools on the results."""
 
 import json
+import shutil
 import socket
 import sys
 
 import isotrain
 import pytest
 import torch
-from helpers import COMMAND, JOBS, Small, assert_same, in_order, log, torchrun, weights
+from helpers import COMMAND, FIXTURES, JOBS, Small, assert_same, in_order, log, torchrun, weights
+from safetensors.torch import load_file
 from stock import STOCK, data_folder, start, train, with_new, with_old  # noqa: F401
 
 pytest.importorskip("mmengine")
@@ -186,3 +188,30 @@ def test_1x_goes_on_from_a_pth_with_its_average_and_is_scored(priority, data, tm
     )
     meta = torch.load(resumed / "latest.pth")["meta"]
     assert (meta["epoch"], meta["iter"], len(meta["CLASSES"])) == (2, 6, 1000)
+
+
+def train_toy_of_1x(work_dir, *flags):
+    words = "train", JOBS / "toy_1_3xb4.py", "--work-dir", work_dir, *flags
+    return command(work_dir.parent, *words, **STOCK["deit"].variables)
+
+
+@with_old
+def test_a_stored_run_of_1x_resumes(tmp_path):
+    """The fixture was killed after its fourth step. Never change it: add one."""
+    old, new = tmp_path / "old", tmp_path / "new"
+    shutil.copytree(FIXTURES / "config-run-1.x", old)
+    assert "from step 4" in train_toy_of_1x(old)[1]
+    train_toy_of_1x(new)
+    resumed, unbroken = (load_file(own / "model.safetensors") for own in (old, new))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-6)
+
+
+@with_old
+def test_1x_takes_amp_and_keeps_its_bits(tmp_path):
+    full, one, two = (tmp_path / name for name in ["full", "one", "two"])
+    train_toy_of_1x(full)
+    train_toy_of_1x(one, "--amp")
+    train_toy_of_1x(two, "--amp", "--nproc", 2)
+    assert weights(two) == weights(one) != weights(full)
+    half, whole = (load_file(own / "model.safetensors") for own in (one, full))
+    torch.testing.assert_close(half, whole, rtol=0, atol=0.02)

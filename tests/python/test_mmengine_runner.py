@@ -7,7 +7,7 @@ import sys
 import isotrain
 import pytest
 import torch
-from helpers import JOBS, in_pieces, log, weights
+from helpers import FIXTURES, JOBS, in_pieces, log, weights
 
 pytest.importorskip("mmengine")
 sys.path.append(str(JOBS))
@@ -418,3 +418,35 @@ def test_pth_files_without_a_pointer_or_without_the_runs_checkpoints_are_kept(tm
         ValueError, match="(?s)lost its `checkpoints` folder.*--resume .*epoch_3.pth"
     ):
         train(tmp_path / "run", resume=True)
+
+
+def test_the_seed_decides_the_augmentation(tmp_path):
+    class FirstBatch(Hook):
+        runs_on_each_shard = False
+
+        def before_train_iter(self, runner, batch_idx, data_batch=None):
+            batches.setdefault(runner.work_dir, data_batch["inputs"].tolist())
+
+    batches = {}
+    data = {"train_dataloader.dataset.noise": 1.0, "train_dataloader.sampler.shuffle": False}
+    for name, seed in [("first", 1), ("again", 1), ("other", 2)]:
+        cfg = config(tmp_path / name, **data, **{"randomness.seed": seed})
+        runner = Runner.from_cfg(cfg)
+        runner.register_hook(FirstBatch())
+        runner.train()
+    first, again, other = batches.values()
+    assert first == again != other
+
+
+def test_a_stored_run_resumes(tmp_path, caplog):
+    """The fixture was stopped after its fourth step. Never change it: add one."""
+    old, new = tmp_path / "old", tmp_path / "new"
+    shutil.copytree(FIXTURES / "config-run-2.0", old)
+    hooks = [{"type": "Restless"}, EMA, {"type": "OnEachBatch"}]
+    with caplog.at_level("INFO", "isotrain"):
+        train(old, custom_hooks=hooks, **BEST)
+    assert "from step 4" in caplog.text
+    train(new, custom_hooks=hooks, **BEST)
+    assert [line["step"] for line in scalars(old)] == [line["step"] for line in scalars(new)]
+    for part in ["state_dict", "ema_state_dict"]:
+        assert_close(pth(old / "epoch_3.pth")[part], pth(new / "epoch_3.pth")[part])

@@ -2,16 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import isotrain
 import pytest
 import torch
-from helpers import Small, points
+from helpers import FIXTURES, Small, points
 from jobs import every_file, stateful, variety
 from safetensors.torch import load_file
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 class Counts(isotrain.Hook):

@@ -55,14 +55,14 @@ class HookCalls:
         self._warned: set[int] = set()
         placement.first_shard.on_exchange = self._warn_of_exchange
 
-    def for_each_shard(self) -> dict[str, Any]:
+    def choose_hooks_for_each_shard(self) -> None:
+        """After `before_run`, in which a hook may register others."""
         hooks = names_of(self.runner.hooks) if self.placement.shards > 1 else {}
-        return {name: hook for name, hook in hooks.items() if _needs_each_shard(hook)}
+        self.on_each_shard = {name: hook for name, hook in hooks.items() if _needs_each_shard(hook)}
 
     def start(self, replica: Replica, shared: dict[str, Any], optimizers: dict[str, Any]) -> None:
         """Once the engine has the model. Hooks may refer to the `shared` objects."""
         self._replica = replica
-        self.on_each_shard = self.for_each_shard()
         replica.turns.states.leave_alone(shared)
         if self.on_each_shard:
             replica.turns.states.add_roots(self.on_each_shard)

@@ -133,6 +133,7 @@ class ShardLoaders:
         loader = DataLoader(
             first.dataset,
             batch_sampler=batch_sampler,
+            seed=self._seed,
             num_workers=first.num_workers,
             collate_fn=first.collate_fn,
             timeout=first.timeout or None,

@@ -5,13 +5,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from .. import _native
 from .._base.errors import count, logger
 from .._device.choice import choose_device
 from .._device.device import Device
 from .._distributed.group import of_rank_0
-from .._distributed.job import all_ranks
+from .._distributed.job import InStep, all_ranks
 from .._distributed.stand_in import FirstShard
 from .._distributed.torch_world import TorchWorld
 from .._distributed.world import World
@@ -85,6 +86,11 @@ class Placement:
         if self.job.rank == 0:
             shards = count(self.shards, "shard")
             logger.info("%s%s (%s), on %s", shards, batch, self._reason, processes)
+
+    @property
+    def running_shard(self) -> int:
+        """Outside a step, it is the first of this process."""
+        return dist.get_rank() if InStep.world else self.first_shard.local[0]
 
     def among_shards(self) -> AbstractContextManager[None]:
         """Within it, `torch.distributed` says that this process is the first of its shards."""

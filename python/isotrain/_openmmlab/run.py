@@ -102,6 +102,7 @@ class ConfigRun(BaseRun):
 
     def __init__(self, training: Training, calls: HookCalls) -> None:
         placement, engine = calls.placement, calls.placement.options
+        calls.choose_hooks_for_each_shard()
         net = _Parallel(
             training.model,
             placement.shards,
@@ -110,7 +111,7 @@ class ConfigRun(BaseRun):
             precision=training.precision,
             on_non_finite=engine.on_non_finite,
             deterministic=engine.deterministic,
-            hooks_see_shards=bool(calls.for_each_shard()),
+            hooks_see_shards=bool(calls.on_each_shard),
         )
         own = {"work_dir": placement.work_dir, "keep_best": None, "progress": False}
         super().__init__(net, checked_options(vars(training) | dataclasses.asdict(engine) | own))

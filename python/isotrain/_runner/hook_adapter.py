@@ -7,6 +7,7 @@ from typing import Any
 
 from .._base import checks as check
 from .._base.context import follow_torch
+from .._base.upstream import base_named
 from .._distributed.job import warn
 from .._native import Checkpoint
 from .._state import state_dict as state_codec
@@ -33,10 +34,6 @@ REPLACED = {
 }
 
 
-def _mmcv_classes(hook: object) -> list[str]:
-    return [kind.__name__ for kind in type(hook).__mro__ if kind.__module__.startswith("mmcv.")]
-
-
 def _method(hook: object, point: str) -> Callable[[Any], object] | None:
     return getattr(hook, point, None) or getattr(hook, GENERAL[point], None)
 
@@ -49,7 +46,7 @@ def check_hook(hook: object) -> None:
         if name.startswith(("before_", "after_", "on_")):
             (nearest,) = difflib.get_close_matches(name.replace("_step", "_iter"), known, 1, 0)
             warn(f"{type(hook).__name__}.{name} is never called: is it {nearest}?")
-    for name in REPLACED.keys() & _mmcv_classes(hook):
+    for name in (name for name in REPLACED if base_named(hook, "mmcv", name)):
         raise ValueError(f"hook cannot be mmcv's {name}: use the runner's {REPLACED[name]}")
 
 

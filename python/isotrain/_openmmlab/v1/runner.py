@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from mmcv.parallel import MODULE_WRAPPERS
 from mmcv.runner import EpochBasedRunner
 from torch import nn
 
 from ..._data.scatter import opened
-from ..._distributed.job import InStep
 from ..folder import PARTIAL, replacing
 from ..options import ConfigError
 from ..placement import Placement
@@ -55,8 +53,7 @@ class Sharded:
 
     @property
     def rank(self) -> int:
-        """The shard that is running, and outside a step the first of this process."""
-        return dist.get_rank() if InStep.world else self.placement.first_shard.local[0]
+        return self.placement.running_shard
 
     @property
     def data_batch(self) -> Any:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import mmengine.runner
-import torch.distributed as dist
 from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import LoggerHook
 from mmengine.model import convert_sync_batchnorm
@@ -21,7 +20,6 @@ from torch import nn
 
 from ..._base.errors import logger
 from ..._base.patching import patched
-from ..._distributed.job import InStep
 from ..._optim.torch_adapter import Adapter
 from ..._parallel.evaluation import ONLY_SET
 from ..._runner.upstream_files import reading_plain_pickles
@@ -107,8 +105,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
 
     @property
     def rank(self) -> int:
-        """The shard that is running, and outside a step the first of this process."""
-        return dist.get_rank() if InStep.world else self._placement.first_shard.local[0]
+        return self._placement.running_shard
 
     @property
     def bare_model(self) -> Any:
