@@ -111,7 +111,8 @@ def compare_configs(
     results = [(sides[0](seed), sides[1](seed)) for seed in range(rounds)]
     speeds = [(ours.images_per_s, peer.images_per_s) for ours, peer in results]
     yield Comparison(name, "images/s", True, speeds)
-    ours, peer = (
-        ", ".join(f"{own.accuracy:.1f}" for own in side) for side in zip(*results, strict=True)
-    )
-    yield f"Accuracy after {EPOCHS} epochs, by seed: isotrain {ours}; mmengine {peer}"
+    for side, own in zip(["isotrain", "mmengine"], zip(*results, strict=True), strict=True):
+        scores = [result.accuracy for result in own]
+        listed = ", ".join(f"{score:.1f}" for score in scores)
+        mean, deviation = statistics.mean(scores), statistics.pstdev(scores)
+        yield f"Accuracy of {side}, by seed: {listed} (mean {mean:.1f}, deviation {deviation:.1f})"

@@ -49,7 +49,7 @@ class StandIn(BaseModel):
         self.backbone = ConvNeXtOrBEiT(nn.Linear(2, 2), nn.BatchNorm1d(2))
         self.head = self.bbox_head = nn.Linear(2, 1)
         self.head.loss_module = self.loss = nn.Identity()
-        self.head.loss_module.queue = None
+        self.head.loss_module.queue, self.head.alpha = None, 0.0
         if has_teacher:
             self.teacher, self.student = nn.Linear(1, 1), nn.Linear(1, 1)
             self.semi_test_cfg = {"predict_on": "teacher"}
@@ -79,6 +79,9 @@ class StandInData(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return {"inputs": torch.tensor([index, 1.0])}
+
+    def full_init(self):
+        pass
 
     def get_data_info(self, index):
         return {"width": 2, "height": 1, "video_length": 1, "images": [{"width": 2, "height": 1}]}
