@@ -190,9 +190,9 @@ def test_1x_goes_on_from_a_pth_with_its_average_and_is_scored(priority, data, tm
     assert (meta["epoch"], meta["iter"], len(meta["CLASSES"])) == (2, 6, 1000)
 
 
-def train_toy_of_1x(work_dir, *flags):
+def train_toy_of_1x(work_dir, *flags, status=0):
     words = "train", JOBS / "toy_1_3xb4.py", "--work-dir", work_dir, *flags
-    return command(work_dir.parent, *words, **STOCK["deit"].variables)
+    return command(work_dir.parent, *words, status=status, **STOCK["deit"].variables)
 
 
 @with_old
@@ -215,3 +215,31 @@ def test_1x_takes_amp_and_keeps_its_bits(tmp_path):
     assert weights(two) == weights(one) != weights(full)
     half, whole = (load_file(own / "model.safetensors") for own in (one, full))
     torch.testing.assert_close(half, whole, rtol=0, atol=0.02)
+
+
+@with_old
+def test_1x_follows_its_loaders_options_and_a_file_with_longer_epochs(tmp_path):
+    whole, short = tmp_path / "whole", tmp_path / "short"
+    options = (
+        "--cfg-options",
+        "checkpoint_config.interval=1",
+        "data.train.count=40",
+        "data.train_dataloader.drop_last=True",
+    )
+    output = "".join(train_toy_of_1x(whole, *options, "data.train_dataloader.shuffle=False"))
+    assert "[3][3/3]" in output
+    assert "data.shuffle" in train_toy_of_1x(whole, *options, status=2)[1]
+
+    resume = "--resume", whole / "epoch_2.pth", "--cfg-options", "data.train.count=12"
+    assert "took 6 iterations" in train_toy_of_1x(short, *resume)[1]
+    assert 0.5 < log(short, "train")[-1]["loss"] < 2
+
+
+def test_load_from_counts_if_there_is_nothing_to_resume(tmp_path):
+    write_config(tmp_path / "toy_2xb4.py", **{"optim_wrapper.optimizer.lr": 0})
+    initial = toy_parts.Toy().state_dict()
+    torch.save(initial, tmp_path / "start.pth")
+    for _ in range(2):
+        command(tmp_path, "train", "toy_2xb4.py", "--load-from", "start.pth", "--resume")
+    trained = load_file(tmp_path / "work_dirs/toy_2xb4/model.safetensors")
+    assert torch.equal(trained["head.weight"], initial["head.weight"])

@@ -115,6 +115,47 @@ def test_what_belongs_to_mmengines_own_loop_is_refused_by_name():
         )
 
 
+class SetsUpAndCounts(mmengine.hooks.Hook):
+    def before_train(self, runner):
+        runner.count = 0
+        runner.model.head.weight.data.zero_()
+        runner.optim_wrapper.optimizer.param_groups[0]["weight_decay"] += 0.1
+
+    def before_train_epoch(self, runner):
+        runner.message_hub.update_info("shift", runner.epoch + 1)
+
+    def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+        runner.count += 1
+        runner.model.head.bias.data[0] += runner.count * runner.message_hub.get_info("shift") / 1e3
+
+
+def test_a_hooks_set_up_counts_once_and_its_numbers_on_the_runner_are_resumed(tmp_path):
+    def start(name, **more):
+        mmengine.MessageHub.get_instance(f"hub {len(mmengine.MessageHub._instance_dict)}")
+        return train(hooks=[SetsUpAndCounts()], work_dir=tmp_path / name, **more)
+
+    start("whole")
+    in_pieces(lambda **more: start("pieces", **more))
+    assert weights(tmp_path / "pieces") == weights(tmp_path / "whole")
+
+
+class Clips(mmengine.hooks.Hook):
+    def before_train(self, runner):
+        runner.optim_wrapper.clip_grad_kwargs["max_norm"] = 0.1
+
+
+def test_what_would_have_no_effect_is_named(caplog):
+    with pytest.raises(ValueError, match="Clips.before_train uses clip_grad_kwargs"):
+        train(hooks=[Clips()])
+    train()
+    assert "init_cfg" not in caplog.text
+    model = Model()
+    model.init_cfg = {"type": "Constant", "val": 1, "layer": "Linear"}
+    loader = isotrain.DataLoader(toy_parts.Points(4), 4)
+    isotrain.Runner(model, isotrain.SGD(0.1), max_epochs=1, progress=False).run(loader)
+    assert "Model has an init_cfg, which has not been applied" in caplog.text
+
+
 def test_data_samples_are_collated_into_a_list():
     samples = [
         {"x": torch.ones(2), "sample": mmengine.structures.BaseDataElement(n=n)} for n in range(3)

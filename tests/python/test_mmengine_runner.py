@@ -450,3 +450,39 @@ def test_a_stored_run_resumes(tmp_path, caplog):
     assert [line["step"] for line in scalars(old)] == [line["step"] for line in scalars(new)]
     for part in ["state_dict", "ema_state_dict"]:
         assert_close(pth(old / "epoch_3.pth")[part], pth(new / "epoch_3.pth")[part])
+
+
+@pytest.mark.slow
+def test_a_compiled_model_has_each_shards_attributes(tmp_path):
+    """The model asserts that the rank which it has kept is the running shard's."""
+    train(tmp_path / "plain")
+    train(tmp_path / "compiled", compile={"backend": "eager"})
+    assert weights(tmp_path / "compiled") == weights(tmp_path / "plain")
+    with pytest.raises(ValueError, match="compile.backend"):
+        train(tmp_path / "compiled")
+
+
+@mmengine.MODELS.register_module()
+class Remembers(toy_parts.Toy):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(5))
+
+    def forward(self, inputs, labels, place, mode="tensor"):
+        shifted = inputs + self.last
+        self.last.copy_(inputs[0])
+        return super().forward(shifted, labels, place, mode)
+
+
+def test_a_wrappers_config_broadcasts_buffers_unless_it_says_otherwise(tmp_path):
+    wrappers = {"none": None, "off": {"broadcast_buffers": False}, "on": {"static_graph": False}}
+    for name, wrapper in wrappers.items():
+        train(tmp_path / name, model_wrapper_cfg=wrapper, **{"model.type": "Remembers"})
+    assert weights(tmp_path / "none") == weights(tmp_path / "off") != weights(tmp_path / "on")
+
+
+def test_what_a_resumed_file_lacks_is_named(tmp_path, caplog):
+    train_upstream(tmp_path / "theirs", **{"default_hooks.checkpoint.save_optimizer": False})
+    train(tmp_path / "ours", resume=True, load_from=str(tmp_path / "theirs/epoch_2.pth"))
+    assert "epoch_2.pth has no optimizer, which will start as in a new run" in caplog.text
+    assert "took 18 iterations for its epochs, where this job takes 6" in caplog.text

@@ -8,9 +8,9 @@ import os
 
 import pytest
 import torch
-from helpers import log, weights
+from helpers import COMMAND, log, weights
 from safetensors.torch import load_file
-from stock import STOCK, data_folder, train, train_under_ddp, with_new, with_old  # noqa: F401
+from stock import STOCK, data_folder, start, train, train_under_ddp, with_new, with_old  # noqa: F401
 
 QUICK = ["pspnet", "retinanet"]
 NAMES = list(STOCK) if os.environ.get("ISOTRAIN_TEST_ALL_CONFIGS") else QUICK
@@ -80,3 +80,29 @@ def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_
         initial, theirs
     )
     assert rates_in(one) == rates_in(upstream) and len(rates_in(one)) == steps
+
+
+@with_old
+def test_a_gans_scores_are_the_same_after_a_resume(tmp_path):
+    stock = STOCK["stylegan2"]
+    metric = {"type": "MeansDistance", "num_images": 4}
+    keys = {
+        "_base_": str(stock.path),
+        "custom_imports": {"imports": ["toy_gan_1", "config_probes"]},
+        "model": {"generator": {"out_size": 16, "num_mlps": 1}, "discriminator": {"in_size": 16}},
+        "data": {"_delete_": True, "samples_per_gpu": 2, "workers_per_gpu": 0}
+        | {"train": {"type": "Noise"}, "val": {"type": "Noise"}},
+        "evaluation": {"interval": 1, "metrics": {"_delete_": True, **metric}},
+        "total_iters": 3,
+        "log_config": {"interval": 1},
+    }
+    (tmp_path / "gan.py").write_text("".join(f"{key} = {own!r}\n" for key, own in keys.items()))
+    words = [COMMAND, "train", "gan.py", "--shards", 2, "--checkpoint-every", 1, "--work-dir"]
+    start([*words, "whole"], tmp_path, stock.variables)
+    start([*words, "pieces"], tmp_path, stock.variables | {"KILL_AT": "2"}, status=None)
+    assert "from step 2" in start([*words, "pieces"], tmp_path, stock.variables)[1]
+    whole, pieces = (
+        [line["fid"] for line in upstreams_log(tmp_path / own) if "fid" in line]
+        for own in ["whole", "pieces"]
+    )
+    assert pieces == whole and len(set(whole)) == 3

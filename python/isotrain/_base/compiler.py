@@ -29,6 +29,13 @@ def only_inlined(function: Callable[P, R]) -> Callable[P, R]:
     return function
 
 
+def guard_module_attributes() -> None:
+    """Early torches take a module's attributes for constants, but each shard has its own."""
+    config: Any = sys.modules.get("torch._dynamo.config")
+    if config and not getattr(config, "guard_nn_modules", True):
+        config.guard_nn_modules = True
+
+
 def has_compiled() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 

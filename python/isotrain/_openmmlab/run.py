@@ -6,7 +6,7 @@ each of those, and hold everything that an exact resume needs.
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,7 @@ class Training:
     is_manual: bool
     """True if the model's step runs the backward pass and the optimizers itself."""
     accumulates: bool
+    broadcasts_buffers: bool = False
     settings: dict[str, str]
     config_text: str
     meta: dict[str, Any]
@@ -74,7 +75,7 @@ class _Parallel(DataParallel):
 
     def __init__(self, *args: Any, hooks_see_shards: bool, **options: Any) -> None:
         self._hooks_see_shards = hooks_see_shards
-        super().__init__(*args, broadcast_buffers=False, cross_shard=True, **options)
+        super().__init__(*args, cross_shard=True, **options)
 
     def _always_broadcast(self) -> list[torch.Tensor]:
         # A synchronised layer has the same statistics in all shards anyway.
@@ -111,6 +112,7 @@ class ConfigRun(BaseRun):
             precision=training.precision,
             on_non_finite=engine.on_non_finite,
             deterministic=engine.deterministic,
+            broadcast_buffers=training.broadcasts_buffers,
             hooks_see_shards=bool(calls.on_each_shard),
         )
         own = {"work_dir": placement.work_dir, "keep_best": None, "progress": False}
@@ -151,6 +153,12 @@ class ConfigRun(BaseRun):
         if self._by_epoch:
             loader = training.train.by_epoch()
             self._start_after = record.start_epoch * len(training.train.first)
+            if record.start_iter != self._start_after and self._job.rank == 0:
+                warn(
+                    f"{record.resumed_from} took {record.start_iter} iterations for its epochs,"
+                    f" where this job takes {self._start_after}. Schedules by iteration go on from"
+                    " the file's count\nhint: use its data, shards and batch size, or --load-from"
+                )
         else:
             loader = training.train.by_iteration(record.start_iter, training.max_iters or 0)
             self._start_after = record.start_iter
@@ -421,3 +429,19 @@ def as_numbers(metrics: dict[str, Any]) -> dict[str, float]:
 def meta_of(classes: object) -> dict[str, Any]:
     """For the engine's checkpoints. A data set without classes may have any value there."""
     return {"CLASSES": list(map(str, classes))} if isinstance(classes, list | tuple) else {}
+
+
+@contextmanager
+def warning_of_lacking_parts(runner: Any, parts: list[str]) -> Iterator[None]:
+    """Around upstream's `resume`, which passes over what its file lacks."""
+    load = runner.load_checkpoint
+
+    def load_and_check(path: str, *args: Any, **options: Any) -> Any:
+        checkpoint = load(path, *args, **options)
+        lacking = [part for part in parts if part not in checkpoint]
+        if lacking and runner.rank == 0:
+            warn(f"{path} has no {' and no '.join(lacking)}, which will start as in a new run")
+        return checkpoint
+
+    with patched(runner, {"load_checkpoint": load_and_check}):
+        yield

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import checks as check
+from .._base.compiler import guard_module_attributes
 from .._base.context import Now, StepInfo, follow_torch
 from .._base.errors import Error, add_note
 from .._base.patching import patched
@@ -130,6 +131,7 @@ class Steps:
         if "phase" in callee.names:
             keywords["phase"] = phase
         follow_torch(again=True)
+        guard_module_attributes()
         with self._within_step(info):
             returned = callee.function(*args, **keywords)
         if self._returns_outputs:

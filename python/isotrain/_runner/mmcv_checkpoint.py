@@ -76,11 +76,13 @@ class MmcvCheckpoint:
         for scheduler, state in zip(schedulers, self._schedulers or [], strict=False):
             scheduler.load_state_dict(state)
 
-    def load_averages(self, hooks: list[LoopHook], has_mmengines_hooks: bool) -> None:
+    def load_averages(self, hooks: list[LoopHook], has_ema_hook: bool) -> None:
         averaging = [hook for hook in hooks if isinstance(hook, Averaging)]
         for hook in averaging:
             hook.start_from(self._averages)
-        if self._averages and not (averaging or has_mmengines_hooks):
+        # mmengine's hook reads only mmengine's form.
+        goes_to_hook = has_ema_hook and "ema_state_dict" in self._for_hooks
+        if self._averages and not (averaging or goes_to_hook):
             warn(f"the moving average in {self.path} is not kept up, since the runner has no Ema")
 
     def for_mmengines_hooks(self) -> dict[str, Any]:
@@ -122,6 +124,9 @@ def _by_name(saved: Mapping[str, Any], model: nn.Module, part: str) -> dict[str,
     """A torch optimizer's state, as isotrain's optimizers keep it."""
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     names = [name for name, _ in model.get_submodule(part).named_parameters(part)]
+    # OpenMMLab's constructors make one group, or one for each parameter, in the model's order.
+    if len(saved["param_groups"]) not in (1, len(numbers)):
+        raise ValueError("its groups may have reordered the parameters, so use torch's optimizer")
     if len(numbers) != len(names):
         raise ValueError(f"it is for {len(numbers)} parameters, and the model has {len(names)}")
     return {

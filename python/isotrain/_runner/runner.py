@@ -35,7 +35,14 @@ from .mmcv_checkpoint import MmcvCheckpoint
 from .plan import checked_options
 from .schedulers import TorchScheduler, as_hooks, refuse_two_schedules
 from .state import FirstHook, Position, RunState
-from .upstream_hooks import KeepingTheHub, UpstreamHookAdapter, check_mmengines, is_mmengines
+from .upstream_hooks import (
+    KeepingTheHub,
+    RunnerView,
+    UpstreamHookAdapter,
+    check_mmengines,
+    is_mmengines,
+    warn_of_unused_init_cfg,
+)
 from .workflow import read_workflow
 
 MMCV_ARGUMENTS = {"batch_processor": "step", "grad_clip": "clip_norm", "save_best": "keep_best"}
@@ -212,7 +219,7 @@ class Runner(RunState):
             if scheduled is not None and not any(optimizer is scheduled for optimizer in own):
                 raise ValueError("scheduler is for another optimizer than the runner's")
         if is_mmengines(hook):
-            check_mmengines(hook)
+            check_mmengines(hook, self._is_manual)
         elif not isinstance(hook, BuiltInHook):
             check_hook(hook)
         elif priority is not None:
@@ -342,12 +349,17 @@ class Runner(RunState):
         for scheduler in loop._schedulers:
             scheduler._review_clock(next(stored, None), self.max_epochs, self.max_iters)
         first = FirstHook(self, net._steps.variables, modes)
-        loop._hooks = [first, *self._start_hooks(net, per_epoch or 1)]
-        if net._steps.is_mmengines or any(map(is_mmengines, self.hooks)):
-            loop._hooks.insert(1, KeepingTheHub(self))
+        has_mmengines = net._steps.is_mmengines or any(map(is_mmengines, self.hooks))
+        view = RunnerView(self) if has_mmengines else None
+        loop._hooks = [first, *self._start_hooks(net, per_epoch or 1, view)]
+        if view:
+            loop._hooks.insert(1, KeepingTheHub(view))
         if self._continues:
             self._continues.load_schedulers(loop._schedulers)
-            self._continues.load_averages(loop._hooks, any(map(is_mmengines, self.hooks)))
+            has_ema_hook = any(base_named(hook, "mmengine", "EMAHook") for hook in self.hooks)
+            self._continues.load_averages(loop._hooks, has_ema_hook)
+        elif net._steps.is_mmengines and self.rank == 0:
+            warn_of_unused_init_cfg(self._module)
         stack.enter_context(net._stepping())
 
     def _check_hooks(self, validates: bool) -> None:
@@ -403,7 +415,9 @@ class Runner(RunState):
                 (update, name, before, update.get(name)) for update, name, before in first
             ]
 
-    def _start_hooks(self, net: DataParallel, steps_per_epoch: int) -> list[LoopHook]:
+    def _start_hooks(
+        self, net: DataParallel, steps_per_epoch: int, view: RunnerView | None
+    ) -> list[LoopHook]:
         run = RunParts(
             progress=self._progress,
             updates=self._updates,
@@ -427,7 +441,7 @@ class Runner(RunState):
             if isinstance(hook, BuiltInHook):
                 hooks.append(hook._start(run))
             elif is_mmengines(hook) or base_named(hook, "mmcv", "Hook"):
-                hooks.append(UpstreamHookAdapter(hook, priority, seen[name], self))
+                hooks.append(UpstreamHookAdapter(hook, priority, seen[name], self, view))
             else:
                 hooks.append(HookAdapter(hook, priority, seen[name], self, type(hook).__name__))
         return hooks

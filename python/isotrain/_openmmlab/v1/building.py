@@ -85,8 +85,7 @@ def build_runner(
             return None
         options["persistent_workers"] = False
         build = functools.partial(build_upstreams_loader, dataset, *args, **options)
-        is_evaluated = not options.get("shuffle", True)
-        validates = is_evaluated or any(dataset is own for own in datasets[1:])
+        validates = not datasets or dataset is not datasets[0]
         view = LoaderView(ShardLoaders(build, placement.shards, cfg.seed), validates)
         # mmcv's loop by iterations has the loader under this name.
         view._dataloader = view

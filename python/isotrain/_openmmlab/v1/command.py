@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..folder import Wish, forget_best_files_elsewhere
 from ..hook_calls import HookCalls
 from ..options import KEY, ConfigError, EngineOptions, implied_shards, pipelines_in, settings_of
 from ..placement import Placement
-from ..run import Training, meta_of
+from ..run import Training, meta_of, warning_of_lacking_parts
 from .building import build_datasets, build_runner, check_config
 from .packages import Package, package_of
 from .run import EVALUATION, LOSS, MMCVRun, Parts
@@ -31,12 +32,28 @@ DECIDING_KEYS = (
     *("model", "train_cfg", "optimizer", "optimizer_config", "lr_config", "momentum_config"),
     *("custom_hooks", "sampler", "precise_bn"),
 )
+BATCH_SIZE_KEYS = "samples_per_gpu", "videos_per_gpu", "imgs_per_gpu"
+# Of `data`, what is not about the training loader or has no effect on its batches.
+FREE_DATA_KEYS = re.compile("train|val|test|.*workers|pin_memory|prefetch|timeout")
+
+
+def _loader_options(cfg: Any) -> dict[str, Any]:
+    return {**cfg.data, **cfg.data.get("train_dataloader", {})}
 
 
 def _batch_size(cfg: Any) -> int | None:
-    data = {**cfg.data, **cfg.data.get("train_dataloader", {})}
-    sizes = (data.get(key) for key in ("samples_per_gpu", "videos_per_gpu", "imgs_per_gpu"))
-    return next(filter(None, sizes), None)
+    return next(filter(None, map(_loader_options(cfg).get, BATCH_SIZE_KEYS)), None)
+
+
+def _settings(cfg: Any) -> dict[str, str]:
+    """The parts of a config that decide the weights. The engine compares the samples too."""
+    data = {
+        key: value
+        for key, value in _loader_options(cfg).items()
+        if key not in BATCH_SIZE_KEYS and not FREE_DATA_KEYS.match(key)
+    }
+    data |= {"batch_size": _batch_size(cfg), "pipeline": pipelines_in(cfg.data.train)}
+    return settings_of({key: cfg.get(key) for key in DECIDING_KEYS} | {"data": data})
 
 
 def _wish(cfg: Any, resume: str | None) -> Wish:
@@ -69,8 +86,10 @@ def _build_model(cfg: Any, package: Package, placement: Placement) -> Any:
         return package.build_model(cfg)
 
 
-def _apply_flags(cfg: Any, flags: Mapping[str, Any]) -> None:
+def _apply_flags(cfg: Any, package: Package, flags: Mapping[str, Any]) -> None:
     if flags["auto_scale_lr"]:
+        if not hasattr(package.module("apis.train"), "auto_scale_lr"):
+            raise ConfigError(f"{package.name} has no --auto-scale-lr\nhint: set optimizer.lr")
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
             raise ConfigError("--auto-scale-lr needs `auto_scale_lr.base_batch_size` in the config")
         cfg.auto_scale_lr.enable = True
@@ -92,14 +111,13 @@ def _describe(cfg: Any, package: Package, model: Any, dataset: Any, text: str) -
 
 def train(cfg: Any, flags: Mapping[str, Any]) -> None:
     check_config(cfg)
-    _apply_flags(cfg, flags)
     package = package_of(cfg)
+    _apply_flags(cfg, package, flags)
     package.fill_in(cfg)
     placement = _place(cfg, _wish(cfg, flags["resume"]))
     placement.check_for_training()
     placement.announce(_batch_size(cfg))
-    data = {"batch_size": _batch_size(cfg), "pipeline": pipelines_in(cfg.data.train)}
-    settings = settings_of({key: cfg.get(key) for key in DECIDING_KEYS} | {"data": data})
+    settings = _settings(cfg)
     text = cfg.pretty_text
     # The run's record says which weights it starts from.
     cfg.load_from = cfg.resume_from = None
@@ -173,7 +191,8 @@ def _start_hooks(runner: Any, placement: Placement, calls: HookCalls) -> None:
     source = None if placement.is_resumed else record.resumed_from
     if source:
         meta = runner.meta
-        runner.resume_from(source)
+        with warning_of_lacking_parts(runner, ["optimizer"]):
+            runner.resume_from(source)
         runner.meta = meta | {"hook_msgs": runner.meta.get("hook_msgs", {})}
         forget_best_files_elsewhere(runner.meta["hook_msgs"], placement.work_dir)
         start = {"start_epoch": runner.epoch, "start_iter": runner.iter}

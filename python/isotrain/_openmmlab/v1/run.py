@@ -5,7 +5,7 @@ the engine has saved, so that a fault in the validation loses no training.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from mmcv.runner import CheckpointHook, IterTimerHook
 
-from ..._base.context import Now, keeping_generators
+from ..._base.context import Now, keeping_generators, seed_for, seed_globals
 from ..._base.patching import patched
 from ..._base.upstream import is_upstreams
 from ..._distributed.job import patiently
@@ -62,6 +62,31 @@ def _within_one_shard(parse_losses: Any) -> Callable[..., Any]:
     return parse
 
 
+class _RealImages:
+    """A GAN's loader for evaluation, which draws from generators of its own.
+
+    The metrics read it once after each start, which must not change the fake images' noise.
+    """
+
+    def __init__(self, loader: Any, seed: int) -> None:
+        self._loader, self._seed = loader, seed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = None
+        for index in range(len(self)):
+            with keeping_generators():
+                seed_globals(seed_for("real images", self._seed, index))
+                batches = batches or iter(self._loader)
+                batch = next(batches)
+            yield batch
+
+
 class MMCVRun(ConfigRun):
     def __init__(self, training: Training, calls: HookCalls, parts: Parts) -> None:
         super().__init__(training, calls)
@@ -72,7 +97,10 @@ class MMCVRun(ConfigRun):
         self._eval_hook = eval_hook_of(runner)
         self._scoring = Scoring(self._parts.package, self._eval_hook, self._replica)
         self._waiting: tuple[str, int] | None = None
-        """The point, and the number of the first hook that has not been called at it yet."""
+        """The point, and the number of the first hook that has not been called at it yet.
+
+        The runner's `iter` or `epoch` moves on only once those have been called.
+        """
         self._metrics_found: dict[str, Any] = {}
         self._may_abandon = False
         self._epoch_start = "before_train_epoch" if self._by_epoch else "before_epoch"
@@ -93,7 +121,8 @@ class MMCVRun(ConfigRun):
     def _run_alone(self, hook: Any) -> None:
         """mmgeneration's metrics keep each GPU's features, so the first process computes all."""
         evaluate, job = hook.after_train_iter, self._job
-        hook.dataloader = built_for(hook.dataloader.loaders.build, 0, 1, self._training.seed)
+        seed = self._training.seed
+        hook.dataloader = _RealImages(built_for(hook.dataloader.loaders.build, 0, 1, seed), seed)
 
         def after_train_iter(runner: Any) -> None:
             if hook.every_n_iters(runner, hook.get_current_interval(runner)):

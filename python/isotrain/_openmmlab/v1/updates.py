@@ -46,7 +46,8 @@ class Updates:
     def loss_divisor(self) -> int:
         """The steps whose gradients are added up with this one's."""
         runner, left_over = self._runner, self._runner.max_iters % self.accumulated
-        return self.accumulated if runner.iter < runner.max_iters - left_over else left_over
+        is_left_over = runner.max_iters - left_over <= runner.iter < runner.max_iters
+        return left_over if is_left_over else self.accumulated
 
     def _update(self) -> None:
         runner, hook = self._runner, self._hook

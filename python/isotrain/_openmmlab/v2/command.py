@@ -1,11 +1,13 @@
 """What `tools/train.py` and `tools/test.py` do to an mmengine config before they build a runner."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config, DictAction
 
 from ..._weights import load_checkpoint
+from ..folder import has_checkpoint, last_pth
 from ..options import KEY, ConfigError
 from .runner import Runner
 from .steps import type_name
@@ -32,7 +34,10 @@ def build_runner(cfg: Any, flags: Mapping[str, Any]) -> Runner:
         if not cfg.get(key):
             raise ConfigError(f"{cfg.filename} has no `{key}`, so it cannot be trained")
     _prepare(cfg)
-    if flags.get("amp") and type_name(cfg.optim_wrapper, "OptimWrapper") == "OptimWrapper":
+    if flags.get("amp"):
+        name = type_name(cfg.optim_wrapper, "OptimWrapper")
+        if name not in ("OptimWrapper", "AmpOptimWrapper"):
+            raise ConfigError(f"--amp replaces an OptimWrapper, and the config has a {name}")
         cfg.optim_wrapper.type = "AmpOptimWrapper"
     if flags.get("auto_scale_lr"):
         if "base_batch_size" not in (cfg.get("auto_scale_lr") or {}):
@@ -42,8 +47,12 @@ def build_runner(cfg: Any, flags: Mapping[str, Any]) -> Runner:
         cfg.val_cfg = cfg.val_dataloader = cfg.val_evaluator = None
     if flags.get("seed") is not None:
         cfg.merge_from_dict({"randomness.seed": flags["seed"]})
-    if resume := flags.get("resume"):
-        cfg.resume, cfg.load_from = True, None if resume == "auto" else resume
+    resume, work_dir = flags.get("resume"), Path(cfg.work_dir)
+    if resume and resume != "auto":
+        cfg.resume, cfg.load_from = True, resume
+    elif resume and (has_checkpoint(work_dir) or last_pth(work_dir)):
+        # With nothing to resume, `load_from` still counts.
+        cfg.resume, cfg.load_from = True, None
     runner: Runner = Runner.from_cfg(cfg)
     return runner
 

@@ -28,7 +28,7 @@ from ..hook_calls import HookCalls
 from ..loaders import LoaderView, ShardLoaders, built_for
 from ..options import KEY, ConfigError, EngineOptions, implied_shards, pipelines_in, settings_of
 from ..placement import Placement
-from ..run import Training, meta_of
+from ..run import Training, meta_of, warning_of_lacking_parts
 from . import steps, validation
 from .run import MMEngineRun, schedulers_of, wrappers_of
 from .steps import type_name
@@ -243,6 +243,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
             precision=precision,
             is_manual=is_manual,
             accumulates=not is_manual and self.optim_wrapper._accumulative_counts > 1,
+            broadcasts_buffers=steps.broadcasts_buffers(self.cfg),
             settings=self._settings,
             config_text=self.cfg.pretty_text,
             meta=meta_of(classes),
@@ -319,7 +320,11 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         self._resume = bool(record.resumed_from)
         if record.resumed_from:
             # Upstream would take the file's seed now, which is too late for the samplers.
-            with patched(self, {"set_randomness": lambda **_: None}):
+            parts = ["optimizer", *(["param_schedulers"] if self.param_schedulers else [])]
+            with (
+                patched(self, {"set_randomness": lambda **_: None}),
+                warning_of_lacking_parts(self, parts),
+            ):
                 self.resume(record.resumed_from, map_location="cpu")
             forget_best_files_elsewhere(self.message_hub.runtime_info, placement.work_dir)
             start = {"start_epoch": self.epoch, "start_iter": self.iter}
@@ -344,17 +349,26 @@ def _check_length(train: ShardLoaders, by_epoch: bool) -> None:
 def _settings(given: Mapping[str, Any]) -> dict[str, str]:
     """The parts of a config that decide the weights. The engine compares the samples too."""
     loader = given["train_dataloader"] if isinstance(given["train_dataloader"], Mapping) else {}
-    keys = "batch_size", "sampler", "batch_sampler", "drop_last", "num_batch_per_epoch"
+    keys = (
+        "batch_size",
+        "sampler",
+        "batch_sampler",
+        "drop_last",
+        "num_batch_per_epoch",
+        "collate_fn",
+    )
     names = "model", "data_preprocessor", "optim_wrapper", "param_scheduler", "custom_hooks"
     data = {key: loader.get(key) for key in keys} | {
         "pipeline": pipelines_in(loader.get("dataset"))
     }
-    hooks = (given["default_hooks"] or {}).items()
-    parts = {
+    cfg, hooks = given["cfg"] or {}, (given["default_hooks"] or {}).items()
+    parts: dict[str, Any] = {
         "train_dataloader": data,
         "default_hooks": {
             name: hook or "None" for name, hook in hooks if name not in WATCHING_HOOKS
         },
-        "sync_bn": (given["cfg"] or {}).get("sync_bn"),
+        "broadcast_buffers": steps.broadcasts_buffers(cfg) or None,
+        "model_wrapper_cfg.type": (cfg.get("model_wrapper_cfg") or {}).get("type"),
     }
+    parts |= {key: cfg.get(key) for key in ("sync_bn", "compile", "efficient_conv_bn_eval")}
     return settings_of({name: given[name] for name in names} | parts)

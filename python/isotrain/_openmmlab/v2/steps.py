@@ -33,6 +33,15 @@ def is_own_step_used(runner: Any) -> bool:
     return has_own and (is_needed or runner.world_size == 1 or wrapper == SEPARATE_WRAPPER)
 
 
+def broadcasts_buffers(cfg: Mapping[str, Any]) -> bool:
+    """mmengine turns DDP's default off only if the config leaves the wrapper to it."""
+    wrapper = cfg.get("model_wrapper_cfg")
+    if wrapper is None:
+        return False
+    by_default = type_name(wrapper, USUAL_WRAPPER) == USUAL_WRAPPER
+    return bool(wrapper.get("broadcast_buffers", by_default))
+
+
 def is_manual(runner: Any) -> bool:
     """True if the step must run its own backward pass, since it or its wrapper is unusual."""
     if is_own_step_used(runner):
