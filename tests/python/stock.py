@@ -243,6 +243,8 @@ STOCK = {
         "data.train.dataset.pipeline.0.type": "LoadAndNormalize",
         "model.generator.base_channels": 4,
         "model.discriminator.base_channels": 4,
+        # Batch norm cancels its biases, and Adam would make a step of their rounding.
+        "optimizer.generator.eps": 1e-2,
         "train_cfg.disc_steps": 1,
         "train_cfg.batch_accumulation_steps": 2,
         "custom_hooks.1.start_iter": 2,
