@@ -486,3 +486,16 @@ def test_what_a_resumed_file_lacks_is_named(tmp_path, caplog):
     train(tmp_path / "ours", resume=True, load_from=str(tmp_path / "theirs/epoch_2.pth"))
     assert "epoch_2.pth has no optimizer, which will start as in a new run" in caplog.text
     assert "took 18 iterations for its epochs, where this job takes 6" in caplog.text
+
+
+def test_upstreams_hooks_leave_a_replaced_folder_alone(tmp_path):
+    class Replaces(Hook):
+        def before_val(self, runner):
+            (tmp_path / "run").rename(tmp_path / "moved")
+            (tmp_path / "run").mkdir()
+
+    runner = Runner.from_cfg(config(tmp_path / "run", **BEST))
+    runner.register_hook(Replaces())
+    with pytest.raises(isotrain.Error, match="run was moved"):
+        runner.train()
+    assert not list((tmp_path / "run").iterdir())

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
-use crate::{Outcome, cores, only_for, parse_nproc, print_result, usage_error};
+use crate::{Outcome, cores, only_for, parse_nproc, print_line, print_result, usage_error};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: Option<usize>,
     /// Replace a value of the run's recipe, as in --set data.root=TEST_SET
-    #[arg(long = "set", value_name = "KEY=VALUE")]
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = isotrain_commands::any_text())]
     overrides: Vec<String>,
     /// For a detector: also write the boxes that it found, as COCO's result JSON
     #[arg(long, value_name = "FILE.json")]
@@ -102,7 +102,7 @@ fn print_table(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
     let row = |count: u32, shares: [Option<f64>; 2], name: &str| {
         let [first, second] =
             shares.map(|share| share.map_or("-".into(), |share| format!("{share:.4}")));
-        print_result(format!("{count:>7}  {first:>9}  {second:>6}  {name}"))
+        print_line(format!("{count:>7}  {first:>9}  {second:>6}  {name}"))
     };
     match details {
         Details::Classes(details) => {
@@ -119,7 +119,7 @@ fn print_table(Evaluation { summary, details, .. }: &Evaluation) -> Outcome {
         Details::Text(details) if !details.mistakes.is_empty() => {
             print_result("\nthe worst mistakes:")?;
             details.mistakes.iter().try_for_each(|line| {
-                print_result(format!(
+                print_line(format!(
                     "{}: {:?} was read as {:?}",
                     line.path, line.label, line.prediction
                 ))

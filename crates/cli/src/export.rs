@@ -40,5 +40,6 @@ pub fn run(Args { run_dir, format, out, weights, force }: &Args) -> Outcome {
     };
     let run = Run::open(run_dir, &[])?;
     isotrain_recipes::export(&run, weights, format, out, *force)?;
+    tracing::info!("{}", run.describe_weights(weights));
     print_result(format!("export: {}", out.display()))
 }

@@ -20,7 +20,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use isotrain::{Failure, Launcher, ProcessGroup};
 use isotrain_commands::hosts::{self, Hosts};
 use isotrain_commands::{
-    Outcome, completions, cores, data, init, launch, messages, openmmlab, parse_nproc,
+    Outcome, completions, cores, data, init, launch, messages, openmmlab, parse_nproc, print_line,
     print_result, report, require_ending, show, usage_error, weights, with_hint_at_set,
 };
 use isotrain_recipes::{Run, TaskName};

@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use isotrain::{CHECKPOINTS_FOLDER, Failure, RUN_FILE};
+use isotrain_core::ownership::file_id;
 use isotrain_recipes::{Recipe, RunInfo};
 
 use crate::usage_error;
@@ -15,7 +16,7 @@ const LAUNCH_FILE: &str = ".launch.toml";
 pub struct RunFolder {
     pub path: PathBuf,
     made: Vec<PathBuf>,
-    _lock: File,
+    lock: File,
 }
 
 impl RunFolder {
@@ -122,7 +123,12 @@ impl RunFolder {
         let lock = File::open(path).map_err(cannot_use)?;
         // Some network file systems lock only files. The runner's own lock still holds there.
         let is_taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
-        Ok((!is_taken).then(|| Self { path: path.into(), made, _lock: lock }))
+        Ok((!is_taken).then(|| Self { path: path.into(), made, lock }))
+    }
+
+    /// It tells this folder from any other that is given its name.
+    pub fn id(&self) -> String {
+        format!("{:?}", self.lock.metadata().map(|found| file_id(&found)).unwrap_or_default())
     }
 
     /// Leaves `recipe` where [`launch_file`] says.
@@ -134,12 +140,20 @@ impl RunFolder {
     }
 }
 
+/// The [`RunFolder::id`] of the folder that is at `path` now.
+pub fn id_at(path: &Path) -> Option<String> {
+    path.metadata().ok().map(|found| format!("{:?}", file_id(&found)))
+}
+
 pub fn launch_file(folder: &Path) -> PathBuf {
     folder.join(LAUNCH_FILE)
 }
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
+        if id_at(&self.path) != Some(self.id()) {
+            return;
+        }
         let _ = fs::remove_file(launch_file(&self.path));
         // Fails, as it should, unless a folder is empty.
         self.made.iter().for_each(|folder| drop(fs::remove_dir(folder)));

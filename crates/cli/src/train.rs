@@ -6,16 +6,18 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
+use isotrain::comm::catch_panic;
 use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, Shards, WEIGHTS_FILE};
 use isotrain_recipes::{Recipe, RunInfo, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
 use crate::device::DeviceFlags;
 use crate::hosts::Hosts;
-use crate::run_folder::{RunFolder, launch_file};
+use crate::run_folder::{RunFolder, id_at, launch_file};
 use crate::{Outcome, cores, parse_nproc, print_result, usage_error};
 
 /// How the launcher tells its ranks which folder it has chosen.
 const OUT_VARIABLE: &str = "ISOTRAIN_RESOLVED_OUT";
+const OUT_ID_VARIABLE: &str = "ISOTRAIN_RESOLVED_OUT_ID";
 /// And when it began, so that a restart does not renew the time limit.
 const LAUNCHED_VARIABLE: &str = "ISOTRAIN_LAUNCHED_MILLIS";
 
@@ -30,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// Replace a value of the recipe, as in --set train.epochs=10
-    #[arg(long = "set", value_name = "KEY=VALUE")]
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = isotrain_commands::any_text())]
     overrides: Vec<String>,
     /// Start again from the last checkpoint, up to N times, after a process is killed or crashes
     #[arg(long, value_name = "N", default_value = "0")]
@@ -74,13 +76,17 @@ pub fn run(args: &Args) -> Outcome {
     if Launcher::started_this_process() {
         let out = PathBuf::from(env::var_os(OUT_VARIABLE).unwrap_or_default());
         return isotrain::launch_with(&launcher(1), |group| {
+            // A restart must not train the recipe of whoever has the folder's name by now.
+            if id_at(&out) != env::var(OUT_ID_VARIABLE).ok() {
+                return Err(isotrain_core::ownership::lost(&out).into());
+            }
             train(args, &Recipe::load(&launch_file(&out), &[]).map_err(usage_error)?, &group, &out)
         });
     }
     let mut recipe = read()?;
     let (out, nproc) = settle(args, &mut recipe, args.nproc)?;
     out.hand_over(&recipe)?;
-    let launcher = launcher(nproc).env(OUT_VARIABLE, &out.path);
+    let launcher = launcher(nproc).env(OUT_VARIABLE, &out.path).env(OUT_ID_VARIABLE, out.id());
     isotrain::launch_with(&launcher, |group| train(args, &recipe, &group, &out.path))
 }
 
@@ -128,7 +134,9 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
     let launched = env::var(LAUNCHED_VARIABLE).ok().and_then(|seconds| seconds.parse().ok());
     options.launched =
         launched.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));
-    let Trained { validation, best, .. } = isotrain_recipes::train(recipe, group, out, options)
+    // Most of tch's operations panic where libtorch throws.
+    let Trained { validation, best, .. } = catch_panic(|| isotrain_recipes::train(recipe, group, out, options))
+        .map_err(|panic| out_of_memory(&panic.to_string()).unwrap_or(panic))?
         .map_err(|error| match error {
             isotrain::Error::Setting(problem) => {
                 usage_error(format!("{}: {problem}", args.recipe.display()))
@@ -136,7 +144,7 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
             isotrain::Error::Data(error @ isotrain::data::Error::Unreadable { .. }) => Failure::new(format!(
                 "{error}\nhint: `isotrain data check` lists all such files, and --set data.on_error=skip goes on without them"
             )),
-            other => other.into(),
+            other => out_of_memory(&other.to_string()).unwrap_or_else(|| other.into()),
         })?;
     if !group.is_master() {
         return Ok(());
@@ -156,4 +164,14 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
         print_result(format!("samples: {}", out.join(SAMPLES_FOLDER).display()))?;
     }
     print_result(format!("weights: {}", out.join(WEIGHTS_FILE).display()))
+}
+
+/// What to say instead of `message`, if that is libtorch's for a failed allocation.
+fn out_of_memory(message: &str) -> Option<Failure> {
+    let start =
+        ["can't allocate memory", "out of memory"].iter().find_map(|words| message.find(words))?;
+    let cause = message[start..].split(['\n', '\\', '"']).next()?;
+    Some(Failure::new(format!(
+        "{cause}\nhint: lower `train.batch_size` or `data.size`, or raise `train.shards`"
+    )))
 }

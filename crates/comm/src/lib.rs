@@ -35,7 +35,7 @@ pub use group::Group;
 pub use host_memory::HostMemory;
 pub use launch::{Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Reprieve, StopSignals};
 pub use net::{Backend, Network, Store, Traffic, Wire};
-pub use os::{keep_freed_memory, unnamed_file};
+pub use os::{keep_freed_memory, memory_of_host, unnamed_file};
 pub use panics::catch_panic;
 pub use shards::{Shards, even_cut};
 pub use tree::{TreeStack, tree_sum};

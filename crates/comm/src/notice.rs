@@ -42,5 +42,6 @@ pub(crate) fn last_words(cause: &Failure) {
 /// Not through `stderr()`, whose lock the working thread may hold.
 fn print(line: &str) {
     let clear_progress = if io::stderr().is_terminal() { "\r\x1b[2K" } else { "" };
+    let line = crate::wording::for_terminal(line);
     let _ = rustix::io::write(io::stderr(), format!("{clear_progress}{line}\n").as_bytes());
 }

@@ -56,6 +56,10 @@ pub fn check_ranks(group: &Group) -> Result<Vec<String>, Box<dyn std::error::Err
     };
     let mut lines = Vec::from_iter(hosts.into_iter().map(describe));
 
+    if let Ok(names) = std::env::var("NCCL_SOCKET_IFNAME") {
+        lines.push(format!("interface   {}, for NCCL", names.trim_start_matches('=')));
+    }
+
     // Every pair of hosts exchanges a slice of this sum.
     let expected = (1..=group.world_size() as i64).sum::<i64>();
     let mut seconds = f64::INFINITY;

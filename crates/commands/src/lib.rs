@@ -19,11 +19,13 @@ pub mod portable;
 pub mod report;
 pub mod weights;
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 use std::path::Path;
 
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use isotrain_comm::Failure;
+use isotrain_comm::wording::{for_terminal, on_one_line};
 
 pub type Outcome = Result<(), Failure>;
 
@@ -79,6 +81,25 @@ pub fn require_ending(flag: &str, path: &Path, ending: &str) -> Outcome {
 
 /// Prints a line of results. A reader that has left, such as `head`, is no failure.
 pub fn print_result(line: impl std::fmt::Display) -> Outcome {
+    print_unchanged(for_terminal(&line.to_string()))
+}
+
+/// The same for a line with users' names in it, whose own line breaks must not show as such.
+pub fn print_line(line: impl AsRef<str>) -> Outcome {
+    print_unchanged(on_one_line(line.as_ref()))
+}
+
+/// The same for data that another program will read, whose control characters stay in a pipe or a file.
+pub fn print_data(text: &str) -> Outcome {
+    if std::io::stdout().is_terminal() { print_result(text) } else { print_unchanged(text) }
+}
+
+/// Takes an argument that may hold a path which is not UTF-8.
+pub fn any_text() -> impl TypedValueParser<Value = String> {
+    OsStringValueParser::new().map(isotrain_recipe_core::path_text::encode)
+}
+
+fn print_unchanged(line: impl std::fmt::Display) -> Outcome {
     match writeln!(std::io::stdout(), "{line}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(Failure::new(format!("cannot print the result: {error}")))

@@ -39,7 +39,8 @@ where
         if *event.metadata().level() <= Level::WARN {
             write!(writer, "warning: ")?;
         }
-        context.format_fields(writer.by_ref(), event)?;
-        writeln!(writer)
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(writer, "{}", isotrain_comm::wording::for_terminal(&message))
     }
 }

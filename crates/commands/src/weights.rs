@@ -3,17 +3,18 @@
 use std::path::PathBuf;
 
 use isotrain_comm::Failure;
+use isotrain_comm::wording::on_one_line;
 use isotrain_core::tensor::{HostTensor, TensorBytes};
 use isotrain_core::weights::{WeightFile, save_with_classes};
 use isotrain_recipe_core::locate_weights;
 use serde_json::{Map, Value, json};
 
-use crate::{Outcome, print_result, require_ending, usage_error};
+use crate::{Outcome, print_line, print_result, require_ending, usage_error};
 
 #[derive(clap::Args)]
 pub struct Source {
     /// A safetensors or PyTorch file, a run's folder, or hf:owner/name
-    #[arg(value_name = "FILE")]
+    #[arg(value_name = "FILE", value_parser = crate::any_text())]
     source: String,
     /// The key of a PyTorch file that holds the tensors [default: state_dict, model and the like]
     #[arg(long, value_name = "KEY")]
@@ -69,6 +70,11 @@ pub fn run(task: &Task) -> Outcome {
                 )));
             }
             let file = source.open()?;
+            if let Some((place, kind)) =
+                file.passed_over.iter().find(|(_, kind)| kind.starts_with("a tensor"))
+            {
+                tracing::warn!("`{place}` is {kind}, and is left out with any others like it");
+            }
             save_with_classes(out, &file.tensors, file.classes.as_deref())?;
             print_result(format!("{} tensors: {}", file.tensors.len(), out.display()))
         }
@@ -102,40 +108,38 @@ fn print_json(file: WeightFile) -> Outcome {
 }
 
 fn print_table(file: &WeightFile) -> Outcome {
-    // A file's names must not steer the terminal.
-    let shown = |text: &str| text.replace(char::is_control, "\u{FFFD}");
     let width = file.tensors.keys().map(|name| name.chars().count()).max().unwrap_or(0).min(100);
     for (name, tensor) in &file.tensors {
         print_result(format!(
             "{:width$}  {:8}  {:?}",
-            shown(name),
+            on_one_line(name),
             tensor.element_type.name(),
             tensor.shape()
         ))?;
     }
     let values: usize = file.tensors.values().map(HostTensor::numel).sum();
     let section =
-        file.section.as_ref().map_or(String::new(), |key| format!(" under `{}`", shown(key)));
+        file.section.as_ref().map_or(String::new(), |key| format!(" under `{}`", on_one_line(key)));
     print_result(format!("\n{} tensors{section}, with {values} values", file.tensors.len()))?;
     if !file.other_sections.is_empty() {
-        print_result(shown(&format!(
+        print_line(format!(
             "other tensors, which --section reads: {}",
             file.other_sections.join(", ")
-        )))?;
+        ))?;
     }
     if let Some(classes) = &file.classes {
         let more = if classes.len() > 20 { ", …" } else { "" };
-        print_result(shown(&format!(
+        print_line(format!(
             "{} classes: {}{more}",
             classes.len(),
             classes[..classes.len().min(20)].join(", ")
-        )))?;
+        ))?;
     }
     if let Some(meta) = file.meta.as_object().filter(|meta| !meta.is_empty()) {
         let keys: Vec<_> = meta.keys().map(String::as_str).collect();
-        print_result(shown(&format!("metadata, which --json shows: {}", keys.join(", "))))?;
+        print_line(format!("metadata, which --json shows: {}", keys.join(", ")))?;
     }
-    file.passed_over.iter().try_for_each(|(place, kind)| {
-        print_result(shown(&format!("passed over: {place} ({kind})")))
-    })
+    file.passed_over
+        .iter()
+        .try_for_each(|(place, kind)| print_line(format!("passed over: {place} ({kind})")))
 }

@@ -5,7 +5,10 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use crate::{Error, Result};
+use crate::{Error, Result, ownership};
+
+/// The ending of a file's name until it is whole. That name also starts with a dot.
+const PARTIAL: &str = ".partial";
 
 /// Writes `bytes` beside `path`, syncs them to the disk, and only then gives them that name.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -27,13 +30,31 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<
     let partial = path.with_file_name(OsString::from_iter([
         ".".as_ref(),
         path.file_name().unwrap_or_default(),
-        ".partial".as_ref(),
+        PARTIAL.as_ref(),
     ]));
-    let outcome = write_synced(&partial, write).and_then(|()| Ok(rename_durably(&partial, path)?));
+    ownership::check(path)?;
+    let written = write_synced(&partial, write);
+    ownership::check(path)?;
+    let outcome = written.and_then(|()| Ok(rename_durably(&partial, path)?));
     outcome.map_err(|error| {
         let _ = std::fs::remove_file(&partial);
         io::Error::other(format!("cannot write {}: {error}", path.display())).into()
     })
+}
+
+/// Removes what killed writes have left in a folder.
+pub(crate) fn remove_partial_files(folder: &Path) -> io::Result<()> {
+    for entry in folder.read_dir().into_iter().flatten() {
+        let entry = entry?;
+        let name = entry.file_name();
+        let inner = name.as_encoded_bytes().strip_prefix(b".");
+        if inner.is_some_and(|inner| inner.ends_with(PARTIAL.as_bytes()))
+            && entry.file_type()?.is_file()
+        {
+            fs_err::remove_file(entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn write_synced(

@@ -22,6 +22,7 @@ mod goal;
 pub mod identity;
 pub mod logs;
 pub mod notice;
+pub mod ownership;
 pub mod patience;
 pub mod run;
 pub mod schedule;

@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::io::Write;
 
+use isotrain_comm::wording::for_terminal;
+
 /// Says something that needs no action.
 pub fn info(message: impl Display) {
     tracing::info!("{message}");
@@ -18,6 +20,6 @@ pub fn warn(message: impl Display) {
 fn print_if_unheard(message: impl Display) {
     if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>())
     {
-        let _ = writeln!(std::io::stderr(), "{message}");
+        let _ = writeln!(std::io::stderr(), "{}", for_terminal(&message.to_string()));
     }
 }

@@ -1,6 +1,8 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use isotrain_comm::wording::shown;
+
 /// The result of reading data.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -9,7 +11,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 pub enum Error {
     /// A file or folder is missing, unreadable or not what it should be.
-    #[error("{}: {problem}", path.display())]
+    #[error("{}: {problem}", shown(path))]
     File {
         /// The file or folder.
         path: PathBuf,
@@ -17,7 +19,7 @@ pub enum Error {
         problem: String,
     },
     /// A line of a text file is wrong or ambiguous.
-    #[error("{}:{line}: {problem}", path.display())]
+    #[error("{}:{line}: {problem}", shown(path))]
     Line {
         /// The file.
         path: PathBuf,
@@ -27,7 +29,7 @@ pub enum Error {
         problem: String,
     },
     /// One sample is missing or damaged, and would be on every try. A loader may skip it.
-    #[error("{path}: {reason}")]
+    #[error("{}: {reason}", shown(path))]
     Unreadable {
         /// Its file, or its place in one.
         path: String,

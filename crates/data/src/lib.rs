@@ -22,7 +22,7 @@ mod rng;
 mod sampler;
 mod text;
 
-pub use cache_folder::{CACHE_FOLDER_VARIABLE, cache_folder};
+pub use cache_folder::{CACHE_FOLDER_VARIABLE, CacheLock, cache_folder};
 pub use dataset::{Dataset, Mapped, SampleKey};
 pub use error::{Error, Result};
 pub use fetch::Unreadable;

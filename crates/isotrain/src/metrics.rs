@@ -1,5 +1,7 @@
 //! Metrics over all of a validation's outputs, so exact on any number of ranks.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
@@ -21,24 +23,35 @@ impl<F: FnMut(&Outputs) -> Result<Vec<(String, f64)>>> Metric for F {
 #[derive(Debug, Clone, Copy)]
 pub struct TopK(pub usize);
 
+/// How many classes come before each sample's label. With a NaN there, all do.
+pub(crate) fn ranks(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    let labels = labels.f_unsqueeze(1)?;
+    let own = logits.f_gather(1, &labels, false)?;
+    let classes = Tensor::f_arange(logits.size2()?.1, (Kind::Int64, tch::Device::Cpu))?;
+    let tied_and_lower = logits.f_eq_tensor(&own)?.f_logical_and(&classes.f_lt_tensor(&labels)?)?;
+    let ahead = logits.f_gt_tensor(&own)?.f_logical_or(&tied_and_lower)?;
+    let ranks = ahead.f_sum_dim_intlist(1, true, Kind::Int64)?;
+    Ok(ranks.f_masked_fill(&own.f_isnan()?, i64::MAX)?.f_squeeze_dim(1)?)
+}
+
+/// The output `name` of a classifier that has no `logits`, or else what `derive` makes of those.
+fn from_logits(
+    outputs: &Outputs,
+    name: &str,
+    derive: impl Fn(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    match outputs.concat("logits") {
+        Ok(logits) => derive(&logits),
+        Err(no_logits) => outputs.concat(name).map_err(|_| no_logits),
+    }
+}
+
 impl Metric for TopK {
     fn compute(&mut self, outputs: &Outputs) -> Result<Vec<(String, f64)>> {
-        let (logits, labels) =
-            (outputs.concat("logits")?, outputs.concat("labels")?.f_unsqueeze(1)?);
-        let own = logits.f_gather(1, &labels, false)?;
-        let classes = Tensor::f_arange(logits.size2()?.1, (Kind::Int64, tch::Device::Cpu))?;
-        let tied_and_lower =
-            logits.f_eq_tensor(&own)?.f_logical_and(&classes.f_lt_tensor(&labels)?)?;
-        let ahead = logits.f_gt_tensor(&own)?.f_logical_or(&tied_and_lower)?.f_sum_dim_intlist(
-            1,
-            true,
-            Kind::Int64,
-        )?;
-        let hits = ahead.f_lt(self.0 as i64)?.f_logical_and(&own.f_isnan()?.f_logical_not()?)?;
-        Ok(vec![(
-            format!("top{}", self.0),
-            hits.f_sum(Kind::Int64)?.f_double_value(&[])? / labels.numel() as f64,
-        )])
+        let ranks =
+            from_logits(outputs, "ranks", |logits| ranks(logits, &outputs.concat("labels")?))?;
+        let hits = ranks.f_lt(self.0 as i64)?.f_sum(Kind::Int64)?.f_double_value(&[])?;
+        Ok(vec![(format!("top{}", self.0), hits / ranks.numel() as f64)])
     }
 }
 
@@ -48,16 +61,70 @@ pub struct PrecisionRecall;
 
 impl Metric for PrecisionRecall {
     fn compute(&mut self, outputs: &Outputs) -> Result<Vec<(String, f64)>> {
-        let confusion = Confusion::of(outputs)?;
-        let mean = |of_class: fn(&Confusion, usize) -> Option<f64>| {
-            let defined: Vec<_> =
-                (0..confusion.0.len()).filter_map(|class| of_class(&confusion, class)).collect();
-            defined.iter().sum::<f64>() / defined.len() as f64
+        let pairs = ConfusionPairs::of(outputs)?;
+        let mean = |totals: &BTreeMap<u32, u32>| {
+            let shares = totals.keys().filter_map(|&class| pairs.share_correct(class, totals));
+            shares.sum::<f64>() / totals.len() as f64
         };
         Ok(vec![
-            ("precision".into(), mean(Confusion::precision)),
-            ("recall".into(), mean(Confusion::recall)),
+            ("precision".into(), mean(&pairs.guessed)),
+            ("recall".into(), mean(&pairs.labelled)),
         ])
+    }
+}
+
+/// A [`Confusion`] without its zeros, whose size follows the samples and not the classes.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ConfusionPairs {
+    counts: BTreeMap<[u32; 2], u32>,
+    labelled: BTreeMap<u32, u32>,
+    guessed: BTreeMap<u32, u32>,
+}
+
+impl ConfusionPairs {
+    /// Counts what a [`Classifier`](crate::Classifier) outputs.
+    pub fn of(outputs: &Outputs) -> Result<Self> {
+        let guesses = from_logits(outputs, "guesses", |logits| Ok(logits.f_argmax(1, false)?))?;
+        let logits = outputs.batches().first().and_then(|batch| batch.get("logits"));
+        let classes =
+            logits.and_then(|logits| logits.size().last().copied()).unwrap_or(u32::MAX.into());
+        let (labels, mut own) = (Vec::<i64>::try_from(outputs.concat("labels")?)?, Self::default());
+        for (label, guess) in labels.into_iter().zip(Vec::<i64>::try_from(guesses)?) {
+            if !(0..classes).contains(&label) {
+                return Err(Error::invalid(format!(
+                    "label {label} is not one of {classes} classes"
+                )));
+            }
+            *own.counts.entry([label as u32, guess as u32]).or_default() += 1;
+            *own.labelled.entry(label as u32).or_default() += 1;
+            *own.guessed.entry(guess as u32).or_default() += 1;
+        }
+        Ok(own)
+    }
+
+    /// The true class, the guessed class and the count of each pair that occurs, in that order.
+    pub fn iter(&self) -> impl Iterator<Item = [u32; 3]> {
+        self.counts.iter().map(|(&[label, guess], &count)| [label, guess, count])
+    }
+
+    /// How many samples a class has.
+    pub fn samples_of(&self, class: u32) -> u32 {
+        self.labelled.get(&class).copied().unwrap_or(0)
+    }
+
+    /// The share of a class's samples that were found, unless it has none.
+    pub fn recall(&self, class: u32) -> Option<f64> {
+        self.share_correct(class, &self.labelled)
+    }
+
+    /// The share of the guesses of a class that were right, unless there were none.
+    pub fn precision(&self, class: u32) -> Option<f64> {
+        self.share_correct(class, &self.guessed)
+    }
+
+    fn share_correct(&self, class: u32, totals: &BTreeMap<u32, u32>) -> Option<f64> {
+        let correct = self.counts.get(&[class; 2]).copied().unwrap_or(0);
+        Some(f64::from(correct) / f64::from(*totals.get(&class)?))
     }
 }
 
@@ -68,18 +135,10 @@ pub struct Confusion(pub Vec<Vec<u32>>);
 impl Confusion {
     /// Counts the `logits` and `labels` that a [`Classifier`](crate::Classifier) outputs.
     pub fn of(outputs: &Outputs) -> Result<Self> {
-        let logits = outputs.concat("logits")?;
-        let classes = logits.size2()?.1 as usize;
-        let (labels, guesses) = (
-            Vec::<i64>::try_from(outputs.concat("labels")?)?,
-            Vec::<i64>::try_from(logits.f_argmax(1, false)?)?,
-        );
+        let classes = outputs.concat("logits")?.size2()?.1 as usize;
         let mut counts = vec![vec![0; classes]; classes];
-        for (label, guess) in labels.into_iter().zip(guesses) {
-            let row = counts.get_mut(label as usize).ok_or_else(|| {
-                Error::invalid(format!("label {label} is not one of {classes} classes"))
-            })?;
-            row[guess as usize] += 1;
+        for [label, guess, count] in ConfusionPairs::of(outputs)?.iter() {
+            counts[label as usize][guess as usize] = count;
         }
         Ok(Self(counts))
     }

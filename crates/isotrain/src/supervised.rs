@@ -16,12 +16,13 @@ pub struct Classifier<M> {
     module: M,
     label_smoothing: f64,
     class_weights: Option<Tensor>,
+    outputs_logits: bool,
 }
 
 impl<M: ModuleT> Classifier<M> {
     /// With plain cross-entropy.
     pub fn new(module: M) -> Self {
-        Self { module, label_smoothing: 0.0, class_weights: None }
+        Self { module, label_smoothing: 0.0, class_weights: None, outputs_logits: true }
     }
 
     /// Spreads this share of each label over all classes.
@@ -32,6 +33,15 @@ impl<M: ModuleT> Classifier<M> {
     /// Weights each sample's loss by its class. As in PyTorch, the mean is over the weights.
     pub fn with_class_weights(self, weights: &[f64]) -> Self {
         Self { class_weights: Some(Tensor::from_slice(weights)), ..self }
+    }
+
+    /// Has validation output a few numbers for each sample in place of its `logits`, which rank 0
+    /// would keep for every class.
+    ///
+    /// They are `guesses`, their probabilities as `scores`, and as `ranks` how many classes come before
+    /// the label. The built-in [`metrics`](crate::metrics) take these too, but for `Confusion`.
+    pub fn without_logits(self) -> Self {
+        Self { outputs_logits: false, ..self }
     }
 
     /// The module that is trained.
@@ -85,11 +95,18 @@ impl<M: ModuleT> Classifier<M> {
         };
         let correct = logits.f_argmax(1, false)?.f_eq_tensor(labels)?.f_sum(Kind::Int64)?;
         let output = StepOutput::sum(loss, denominator).log_ratio("accuracy", correct, samples);
-        Ok(if train {
-            output
-        } else {
-            output.output("logits", logits).output("labels", labels.shallow_clone())
-        })
+        if train {
+            return Ok(output);
+        }
+        let output = output.output("labels", labels.shallow_clone());
+        if self.outputs_logits {
+            return Ok(output.output("logits", logits));
+        }
+        let (logits, labels) = (crate::nested::to_cpu(&logits)?, crate::nested::to_cpu(labels)?);
+        Ok(output
+            .output("guesses", logits.f_argmax(1, false)?)
+            .output("scores", logits.f_softmax(1, Kind::Double)?.f_amax(1, false)?)
+            .output("ranks", crate::metrics::ranks(&logits, &labels)?))
     }
 }
 

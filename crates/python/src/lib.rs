@@ -49,7 +49,7 @@ mod _native {
         job::{Heartbeat, Job, ask_to_stop, even_cut, is_asked_to_stop},
         layout::Layout,
         prepare_for_training,
-        run::{Progress, RunControl, choices_of_run, shards_of_run},
+        run::{Progress, RunControl, check_folder, choices_of_run, shards_of_run},
         run_command,
         schedule::{EarlyStopping, Scheduler},
         steps::{StepControl, Summary, Totals},

@@ -46,7 +46,7 @@ pub fn with_python_names(message: &str) -> String {
             message = message.replace(&format!("`{key}{end}"), &format!("`{keyword}{end}"));
         }
     }
-    message
+    isotrain_comm::wording::for_terminal(&message).into_owned()
 }
 
 fn log(py: Python, message: &str, is_warning: bool) -> PyResult<()> {

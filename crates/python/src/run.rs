@@ -435,3 +435,9 @@ pub fn choices_of_run(folder: PathBuf) -> Option<(Option<u64>, bool, Vec<bool>)>
     let identity = run::identity_to_resume(&folder)?;
     Some((identity.seed(), identity.shuffles_a_list(), identity.schedulers_by_epoch()))
 }
+
+/// Fails if `path` is in the folder of a run, and that has been moved, removed or replaced.
+#[pyfunction]
+pub fn check_folder(path: PathBuf) -> PyResult<()> {
+    isotrain_core::ownership::check(&path).map_err(exception)
+}

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use isotrain_core::files::write_atomically;
+use isotrain_core::files::{read_json, write_atomically};
 use isotrain_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -11,6 +11,10 @@ pub(crate) const DETAILS_FILE: &str = "validation.json";
 pub(crate) const RESULTS_FILE: &str = "detections.json";
 /// How many of the worst mistakes are kept.
 pub const MISTAKES: usize = 24;
+/// With more classes than this, the confusion is kept as pairs, and not as a matrix.
+pub const LARGEST_MATRIX: usize = 2000;
+/// How many images are kept with the boxes that were found in them.
+pub const EXAMPLES: usize = 12;
 
 /// What a validation says beyond its numbers.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -22,6 +26,13 @@ pub enum Details {
 }
 
 impl Details {
+    /// Those in a run's folder.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(DETAILS_FILE);
+        // Trying each variant would first copy a large matrix, at 32 bytes for each count.
+        read_json(&path).map(Self::Classes).or_else(|_| read_json(&path))
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
         if let Self::Boxes(details) = self {
             details.write_coco_results(&folder.join(RESULTS_FILE))?;
@@ -36,8 +47,12 @@ impl Details {
 pub struct ClassDetails {
     /// In the order of their numbers.
     pub classes: Vec<ClassScore>,
-    /// The counts by true class and guessed class.
-    pub confusion: Vec<Vec<u32>>,
+    /// The counts by true class and guessed class, for up to [`LARGEST_MATRIX`] classes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub confusion: Option<Vec<Vec<u32>>>,
+    /// For more, the true class, the guessed class and the count of each pair that occurs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub confusion_pairs: Option<Vec<[u32; 3]>>,
     /// Those that the model was surest of come first.
     pub mistakes: Vec<Mistake>,
 }
@@ -83,8 +98,28 @@ pub struct Misread {
 pub struct BoxDetails {
     /// In the order of their numbers.
     pub classes: Vec<BoxScore>,
+    /// Some images, from all over the validation data.
+    #[serde(default)]
+    pub examples: Vec<BoxExample>,
     #[serde(skip)]
     pub results: Vec<CocoResult>,
+}
+
+/// An image with the likelier of the boxes that were found in it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BoxExample {
+    /// Its number in the validation data.
+    pub index: usize,
+    pub path: String,
+    pub boxes: Vec<FoundBox>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FoundBox {
+    pub label: String,
+    pub score: f64,
+    /// Its left, top, width and height.
+    pub bbox: [f64; 4],
 }
 
 /// How well one class is found.

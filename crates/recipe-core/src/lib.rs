@@ -10,9 +10,11 @@
 // `docs/recipes.md` describes the keys, and a test sees to it that it has them all.
 #![allow(missing_docs)]
 
+pub mod alphabet;
 pub mod data;
 pub mod details;
 mod hub;
+pub mod path_text;
 pub mod recipe;
 mod report;
 mod run;
@@ -21,6 +23,7 @@ use std::path::PathBuf;
 
 pub use data::{Data, Preview};
 pub use details::Details;
+pub use hub::pinned;
 pub use recipe::{ModelName, Recipe, RecipeError, TaskName};
 pub use report::report;
 pub use run::{RECIPE_FILE, RunInfo, SAMPLES_FOLDER};
@@ -29,6 +32,6 @@ pub use run::{RECIPE_FILE, RunInfo, SAMPLES_FOLDER};
 pub fn locate_weights(source: &str) -> isotrain_core::Result<PathBuf> {
     match source.strip_prefix(hub::SCHEME) {
         Some(name) => hub::fetch(name),
-        None => Ok(source.into()),
+        None => Ok(path_text::decode(source)),
     }
 }

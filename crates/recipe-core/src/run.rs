@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use isotrain_core::files::{read_json, write_atomically};
 use isotrain_core::{Error, Result};
 
+use crate::data::class_names;
 use crate::details::{DETAILS_FILE, RESULTS_FILE};
 use crate::{Recipe, TaskName};
 
@@ -29,6 +30,8 @@ pub struct RunInfo {
     pub data_classes: Vec<String>,
     /// The fingerprint of the validation images, if they were taken from the training images.
     pub held_out: Option<u64>,
+    /// For `model.weights` on the hub, that name with the commit that the run started from.
+    pub pinned_weights: Option<String>,
 }
 
 #[derive(serde::Serialize, serde::Deserialize)]
@@ -36,6 +39,8 @@ struct InputFile {
     shape: [i64; 3],
     data_classes: Vec<String>,
     held_out: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pinned_weights: Option<String>,
 }
 
 /// With the runs that may have been meant.
@@ -84,7 +89,7 @@ impl RunInfo {
             recipe.data.val_root = None;
         }
         let classes: Vec<String> = read_json(&folder.join(CLASSES_FILE))?;
-        let InputFile { shape: input, data_classes, held_out } =
+        let InputFile { shape: input, data_classes, held_out, pinned_weights } =
             read_json(&folder.join(INPUT_FILE))?;
         if (classes.is_empty() && recipe.task() != TaskName::Generation)
             || ![1, 3].contains(&input[0])
@@ -95,7 +100,17 @@ impl RunInfo {
                 folder.display()
             )));
         }
-        Ok(Self { folder: folder.into(), recipe, classes, input, data_classes, held_out })
+        // Version 0.1 stored the data's own names in the order of `data.classes`, and not the model's.
+        let classes = class_names::renamed(&classes, &data_classes);
+        Ok(Self {
+            folder: folder.into(),
+            recipe,
+            classes,
+            input,
+            data_classes,
+            held_out,
+            pinned_weights,
+        })
     }
 
     pub fn write(&self) -> Result<()> {
@@ -105,6 +120,7 @@ impl RunInfo {
             shape: self.input,
             data_classes: self.data_classes.clone(),
             held_out: self.held_out,
+            pinned_weights: self.pinned_weights.clone(),
         };
         write_atomically(
             &self.folder.join(INPUT_FILE),

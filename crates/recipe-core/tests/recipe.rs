@@ -292,3 +292,24 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_resumed_run_reads_its_classes_as_at_its_start() {
+    let root = tempfile::tempdir().unwrap();
+    for class in ["part_1", "part_2"] {
+        std::fs::create_dir(root.path().join(class)).unwrap();
+        std::fs::write(root.path().join(class).join("a.png"), "").unwrap();
+    }
+    let stored = ["part_1", "part_2"].map(String::from);
+    for trust_labels in [true, false] {
+        let keys = serde_json::json!({"root": root.path(), "classes": ["part_2", "part_1"], "trust_labels": trust_labels});
+        let recipe = Recipe::of_data(&keys, "").unwrap();
+        let new = isotrain_recipe_core::Data::open(&recipe).ok().map(|data| data.splits.classes);
+        assert_eq!(new, trust_labels.then(|| vec!["part_2".into(), "part_1".into()]));
+        let resumed = isotrain_recipe_core::Data::to_resume(&recipe, &stored).unwrap();
+        assert_eq!(
+            (resumed.class_names().unwrap(), resumed.splits.classes),
+            (stored.to_vec(), stored.to_vec())
+        );
+    }
+}

@@ -7,9 +7,10 @@ use isotrain::files::load_tensors;
 use isotrain::hooks::Ema;
 use isotrain::weights::WeightFile;
 use isotrain::{
-    BEST_WEIGHTS_FILE, Device, EMA_WEIGHTS_FILE, Error, NamedTensors, Result, WEIGHTS_FILE,
+    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, Device, EMA_WEIGHTS_FILE, Error, NamedTensors, Result,
+    WEIGHTS_FILE,
 };
-
+use isotrain_core::checkpoint::{Manifest, read_manifest};
 use isotrain_recipe_core::RunInfo;
 
 /// What is needed, beside weights, to use a trained model.
@@ -58,6 +59,43 @@ impl Run {
     /// Opens a run's folder, with `--set` overrides of its recipe, for the CPU.
     pub fn open(folder: &Path, overrides: &[String]) -> Result<Self> {
         Ok(Self { info: RunInfo::open(folder, overrides)?, device: Device::CPU })
+    }
+
+    /// Says which weights those are, and whether the best ones scored better.
+    pub fn describe_weights(&self, which: &Weights) -> String {
+        let newest = || {
+            let folders = self
+                .folder
+                .join(CHECKPOINTS_FOLDER)
+                .read_dir()
+                .ok()?
+                .flatten()
+                .map(|entry| entry.path());
+            let manifests = folders.filter_map(|folder| read_manifest(&folder).ok());
+            manifests.max_by_key(|manifest| (manifest.step, manifest.validated))
+        };
+        let (name, manifest) = match which {
+            Weights::Path(path) => return format!("using the weights in {}", path.display()),
+            Weights::Last => ("last weights", newest()),
+            Weights::Best => ("best weights", newest()),
+            Weights::Ema => ("moving average", newest()),
+        };
+        let Some(Manifest { step, best, validation, .. }) = manifest else {
+            return format!("using the {name}");
+        };
+        let metric = self.recipe.metric();
+        let last = validation.and_then(|summary| summary.get(metric));
+        match (which, best, last) {
+            (Weights::Best, Some(best), _) => {
+                format!("using the {name}, of step {}: {metric} {:.4}", best.step, best.score)
+            }
+            (Weights::Last, Some(best), Some(last)) if best.score != last => format!(
+                "using the {name}, of step {step}\n\
+                 hint: `--weights best` has those of step {}, whose {metric} was {:.4}, against {last:.4} in the last validation",
+                best.step, best.score
+            ),
+            _ => format!("using the {name}, of step {step}"),
+        }
     }
 
     /// A checkpoint comes first, since a killed run's other files are older.

@@ -79,6 +79,11 @@ pub fn test_data(path: &str) -> PathBuf {
 
 /// Runs a script of `tests/oracles` in the project's Python, and fails the test if it fails.
 pub fn oracle(script: &str, args: &[&dyn AsRef<OsStr>]) {
+    print!("{}", ask_oracle(script, args));
+}
+
+/// The same, for what the script prints.
+pub fn ask_oracle(script: &str, args: &[&dyn AsRef<OsStr>]) -> String {
     let output = Command::new(repository(".venv/bin/python"))
         .arg(repository("tests/oracles").join(script))
         .args(args)
@@ -89,5 +94,5 @@ pub fn oracle(script: &str, args: &[&dyn AsRef<OsStr>]) {
     let (stdout, stderr) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success(), "{script} failed:\n{stdout}{stderr}");
-    print!("{stdout}");
+    stdout.into_owned()
 }

@@ -104,3 +104,8 @@ def _nests(value: Any) -> Any:
 
 def optional(read: Callable[..., T], name: str, value: object, *limits: object) -> T | None:
     return None if value is None else read(name, value, *limits)
+
+
+def path_as_text(name: str, value: object) -> str:
+    """With the bytes that are not UTF-8 as `crates/recipe-core/src/path_text.rs` has them."""
+    return path(name, value).translate({0xDC00 + byte: 0x10FF00 + byte for byte in range(128, 256)})

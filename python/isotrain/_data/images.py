@@ -20,9 +20,11 @@ class ImageData:
         if of_loader or keys.get("sampler", "group") != "group":
             raise TypeError(f"{[*of_loader, 'sampler'][0]} is for the DataLoader to decide")
         given = {key: value for key, value in keys.items() if value is not None}
+        paths = {key: given[key] for key in ("images", "val_root") if key in given} | {"root": root}
+        given |= {key: check.path_as_text(key, path) for key, path in paths.items()}
         for key, value in given.items():
             check.as_json(key, value)
-        text = check.as_json("the keywords", given | {"root": check.path("root", root)})
+        text = check.as_json("the keywords", given)
         ranks = group_for("a cache").job if "cache" in given else job()
         self.train, self.val = _native.Images.open(ranks, text)
         self.classes = self.train.classes

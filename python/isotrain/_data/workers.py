@@ -25,7 +25,7 @@ from .reader import Reader
 from .waiting import POLL_SECONDS, Wait
 from .worker_info import as_worker
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # How long a worker may go on after its pipe has closed.
 GRACE_SECONDS = 0.3
 

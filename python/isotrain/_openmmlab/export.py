@@ -1,6 +1,7 @@
 """`isotrain export --format mmcv`, for the run of a Python script or a config."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -85,4 +86,5 @@ def export(flags: dict[str, Any]) -> None:
             torch.save(contents, file)
     except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(f"cannot export {source} to {out}: {error}") from None
+    print(f"using the weights in {source}", file=sys.stderr)
     print(f"export: {out}")

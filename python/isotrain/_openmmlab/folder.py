@@ -139,8 +139,10 @@ def _check_same_start(work_dir: Path, stored: RunRecord, wish: Wish) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a path to write to. The file then takes the place of `path`, whole or not at all."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
+    _native.check_folder(path)
     try:
         yield partial
+        _native.check_folder(path)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)

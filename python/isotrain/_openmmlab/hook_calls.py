@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .. import _native
 from .._base.context import follow_torch, seed_for
 from .._base.frames import caller
 from .._base.upstream import is_upstreams
@@ -82,6 +83,8 @@ class HookCalls:
     def call(
         self, point: str, arguments: Arguments = lambda _: {}, hooks: Iterable[Any] | None = None
     ) -> None:
+        # Upstream's hooks write and delete files by their paths.
+        _native.check_folder(self.placement.work_dir)
         for hook in list(self.runner.hooks if hooks is None else hooks):
             method = getattr(hook, point, None)
             reach = reach_of(hook, point)

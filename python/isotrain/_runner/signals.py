@@ -25,7 +25,10 @@ def stopping_on_signals() -> Iterator[None]:
         ask_to_stop(True)
 
     can_handle = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS if can_handle}
+    # Under `nohup`, or if the script has a use for it, a hangup is no request to stop.
+    taken = set() if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL else {signal.SIGHUP}
+    caught = [number for number in STOP_SIGNALS if can_handle and number not in taken]
+    before = {number: signal.signal(number, on_signal) for number in caught}
     try:
         yield
     except KeyboardInterrupt:

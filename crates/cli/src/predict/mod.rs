@@ -8,12 +8,14 @@ use std::path::{Path, PathBuf};
 
 use isotrain::Failure;
 use isotrain::data::images::find_images;
+use isotrain_comm::wording::spelled;
+use isotrain_commands::print_data;
 use isotrain_recipes::{Detected, Guess, Prediction, Predictor, Run, TaskName, Weights};
 use serde_json::json;
 use spreadsheet::as_text;
 
 use crate::device::DeviceFlags;
-use crate::{Outcome, only_for, print_result, usage_error};
+use crate::{Outcome, only_for, print_line, print_result, usage_error};
 
 const MIN_SCORE: f64 = 0.3;
 /// Searching a folder passes over these, which an earlier `--draw` may have left there.
@@ -66,7 +68,9 @@ pub fn run(args: &Args) -> Outcome {
     });
     crate::alone(|group| {
         run.device = args.device.open()?.for_rank(&group)?;
+        let used = run.describe_weights(&args.weights);
         let predictor = Predictor::new(run, &args.weights)?;
+        tracing::info!("{used}");
         let mut drawings = args.draw.as_deref().map(Drawings::new).transpose()?;
         if args.csv {
             let later = (2..=count).map(|place| format!(",label_{place},score_{place}"));
@@ -75,8 +79,8 @@ pub fn run(args: &Args) -> Outcome {
         }
         let mut failures = 0;
         for file in &files {
-            let path = &file.to_string_lossy();
-            print_result(match predictor.predict(file) {
+            let path = &spelled(file);
+            let line = match predictor.predict(file) {
                 Ok(Prediction::Classes(guesses)) => {
                     describe_guesses(args, path, &guesses[..count])?
                 }
@@ -94,7 +98,8 @@ pub fn run(args: &Args) -> Outcome {
                     failures += 1;
                     continue;
                 }
-            })?;
+            };
+            if args.csv { print_data(&line) } else { print_line(line) }?;
         }
         match failures {
             0 => Ok(()),
@@ -181,8 +186,8 @@ impl<'a> Drawings<'a> {
 
     /// Images of one name from several folders are numbered.
     fn save(&mut self, image: &Path, png: &[u8]) -> Outcome {
-        let stem = image.file_stem().unwrap_or_default().to_string_lossy();
-        let (mut name, mut number) = (stem.to_string(), 1);
+        let stem = spelled(image.file_stem().unwrap_or_default());
+        let (mut name, mut number) = (stem.clone(), 1);
         while !self.written.insert(name.clone()) {
             number += 1;
             name = format!("{stem}-{number}");

@@ -32,7 +32,7 @@ fn break_some(root: &Path) {
 #[test]
 fn a_check_counts_classes_and_lists_every_problem() {
     let root = photos();
-    let check = || on_data(&["data", "check", "--json"], root.path(), &[]);
+    let check = || on_data(&["data", "check", "--json"], root.path(), &["train.batch_size=8"]);
     // The validation pictures repeat the first seven of training.
     for class in ["daisy", "rose", "tulip é"] {
         (0..7).for_each(|n| {
@@ -182,8 +182,16 @@ fn the_loaders_benchmark_fills_the_cache_first() {
 #[test]
 #[ignore = "needs ISOTRAIN_TEST_DATA"]
 fn real_sets_check_clean_with_test_data() {
-    for (folder, samples) in [("flowers", 300), ("coco", 26), ("words", 10)] {
-        let output = on_data(&["data", "check", "--json"], &test_data(folder), &[]);
+    for (recipe, folder, samples) in [
+        ("image-folder", "flowers", 300),
+        ("detection", "coco", 26),
+        ("text-recognition", "words", 10),
+    ] {
+        let root = format!("--set=data.root={}", test_data(folder).display());
+        let output = isotrain()
+            .args(["data", "check", "--json", recipe, &root, "--set=train.batch_size=8"])
+            .output()
+            .unwrap();
         assert!(output.status.success(), "{output:?}");
         assert_eq!(json_lines(&output.stdout)[0]["samples"], samples);
     }

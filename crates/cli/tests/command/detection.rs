@@ -32,6 +32,12 @@ fn shapes_are_found_scored_as_by_pycocotools_and_drawn() {
         (generated("shapes"), generated("shapes").join("instances_val.json"));
     assert_eq!(assert_pycocotools_agrees(&job, &annotations, &[])["map"], job.last("map"));
     assert!(fs::read(job.path("found.json")).unwrap() == job.read("detections.json"));
+    let page = crate::results::report(&job.runs()[0], &job.path("report.html"));
+    let (examples, images) = (page["details"]["examples"].as_array().unwrap(), &page["images"]);
+    assert!(
+        examples.len() == 12 && images[11]["url"].as_str().unwrap().starts_with("data:image/png")
+    );
+    assert!(examples.iter().any(|example| example["boxes"][0]["score"].as_f64() >= Some(0.3)));
 
     // Other ids in another order, crowds, doubled boxes and wrong classes, at another scale.
     let mut coco = read(&annotations);

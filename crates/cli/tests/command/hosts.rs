@@ -229,3 +229,32 @@ fn a_stopped_rank_0_is_not_taken_for_dead_but_named_and_then_given_up_with_names
         );
     }
 }
+
+#[test]
+#[ignore = "needs the right to make network namespaces"]
+fn nccl_is_told_the_interface_that_leads_to_the_master_with_namespaces() {
+    let hosts = Hosts::new();
+    hosts.link("fast", 1);
+    for (variable, expected) in [
+        ("NOTHING=1", "fast"),
+        ("GLOO_SOCKET_IFNAME=eth0", "eth0"),
+        ("NCCL_SOCKET_IFNAME=ib", "ib"),
+    ] {
+        let doctors = [0, 1].map(|host| {
+            let mut inside = Command::new("ip");
+            inside
+                .args(["netns", "exec", &hosts.0[host], "env", "-i", variable])
+                .arg(crate::job::isotrain().get_program());
+            inside.args([
+                "doctor",
+                "--nnodes=2",
+                "--nproc=1",
+                "--master=10.0.1.1",
+                &format!("--node-rank={host}"),
+            ]);
+            inside.stdout(std::process::Stdio::piped()).spawn().unwrap()
+        });
+        let shown = String::from_utf8(finish(doctors)[0].stdout.clone()).unwrap();
+        assert!(shown.contains(&format!("interface   {expected}, for NCCL")), "{shown}");
+    }
+}

@@ -51,7 +51,7 @@ fn what_may_come_as_a_surprise_is_said() {
     says(&format!("{train} --nproc 2 --set model.weights=no/such.pth"), missing.to_str().unwrap());
     fs::write(job.path("fashion-mnist.toml"), "seed = 5").unwrap();
     says("data check fashion-mnist", "to use your copy, name it `fashion-mnist.toml`");
-    says("data check gan --set train.batch_size=4000", "too few to train on");
+    says("data check gan --set train.batch_size=4000", "fewer than one batch of 4000");
 }
 
 #[test]

@@ -111,7 +111,7 @@ fn predict_agrees_with_eval_and_needs_no_training_data() {
     assert!(stderr(&output).contains("missing.png") && only_error(&output).starts_with("1 of 8"));
 }
 
-fn report(run: &Path, out: &Path) -> Value {
+pub fn report(run: &Path, out: &Path) -> Value {
     stdout("report", run, &[&"--out", &out]);
     let page = fs::read_to_string(out).unwrap();
     let data =
@@ -144,11 +144,8 @@ fn the_report_holds_the_curves_and_the_mistakes() {
     assert!(only_error(&output).contains("is not an .html file"));
 }
 
-#[test]
-#[ignore = "needs Chromium"]
-fn the_report_draws_itself_and_names_stay_text_with_chromium() {
-    let (job, run, _photos) = small_run();
-    report(&run, &job.path("report.html"));
+/// What a browser makes of the job's `report.html`.
+fn drawn(job: &Job) -> String {
     let mut browser = Command::new("chromium");
     browser.args([
         "--headless",
@@ -167,7 +164,37 @@ fn the_report_draws_itself_and_names_stay_text_with_chromium() {
         .output()
         .unwrap();
     let page = String::from_utf8(output.stdout).unwrap();
-    let drawn = page.split_once("<main>").unwrap().1.split_once("</main>").unwrap().0;
+    page.split_once("<main>").unwrap().1.split_once("</main>").unwrap().0.into()
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_report_has_a_detectors_boxes_and_map_beside_mmcvs_with_chromium() {
+    let job = Job::new("detection", 1, &["train.steps=1", "train.batch_size=4", "data.size=32"])
+        .succeed();
+    fs::write(
+        job.path("mmcv.json"),
+        r#"{"mode": "val", "epoch": 1, "iter": 4, "bbox_mAP": 0.375}"#,
+    )
+    .unwrap();
+    assert!(job.then("report", &["mmcv.json", "--out=report.html"]).status.success());
+    let drawn = drawn(&job);
+    for expected in [
+        "<th>Best mAP</th>",
+        "<td>0.375</td>",
+        "<rect class=\"truth\"",
+        "<image href=\"data:image/png",
+    ] {
+        assert!(drawn.contains(expected), "{expected}");
+    }
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn the_report_draws_itself_and_names_stay_text_with_chromium() {
+    let (job, run, _photos) = small_run();
+    report(&run, &job.path("report.html"));
+    let drawn = drawn(&job);
     for expected in [
         "<polyline",
         "Confusion matrix",

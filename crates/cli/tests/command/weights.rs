@@ -5,7 +5,7 @@ use std::fs;
 use std::process::Output;
 
 use isotrain::files::load_tensors;
-use isotrain_testkit::{oracle, test_data};
+use isotrain_testkit::oracle;
 use serde_json::{Value, json};
 
 use crate::job::{Job, isotrain, json_lines, only_error, photos, stderr};
@@ -132,20 +132,4 @@ fn a_vit_trains_to_the_same_bits_from_weights_of_another_size() {
         job.read("model.safetensors")
     });
     assert!(alone == spread);
-}
-
-#[test]
-#[ignore = "takes minutes, and needs ISOTRAIN_TEST_DATA and the recipe's weights in the cache"]
-fn fine_tuning_on_flowers_reaches_85_percent() {
-    let mut job =
-        Job::new("finetune", 2, &[&format!("data.root={}", test_data("flowers").display())]);
-    let locates_cache = |(name, _): &(String, String)| {
-        ["HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"].contains(&&**name)
-    };
-    job.command.envs(std::env::vars().filter(locates_cache)).env("HF_HUB_OFFLINE", "1");
-    let log = job.succeed().log();
-    let validations = log.iter().filter(|line| line["mode"] == "val");
-    let scores = Vec::from_iter(validations.map(|line| line["accuracy"].as_f64().unwrap()));
-    // The best, since one of the 60 images is 1.7 points, and another processor may turn a few.
-    assert!(scores.iter().any(|&score| score >= 0.85), "{scores:?}");
 }

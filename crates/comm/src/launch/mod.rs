@@ -156,8 +156,8 @@ impl Launcher {
     /// may be restarted.
     ///
     /// If a rank fails, panics, dies or finishes while others wait for it, all are killed and the
-    /// first cause is returned. If the launcher dies, the ranks exit. SIGINT, SIGTERM and SIGUSR1
-    /// end the launcher, unless a rank holds [`StopSignals`].
+    /// first cause is returned. If the launcher dies, the ranks exit. SIGINT, SIGTERM, SIGUSR1 and
+    /// SIGHUP end the launcher, unless a rank holds [`StopSignals`].
     ///
     /// Under an [`OuterLauncher`], this process is the rank, and only rank 0 returns. After a
     /// failure none does: a rank of each host prints the cause, and all exit with its status.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::sync::Once;
 
 use super::Failure;
-use super::slurm::first_host;
+use super::slurm::{first_host, is_interactive_shell};
 use crate::net::{Backend, Master, Meeting};
 use crate::notice;
 
@@ -48,6 +48,18 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
         self.text(name).is_some()
     }
 
+    /// In the shell of `srun -n 4 --pty bash`, no other task runs what the user types.
+    ///
+    /// The tasks of a further `srun` from there inherit the terminal's variable, but are no such shell.
+    fn is_in_slurms_shell(&self) -> bool {
+        let command =
+            || std::fs::read(format!("/proc/{}/cmdline", self.text("SLURM_TASK_PID")?)).ok();
+        self.has("SLURM_PTY_PORT")
+            && self.text("SLURM_PROCID").is_some_and(|task| task == "0")
+            && command()
+                .is_none_or(|command| is_interactive_shell(&String::from_utf8_lossy(&command)))
+    }
+
     /// The launcher, and its variables for the rank and the world size.
     ///
     /// The innermost comes first: Slurm may start mpirun, and either may start torchrun.
@@ -62,7 +74,7 @@ impl<F: Fn(&str) -> Option<String>> Variables<F> {
             }
             () if self.has("MPI_LOCALNRANKS") => ("MPICH", ["PMI_RANK", "PMI_SIZE"]),
             // A batch script has SLURM_PROCID too, but only srun makes a step.
-            () if several("SLURM_STEP_NUM_TASKS") => {
+            () if several("SLURM_STEP_NUM_TASKS") && !self.is_in_slurms_shell() => {
                 ("Slurm", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"])
             }
             () => return None,
@@ -280,10 +292,23 @@ mod tests {
             "",
             "SLURM_PROCID=0 SLURM_NTASKS=8",
             "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1",
+            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=40405",
             "RANK=0 WORLD_SIZE=1",
             "RANK=general",
         ] {
             assert_eq!(read(variables), Ok(None), "{variables}");
+        }
+    }
+
+    #[test]
+    fn a_task_that_is_no_shell_is_a_rank_although_it_has_a_terminal() {
+        let task = format!("SLURM_PROCID=0 SLURM_PTY_PORT=1 SLURM_TASK_PID={}", std::process::id());
+        assert_eq!(read(&format!("{task} {STEP}")).unwrap().unwrap().0, "rank 0 of 8 (from Slurm)");
+        for shell in ["/usr/bin/bash\0", "-zsh\0", "bash\0--login\0-i\0", "tmux\0"] {
+            assert!(is_interactive_shell(shell), "{shell}");
+        }
+        for other in ["bash\0job.sh\0", "sh\0-lc\0isotrain train x\0", "./train\0"] {
+            assert!(!is_interactive_shell(other), "{other}");
         }
     }
 

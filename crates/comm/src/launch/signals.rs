@@ -1,4 +1,4 @@
-//! Turns SIGINT, SIGTERM and SIGUSR1 into a request to stop, while some code is ready for one.
+//! Turns SIGINT, SIGTERM, SIGUSR1 and SIGHUP into a request to stop, while some code is ready for one.
 //!
 //! At any other time, and on a second Ctrl-C, they end the process as they always do.
 
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
 use crate::shm::Segment;
 
@@ -56,7 +56,9 @@ pub(super) fn listen() -> io::Result<()> {
     static STARTED: OnceLock<Result<(), io::ErrorKind>> = OnceLock::new();
     let start = || {
         let ((alarm, bell), latest) = (io::pipe()?, Arc::new(AtomicUsize::new(0)));
-        for signal in [SIGINT, SIGTERM, SIGUSR1] {
+        // Under `nohup`, or if the program has a use for it, a hangup is no request to stop.
+        let hangup = crate::os::has_default_action(SIGHUP).then_some(SIGHUP);
+        for signal in [SIGINT, SIGTERM, SIGUSR1].into_iter().chain(hangup) {
             signal_hook::flag::register_usize(signal, Arc::clone(&latest), signal as usize)?;
             signal_hook::low_level::pipe::register(signal, bell.try_clone()?)?;
         }
@@ -81,7 +83,7 @@ fn handle(mut alarm: io::PipeReader, latest: &AtomicUsize) {
     }
 }
 
-/// While this lives, SIGINT, SIGTERM or SIGUSR1 to any process of the job only asks it to stop.
+/// While this lives, SIGINT, SIGTERM, SIGUSR1 or SIGHUP to any of the job's processes asks it to stop.
 ///
 /// The request stands for the rest of the process, so that a program with several runs starts no
 /// further one. A second Ctrl-C still ends it at once.

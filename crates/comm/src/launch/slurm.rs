@@ -14,6 +14,16 @@ pub(super) fn first_host(list: &str) -> Option<String> {
     (!host.is_empty() && !host.contains(']')).then_some(host)
 }
 
+/// True for a command line, as `/proc` has it, that starts a shell with no script and no command.
+pub(super) fn is_interactive_shell(command: &str) -> bool {
+    const SHELLS: [&str; 10] =
+        ["bash", "sh", "dash", "zsh", "ksh", "csh", "tcsh", "fish", "tmux", "screen"];
+    let mut words = command.split_terminator('\0');
+    let program = words.next().and_then(|path| path.rsplit(['/', '-']).next());
+    program.is_some_and(|program| SHELLS.contains(&program))
+        && words.all(|word| word.starts_with('-'))
+}
+
 #[cfg(test)]
 mod tests {
     use super::first_host;

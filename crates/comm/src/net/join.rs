@@ -119,6 +119,9 @@ impl Member {
                 };
             };
             let address = outer_address.filter(|_| own.is_loopback()).unwrap_or(own);
+            if hosts.len() > 1 {
+                super::interface::pass_on_to_nccl(address);
+            }
             let hint = |error| {
                 io::Error::other(format!(
                     "{error}\nhint: the other hosts must reach this one at {address}, or else on the interface that GLOO_SOCKET_IFNAME names"

@@ -10,6 +10,7 @@
 
 mod hosts;
 mod hub;
+mod interface;
 mod join;
 mod line;
 mod link;

@@ -27,13 +27,6 @@ pub(super) struct End<'a> {
     pub address: IpAddr,
 }
 
-fn named_interface() -> Option<IpAddr> {
-    let names = std::env::var("GLOO_SOCKET_IFNAME").ok()?;
-    let mut interfaces = if_addrs::get_if_addrs().ok()?;
-    interfaces.retain(|interface| Some(&*interface.name) == names.split(',').next());
-    interfaces.iter().map(if_addrs::Interface::ip).min_by_key(IpAddr::is_ipv6)
-}
-
 impl End<'_> {
     /// `names` has each host's first rank in words. A cut link becomes a cause in `segment`.
     pub fn lay(
@@ -68,7 +61,7 @@ impl End<'_> {
         let (began, key) = (Instant::now(), |host| format!("{}/tripwire/{host}", self.token));
         let in_time =
             || (began.elapsed() < CONNECT_WITHIN).then_some(()).ok_or(ErrorKind::TimedOut);
-        let door = TcpListener::bind((named_interface().unwrap_or(self.address), 0))?;
+        let door = TcpListener::bind((super::interface::address_in_use(self.address), 0))?;
         self.store.set(&key(self.host), &door.local_addr()?.to_string())?;
         let mut sockets = Vec::new();
         while sockets.len() < self.host {

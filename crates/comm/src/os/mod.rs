@@ -4,11 +4,13 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+mod memory;
 #[cfg(not(target_os = "linux"))]
 mod portable;
 
 #[cfg(target_os = "linux")]
 pub use linux::*;
+pub use memory::memory_of_host;
 #[cfg(not(target_os = "linux"))]
 pub use portable::*;
 
@@ -21,5 +23,16 @@ pub fn keep_freed_memory() {
     unsafe {
         libc::mallopt(libc::M_MMAP_MAX, 0);
         libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
+    }
+}
+
+/// True if the process neither ignores nor handles the signal.
+#[allow(unsafe_code)]
+pub(crate) fn has_default_action(signal: i32) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_DFL
     }
 }

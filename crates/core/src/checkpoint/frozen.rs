@@ -41,6 +41,7 @@ pub fn store_frozen(work_dir: &Path, tensors: &Named<impl TensorBytes>) -> Resul
         .collect::<Result<Named<String>>>()?;
     let file = format!("frozen-{}.safetensors", hash(format!("{hashes:?}").as_bytes()));
     let folder = work_dir.join(CHECKPOINTS_FOLDER);
+    crate::ownership::check(&folder)?;
     fs_err::create_dir_all(&folder)?;
     tensor_file::save(&folder.join(&file), tensors, &[])?;
     Ok(hashes.into_iter().map(|(name, xxh3)| (name, Frozen { file: file.clone(), xxh3 })).collect())

@@ -11,7 +11,7 @@ mod writer;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use format::{CheckpointFiles, Manifest, OptimizerSettings};
+pub use format::{CheckpointFiles, Manifest, OptimizerSettings, read_manifest};
 pub use frozen::{Frozen, StoredTensor, open_frozen, store_frozen};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -8,7 +8,7 @@ use super::frozen::is_frozen_file;
 use super::{Checkpoint, SCORED, open_frozen};
 use crate::file_names::{BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, LOG_FILE, WEIGHTS_FILE};
 use crate::tensor::{HostTensor, Named, TensorBytes};
-use crate::{Error, Result, files, notice, tensor_file};
+use crate::{Error, Result, files, notice, ownership, tensor_file};
 
 /// Where a checkpoint is until it is whole, and where an old one goes to be removed.
 const PARTIAL: &str = ".partial";
@@ -111,20 +111,35 @@ impl CheckpointStore {
         let revision =
             self.list()?.iter().rfind(|id| id.step == step).map_or(0, |id| id.revision + 1);
         let path = self.path(Id { step, revision });
-        self.write(checkpoint, &path).map_err(|error| {
+        ownership::check(&self.folder)?;
+        let written = self.write_partial(checkpoint);
+        ownership::check(&self.folder)?;
+        written.and_then(|partial| Ok(files::rename_durably(&partial, &path)?)).map_err(|error| {
             let _ = self.clear_partial();
             io::Error::other(format!("cannot write {}: {error}\nhint: earlier checkpoints are intact; run again to go on from the last", path.display()))
         })?;
         self.export_if_best(checkpoint)?;
-        for id in surplus(&self.list()?, keep_last, checkpoint.manifest.step_with_best()) {
+        self.prune(keep_last, checkpoint.manifest.step_with_best())
+    }
+
+    /// Removes the checkpoints that are no longer needed, and gives the others their plain names.
+    pub fn prune(&self, keep_last: usize, best_step: Option<u64>) -> Result<()> {
+        for id in surplus(&self.list()?, keep_last, best_step) {
+            ownership::check(&self.folder)?;
             // Renamed first, so that no half-removed folder is taken for a damaged checkpoint.
             fs_err::rename(self.path(id), self.folder.join(PARTIAL))?;
             self.clear_partial()?;
         }
-        if revision > 0 {
-            fs_err::rename(path, self.path(Id { step, revision: 0 }))?;
+        ownership::check(&self.folder)?;
+        for id in self.list()?.into_iter().filter(|id| id.revision > 0) {
+            fs_err::rename(self.path(id), self.path(Id { revision: 0, ..id }))?;
         }
         self.remove_unused_frozen_files()
+    }
+
+    /// Removes what a killed save has left unfinished.
+    pub fn remove_partial_files(&self) -> io::Result<()> {
+        self.clear_partial().and(files::remove_partial_files(&self.folder))
     }
 
     fn remove_unused_frozen_files(&self) -> Result<()> {
@@ -177,7 +192,7 @@ impl CheckpointStore {
         self.export(&files.decode_own(HostTensor::new)?, None, WEIGHTS_FILE)
     }
 
-    fn write(&self, checkpoint: &Checkpoint<impl TensorBytes>, path: &Path) -> Result<()> {
+    fn write_partial(&self, checkpoint: &Checkpoint<impl TensorBytes>) -> Result<PathBuf> {
         let partial = self.folder.join(PARTIAL);
         self.clear_partial()?;
         std::fs::create_dir_all(&partial)?;
@@ -189,7 +204,7 @@ impl CheckpointStore {
         {
             std::fs::File::open(earlier)?.sync_all()?;
         }
-        Ok(files::rename_durably(&partial, path)?)
+        Ok(partial)
     }
 
     fn clear_partial(&self) -> io::Result<()> {

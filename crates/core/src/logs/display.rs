@@ -50,7 +50,9 @@ impl ProgressDisplay {
 
     fn print(&self, line: &str) {
         // A closed standard error is no reason to end a run.
-        self.bar.suspend(|| drop(writeln!(std::io::stderr(), "{line}")));
+        self.bar.suspend(|| {
+            drop(writeln!(std::io::stderr(), "{}", isotrain_comm::wording::for_terminal(line)))
+        });
     }
 
     /// Judged by the run so far, its validation included.

@@ -91,6 +91,7 @@ impl JsonLog {
     }
     /// Opens the files, and drops the lines that came after the checkpoint.
     fn open(&mut self) -> Result<()> {
+        crate::ownership::check(&self.work_dir)?;
         let mut file = fs_err::OpenOptions::new()
             .read(true)
             .append(true)

@@ -47,6 +47,7 @@ impl UnreadableLog {
                 _ => {}
             }
             if let Some(file) = file.filter(|_| self.listed.insert(sample.path.clone())) {
+                crate::ownership::check(&file)?;
                 let line = json!({"path": sample.path, "reason": sample.reason, "mode": mode});
                 let mut file = fs_err::OpenOptions::new().append(true).create(true).open(file)?;
                 file.write_all(format!("{line}\n").as_bytes())?;

@@ -182,7 +182,11 @@ impl RunControl {
             notice::info(format!("resuming the run in {name} from {}", run.describe_position()));
         }
         let best = run.best_saved_at.or(run.best.map(|best| best.step));
-        best.map_or(Ok(()), |step| CheckpointStore::new(folder).restore_best_weights(step))
+        let store = CheckpointStore::new(folder);
+        best.map_or(Ok(()), |step| store.restore_best_weights(step))?;
+        // A kill may have come between a save and its pruning. If this fails, the next save says so.
+        let _ = store.prune(self.options.keep_last, best);
+        Ok(())
     }
 
     /// True if `condition` holds on every rank.
@@ -274,7 +278,10 @@ impl RunControl {
     ///
     /// The time limit counts only `after_step`, so that every start makes some progress.
     pub fn agree_on_stopping(&mut self, run: &mut RunProgress, after_step: bool) -> Result<()> {
-        self.folder.as_mut().map_or(Ok(()), |(writer, _)| writer.check())?;
+        if let Some((writer, claim)) = &mut self.folder {
+            claim.folder.check()?;
+            writer.check()?;
+        }
         let is_signalled = self.signals.as_ref().is_some_and(StopSignals::received);
         let is_late = self.options.time_limit.is_some_and(|limit| self.began.elapsed() >= limit);
         let mut wishes = [run.stop, is_signalled, after_step && is_late, run.wants_checkpoint];

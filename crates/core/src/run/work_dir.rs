@@ -1,7 +1,7 @@
 //! A run's folder, as rank 0 sees it: who may use it, and what is there to resume.
 
-use std::fs::{File, TryLockError};
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,9 +10,9 @@ use crate::file_names::{
     BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, WEIGHTS_FILE,
 };
 use crate::identity::{AllowedChanges, Identity};
+use crate::ownership::{Lock, OwnedFolder};
 use crate::{Error, Result, files};
 
-const LOCK_FILE: &str = ".lock";
 const VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -41,16 +41,16 @@ fn has_logged(folder: &Path) -> bool {
     folder.join(LOG_FILE).metadata().is_ok_and(|log| log.len() > 0)
 }
 
-/// No other job can use the folder while this lives. A killed process gives it up by itself.
-pub struct Claim {
-    _lock: File,
+/// A run's hold on its folder.
+pub(super) struct Claim {
+    pub folder: Arc<OwnedFolder>,
     pub started: u64,
 }
 
 /// Takes the folder for a run, and returns the checkpoint to go on from, if any.
 ///
 /// Nothing in it changes unless it is new, or holds this same run.
-pub fn claim(
+pub(super) fn claim(
     folder: &Path,
     identity: &Identity,
     now: u64,
@@ -74,21 +74,7 @@ pub fn claim(
         return refuse(format!("already holds {name}, and no {RUN_FILE} of a run to resume"));
     }
     fs_err::create_dir_all(folder)?;
-    let lock = fs_err::OpenOptions::new()
-        .create(true)
-        .append(true)
-        .open(folder.join(LOCK_FILE))?
-        .into_file();
-    match lock.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            return Err(Error::invalid(format!("another job is writing to {}", folder.display())));
-        }
-        Err(TryLockError::Error(error)) => {
-            return Err(Error::invalid(format!("cannot lock {}: {error}", folder.display())));
-        }
-        Ok(()) => {}
-    }
-
+    let lock = Lock::take(folder)?;
     let newest = store.newest_sound()?;
     if newest.is_none()
         && let Some(name) = present(&weights)
@@ -107,9 +93,13 @@ pub fn claim(
     if let Some((_, earlier)) = &earlier {
         identity.may_continue(earlier, folder, allowed)?;
     }
+    let owned = lock.own(folder)?;
+    // In a folder that cannot be changed, a finished run still opens.
+    let _ = files::remove_partial_files(folder).and(store.remove_partial_files());
     let started = earlier.map_or(now, |(started, _)| started);
     let described = RunFile { format_version: VERSION, started, identity: identity.clone() };
     files::write_atomically(&run_file, &files::to_json(&described)?)?;
+    owned.needs(run_file);
     let files = newest.map(|(id, files)| store.set_aside_after(id).map(|()| files)).transpose()?;
-    Ok((Claim { _lock: lock, started }, files))
+    Ok((Claim { folder: owned, started }, files))
 }

@@ -8,4 +8,4 @@ mod scheduler;
 pub use curve::{Curve, Schedule, Warmup, WarmupShape};
 pub use early_stopping::EarlyStopping;
 pub use groups::{Multipliers, ParamGroups, check_not_negative};
-pub use scheduler::{Scheduler, Target};
+pub use scheduler::{HIGHEST_RATE, Scheduler, Target};

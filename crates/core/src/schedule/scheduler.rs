@@ -1,3 +1,4 @@
+use isotrain_comm::wording::hint_for;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -6,6 +7,10 @@ use super::{Curve, Schedule};
 use crate::checkpoint::{Manifest, OptimizerSettings};
 use crate::run::RunProgress;
 use crate::{Error, Goal, Result};
+
+/// Kernels take a rate as `f32`, after a group's multiplier and Adam's corrections have raised it.
+pub const HIGHEST_RATE: f64 = 1e30;
+const STEPS_TRIED: u64 = 10_000;
 
 /// The setting of an optimizer that a schedule changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,6 +97,28 @@ impl Scheduler {
                 Target::Momentum => optimizer.momentum,
             };
             self.state.bases = scheduled().map(initial).collect();
+        }
+        self.check_range(run)
+    }
+
+    /// Looks at the first and the last step, and at many between them.
+    fn check_range(&self, run: &RunProgress) -> Result<()> {
+        let (last, base) = (
+            run.max_steps().saturating_sub(1),
+            self.state.bases.iter().copied().fold(0.0, f64::max),
+        );
+        for step in (0..last).step_by(last.div_ceil(STEPS_TRIED).max(1) as usize).chain([last]) {
+            let value = base * self.schedule.multiple(step, run.steps_per_epoch(), run.max_steps());
+            if value > HIGHEST_RATE {
+                let name = hint_for(
+                    format!("`schedule.{}`", self.target.name()),
+                    format!("the {}", self.key()),
+                );
+                return Err(Error::Setting(format!(
+                    "{name} reaches {value:.3e} in step {}, and must stay below {HIGHEST_RATE:e}",
+                    step + 1
+                )));
+            }
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ pub use control::{Draws, StepControl};
 pub use layout::{Bucket, CPU_PIECE, Layout, OverlapBucket, Slot, Span, TensorSpec};
 pub use non_finite::ShardFault;
 pub use scaler::Scaler;
-pub use settings::{NonFinite, Precision, Reduce, StepSettings};
+pub use settings::{NonFinite, Precision, Reduce, StepSettings, check_openmp_grants};
 pub use sum_plan::{Placement, SumPlan};
 pub use totals::{RankReport, ShardReport, Totals};
 pub use weights::UnitCount;

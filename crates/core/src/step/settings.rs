@@ -1,5 +1,5 @@
 use isotrain_comm::Group;
-use isotrain_comm::wording::count;
+use isotrain_comm::wording::{count, hint_for};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -104,6 +104,7 @@ impl StepSettings {
         if !(1..=1024).contains(&threads) {
             return Err(Error::Setting(format!("threads must be from 1 to 1024, not {threads}")));
         }
+        check_openmp_grants(threads)?;
         if bucket_cap_mb.is_nan() || bucket_cap_mb <= 0.0 {
             return Err(Error::Setting(format!(
                 "bucket_cap_mb must be above 0, not {bucket_cap_mb}"
@@ -111,4 +112,24 @@ impl StepSettings {
         }
         Ok(())
     }
+}
+
+/// Fails if OpenMP may start fewer threads, since oneDNN's kernels would wait for the others for ever.
+pub fn check_openmp_grants(threads: usize) -> Result<()> {
+    let is_short = |name: &str, value: &str| match name {
+        "OMP_THREAD_LIMIT" => value.parse().is_ok_and(|limit| (1..threads).contains(&limit)),
+        "OMP_DYNAMIC" => ["true", "1", "yes", "on"].contains(&&*value.to_lowercase()),
+        _ => value == "0",
+    };
+    for name in ["OMP_THREAD_LIMIT", "OMP_DYNAMIC", "OMP_MAX_ACTIVE_LEVELS"] {
+        let value = std::env::var(name).unwrap_or_default();
+        if threads > 1 && is_short(name, value.trim()) {
+            let key = hint_for("train.threads", "threads");
+            return Err(Error::Setting(format!(
+                "`{key}` is {threads}, but with {name}={value} OpenMP may start fewer\n\
+                 hint: unset {name}, or set `{key}` to 1"
+            )));
+        }
+    }
+    Ok(())
 }

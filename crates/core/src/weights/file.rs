@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -6,6 +7,7 @@ use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use super::pytorch::{self, Packing};
+use super::sharded::{self, INDEX_FILES};
 use crate::checkpoint::CheckpointFiles;
 use crate::file_names::{BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, WEIGHTS_FILE};
 use crate::tensor::{HostTensor, Named, TensorBytes};
@@ -35,14 +37,14 @@ pub struct WeightFile {
     pub meta: Value,
     /// The class names, in the order of the classifier's rows.
     pub classes: Option<Vec<String>>,
-    /// The place and the type of each pickled object that was not read.
+    /// The place and the type of each pickled object or tensor that was not read.
     pub passed_over: Vec<(String, String)>,
 }
 
 impl WeightFile {
     /// Reads a safetensors or PyTorch file, or the folder of a run, a checkpoint or a timm model.
     ///
-    /// It runs no code from the file. A `section` is the key of a PyTorch file that has the tensors.
+    /// Of weights in several files, `path` is their index or their folder. It runs no code from the file. A `section` is the key of a PyTorch file that has the tensors.
     pub fn open(path: &Path, section: Option<&str>) -> Result<Self> {
         let folder = path.is_dir().then_some(path);
         let mut file = match folder.or_else(|| CheckpointFiles::around_partial_weights(path)) {
@@ -78,10 +80,11 @@ fn class_names(meta: &Value) -> Option<Vec<String>> {
     let listed = |place: &&str| meta.pointer(place)?.as_array()?.iter().map(name).collect();
     let by_name = || {
         let numbers = meta.get("class_to_idx")?.as_object()?;
-        let named = |class| {
-            numbers.iter().find(|(_, number)| **number == class).map(|(name, _)| name.clone())
-        };
-        (0..numbers.len()).map(named).collect()
+        let names: HashMap<_, _> =
+            numbers.iter().map(|(name, number)| (number.as_u64(), name)).collect();
+        (0..numbers.len() as u64)
+            .map(|class| names.get(&Some(class)).map(|&name| name.clone()))
+            .collect()
     };
     let numbered = || {
         let names = meta.get("id2label").or(meta.get("idx_to_class"))?.as_object()?;
@@ -107,12 +110,9 @@ fn open_folder(folder: &Path, section: Option<&str>) -> Result<WeightFile> {
         let meta = checkpoint.manifest.metadata;
         return Ok(WeightFile { tensors, meta, ..WeightFile::default() });
     }
-    match [WEIGHTS_FILE, "pytorch_model.bin"]
-        .map(|name| folder.join(name))
-        .iter()
-        .find(|file| file.exists())
-    {
-        Some(file) => open_file(file, section),
+    let names = [WEIGHTS_FILE, "pytorch_model.bin"].into_iter().chain(INDEX_FILES);
+    match names.map(|name| folder.join(name)).find(|file| file.exists()) {
+        Some(file) => open_file(&file, section),
         None => Err(Error::Setting(format!(
             "{} holds no checkpoint and no {WEIGHTS_FILE}",
             folder.display()
@@ -120,7 +120,7 @@ fn open_folder(folder: &Path, section: Option<&str>) -> Result<WeightFile> {
     }
 }
 
-fn open_file(path: &Path, section: Option<&str>) -> Result<WeightFile> {
+pub(super) fn open_file(path: &Path, section: Option<&str>) -> Result<WeightFile> {
     let wrong = |problem: &str| Error::invalid(format!("{}: {problem}", path.display()));
     match path.metadata() {
         Ok(found) if found.is_file() => {}
@@ -146,6 +146,7 @@ fn open_file(path: &Path, section: Option<&str>) -> Result<WeightFile> {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
             read_safetensors(path).map_err(|error| wrong(&error.to_string()))
         }
+        _ if sharded::is_index(path) => sharded::read(path, section),
         [b'P', b'K', 3, 4, ..] => pytorch::read(path, Packing::Zip, section),
         [0x80, 2..=5, ..] => pytorch::read(path, Packing::Legacy, section),
         _ if start.get(257..262) == Some(b"ustar") => pytorch::read(path, Packing::Tar, section),
@@ -159,7 +160,11 @@ fn open_file(path: &Path, section: Option<&str>) -> Result<WeightFile> {
         _ => Err(wrong("this is neither a safetensors file nor a PyTorch file")),
     }?;
     if file.tensors.is_empty() {
-        return Err(wrong("it holds no tensors"));
+        let others = file
+            .passed_over
+            .first()
+            .map(|(place, kind)| format!(" that are read: `{place}` is {kind}"));
+        return Err(wrong(&format!("it holds no tensors{}", others.unwrap_or_default())));
     }
     file.classes = class_names(&file.meta).or_else(|| classes_beside(path));
     Ok(file)
@@ -169,7 +174,7 @@ fn open_file(path: &Path, section: Option<&str>) -> Result<WeightFile> {
 fn classes_beside(file: &Path) -> Option<Vec<String>> {
     let names = [WEIGHTS_FILE, BEST_WEIGHTS_FILE, EMA_WEIGHTS_FILE, "pytorch_model.bin"];
     let read = |name: &str| files::read_json::<Value>(&file.with_file_name(name)).ok();
-    names.iter().find(|name| file.ends_with(name))?;
+    names.iter().chain(&INDEX_FILES).find(|name| file.ends_with(name))?;
     class_names(
         &read("classes.json")
             .map(|names| json!({"classes": names}))
@@ -189,5 +194,14 @@ fn read_safetensors(path: &Path) -> Result<WeightFile> {
         serde_json::from_str(text).ok().filter(Value::is_array).unwrap_or(json!(text))
     };
     let meta = entries.into_iter().map(|(key, text)| (key.clone(), value(text))).collect();
-    Ok(WeightFile { tensors: tensor_file::decode(&bytes)?, meta, ..WeightFile::default() })
+    let mut file = WeightFile { meta, ..WeightFile::default() };
+    for (name, view) in SafeTensors::deserialize(&bytes).map_err(Error::other)?.iter() {
+        if tensor_file::element_type_of(name, view.dtype()).is_ok() {
+            file.tensors.insert(name.into(), tensor_file::make_from(name, &view, HostTensor::new)?);
+        } else {
+            file.passed_over.push((name.into(), format!("a tensor of type {:?}", view.dtype())));
+        }
+    }
+    file.passed_over.sort();
+    Ok(file)
 }

@@ -11,6 +11,7 @@ mod load;
 mod pytorch;
 mod report;
 mod rules;
+pub mod sharded;
 
 pub use classes::{ClassMap, Head};
 pub use file::{WeightFile, save_with_classes};

@@ -1,7 +1,6 @@
 //! Decoded images in memory that the ranks of a host share.
 
 use std::ops::Range;
-use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock, Weak};
@@ -56,20 +55,7 @@ impl Cache {
 
     /// A quarter of the host's memory, or of what this process's control group may use.
     pub fn default_bytes() -> u64 {
-        let read = |path: &Path| std::fs::read_to_string(path).unwrap_or_default();
-        let number = |text: &str| text.split_whitespace().find_map(|word| word.parse::<u64>().ok());
-        let mut limit = number(&read("/proc/meminfo".as_ref())).unwrap_or(0).saturating_mul(1024);
-        for group in
-            read("/proc/self/cgroup".as_ref()).lines().filter_map(|line| line.split_once(":/"))
-        {
-            for folder in Path::new(group.1).ancestors() {
-                let root = Path::new("/sys/fs/cgroup");
-                let first_version = root.join("memory").join(folder).join("memory.limit_in_bytes");
-                let files = [root.join(folder).join("memory.max"), first_version];
-                limit = files.iter().filter_map(|file| number(&read(file))).fold(limit, u64::min);
-            }
-        }
-        limit / 4
+        isotrain_comm::memory_of_host().unwrap_or(0) / 4
     }
 
     /// How many of this source's images it holds.

@@ -25,7 +25,7 @@ pub use cache::Cache;
 pub use check::{CheckReport, ClassCount, Duplicate, check};
 pub use dataset::ImageDataset;
 pub use decode::{DecodeOptions, decode, read_image};
-pub use formats::{Format, LabelKind, SourceOptions, Split, Splits, find_images};
+pub use formats::{Format, LabelKind, Origin, SourceOptions, Split, Splits, find_images};
 pub use image::{Filter, Image, MAX_PIXELS, Window};
 pub use mix::Mix;
 pub use normalize::Normalize;

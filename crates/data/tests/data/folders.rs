@@ -251,6 +251,5 @@ fn well_known_layouts_of_other_kinds_get_a_hint() {
         &["images/a/x.png", "images/b/x.png", "meta/x.txt"],
         "are in ROOT/images, make that the root",
     );
-    ends(&["Annotations/x.xml", "JPEGImages/x.png"], "Pascal VOC's annotations to COCO");
     ends(&["train/a/x.png", "train/b/x.png", "val/A/x.png"], "in training, which has `a`");
 }

@@ -1,6 +1,7 @@
 //! The data crate, through its public API.
 
 mod batches;
+mod box_files;
 mod cache;
 mod coco;
 mod common;
@@ -8,6 +9,7 @@ mod decoding;
 mod folders;
 mod lists;
 mod loader;
+mod misreads;
 mod mutations;
 mod packed;
 mod samplers;

@@ -81,7 +81,7 @@ fn parquet_files_open_and_their_faults_are_named() {
     assert!(problem(&root, "paths.parquet").ends_with("the paths of its images, not their bytes"));
     assert!(
         problem(&root, "lists.parquet")
-            .ends_with("`labels` must be one whole number or text a row")
+            .ends_with("`labels` must be one whole number or text a row: multi-label data, boxes and masks are not read")
     );
     assert!(problem(&root, "splits.parquet").contains("rows of several splits"));
     fs::remove_file(root.path().join("hub/data/train-00001-of-00002.parquet")).unwrap();

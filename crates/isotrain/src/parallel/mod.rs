@@ -21,6 +21,7 @@ use isotrain_core::agreement::{agree, gather_unreadable, same_batch};
 use isotrain_core::notice;
 use isotrain_core::step::StepControl;
 pub use options::{ParallelOptions, Phase};
+pub(crate) use outputs::OutputCollector;
 pub use outputs::Outputs;
 pub(crate) use phase::PendingPhase;
 pub(crate) use replica::Replica;
@@ -154,7 +155,7 @@ impl<M: Model> DataParallel<M> {
     where
         M::Batch: Send + 'static,
     {
-        let (mut summary, mut outputs) = (Summary::default(), Outputs::default());
+        let (mut summary, mut outputs) = (Summary::default(), OutputCollector::default());
         let group = self.replica.group.clone();
         agree(group.host(), "loaders", &[("validation data".into(), loader.describe())].into())?;
         let mut batches =
@@ -169,7 +170,7 @@ impl<M: Model> DataParallel<M> {
             summary.absorb(&self.replica.validate(&self.model, &batch, Some(&mut outputs))?);
         }
         summary.require_samples()?;
-        Ok((summary, outputs))
+        Ok((summary, outputs.finish()?))
     }
 
     /// This rank's shards of a global batch, without empty ones unless layers cross shards.

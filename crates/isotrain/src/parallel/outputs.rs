@@ -30,8 +30,23 @@ impl Outputs {
     pub fn indices(&self) -> &[usize] {
         &self.indices
     }
+}
 
-    /// Appends, on rank 0, the outputs that every rank's shards gave for one batch.
+/// How many bytes of messages wait to be decoded together.
+const WAITING_BYTES: usize = 1 << 24;
+
+/// Collects [`Outputs`] on rank 0.
+///
+/// Messages wait in one buffer. A small tensor kept from each step would lie between the step's
+/// freed activations, whose memory the allocator then cannot use again.
+#[derive(Default)]
+pub(crate) struct OutputCollector {
+    outputs: Outputs,
+    waiting: Vec<u8>,
+}
+
+impl OutputCollector {
+    /// Appends the outputs that every rank's shards gave for one batch.
     pub(super) fn gather(
         &mut self,
         group: &ProcessGroup,
@@ -43,13 +58,30 @@ impl Outputs {
             .collect::<Result<Vec<_>>>()?;
         let message = postcard::to_stdvec(&encoded).map_err(Error::other)?;
         for message in group.host().gather_bytes(&message, 0)?.unwrap_or_default() {
-            let shards: Vec<(Vec<usize>, &[u8])> =
-                postcard::from_bytes(&message).map_err(Error::other)?;
+            self.waiting.extend(message);
+        }
+        if self.waiting.len() >= WAITING_BYTES {
+            self.decode()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish(mut self) -> Result<Outputs> {
+        self.decode()?;
+        Ok(self.outputs)
+    }
+
+    fn decode(&mut self) -> Result<()> {
+        let mut rest = &self.waiting[..];
+        while !rest.is_empty() {
+            let shards: Vec<(Vec<usize>, &[u8])>;
+            (shards, rest) = postcard::take_from_bytes(rest).map_err(Error::other)?;
             for (indices, bytes) in shards {
-                self.indices.extend(indices);
-                self.batches.push(tensor_bytes::decode_tensors(bytes)?);
+                self.outputs.indices.extend(indices);
+                self.outputs.batches.push(tensor_bytes::decode_tensors(bytes)?);
             }
         }
+        self.waiting.clear();
         Ok(())
     }
 }

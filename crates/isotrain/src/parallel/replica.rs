@@ -14,7 +14,7 @@ use tch::{Kind, Tensor};
 use super::buffers::Buffers;
 use super::shard::ShardRunner;
 use super::values::ShardValues;
-use super::{Outputs, ParallelOptions};
+use super::{OutputCollector, ParallelOptions};
 use crate::data::ShardBatch;
 use crate::variables::{Flat, FlatParams, Inventory};
 use crate::{
@@ -191,7 +191,7 @@ impl Replica {
         &mut self,
         model: &M,
         batches: &[ShardBatch<M::Batch>],
-        outputs: Option<&mut Outputs>,
+        outputs: Option<&mut OutputCollector>,
     ) -> Result<Summary> {
         if !self.control.settings.broadcast_buffers {
             self.buffers.broadcast(&self.group)?;

@@ -130,7 +130,7 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     /// Keeps the logs, the checkpoints and the weights in a folder, which is made if it is missing.
     ///
     /// If the folder holds this same run, it is resumed. If it holds another, the run is refused.
-    /// SIGINT, SIGTERM and SIGUSR1 then make the run save and return
+    /// SIGINT, SIGTERM, SIGUSR1 and SIGHUP then make the run save and return
     /// [`Error::Interrupted`](crate::Error::Interrupted).
     pub fn work_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.state.progress.work_dir = Some(folder.into());

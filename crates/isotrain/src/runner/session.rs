@@ -12,6 +12,7 @@ use super::update::join_phases;
 use super::{Finished, Runner, hook};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Batches, ShardBatch};
+use crate::parallel::OutputCollector;
 use crate::tensor_bytes::Writable;
 use crate::{DataParallel, Error, Model, Outputs, Result, RunState, WEIGHTS_FILE};
 
@@ -142,7 +143,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         self.control.begin_validation(&mut state.progress, val.steps_per_epoch());
         let mut batches =
             val.epoch(state.shards(), 0).fill_empty_shards(state.replica.crosses_shards());
-        let mut outputs = options.has_metrics.then(Outputs::default);
+        let mut outputs = options.has_metrics.then(OutputCollector::default);
         state.replica.seed(Draws::BeforeValidation);
         self.call(Point::BeforeValEpoch)?;
         while let Some(batch) = batches.next().transpose()? {
@@ -159,7 +160,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
             state.progress.record(summary);
             self.call(Point::AfterValStep)?;
         }
-        self.score(&outputs.unwrap_or_default())?;
+        self.score(&outputs.unwrap_or_default().finish()?)?;
         self.call(Point::AfterValEpoch)?;
         let state = &mut self.runner.state;
         state.replica.set_step(state.step());

@@ -338,3 +338,39 @@ fn real_checkpoints_open_with_test_data() {
     );
     assert!(mmengine.passed_over.iter().any(|(_, kind)| kind.ends_with("HistoryBuffer")));
 }
+
+#[test]
+fn weights_in_several_files_open_and_a_rare_type_is_passed_over() {
+    let folder = tempfile::tempdir().unwrap();
+    let at = |name: &str| folder.path().join(name);
+    isotrain::files::save_tensors(&at("1.safetensors"), &saved(&[("a", &[2])])).unwrap();
+    let header = r#"{"b": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]},
+        "scale": {"dtype": "F8_E8M0", "shape": [1], "data_offsets": [1, 2]}}"#;
+    std::fs::write(
+        at("2.safetensors"),
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[7, 1]].concat(),
+    )
+    .unwrap();
+    let open = |files: &str| {
+        std::fs::write(
+            at("model.safetensors.index.json"),
+            format!(r#"{{"weight_map": {{{files}}}}}"#),
+        )
+        .unwrap();
+        WeightFile::open(folder.path()).map_err(|error| error.to_string())
+    };
+    let file =
+        open(r#""a": "1.safetensors", "b": "2.safetensors", "scale": "2.safetensors""#).unwrap();
+    assert_eq!(
+        (Vec::from_iter(file.tensors.keys().map(String::as_str)), values(&file.tensors["b"])),
+        (vec!["a", "b"], vec![7])
+    );
+    assert_eq!(file.passed_over, [("scale".into(), "a tensor of type F8_E8M0".into())]);
+    for (files, expected) in [
+        (r#""a": "3.safetensors""#, "3.safetensors: No such file"),
+        (r#""a": "2.safetensors""#, "2.safetensors lacks `a`"),
+        (r#""a": "../1.safetensors""#, "is not a file of weights beside it"),
+    ] {
+        assert!(open(files).unwrap_err().contains(expected), "{files}");
+    }
+}

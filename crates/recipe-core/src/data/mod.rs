@@ -1,9 +1,13 @@
 //! The images that a recipe names, and the data sets and loaders that it makes of them.
 
 pub mod canvas;
+pub(crate) mod class_names;
+mod for_task;
 mod generated;
+mod memory;
 mod preview;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub use canvas::encode_png;
@@ -53,6 +57,11 @@ impl Recipe {
             Column::Number(number) => number.to_string(),
             Column::Name(name) => name.clone(),
         });
+        options.prefers_boxes =
+            self.task() == TaskName::Detection || keys.labels == Some(LabelKind::Boxes);
+        options.trust_labels = keys.trust_labels;
+        options.encoding = keys.encoding.clone();
+        options.exif_rotation = keys.exif_rotation;
         options.val_root = keys.val_root.clone();
         options.val_split = keys.val_split;
         options.val_share = keys.val_share;
@@ -89,6 +98,7 @@ impl Recipe {
         channels: usize,
         specs: &[TransformSpec],
     ) -> Result<ImageDataset> {
+        self.check_images_fit(specs)?;
         let normalize =
             Normalize::new(&self.data.mean, &self.data.std, channels).map_err(|error| {
                 Error::Setting(format!("`data.mean` and `data.std` do not suit the data: {error}"))
@@ -109,21 +119,63 @@ impl Recipe {
 impl Data {
     /// Indexes the recipe's data.
     pub fn open(recipe: &Recipe) -> Result<Self> {
-        Self::open_with(recipe, &recipe.source_options())
+        Self::open_new(recipe, recipe.source_options())
     }
 
     /// The same, but listed files that do not exist are left for [`check`](Self::check) to report.
     pub fn open_allowing_missing(recipe: &Recipe) -> Result<Self> {
         let mut options = recipe.source_options();
         options.allow_missing = true;
-        Self::open_with(recipe, &options)
+        Self::open_new(recipe, options)
     }
 
     /// With the classes numbered as the run's model has them.
     pub fn of_run(run: &RunInfo) -> Result<Self> {
-        let mut options = run.recipe.source_options();
-        options.classes = Some(run.data_classes.clone());
-        Self::open_with(&run.recipe, &options)
+        Self::open_as_stored(&run.recipe, &run.data_classes)
+    }
+
+    /// For a run that goes on with the classes that it has `stored`, which are read as they were at
+    /// its start, even if a new run would refuse or reorder them.
+    pub fn to_resume(recipe: &Recipe, stored: &[String]) -> Result<Self> {
+        let sorted = |names: &[String]| BTreeSet::from_iter(names.iter().cloned());
+        match Self::open(recipe) {
+            Ok(data) if data.splits.classes == stored => Ok(data),
+            Ok(data) if sorted(&data.splits.classes) == sorted(stored) => {
+                Self::open_as_stored(recipe, stored)
+            }
+            Ok(data) => {
+                let earlier = Self::open_as_stored(recipe, stored).ok();
+                Ok(earlier
+                    .filter(|earlier| earlier.splits.format != data.splits.format)
+                    .unwrap_or(data))
+            }
+            Err(refusal) => {
+                let notice = format!("the run goes on, but a new one would be refused: {refusal}");
+                let mut data = Self::open_as_stored(recipe, stored).map_err(|_| refusal)?;
+                data.splits.notices.push(notice);
+                Ok(data)
+            }
+        }
+    }
+
+    fn open_as_stored(recipe: &Recipe, classes: &[String]) -> Result<Self> {
+        let mut options = recipe.source_options();
+        options.classes = Some(classes.into());
+        options.trust_labels = true;
+        Self::open_with(recipe, &options)
+    }
+
+    /// With the classes in the order of `data.classes`, if that has the data's own names.
+    fn open_new(recipe: &Recipe, mut options: SourceOptions) -> Result<Self> {
+        let mut data = Self::open_with(recipe, &options)?;
+        let Some(named) = &recipe.data.classes else { return Ok(data) };
+        let Splits { classes, format, notices, .. } = &mut data.splits;
+        options.classes = class_names::reordered(named, classes);
+        if options.classes.is_some() {
+            return Self::open_with(recipe, &options);
+        }
+        notices.extend(class_names::check_renaming(named, classes, *format)?);
+        Ok(data)
     }
 
     fn open_with(recipe: &Recipe, options: &SourceOptions) -> Result<Self> {
@@ -137,7 +189,8 @@ impl Data {
                 let other = Splits::open(&root, &options).ok();
                 other
                     .filter(|other| {
-                        matches!(other.format, Format::Folders | Format::Idx | Format::Coco)
+                        matches!(other.format, Format::Folders | Format::Idx)
+                            || other.labels == LabelKind::Boxes
                     })
                     .ok_or(error)
             }
@@ -191,7 +244,8 @@ impl Data {
                 named.len(),
                 found.len()
             ))),
-            (named, found) => Ok(named.as_ref().unwrap_or(found).clone()),
+            (Some(named), found) => Ok(class_names::renamed(named, found)),
+            (None, found) => Ok(found.clone()),
         }
     }
 
@@ -214,15 +268,6 @@ impl Data {
     /// Decodes every image on `threads` threads, and calls `tick` after each.
     pub fn check(&self, threads: usize, tick: impl Fn() + Sync) -> Result<CheckReport> {
         let names = self.class_names()?;
-        let (images, batch) = (self.splits.train.len(), self.recipe.train.batch_size);
-        if images < batch && self.recipe.data.drop_last {
-            tracing::warn!(
-                "{images} images are too few to train on in batches of {batch}: lower `train.batch_size`"
-            );
-        }
-        if self.splits.labels == LabelKind::Classes && names.len() == 1 {
-            tracing::warn!("the data has one class, and a classifier needs two or more");
-        }
         let mut report = images::check(&self.splits, self.recipe.decoding(), threads, tick);
         report.classes.iter_mut().zip(names).for_each(|(class, name)| class.name = name);
         Ok(report)

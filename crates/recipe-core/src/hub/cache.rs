@@ -2,9 +2,11 @@
 //!
 //! `refs/REVISION` holds a commit, and `snapshots/COMMIT/FILE` is a link to `blobs/ETAG`.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+
+use isotrain_data::CacheLock;
 
 use super::client::Remote;
 use super::{is_plain, variable};
@@ -15,7 +17,7 @@ pub(super) struct Cache {
 }
 
 /// With `~` for the user's home, as in Python.
-fn path_variable(name: &str) -> Option<PathBuf> {
+pub(super) fn path_variable(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(variable(name)?);
     let in_home =
         path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
@@ -38,7 +40,9 @@ fn placed(path: PathBuf) -> io::Result<PathBuf> {
 
 impl Cache {
     pub fn of(repository: &str) -> Self {
-        let root = path_variable("HF_HUB_CACHE").unwrap_or(home().join("hub"));
+        let root = path_variable("HF_HUB_CACHE")
+            .or(path_variable("HUGGINGFACE_HUB_CACHE"))
+            .unwrap_or(home().join("hub"));
         let name = format!("models--{}", repository.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
@@ -76,13 +80,10 @@ impl Cache {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    fn lock(&self, name: &str) -> io::Result<File> {
-        let lock = File::create(placed(self.locks.join(format!("{name}.lock")))?)?;
-        if lock.try_lock().is_err() {
-            tracing::info!("waiting for another process that is fetching the same model");
-            lock.lock()?;
-        }
-        Ok(lock)
+    fn lock(&self, name: &str) -> io::Result<CacheLock> {
+        let on_wait =
+            || tracing::info!("waiting for another process that is fetching the same model");
+        CacheLock::take(&placed(self.locks.join(format!("{name}.lock")))?, on_wait)
     }
 
     /// The file's path. Unless it is here, one process has `complete` finish a partial copy.
@@ -91,10 +92,10 @@ impl Cache {
         remote: &Remote,
         complete: &dyn Fn(&Path) -> io::Result<()>,
     ) -> io::Result<PathBuf> {
-        let _lock = self.lock(&remote.etag)?;
+        let lock = self.lock(&remote.etag)?;
         let blob = placed(self.folder.join("blobs").join(&remote.etag))?;
         if !blob.exists() {
-            let partial = blob.with_added_extension("incomplete");
+            let partial = lock.partial(&blob, "incomplete");
             complete(&partial)?;
             fs::rename(partial, &blob)?;
         }

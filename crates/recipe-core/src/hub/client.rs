@@ -8,15 +8,17 @@ use std::time::Duration;
 use aws_lc_rs::digest;
 use indicatif::{ProgressBar, ProgressStyle};
 use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Method, Request, Response, StatusCode};
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::{cache, is_plain, variable};
+use super::{cache, is_plain, is_set, variable};
 
 /// Tries in a row that get nothing further. The wait between them doubles.
 const TRIES: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(250);
+/// The hub limits requests in windows of five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const MOST_REDIRECTS: u32 = 10;
 
 /// A file on the hub.
@@ -26,6 +28,24 @@ pub(super) struct Remote {
     /// The SHA-256 of a large file, and git's hash of a small one.
     pub etag: String,
     size: Option<u64>,
+}
+
+/// What the hub says of a file.
+pub(super) enum Answer {
+    Found(Remote),
+    /// The revision has no such file, which it will never get.
+    NoSuchFile,
+    /// There is no such model or revision, or none that this user may see.
+    Refused(StatusCode),
+}
+
+/// An answer that a later try may not get.
+#[derive(Debug, thiserror::Error)]
+#[error("it answered {status}")]
+struct Unexpected {
+    status: StatusCode,
+    /// How long it has asked to be left alone.
+    wait: Option<Duration>,
 }
 
 pub(super) struct Client<'a> {
@@ -48,8 +68,25 @@ fn retry<T>(progress: impl Fn() -> u64, attempt: impl Fn() -> io::Result<T>) -> 
         if failures == TRIES {
             return Err(error);
         }
-        tracing::warn!("the hub: {error}; trying again");
-        std::thread::sleep(FIRST_WAIT * (1 << (failures - 1)));
+        match error.get_ref().and_then(|inner| inner.downcast_ref::<Unexpected>()?.wait) {
+            Some(wait) if wait > LONGEST_WAIT => {
+                return Err(io::Error::other(format!(
+                    "{error}, and asks for a wait of {} s",
+                    wait.as_secs()
+                )));
+            }
+            Some(wait) => {
+                tracing::warn!(
+                    "the hub: {error}; trying again in {} s, as it asks",
+                    wait.as_secs()
+                );
+                std::thread::sleep(wait + FIRST_WAIT);
+            }
+            None => {
+                tracing::warn!("the hub: {error}; trying again");
+                std::thread::sleep(FIRST_WAIT * (1 << (failures - 1)));
+            }
+        }
     }
 }
 
@@ -57,8 +94,39 @@ fn header<'r>(response: &'r Response<Body>, names: &[&str]) -> Option<&'r str> {
     names.iter().find_map(|name| response.headers().get(*name)?.to_str().ok())
 }
 
-fn unexpected(status: StatusCode) -> io::Error {
-    io::Error::other(format!("it answered {status}"))
+/// The wait is from `Retry-After`, or from a `RateLimit` such as `"resolvers";r=0;t=55`.
+fn unexpected(response: &Response<Body>) -> io::Error {
+    let until_reset = || {
+        let mut parts =
+            header(response, &["ratelimit"])?.split([';', ',']).map(|part| part.replace(' ', ""));
+        parts.find(|part| part == "r=0")?;
+        parts.find_map(|part| part.strip_prefix("t=")?.parse().ok())
+    };
+    let seconds = until_reset().or_else(|| header(response, &["retry-after"])?.trim().parse().ok());
+    io::Error::other(Unexpected {
+        status: response.status(),
+        wait: seconds.map(Duration::from_secs),
+    })
+}
+
+fn token() -> Option<String> {
+    let file = cache::path_variable("HF_TOKEN_PATH").unwrap_or(cache::home().join("token"));
+    let token = variable("HF_TOKEN")
+        .or(variable("HUGGING_FACE_HUB_TOKEN"))
+        .or_else(|| fs::read_to_string(file).ok());
+    token
+        .map(|token| token.trim().to_owned())
+        .filter(|token| !token.is_empty() && !is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+}
+
+/// The scheme, the host and the port.
+fn origin(address: &Uri) -> Option<(&str, String, u16)> {
+    let usual = if address.scheme_str()? == "https" { 443 } else { 80 };
+    Some((
+        address.scheme_str()?,
+        address.host()?.to_lowercase(),
+        address.port_u16().unwrap_or(usual),
+    ))
 }
 
 impl<'a> Client<'a> {
@@ -76,21 +144,18 @@ impl<'a> Client<'a> {
             .timeout_connect(patience)
             .timeout_per_read(patience);
         let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let token =
-            variable("HF_TOKEN").or_else(|| fs::read_to_string(cache::home().join("token")).ok());
-        let token = token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty());
         Self {
             agent: config.build().into(),
             endpoint: endpoint.trim_end_matches('/').into(),
             repository,
-            token,
+            token: token(),
         }
     }
 
     /// A `GET` follows redirects, and a `HEAD` does not.
-    fn send(&self, method: Method, path: &str, from: u64) -> io::Result<Response<Body>> {
+    fn send(&self, method: Method, address: &str, from: u64) -> io::Result<Response<Body>> {
         let redirects = if method == Method::GET { MOST_REDIRECTS } else { 0 };
-        let mut request = Request::builder().method(method).uri(format!("{}{path}", self.endpoint));
+        let mut request = Request::builder().method(method).uri(address);
         request = request.header("accept-encoding", "identity");
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -103,30 +168,48 @@ impl<'a> Client<'a> {
         response.map_err(|error| io::Error::other(format!("{}: {error}", self.endpoint)))
     }
 
-    fn path(&self, revision: &str, file: &str) -> String {
-        format!("/{}/resolve/{revision}/{file}", self.repository)
+    fn address(&self, revision: &str, file: &str) -> String {
+        format!(
+            "{}/{}/resolve/{}/{file}",
+            self.endpoint,
+            self.repository,
+            revision.replace('/', "%2F")
+        )
     }
 
-    /// `None` if there is no such file, or none that this user may see.
-    pub fn look_up(&self, revision: &str, file: &str) -> io::Result<Option<Remote>> {
+    pub fn look_up(&self, revision: &str, file: &str) -> io::Result<Answer> {
         retry(|| 0, || self.look_up_once(revision, file))
     }
 
-    fn look_up_once(&self, revision: &str, file: &str) -> io::Result<Option<Remote>> {
-        let mut response = self.send(Method::HEAD, &self.path(revision, file), 0)?;
-        // A redirect within the hub is a renamed model. One to the file store has the headers itself.
+    /// Where a redirect within the hub leads, as for a renamed model. One to the file store is not
+    /// followed: it has the file's headers itself, and the token must not go there.
+    fn within_the_hub(&self, response: &Response<Body>) -> Option<String> {
+        let leads_on =
+            response.status().is_redirection() && header(response, &["x-linked-etag"]).is_none();
+        let target = header(response, &["location"]).filter(|_| leads_on)?;
+        let endpoint: Uri = self.endpoint.parse().ok()?;
+        let scheme = endpoint.scheme_str()?;
+        let address = match target {
+            _ if target.starts_with("//") => format!("{scheme}:{target}"),
+            _ if target.starts_with('/') => format!("{scheme}://{}{target}", endpoint.authority()?),
+            _ => target.into(),
+        };
+        (origin(&address.parse().ok()?)? == origin(&endpoint)?).then_some(address)
+    }
+
+    fn look_up_once(&self, revision: &str, file: &str) -> io::Result<Answer> {
+        let mut response = self.send(Method::HEAD, &self.address(revision, file), 0)?;
         for _ in 0..MOST_REDIRECTS {
-            match header(&response, &["location"])
-                .filter(|to| response.status().is_redirection() && to.starts_with('/'))
-            {
-                Some(to) => response = self.send(Method::HEAD, to, 0)?,
-                None => break,
-            }
+            let Some(address) = self.within_the_hub(&response) else { break };
+            response = self.send(Method::HEAD, &address, 0)?;
         }
         match response.status().as_u16() {
-            401 | 403 | 404 => return Ok(None),
+            404 if header(&response, &["x-error-code"]) == Some("EntryNotFound") => {
+                return Ok(Answer::NoSuchFile);
+            }
+            401 | 403 | 404 => return Ok(Answer::Refused(response.status())),
             200..=399 => {}
-            _ => return Err(unexpected(response.status())),
+            _ => return Err(unexpected(&response)),
         }
         let plain = |names: &[&str]| {
             let value = header(&response, names)
@@ -141,7 +224,7 @@ impl<'a> Client<'a> {
             .or(own_length.flatten())
             .and_then(|size| size.parse().ok());
         let (commit, etag) = (plain(&["x-repo-commit"])?, plain(&["x-linked-etag", "etag"])?);
-        Ok(Some(Remote { file: file.into(), commit, etag, size }))
+        Ok(Answer::Found(Remote { file: file.into(), commit, etag, size }))
     }
 
     /// Completes the file at `partial`, from wherever an earlier download got to.
@@ -178,11 +261,11 @@ impl<'a> Client<'a> {
         from: u64,
         bar: &ProgressBar,
     ) -> io::Result<()> {
-        let response = self.send(Method::GET, &self.path(&remote.commit, &remote.file), from)?;
+        let response = self.send(Method::GET, &self.address(&remote.commit, &remote.file), from)?;
         let from = match response.status() {
             StatusCode::PARTIAL_CONTENT => from,
             StatusCode::OK => 0,
-            status => return Err(unexpected(status)),
+            _ => return Err(unexpected(&response)),
         };
         let mut file = OpenOptions::new().create(true).append(true).open(partial)?;
         file.set_len(from)?;

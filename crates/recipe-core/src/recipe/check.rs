@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 
-use isotrain_core::schedule::{Curve, Schedule};
-use isotrain_data::images::Split;
+use isotrain_core::schedule::{Curve, HIGHEST_RATE, Schedule};
+use isotrain_data::images::{SourceOptions, Split};
 
 use super::error::KeyProblem;
 use super::{ModelName, OptimizerName, Recipe, SamplerName, Step, TaskName, TransformSpec};
@@ -145,6 +145,11 @@ impl Recipe {
             "data.val_share",
             "must be from 0 to below 1",
         )?;
+        let mut options = SourceOptions::default();
+        options.encoding.clone_from(&data.encoding);
+        options.check().map_err(|problem| {
+            KeyProblem::new("data.encoding", format!("`data.encoding`: {problem}"))
+        })?;
         require(data.val_split != Split::Train, "data.val_split", "must be val or test")?;
         let rule = "must be true, false or a size with its unit, such as \"4 GB\"";
         require(data.cache.bytes().is_some(), "data.cache", rule)?;
@@ -205,6 +210,11 @@ impl Recipe {
             .iter()
             .flatten()
             .try_for_each(|&weight| not_negative("loss.class_weights", weight))?;
+        let has_weight = loss
+            .class_weights
+            .as_ref()
+            .is_none_or(|all| all.iter().any(|&weight| weight as f32 > 0.0));
+        require(has_weight, "loss.class_weights", "must have a value above 0")?;
         not_negative("val.min_delta", val.min_delta)?;
         self.check_metric("val.metric", self.metric())
     }
@@ -248,6 +258,16 @@ impl Recipe {
         let mut multipliers =
             optimizer.groups.iter().flat_map(|group| [group.lr_mult, group.decay_mult]);
         multipliers.try_for_each(|multiplier| not_negative("optimizer.groups", multiplier))?;
+        within("optimizer.lr", optimizer.lr, 0.0..=HIGHEST_RATE)?;
+        let is_in_range = optimizer.groups.iter().all(|group| {
+            (optimizer.lr * group.lr_mult).max(optimizer.weight_decay * group.decay_mult)
+                <= HIGHEST_RATE
+        });
+        require(
+            is_in_range,
+            "optimizer.groups",
+            format!("must keep rates and decays below {HIGHEST_RATE:e}"),
+        )?;
 
         let sound = |key: &str, schedule: Schedule| {
             schedule.check().map_err(|problem| KeyProblem::new(key, format!("`{key}`: {problem}")))

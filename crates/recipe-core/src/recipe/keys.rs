@@ -13,11 +13,11 @@ use super::{ModelName, TransformSpec};
 
 /// Declares a section, with each key's default beside it.
 macro_rules! section {
-    ($name:ident, $expecting:literal, { $($key:ident: $ty:ty = $default:expr,)* }) => {
+    ($name:ident, $expecting:literal, { $($(#[$attribute:meta])* $key:ident: $ty:ty = $default:expr,)* }) => {
         #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields, expecting = $expecting)]
         pub struct $name {
-            $(pub $key: $ty,)*
+            $($(#[$attribute])* pub $key: $ty,)*
         }
 
         impl Default for $name {
@@ -33,6 +33,7 @@ section!(ModelKeys, "a [model] section", {
     weights: Option<String> = None,
     sync_batch_norm: bool = false,
     freeze: Vec<String> = Vec::new(),
+    freeze_statistics: bool = false,
 });
 
 section!(LoadKeys, "a [load] section", {
@@ -50,11 +51,16 @@ section!(LoadKeys, "a [load] section", {
 });
 
 section!(DataKeys, "a [data] section", {
+    #[serde(with = "crate::path_text")]
     root: Option<PathBuf> = None,
     format: Option<Format> = None,
+    #[serde(with = "crate::path_text")]
     images: Option<PathBuf> = None,
     labels: Option<LabelKind> = None,
     label_column: Option<Column> = None,
+    trust_labels: bool = false,
+    encoding: Option<String> = None,
+    #[serde(with = "crate::path_text")]
     val_root: Option<PathBuf> = None,
     val_split: Split = Split::Val,
     val_share: f64 = SourceOptions::default().val_share,

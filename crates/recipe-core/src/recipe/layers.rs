@@ -8,6 +8,7 @@ use toml::de::DeTable;
 use toml::{Table, Value};
 
 use super::{Recipe, RecipeError};
+use crate::path_text;
 
 pub(super) const EXTENDS: &str = "extends";
 /// Keys whose values are paths. On the command line they are text, even if they look like numbers.
@@ -36,7 +37,7 @@ pub(super) fn read(text: &str, path: &Path) -> Result<(Table, Vec<Layer>), Recip
             let base = base
                 .as_str()
                 .ok_or_else(|| wrong(format!("`{EXTENDS}` must be a recipe's path in quotes")))?;
-            let path = PathBuf::from(anchor(base, layer.folder()));
+            let path = path_text::decode(&anchor(base, layer.folder()));
             if layers.iter().any(|seen| {
                 seen.path
                     .canonicalize()
@@ -173,8 +174,8 @@ pub(super) fn anchor(path: &str, base: &Path) -> String {
     }
     // The shell leaves `--set data.root=~/photos` as it is.
     let path = match (path.strip_prefix("~/"), std::env::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => base.join(path),
+        (Some(rest), Some(home)) => home.join(path_text::decode(rest)),
+        _ => base.join(path_text::decode(path)),
     };
     // A file's own name stays, since in the hub's cache its link leads away from its class names.
     let whole = match (path.parent().filter(|_| !path.is_dir()), path.file_name()) {
@@ -183,5 +184,5 @@ pub(super) fn anchor(path: &str, base: &Path) -> String {
         }
         _ => path.canonicalize(),
     };
-    whole.or_else(|_| std::path::absolute(&path)).unwrap_or(path).to_string_lossy().into_owned()
+    path_text::encode(whole.or_else(|_| std::path::absolute(&path)).unwrap_or(path))
 }

@@ -45,11 +45,12 @@ pub struct Recipe {
 
 /// Keys that may change when a run resumes. The runner has its own rules for the data, the length
 /// and the shards.
-const FREE_KEYS: [&str; 17] = [
+const FREE_KEYS: [&str; 18] = [
     "load.show_converted",
     "data.root",
     "data.format",
     "data.images",
+    "data.trust_labels",
     "data.val_root",
     "data.on_error",
     "data.cache",
@@ -115,6 +116,13 @@ impl Recipe {
     /// `model.weights`, which an empty text turns off.
     pub fn starting_weights(&self) -> Option<&str> {
         self.model.weights.as_deref().filter(|source| !source.is_empty())
+    }
+
+    /// True if batch norm keeps the statistics that it has started with.
+    pub fn freezes_statistics(&self) -> bool {
+        self.model.freeze_statistics
+            && self.starting_weights().is_some()
+            && !self.model.sync_batch_norm
     }
 
     pub fn data_paths(&self) -> [(&'static str, Option<&Path>); 3] {

@@ -45,6 +45,25 @@ impl ModelName {
         }
     }
 
+    /// Fails unless the model can be built for images of this size.
+    pub fn check_sides(self, width: i64, height: i64) -> isotrain_core::Result<()> {
+        let are_multiples = |of: i64| width % of == 0 && height % of == 0;
+        let (rule, hint) = match self {
+            Self::LeNet if width.min(height) < 12 => {
+                ("LeNet needs images of at least 12 × 12", "raise data.size")
+            }
+            Self::ViTTiny | Self::ViTSmall | Self::ViTBase if !are_multiples(16) => {
+                ("a ViT needs sides that are multiples of 16", "change data.size")
+            }
+            Self::Gan if !are_multiples(4) => (
+                "the GAN needs sides that are multiples of 4",
+                "give `data.train_transforms` a resize and a center_crop, and set `data.size`",
+            ),
+            _ => return Ok(()),
+        };
+        Err(isotrain_core::Error::Setting(format!("{rule}, not {width} × {height}\nhint: {hint}")))
+    }
+
     pub fn takes_any_size(self) -> bool {
         self.is_resnet() || matches!(self, Self::Crnn | Self::CenterNet)
     }
@@ -71,11 +90,12 @@ impl TaskName {
 
     /// The starts of the keys that mean nothing to the task.
     pub(super) fn ignored_keys(self) -> &'static [&'static str] {
+        const FREEZE: &str = "model.freeze_statistics";
         match self {
             Self::Classification => &["gan."],
-            Self::TextRecognition => &["gan.", "loss.", "val.top_k", "data.classes"],
-            Self::Detection => &["gan.", "loss.", "val.top_k"],
-            Self::Generation => &["loss.", "val.", "data.val_", "data.drop_last"],
+            Self::TextRecognition => &["gan.", "loss.", "val.top_k", "data.classes", FREEZE],
+            Self::Detection => &["gan.", "loss.", "val.top_k", FREEZE],
+            Self::Generation => &["loss.", "val.", "data.val_", "data.drop_last", FREEZE],
         }
     }
 }

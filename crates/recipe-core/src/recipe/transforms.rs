@@ -223,6 +223,7 @@ impl TransformSpec {
         Ok(match *self {
             Self::Resize(ResizeKeys { crop_ratio, antialias }) => {
                 let shorter = size? as f64 / between("crop_ratio", crop_ratio, 0.1, 1.0)?;
+                side("data.size / crop_ratio", shorter as usize)?;
                 step(Resize(shorter as usize, filter(antialias)))
             }
             Self::Stretch(StretchKeys { size: own, antialias }) => {
@@ -293,6 +294,31 @@ impl TransformSpec {
                 Step::Mix(Mix::CutMix { alpha, probability })
             }
         })
+    }
+
+    /// The width and height that it is set to make, if it is set to any.
+    pub fn largest_size(&self, data: &DataKeys) -> Option<[usize; 2]> {
+        let square = data.size.map(|side| [side; 2]);
+        let area = |[width, height]: &[usize; 2]| width * height;
+        match self {
+            Self::Resize(keys) => {
+                square.map(|sides| sides.map(|side| (side as f64 / keys.crop_ratio) as usize))
+            }
+            Self::Stretch(keys) => keys.size.or(square),
+            Self::KeepRatioResize(keys) => keys.scales.iter().copied().max_by_key(area).or(square),
+            Self::TextLine(keys) => {
+                let size = |scale: LineScale| {
+                    [scale.max_width.or(scale.min_width).unwrap_or(scale.height), scale.height]
+                };
+                keys.scales().ok()?.into_iter().map(size).max_by_key(area)
+            }
+            Self::Pad(keys) => {
+                Some(keys.size.unwrap_or([1; 2]).map(|side| side.next_multiple_of(keys.multiple)))
+            }
+            Self::RandomCrop(keys) => square.map(|sides| sides.map(|side| side + 2 * keys.padding)),
+            Self::CenterCrop(_) | Self::RandomResizedCrop(_) => square,
+            _ => None,
+        }
     }
 
     /// Whether it shows that images of several sizes are meant to share a batch.

@@ -8,6 +8,8 @@ type Line = Map<String, Value>;
 
 /// A curve with more points is averaged down to this many, to keep the page light.
 const MOST_POINTS: usize = 1500;
+/// OpenMMLab's names for a detector's mean average precision.
+const MAPS: [&str; 4] = ["bbox_mAP", "coco/bbox_mAP", "mAP", "pascal_voc/mAP"];
 /// Numbers that say where or when a line is, and not how the run is doing.
 const BOOKKEEPING: [&str; 8] =
     ["step", "iter", "epoch", "count", "wall_time", "time", "data_time", "base_lr"];
@@ -19,6 +21,7 @@ pub(super) struct Log {
     /// By part of the time split, the seconds of each rank.
     pub seconds: IndexMap<String, Vec<f64>>,
     pub steps: f64,
+    pub has_training: bool,
     /// The numbers of the lines that are not JSON objects.
     #[serde(skip)]
     pub unreadable: Vec<usize>,
@@ -68,7 +71,13 @@ impl Log {
             }
         }
         let per_epoch = iters_per_epoch(&lines);
-        for (mode, line) in &lines {
+        log.has_training = lines.iter().any(|(mode, _)| *mode == "train");
+        let own_number = |line: &Line| number(line, "step").or(number(line, "epoch"));
+        // A loop by iterations may give all its validations one epoch.
+        let are_numbered =
+            lines.iter().any(|(_, line)| own_number(line) != own_number(&lines[0].1));
+        let mut follows_validation = false;
+        for (index, (mode, line)) in lines.iter().enumerate() {
             let before = log.steps;
             let mmcv_step = || {
                 Some(
@@ -80,7 +89,19 @@ impl Log {
             if *mode == "train" || (line.contains_key("mode") && line.contains_key("step")) {
                 log.steps = number(line, "step").or_else(mmcv_step).unwrap_or(before);
             }
-            log.add_values(mode, line);
+            let position = match own_number(line) {
+                _ if log.has_training => log.steps,
+                Some(number) if are_numbered => number,
+                _ => index as f64 + 1.0,
+            };
+            // An epoch may be too short for a line of its own.
+            log.add_values(
+                mode,
+                line,
+                position,
+                follows_validation && log.has_training && log.steps == before,
+            );
+            follows_validation = *mode == "val";
             if *mode == "train" {
                 log.add_time(line, (log.steps - before).max(0.0));
             }
@@ -89,7 +110,14 @@ impl Log {
         log
     }
 
-    fn add_values(&mut self, mode: &'static str, line: &Line) {
+    /// A point replaces those from its `position` on, unless it `shares_position` with the last.
+    fn add_values(
+        &mut self,
+        mode: &'static str,
+        line: &Line,
+        position: f64,
+        shares_position: bool,
+    ) {
         for (key, value) in line.iter().filter(|(key, _)| !BOOKKEEPING.contains(&key.as_str())) {
             let Some(value) = value.as_f64() else { continue };
             // OpenMMLab's are percentages.
@@ -98,12 +126,15 @@ impl Log {
                     Some("1") => ("accuracy".into(), value / 100.0),
                     Some(k) => (format!("top{k}"), value / 100.0),
                     None if key == "lr" && mode == "val" => continue,
+                    None if MAPS.contains(&key.as_str()) => ("map".into(), value),
                     None => (key.clone(), value),
                 };
             let points = self.curves.entry(name).or_default().entry(mode).or_default();
             // A resumed mmcv run logs some steps again.
-            points.truncate(points.partition_point(|point| point[0] < self.steps));
-            points.push([self.steps, value]);
+            if !shares_position {
+                points.truncate(points.partition_point(|point| point[0] < position));
+            }
+            points.push([position, value]);
         }
     }
 
@@ -160,6 +191,18 @@ mod tests {
         );
         assert_eq!(log.curves.keys().collect::<Vec<_>>(), ["lr", "loss", "accuracy"]);
         assert_eq!(log.curves["accuracy"]["val"], [[400.0, 0.25]]);
+    }
+
+    #[test]
+    fn validations_without_training_lines_between_them_are_all_kept() {
+        let line = |epoch, score| {
+            format!(r#"{{"mode": "val", "epoch": {epoch}, "iter": 4, "bbox_mAP": {score}}}"#)
+        };
+        let points = |lines: &[String]| Log::read(&lines.join("\n")).curves["map"]["val"].clone();
+        assert_eq!(points(&[line(2, 0.5), line(4, 0.75)]), [[2.0, 0.5], [4.0, 0.75]]);
+        assert_eq!(points(&[line(1, 0.5), line(1, 0.75)]), [[1.0, 0.5], [2.0, 0.75]]);
+        let training = r#"{"mode": "train", "epoch": 1, "iter": 50, "loss": 1}"#.into();
+        assert_eq!(points(&[training, line(1, 0.5), line(2, 0.75)]), [[50.0, 0.5], [50.0, 0.75]]);
     }
 
     #[test]

@@ -5,9 +5,8 @@ mod logs;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
-use isotrain_comm::wording::count;
+use isotrain_comm::wording::{count, spelled};
 use isotrain_core::file_names::LOG_FILE;
-use isotrain_core::files::read_json;
 use isotrain_core::{Error, Result};
 use isotrain_data::decode_text;
 use isotrain_data::images::{Filter, Image};
@@ -15,10 +14,12 @@ use logs::Log;
 use serde_json::{Value, json};
 
 use crate::data::encode_png;
-use crate::details::{DETAILS_FILE, Mistake};
+use crate::details::{BoxExample, ClassDetails, DETAILS_FILE, Mistake};
 use crate::{Data, Details, RunInfo};
 
 const THUMBNAIL: usize = 160;
+const LARGEST_DRAWN_MATRIX: usize = 30;
+const CONFUSED_PAIRS: usize = 20;
 
 /// The page for runs' folders and JSON logs, of isotrain, mmcv or mmengine.
 pub fn report(sources: &[PathBuf]) -> Result<String> {
@@ -50,46 +51,87 @@ fn describe(source: &Path) -> Result<Value> {
             count(log.unreadable.len(), "line")
         );
     }
-    let mut described = json!({"name": source.to_string_lossy().trim_end_matches('/'), "log": log});
+    if !log.has_training {
+        tracing::info!(
+            "{} has no training lines, so its validations are drawn by their epoch or their number",
+            path.display()
+        );
+    }
+    let mut described = json!({"name": spelled(source).trim_end_matches('/'), "log": log});
     if let Some(recipe) = RunInfo::recipe_in(source) {
         described["settings"] = json!(recipe.values());
         described["task"] = json!(recipe.task().to_string());
     }
     if source.join(DETAILS_FILE).is_file() {
-        let details: Details = read_json(&source.join(DETAILS_FILE))?;
-        if let Details::Classes(details) = &details {
-            described["images"] = thumbnails(&RunInfo::open(source, &[])?, &details.mistakes)
-                .inspect_err(|error| {
-                    tracing::warn!(
-                        "{}: the mistakes are shown without pictures: {error}",
-                        source.display()
-                    )
-                })
-                .unwrap_or_default()
-                .into();
+        let details = Details::read(source)?;
+        if !matches!(details, Details::Text(_)) {
+            let without = |error: &Error| {
+                tracing::warn!(
+                    "{}: the last validation is shown without pictures: {error}",
+                    source.display()
+                )
+            };
+            let images = thumbnails(&RunInfo::open(source, &[])?, &details).inspect_err(without);
+            described["images"] = images.unwrap_or_default().into();
         }
-        described["details"] = json!(details);
+        described["details"] = match details {
+            Details::Classes(details) if details.classes.len() > LARGEST_DRAWN_MATRIX => {
+                most_confused(&details)
+            }
+            details => json!(details),
+        };
     }
     Ok(described)
 }
 
-fn thumbnails(run: &RunInfo, mistakes: &[Mistake]) -> Result<Vec<Value>> {
+/// What the page shows in place of a matrix.
+fn most_confused(details: &ClassDetails) -> Value {
+    let rows = (0..).zip(details.confusion.iter().flatten());
+    let cells = rows
+        .flat_map(|(label, row)| (0..).zip(row).map(move |(guess, &count)| [label, guess, count]));
+    let pairs = cells.chain(details.confusion_pairs.iter().flatten().copied());
+    let mut pairs =
+        Vec::from_iter(pairs.filter(|&[label, guess, count]| label != guess && count > 0));
+    pairs.sort_by_key(|&[.., count]| std::cmp::Reverse(count));
+    let describe = |[label, guess, count]: [u32; 3]| {
+        let (label, guess) =
+            (details.classes.get(label as usize)?, details.classes.get(guess as usize)?);
+        Some(json!({"label": label.name, "guess": guess.name, "count": count, "of": label.count}))
+    };
+    let pairs = Value::from_iter(pairs.into_iter().take(CONFUSED_PAIRS).filter_map(describe));
+    json!({"class_count": details.classes.len(), "most_confused": pairs, "mistakes": details.mistakes})
+}
+
+/// A classifier's mistakes, or a detector's examples with their size and their true boxes.
+fn thumbnails(run: &RunInfo, details: &Details) -> Result<Vec<Value>> {
     let changed = || Error::other("the validation data has changed");
     let val = Data::of_run(run)?.splits.val.ok_or_else(changed)?;
-    let thumbnail = |Mistake { index, label, .. }: &Mistake| {
+    let mistake = |Mistake { index, label, .. }: &Mistake| {
         let class = (*index < val.len()).then(|| val.target(*index).class()).flatten();
         if class.and_then(|class| run.classes.get(class as usize)) != Some(label) {
             return Err(changed());
         }
-        Ok(data_url(&val.image(*index, run.recipe.decoding())?)?.into())
+        Ok(data_url(&val.image(*index, run.recipe.decoding())?, THUMBNAIL)?.into())
     };
-    mistakes.iter().map(thumbnail).collect()
+    let example = |BoxExample { index, path, .. }: &BoxExample| {
+        if val.describe(*index) != *path {
+            return Err(changed());
+        }
+        let image = val.image(*index, run.recipe.decoding())?;
+        let truth = Vec::from_iter(val.target(*index).boxes().iter().map(|found| found.edges));
+        Ok(json!({"url": data_url(&image, 2 * THUMBNAIL)?, "size": image.size(), "truth": truth}))
+    };
+    match details {
+        Details::Classes(details) => details.mistakes.iter().map(mistake).collect(),
+        Details::Boxes(details) => details.examples.iter().map(example).collect(),
+        Details::Text(_) => Ok(Vec::new()),
+    }
 }
 
-fn data_url(image: &Image) -> Result<String> {
+fn data_url(image: &Image, longest: usize) -> Result<String> {
     let longer = image.width().max(image.height());
     let [width, height] =
-        [image.width(), image.height()].map(|side| (side * longer.min(THUMBNAIL) / longer).max(1));
+        [image.width(), image.height()].map(|side| (side * longer.min(longest) / longer).max(1));
     let png = encode_png(&image.resize(width, height, Filter::Antialiased)?)?;
     Ok(format!("data:image/png;base64,{}", base64::engine::general_purpose::STANDARD.encode(png)))
 }

@@ -10,10 +10,9 @@ const TIME_PARTS = [
   ["data", "waiting for data", "#d6453d"],
   ["save", "saving", "#56c2c9"],
 ];
-const LARGEST_MATRIX = 30;
 
 function make(tag, attributes, ...children) {
-  const isSvg = ["svg", "line", "polyline", "circle", "text"].includes(tag);
+  const isSvg = ["svg", "line", "polyline", "circle", "text", "rect", "image"].includes(tag);
   const node = isSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.flat(Infinity).filter((child) => child != null));
@@ -23,6 +22,7 @@ function make(tag, attributes, ...children) {
 const dot = (colour) => make("span", { class: "dot", style: `background:${colour}` });
 const card = (title, ...content) => make("div", { class: "card" }, title && make("h3", {}, title), content);
 const note = (...text) => make("p", { class: "note" }, text);
+const titleOf = (name) => (name === "samples_per_s" ? "samples a second" : name === "map" ? "mAP" : name);
 const percent = (share) => (share == null ? "–" : `${(100 * share).toFixed(1)}%`);
 
 function number(value) {
@@ -109,7 +109,7 @@ function chart(name) {
       return [dot(run.colour), make("b", {}, number(value)), ` ${mode} at step ${number(step)}`, runs.length > 1 ? `, ${run.name}` : null];
     });
   });
-  return card(name === "samples_per_s" ? "samples a second" : name, svg);
+  return card(titleOf(name), svg);
 }
 
 function curves(run, name) {
@@ -120,20 +120,24 @@ const rankSeconds = (run, rank) => TIME_PARTS.map(([key]) => run.log.seconds[key
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 
 function overview() {
-  const score = runs.every((run) => run.task === "detection") ? "map" : "accuracy";
+  const found = ["accuracy", "map"].filter((name) => runs.some((run) => curves(run, name).val));
+  const scores = found.length ? found : ["accuracy"];
   const row = (run) => {
-    const scores = curves(run, score).val?.map((point) => point[1]);
     const seconds = sum(rankSeconds(run, 0));
+    const lastAndBest = (name) => {
+      const values = curves(run, name).val?.map((point) => point[1]);
+      return [number(values?.at(-1)), number(values && Math.max(...values))];
+    };
     return [
       [dot(run.colour), run.name],
-      number(run.log.steps),
+      run.log.has_training ? number(run.log.steps) : "–",
       seconds ? duration(seconds) : "–",
       number(curves(run, "loss").train?.at(-1)[1]),
-      number(scores?.at(-1)),
-      number(scores && Math.max(...scores)),
+      ...scores.flatMap(lastAndBest),
     ];
   };
-  return card(null, table(["Run", "Steps", "Training time", "Last training loss", `Last ${score}`, `Best ${score}`], runs.map(row)));
+  const headers = scores.map(titleOf).flatMap((name) => [`Last ${name}`, `Best ${name}`]);
+  return card(null, table(["Run", "Steps", "Training time", "Last training loss", ...headers], runs.map(row)));
 }
 
 function plain(value) {
@@ -176,11 +180,30 @@ function confusionMatrix({ classes, confusion }) {
   return card("Confusion matrix", note("Rows are true classes, and columns the model's guesses."), make("table", { class: "matrix" }, header, rows));
 }
 
-function confusedPairs({ classes, confusion }) {
-  const pairs = confusion.flatMap((counts, row) => counts.flatMap((count, column) => (count && row !== column ? [{ count, row, column }] : [])));
-  const rows = pairs.sort((a, b) => b.count - a.count).slice(0, 20);
-  const describe = ({ count, row, column }) => [classes[row].name, classes[column].name, String(count), percent(count / classes[row].count)];
-  return card(`The most confused of ${classes.length} classes`, table(["True class", "Taken for", "Samples", "Share of the class"], rows.map(describe)));
+function confusedPairs({ class_count, most_confused }) {
+  const describe = ({ label, guess, count, of }) => [label, guess, String(count), percent(count / of)];
+  return card(`The most confused of ${class_count} classes`, table(["True class", "Taken for", "Samples", "Share of the class"], most_confused.map(describe)));
+}
+
+function foundBoxes({ details: { examples }, images }) {
+  const figure = ({ url, size: [width, height], truth }, position) => {
+    const { path, boxes } = examples[position];
+    const letter = Math.max(width, height) / 22;
+    const draw = ({ label, score, bbox: [x, y, across, down] }) => [
+      make("rect", { class: "found", x, y, width: across, height: down }),
+      make("text", { x: x + letter / 4, y: y + letter, style: `font-size:${letter}px;stroke-width:${letter / 5}px` }, `${label} ${Math.round(100 * score)}%`),
+    ];
+    const svg = make(
+      "svg",
+      { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": path },
+      make("image", { href: url, width, height }),
+      truth.map(([x, y, right, bottom]) => make("rect", { class: "truth", x, y, width: right - x, height: bottom - y })),
+      boxes.map(draw),
+    );
+    return onHover(make("figure", {}, svg), () => [path]);
+  };
+  const text = "Orange boxes were found with a score of 30% or more. Dashed ones are the true boxes.";
+  return images.length ? card("Some images", note(text), make("div", { class: "gallery boxes" }, images.map(figure))) : null;
 }
 
 function gallery({ details: { mistakes }, images }) {
@@ -197,13 +220,13 @@ function details(run) {
   const { classes, mistakes } = run.details;
   if (run.task === "detection") {
     const rows = classes.filter(({ count }) => count).map(({ name, count, ap, ap50 }) => [name, String(count), percent(ap), percent(ap50)]);
-    return card("Average precision", table(["Class", "Boxes", "AP", "AP50"], rows));
+    return [card("Average precision", table(["Class", "Boxes", "AP", "AP50"], rows)), foundBoxes(run)];
   }
   if (run.task === "text recognition") {
     const rows = mistakes.map(({ label, prediction, path }) => [label, prediction, path]);
     return card("Worst mistakes", rows.length ? table(["Text", "Read as", "Image"], rows) : note("There were none."));
   }
-  return [(classes.length > LARGEST_MATRIX ? confusedPairs : confusionMatrix)(run.details), gallery(run)];
+  return [(run.details.most_confused ? confusedPairs : confusionMatrix)(run.details), gallery(run)];
 }
 
 const names = new Set(["loss", "accuracy", ...runs.flatMap((run) => Object.keys(run.log.curves))]);

@@ -1,31 +1,33 @@
 //! What a validation says about each class and sample.
 
 use isotrain::data::images::Source;
-use isotrain::metrics::Confusion;
-use isotrain::tch::Kind;
+use isotrain::metrics::ConfusionPairs;
 use isotrain::{Outputs, Result};
-use isotrain_recipe_core::details::{ClassDetails, ClassScore, MISTAKES, Mistake};
+use isotrain_recipe_core::details::{ClassDetails, ClassScore, LARGEST_MATRIX, MISTAKES, Mistake};
 
 pub(super) fn class_details(
     outputs: &Outputs,
     names: &[String],
     source: &dyn Source,
 ) -> Result<ClassDetails> {
-    let confusion = Confusion::of(outputs)?;
-    let score = |(class, (name, row)): (usize, (&String, &Vec<u32>))| ClassScore {
+    let pairs = ConfusionPairs::of(outputs)?;
+    let score = |(class, name): (u32, &String)| ClassScore {
         name: name.clone(),
-        count: row.iter().sum(),
-        precision: confusion.precision(class),
-        recall: confusion.recall(class),
+        count: pairs.samples_of(class),
+        precision: pairs.precision(class),
+        recall: pairs.recall(class),
     };
-    let classes = names.iter().zip(&confusion.0).enumerate().map(score).collect();
+    let classes = (0..).zip(names).map(score).collect();
+    let confusion = (names.len() <= LARGEST_MATRIX).then(|| {
+        let mut rows = vec![vec![0; names.len()]; names.len()];
+        pairs.iter().for_each(|[label, guess, count]| rows[label as usize][guess as usize] = count);
+        rows
+    });
+    let confusion_pairs = confusion.is_none().then(|| pairs.iter().collect());
 
-    let logits = outputs.concat("logits")?;
-    let (labels, guesses) = (
-        Vec::<i64>::try_from(outputs.concat("labels")?)?,
-        Vec::<i64>::try_from(logits.f_argmax(1, false)?)?,
-    );
-    let scores = Vec::<f64>::try_from(logits.f_softmax(1, Kind::Double)?.f_amax(1, false)?)?;
+    let labels = Vec::<i64>::try_from(outputs.concat("labels")?)?;
+    let guesses = Vec::<i64>::try_from(outputs.concat("guesses")?)?;
+    let scores = Vec::<f64>::try_from(outputs.concat("scores")?)?;
     let mut wrong: Vec<_> = (0..labels.len())
         .filter(|&at| labels[at] != guesses[at] && scores[at].is_finite())
         .collect();
@@ -38,5 +40,5 @@ pub(super) fn class_details(
         score: scores[at],
     };
     let mistakes = wrong.into_iter().take(MISTAKES).map(mistake).collect();
-    Ok(ClassDetails { classes, confusion: confusion.0, mistakes })
+    Ok(ClassDetails { classes, confusion, confusion_pairs, mistakes })
 }

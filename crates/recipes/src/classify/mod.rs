@@ -3,40 +3,22 @@
 mod details;
 
 use isotrain::cross_shard::CrossShard;
-use isotrain::data::images::{ImageBatch, LabelKind, Source};
+use isotrain::data::images::{ImageBatch, Source};
 use isotrain::data::{self, ImageTensors, class_tensors_on};
 use isotrain::metrics::{Metric, PrecisionRecall, TopK};
 use isotrain::nested::to_cpu;
 use isotrain::tch::{Kind, Tensor, nn};
-use isotrain::{Classifier, DataParallel, Device, Error, Outputs, Result};
+use isotrain::{Classifier, DataParallel, Device, Outputs, Result};
 
 use crate::models::BuiltIn;
-use crate::task::{Scored, Task, require_labels};
-use crate::{Data, Details, Guess, Prediction, Recipe, Run};
+use crate::task::{Scored, Task};
+use crate::{Details, Guess, Prediction, Recipe, Run};
 use isotrain_recipe_core::data::unset;
 
 pub(crate) struct Classification;
 
 impl Task for Classification {
     type Model = Classifier<BuiltIn>;
-
-    fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>> {
-        require_labels(recipe, data, LabelKind::Classes)?;
-        let names = data.class_names()?;
-        if let [only] = &names[..] {
-            return Err(Error::Setting(format!(
-                "a classifier needs two classes or more, and the data has only `{only}`"
-            )));
-        }
-        match &recipe.loss.class_weights {
-            Some(weights) if weights.len() != names.len() => Err(Error::Setting(format!(
-                "`loss.class_weights` has {} values, but the data has {} classes",
-                weights.len(),
-                names.len()
-            ))),
-            _ => Ok(names),
-        }
-    }
 
     fn tensors(
         batch: ImageBatch,
@@ -51,7 +33,10 @@ impl Task for Classification {
         let name = model.name.ok_or_else(|| unset("model.name"))?;
         let module =
             BuiltIn::synchronised(name, path, run.input, run.classes.len() as i64, across)?;
-        let classifier = Classifier::new(module).with_label_smoothing(loss.label_smoothing);
+        let module =
+            if run.recipe.freezes_statistics() { module.with_frozen_statistics() } else { module };
+        let classifier =
+            Classifier::new(module).without_logits().with_label_smoothing(loss.label_smoothing);
         Ok(match &loss.class_weights {
             Some(weights) => classifier.with_class_weights(weights),
             None => classifier,

@@ -1,7 +1,9 @@
 //! A detector's validation: its scores by class, and what it found as COCO's result JSON.
 
 use isotrain::data::images::Source;
-use isotrain_recipe_core::details::{BoxDetails, BoxScore, CocoResult};
+use isotrain_recipe_core::details::{
+    BoxDetails, BoxExample, BoxScore, CocoResult, EXAMPLES, FoundBox,
+};
 
 use super::found::Found;
 use super::precision::{Tally, count_image};
@@ -12,6 +14,32 @@ fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
     let (sum, count) =
         values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
     sum / count
+}
+
+/// As `predict` shows them by default.
+const LOWEST_SHOWN_SCORE: f64 = 0.3;
+
+fn examples(
+    run: &Run,
+    source: &dyn Source,
+    indices: &[usize],
+    found: &[Vec<Found>],
+) -> Vec<BoxExample> {
+    let example = |(&index, found): (&usize, &Vec<Found>)| {
+        let shown = found.iter().filter(|own| own.score >= LOWEST_SHOWN_SCORE);
+        let named = |&Found { class, score, bbox }: &Found| FoundBox {
+            label: run.classes[class as usize].clone(),
+            score,
+            bbox,
+        };
+        BoxExample { index, path: source.describe(index), boxes: shown.map(named).collect() }
+    };
+    indices
+        .iter()
+        .zip(found)
+        .step_by(indices.len().div_ceil(EXAMPLES).max(1))
+        .map(example)
+        .collect()
 }
 
 /// Scores what was `found` in the images of `source` that `indices` names.
@@ -55,6 +83,10 @@ pub(super) fn score(
     });
     Scored {
         values: values.map(|(name, value)| (name.into(), value)).into(),
-        details: Details::Boxes(BoxDetails { classes: classes.collect(), results }),
+        details: Details::Boxes(BoxDetails {
+            classes: classes.collect(),
+            examples: examples(run, source, indices, found),
+            results,
+        }),
     }
 }

@@ -10,15 +10,15 @@ mod precision;
 use detector::Detector;
 use found::Found;
 use isotrain::cross_shard::CrossShard;
-use isotrain::data::images::{BoundingBox, Image, ImageBatch, LabelKind, Source};
+use isotrain::data::images::{BoundingBox, Image, ImageBatch, Source};
 use isotrain::data::{self, ImageTensors};
 use isotrain::tch::nn;
-use isotrain::{DataParallel, Device, Error, Outputs, Result};
+use isotrain::{DataParallel, Device, Outputs, Result};
 use serde::Serialize;
 
 use crate::models::CenterNet;
-use crate::task::{Scored, Task, require_labels};
-use crate::{Data, Prediction, Recipe, Run};
+use crate::task::{Scored, Task};
+use crate::{Prediction, Run};
 use isotrain_recipe_core::data::canvas::{encode_png, mark, zoomed};
 
 /// A smaller picture is enlarged towards this, so that the tags do not cover it.
@@ -42,30 +42,6 @@ pub struct Detected {
 
 impl Task for Detection {
     type Model = Detector;
-
-    fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>> {
-        require_labels(recipe, data, LabelKind::Boxes)?;
-        match data.class_names()? {
-            names if names.is_empty() => Err(Error::Setting("the data has no categories".into())),
-            names => Ok(names),
-        }
-    }
-
-    fn check_training_data(run: &Run, data: &Data) -> Result<()> {
-        let has_boxes = |source: &dyn Source| {
-            (0..source.len())
-                .any(|index| source.target(index).boxes().iter().any(|found| !found.crowd))
-        };
-        if !has_boxes(&*data.splits.train) {
-            return Err(Error::Setting("no training image has a box".into()));
-        }
-        match data.splits.val.as_deref() {
-            Some(val) if run.recipe.metric() != "loss" && !has_boxes(val) => Err(Error::Setting(
-                "no validation image has a box, so there is no precision\nhint: change `data.split_seed` or `data.val_share`, or set `val.metric = \"loss\"`".into(),
-            )),
-            _ => Ok(()),
-        }
-    }
 
     fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<ImageTensors> {
         ImageTensors::on(device, batch)

@@ -13,7 +13,7 @@ use samples::SampleGrids;
 pub use samples::sample;
 
 use crate::task::{Scored, Task};
-use crate::{Data, Prediction, Recipe, Run};
+use crate::{Prediction, Run};
 
 pub(crate) struct Generation;
 
@@ -25,10 +25,6 @@ pub(crate) fn only_samples() -> Error {
 
 impl Task for Generation {
     type Model = Game;
-
-    fn class_names(_: &Recipe, _: &Data) -> Result<Vec<String>> {
-        Ok(Vec::new())
-    }
 
     fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<Tensor> {
         Ok(ImageTensors::on(device, batch)?.images)

@@ -29,6 +29,7 @@ pub fn sample(run: &Run, weights: Option<&Weights>, count: usize, seed: u64) -> 
         )));
     }
     let usual = if run.recipe.train.ema_decay.is_some() { Weights::Ema } else { Weights::Last };
+    isotrain_core::step::check_openmp_grants(run.recipe.train.threads)?;
     tch::set_num_threads(run.recipe.train.threads as i32);
     SampleGrids::new(run)?.draw(&run.weights(weights.unwrap_or(&usual))?, count, seed)
 }
@@ -99,6 +100,7 @@ impl Hook for SampleGrids {
             return Ok(());
         };
         let folder = folder.join(SAMPLES_FOLDER);
+        isotrain_core::ownership::check(&folder)?;
         std::fs::create_dir_all(&folder)
             .map_err(|error| Error::other(format!("cannot make {}: {error}", folder.display())))?;
         let grid = self.draw(run.ema_weights().unwrap_or(run.weights()), EPOCH_SAMPLES, 0)?;

@@ -1,6 +1,7 @@
 use isotrain::cross_shard::CrossShard;
 use isotrain::tch::nn::{self, ModuleT};
 use isotrain::tch::{Kind, Tensor};
+use isotrain_recipe_core::alphabet;
 
 use super::layers::{ConvNorm, arange_beside, beside, channels_last, default_init, linear};
 
@@ -24,7 +25,7 @@ pub struct Crnn {
 
 impl Crnn {
     /// The pixels of a line's width that give one frame.
-    pub const FRAME_WIDTH: i64 = 4;
+    pub const FRAME_WIDTH: i64 = alphabet::FRAME_WIDTH;
 
     /// `classes` counts CTC's blank. With `across`, batch norm is synchronised.
     pub fn new(path: &nn::Path, channels: i64, classes: i64, across: Option<&CrossShard>) -> Self {
@@ -51,7 +52,7 @@ impl Crnn {
 
     /// How many frames a line of this width has.
     pub fn frames(width: i64) -> i64 {
-        (width.max(1) + Self::FRAME_WIDTH - 1) / Self::FRAME_WIDTH
+        alphabet::frames(width)
     }
 
     /// Logits of `[frames, lines, classes]` for lines that fill `widths` of their images.

@@ -1,9 +1,10 @@
+use isotrain::Result;
 use isotrain::cross_shard::{CrossShard, MinibatchStdDev};
 use isotrain::tch::Tensor;
 use isotrain::tch::nn::{self, ModuleT};
-use isotrain::{Error, Result};
 
 use super::layers::{batch_norm, beside, channels_last, conv, default_init, linear};
+use crate::ModelName;
 
 const FINEST_CHANNELS: i64 = 32;
 const MOST_CHANNELS: i64 = 256;
@@ -20,12 +21,7 @@ struct Pyramid {
 impl Pyramid {
     /// Halves twice, and then for as long as whole sides of at least 4 are left.
     fn of([_, height, width]: [i64; 3]) -> Result<Self> {
-        if height % 4 != 0 || width % 4 != 0 {
-            return Err(Error::Setting(format!(
-                "the GAN needs sides that are multiples of 4, not {width} × {height}\n\
-                 hint: give `data.train_transforms` a resize and a center_crop, and set `data.size`"
-            )));
-        }
+        ModelName::Gan.check_sides(width, height)?;
         let halves = |times: &i64| {
             [height, width].iter().all(|side| side % (1 << times) == 0 && side >> times >= 4)
         };

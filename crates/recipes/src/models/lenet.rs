@@ -1,8 +1,9 @@
+use isotrain::Result;
 use isotrain::tch::Tensor;
 use isotrain::tch::nn::{self, Module};
-use isotrain::{Error, Result};
 
 use super::layers::{conv, linear, pool};
+use crate::ModelName;
 
 /// LeNet-5 with ReLU and max pooling: `conv1`, `conv2`, `fc1`, `fc2` and `fc3`.
 #[derive(Debug)]
@@ -17,11 +18,7 @@ pub struct LeNet {
 impl LeNet {
     /// Makes a classifier for images of `[channels, height, width]`, at least 12 pixels a side.
     pub fn new(path: &nn::Path, [channels, height, width]: [i64; 3], classes: i64) -> Result<Self> {
-        if height.min(width) < 12 {
-            return Err(Error::Setting(format!(
-                "LeNet needs images of at least 12 × 12, not {width} × {height}\nhint: raise data.size"
-            )));
-        }
+        ModelName::LeNet.check_sides(width, height)?;
         let pooled = |side: i64| (side / 2 - 4) / 2;
         Ok(Self {
             conv1: conv(path / "conv1", [channels, 6], 5, 1, 2),

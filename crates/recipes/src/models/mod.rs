@@ -34,6 +34,10 @@ impl BuiltIn {
         Self::synchronised(name, path, image, classes, None)
     }
 
+    pub(crate) fn with_frozen_statistics(self) -> Self {
+        Self(Box::new(Evaluating(self)))
+    }
+
     /// The same, with any batch norm synchronised `across` the shards.
     pub(crate) fn synchronised(
         name: ModelName,
@@ -55,6 +59,16 @@ impl BuiltIn {
                 return Err(isotrain::Error::Setting(format!("`{other}` is not a classifier")));
             }
         }))
+    }
+}
+
+/// Always in evaluation mode, in which batch norm uses its running statistics and leaves them alone.
+#[derive(Debug)]
+struct Evaluating(BuiltIn);
+
+impl ModuleT for Evaluating {
+    fn forward_t(&self, images: &isotrain::tch::Tensor, _: bool) -> isotrain::tch::Tensor {
+        self.0.forward_t(images, false)
     }
 }
 

@@ -1,8 +1,9 @@
+use isotrain::Result;
 use isotrain::tch::nn::{self, Init, Module};
 use isotrain::tch::{Kind, Tensor};
-use isotrain::{Error, Result};
 
 use super::layers::default_init;
+use crate::ModelName;
 
 const PATCH: i64 = 16;
 const BLOCKS: usize = 12;
@@ -47,11 +48,7 @@ impl ViT {
         [channels, height, width]: [i64; 3],
         classes: i64,
     ) -> Result<Self> {
-        if height % PATCH != 0 || width % PATCH != 0 {
-            return Err(Error::Setting(format!(
-                "a ViT needs sides that are multiples of {PATCH}, not {width} × {height}\nhint: change data.size"
-            )));
-        }
+        ModelName::ViTTiny.check_sides(width, height)?;
         let (features, init) = (heads * HEAD_WIDTH, default_init(channels * PATCH * PATCH));
         let config =
             nn::ConvConfig { stride: PATCH, ws_init: init, bs_init: init, ..Default::default() };

@@ -35,7 +35,7 @@ fn evaluate_as<T: Task>(
     group: &ProcessGroup,
 ) -> Result<Option<Evaluation>> {
     let mut data = Data::of_run(run)?;
-    T::class_names(&run.recipe, &data)?;
+    data.model_classes()?;
     let is_own = RunInfo::recipe_in(&run.folder)
         .is_some_and(|own| own.data_root() == run.recipe.data_root())
         || data.held_out() == run.held_out;

@@ -8,26 +8,18 @@ mod train;
 
 pub use evaluate::{Evaluation, evaluate};
 use isotrain::cross_shard::CrossShard;
-use isotrain::data::images::{ImageBatch, LabelKind, Source};
+use isotrain::data::images::{ImageBatch, Source};
 use isotrain::data::{self, ImageTensors};
 use isotrain::tch::nn;
-use isotrain::{DataParallel, Device, Error, Model, Outputs, Phase, Result, Runner};
+use isotrain::{DataParallel, Device, Model, Outputs, Phase, Result, Runner};
 pub use predict::{Guess, Prediction, Predictor};
 pub use train::{TrainOptions, Trained, train};
 
-use crate::{Data, Details, Recipe, Run};
+use crate::{Details, Run};
 
 /// Joins a kind of model to a kind of labels.
 pub(crate) trait Task: 'static {
     type Model: Model<Batch: Send + 'static> + 'static;
-
-    /// What the model's outputs stand for, if the data suits the task.
-    fn class_names(recipe: &Recipe, data: &Data) -> Result<Vec<String>>;
-
-    /// Refuses, before the first step, data from which nothing can be learnt.
-    fn check_training_data(_: &Run, _: &Data) -> Result<()> {
-        Ok(())
-    }
 
     /// Runs on the loader's threads.
     fn tensors(
@@ -77,16 +69,3 @@ macro_rules! with_task {
     };
 }
 use with_task;
-
-pub(crate) fn require_labels(recipe: &Recipe, data: &Data, wanted: LabelKind) -> Result<()> {
-    let (task, found) = (recipe.task(), data.splits.labels);
-    let models = match found {
-        _ if found == wanted => return Ok(()),
-        LabelKind::Text => "crnn",
-        LabelKind::Boxes => "centernet",
-        _ => "a classifier, such as resnet18",
-    };
-    Err(Error::Setting(format!(
-        "{task} needs {wanted} for labels, and the data's are {found}\nhint: for {found}, `model.name` must be {models}"
-    )))
-}

@@ -62,11 +62,11 @@ impl Predictor {
             image = if *channels == 1 { image.into_grey() } else { image };
             image = image.resize(*width as usize, *height as usize, Filter::Antialiased)?;
         }
-        let one = Arc::new(One(image, path.display().to_string()));
+        let one = Arc::new(One(image, isotrain_comm::wording::spelled(path)));
         let one = recipe.dataset(one, *channels as usize, &recipe.data.val_transforms)?;
         let one = ImageTensors::new(one.collate(vec![one.sample(&SampleKey::new(0))?])?)?;
         let (_, channels, height, width) = one.images.size4()?;
-        self.run.check_input([channels, height, width])?;
+        recipe.check_input(self.run.input, [channels, height, width])?;
         (self.apply)(&self.run, &one)
     }
 

@@ -7,14 +7,15 @@ use isotrain::checkpoint::Best;
 use isotrain::hooks::{EarlyStopping, Ema, Scheduler};
 use isotrain::metrics::Goal;
 use isotrain::{
-    Adam, Curve, Device, Error, Hook, Length, Outputs, ParamGroups, Phase, ProcessGroup, Result,
-    RunState, Runner, Schedule, Sgd, Stage, Summary, Update,
+    Adam, CHECKPOINTS_FOLDER, Curve, Device, Error, Hook, Length, Outputs, ParamGroups, Phase,
+    ProcessGroup, Result, RunState, Runner, Schedule, Sgd, Stage, Summary, Update,
 };
 
-use super::loaders::{batches, input_shape, val_loader};
+use super::loaders::{batches, val_loader};
 use super::{Scored, Task, with_task};
 use crate::weights::StartingWeights;
 use crate::{Data, Details, Recipe, Run, RunInfo, TaskName};
+use isotrain_comm::wording::on_one_line;
 use isotrain_recipe_core::data::unset;
 use isotrain_recipe_core::recipe::{OptimizerName, TimeUnit};
 
@@ -60,11 +61,17 @@ fn train_as<T: Task>(
     options: TrainOptions,
 ) -> Result<Trained> {
     let Recipe { train: keys, val: val_keys, checkpoint, .. } = recipe;
-    let mut data = Data::open(recipe)?;
-    let classes = T::class_names(recipe, &data)?;
+    let stored = group.master_only(|| RunInfo::open(out, &[]).ok()).flatten();
+    let resumes = has_checkpoint(out, group)?;
+    let mut data = match stored_classes(stored.as_ref().filter(|_| resumes), group)? {
+        Some(classes) => Data::to_resume(recipe, &classes)?,
+        None => Data::open(recipe)?,
+    };
+    let classes = data.model_classes()?;
     data.share_cache(group.host())?;
     let train = data.train_dataset()?;
-    let input = input_shape(&train, recipe.data.on_error)?;
+    let input = recipe.input_shape(&train)?;
+    data.check_batch_fits(input, group.world_size(), group.host().local_ranks().len())?;
     let info = RunInfo {
         folder: out.into(),
         recipe: recipe.clone(),
@@ -72,25 +79,19 @@ fn train_as<T: Task>(
         data_classes: data.splits.classes.clone(),
         held_out: data.held_out(),
         input,
+        pinned_weights: None,
     };
-    let run = Run { info, device: options.device };
-    group.master_only(|| T::check_training_data(&run, &data)).transpose()?;
+    let mut run = Run { info, device: options.device };
+    group.master_only(|| data.check_learnable(&run.classes)).transpose()?;
     // Or a later mistake on another rank could be reported first.
     group.barrier()?;
     let train = batches::<T>(&run, train, recipe.train_loading())?;
     let val = data.val_dataset()?.map(|val| val_loader::<T>(&run, val)).transpose()?;
-    if val.is_none()
-        && (val_keys.patience.is_some()
-            || matches!(recipe.schedule.lr, Some(Curve::Plateau { .. })))
-    {
-        return Err(Error::Setting(
-            "`val.patience` and a plateau schedule need validation images, and the data has none"
-                .into(),
-        ));
-    }
     let net = run.wrap_model::<T>(group, true)?;
     group.master_only(|| announce(&run, group, &data));
-    let deferred = StartingWeights::load_or_defer(&run, group, net.weights())?;
+    run.info.pinned_weights =
+        group.master_only(|| StartingWeights::pin(recipe, stored, resumes)).transpose()?.flatten();
+    let deferred = StartingWeights::load_or_defer(&run, group, net.weights(), resumes)?;
 
     let length = keys
         .steps
@@ -158,6 +159,22 @@ fn train_as<T: Task>(
     })
 }
 
+/// Only rank 0 has the folder.
+fn has_checkpoint(folder: &Path, group: &ProcessGroup) -> Result<bool> {
+    let saved = folder.join(CHECKPOINTS_FOLDER).read_dir();
+    let mut has_one = [saved.is_ok_and(|mut saved| saved.next().is_some())];
+    group.host().broadcast(&mut has_one, 0)?;
+    Ok(has_one[0])
+}
+
+/// Gives all ranks the data's classes of the run that rank 0 has.
+fn stored_classes(stored: Option<&RunInfo>, group: &ProcessGroup) -> Result<Option<Vec<String>>> {
+    let mut bytes =
+        serde_json::to_vec(&stored.map(|run| &run.data_classes)).map_err(Error::other)?;
+    group.host().broadcast_bytes(&mut bytes, 0)?;
+    serde_json::from_slice(&bytes).map_err(Error::other)
+}
+
 fn announce(run: &Run, group: &ProcessGroup, data: &Data) {
     let Run { info: RunInfo { recipe, classes, .. }, device } = run;
     data.announce();
@@ -172,8 +189,11 @@ fn announce(run: &Run, group: &ProcessGroup, data: &Data) {
     if own.name == OptimizerName::Sgd && (own.betas, own.eps) != (usual.betas, usual.eps) {
         tracing::warn!("`optimizer.betas` and `optimizer.eps` are for Adam alone");
     }
-    let names =
-        classes.iter().take(3).map(String::as_str).chain((classes.len() > 3).then_some("…"));
+    let names = classes
+        .iter()
+        .take(3)
+        .map(|name| on_one_line(name))
+        .chain((classes.len() > 3).then_some("…".into()));
     let labels = match recipe.task() {
         TaskName::Generation => String::new(),
         TaskName::TextRecognition => format!(" with {} different characters", classes.len() - 1),

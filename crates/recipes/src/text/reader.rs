@@ -4,9 +4,8 @@ use isotrain::data::ImageTensors;
 use isotrain::tch::nn::ModuleT;
 use isotrain::tch::{Device, Kind, Reduction, Tensor};
 use isotrain::{Model, Outputs, Result, StepInfo, StepOutput};
+use isotrain_recipe_core::alphabet::{Alphabet, BLANK, filled_width, frames_needed, text};
 
-use super::alphabet::{Alphabet, BLANK, frames_needed};
-use super::text;
 use crate::Guess;
 use crate::models::Crnn;
 
@@ -17,11 +16,6 @@ const FRAMES: &str = "frames";
 pub(crate) struct Reader {
     crnn: Crnn,
     alphabet: Alphabet,
-}
-
-/// How much of an image's width is the line.
-pub(super) fn filled_width(valid_ratio: f64, width: usize) -> i64 {
-    ((valid_ratio * width as f64).round() as i64).max(1)
 }
 
 /// What was read in each line of a validation.

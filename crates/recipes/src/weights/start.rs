@@ -7,12 +7,12 @@ use isotrain::tch::Tensor;
 use isotrain::weights::{
     ClassMap, Entry, Head, LoadOptions, Outcome, WeightFile, load_on_all_ranks,
 };
-use isotrain::{CHECKPOINTS_FOLDER, Hook, NamedTensors, ProcessGroup, Result, RunState};
+use isotrain::{Hook, NamedTensors, ProcessGroup, Result, RunState};
 use serde_json::Value;
 
 use crate::locate_weights;
 use crate::models::ViT;
-use crate::{Run, RunInfo};
+use crate::{Recipe, Run, RunInfo};
 
 /// From MMClassification's ResNets to torchvision's names.
 const OPENMMLAB_RENAMES: [(&str, &str); 2] = [("backbone.", ""), ("head.fc.", "fc.")];
@@ -22,32 +22,41 @@ const FIRST_CONVOLUTIONS: [&str; 2] = ["conv1.weight", "patch_embed.proj.weight"
 pub(crate) struct StartingWeights(Run);
 
 impl StartingWeights {
+    /// Weights on the hub with their commit: that of the `stored` run if it names the same, or else
+    /// that of today.
+    pub fn pin(recipe: &Recipe, stored: Option<RunInfo>, resumes: bool) -> Result<Option<String>> {
+        let same = stored.filter(|run| run.recipe.starting_weights() == recipe.starting_weights());
+        match (same.and_then(|run| run.pinned_weights), recipe.starting_weights()) {
+            (None, Some(source)) if !resumes => Ok(isotrain_recipe_core::pinned(source)?),
+            (pinned, _) => Ok(pinned),
+        }
+    }
+
     /// Loads them now, unless the run is being resumed, which must not need them.
     pub fn load_or_defer(
         run: &Run,
         group: &ProcessGroup,
         variables: &NamedTensors,
+        resumes: bool,
     ) -> Result<Option<Self>> {
         if run.recipe.starting_weights().is_none() {
             return Ok(None);
         }
-        let saved = run.folder.join(CHECKPOINTS_FOLDER).read_dir();
-        let mut resumes = [saved.is_ok_and(|mut saved| saved.next().is_some())];
-        group.host().broadcast(&mut resumes, 0)?;
         let start = Self(run.clone());
-        if resumes[0] { Ok(Some(start)) } else { start.load(group, variables).map(|()| None) }
+        if resumes { Ok(Some(start)) } else { start.load(group, variables).map(|()| None) }
     }
 
     fn load(&self, group: &ProcessGroup, variables: &NamedTensors) -> Result<()> {
         let recipe = &self.0.recipe;
         let read = || {
-            let source = recipe.starting_weights().unwrap_or_default();
+            let source =
+                self.0.pinned_weights.as_deref().or(recipe.starting_weights()).unwrap_or_default();
             let path = locate_weights(source)?;
             let file = WeightFile::open_section(&path, recipe.load.section.as_deref())?;
             tracing::info!("starting from the weights of {source}");
             if let Some((place, kind)) = file.passed_over.first() {
                 let count = file.passed_over.len();
-                tracing::info!("passed over {count} pickled object(s), such as `{place}` ({kind})");
+                tracing::info!("passed over {count} object(s), such as `{place}` ({kind})");
             }
             self.compare_normalisation(&path);
             let options = self.options(&file);

@@ -8,6 +8,7 @@ use std::path::Path;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage};
 use isotrain_comm::catch_panic;
+use isotrain_comm::wording::spelled;
 use rare_tiff::RareTiff;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::bytestream::ZCursor;
@@ -39,7 +40,7 @@ impl Default for DecodeOptions {
 
 /// Reads and [`decode`]s a file. Errors name it.
 pub fn read_image(path: &Path, options: DecodeOptions) -> Result<Image> {
-    decode(&read_file(path)?, options).map_err(|error| Error::unreadable(path.display(), error))
+    decode(&read_file(path)?, options).map_err(|error| Error::unreadable(spelled(path), error))
 }
 
 /// Only what would fail again counts as unreadable: skipping a passing fault would change the bits.
@@ -54,8 +55,8 @@ pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
         file.take(length).read_to_end(&mut bytes).map(|_| bytes)
     };
     read().map_err(|error| match error.kind() {
-        NotFound | NotADirectory => Error::unreadable(path.display(), "there is no such file"),
-        InvalidInput | PermissionDenied => Error::unreadable(path.display(), error),
+        NotFound | NotADirectory => Error::unreadable(spelled(path), "there is no such file"),
+        InvalidInput | PermissionDenied => Error::unreadable(spelled(path), error),
         _ => Error::file(path, error),
     })
 }
@@ -134,6 +135,23 @@ enum Decoder<'a> {
     Other(Box<dyn ImageDecoder + 'a>, ImageFormat),
 }
 
+/// Names a sound JPEG of a kind that the decoder does not know, by the marker of its frame.
+fn rare_jpeg(bytes: &[u8]) -> Option<Error> {
+    let mut rest = bytes.get(2..)?;
+    let kind = loop {
+        let &[0xFF, marker, high, low, precision, ..] = rest else { return None };
+        match marker {
+            0xC9..=0xCB | 0xCD..=0xCF => break "arithmetic coding",
+            0xC3 | 0xC7 => break "lossless coding",
+            0xC5 | 0xC6 => break "hierarchical coding",
+            0xC0..=0xC2 if precision == 12 => break "12 bits",
+            0xC0..=0xC2 => return None,
+            _ => rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..)?,
+        }
+    };
+    Some(Error::other(format!("a JPEG with {kind} is not read: convert it to an ordinary one")))
+}
+
 fn jpeg_options() -> DecoderOptions {
     let any_size = DecoderOptions::default().set_max_width(65_535).set_max_height(65_535);
     any_size.jpeg_set_out_colorspace(ColorSpace::RGB)
@@ -145,7 +163,9 @@ impl<'a> Opened<'a> {
             // Stray bytes between headers do no harm.
             let lenient = jpeg_options().set_strict_mode(false);
             let mut decoder = JpegDecoder::new_with_options(ZCursor::new(bytes), lenient);
-            decoder.decode_headers().map_err(|error| damaged(format, error))?;
+            decoder
+                .decode_headers()
+                .map_err(|error| rare_jpeg(bytes).unwrap_or_else(|| damaged(format, error)))?;
             let size = decoder.dimensions().unwrap_or_default();
             let orientation = decoder.exif().and_then(|exif| Orientation::from_exif_chunk(exif));
             (Decoder::Jpeg(Box::new(decoder)), size, orientation)
@@ -226,4 +246,15 @@ pub fn decode(bytes: &[u8], options: DecodeOptions) -> Result<Image> {
 /// The width and height that [`decode`] would give, from the header alone.
 pub(super) fn decoded_size(bytes: &[u8], options: DecodeOptions) -> Result<[usize; 2]> {
     with_opened(bytes, options, |opened| Ok(opened.upright_size()))
+}
+
+/// The same for a file, of which it reads only the start if that has the header.
+pub(super) fn size_of_file(path: &Path, options: DecodeOptions) -> Result<[usize; 2]> {
+    let mut start = Vec::new();
+    // The whole file's read reports any fault.
+    let _ = open_regular(path).and_then(|(file, _)| file.take(1 << 17).read_to_end(&mut start));
+    decoded_size(&start, options).or_else(|_| {
+        decoded_size(&read_file(path)?, options)
+            .map_err(|error| Error::unreadable(spelled(path), error))
+    })
 }

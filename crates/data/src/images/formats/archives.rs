@@ -1,6 +1,7 @@
 //! Images that lie inside larger files.
 
 use std::fs::File;
+use std::io::ErrorKind::UnexpectedEof;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -53,9 +54,14 @@ impl Store for Archives {
         }
         let mut bytes = vec![0; length as usize];
         // Opened each time, since there may be more archives than a process can keep open.
-        File::open(path)
-            .and_then(|file| file.read_exact_at(&mut bytes, offset))
-            .map_err(|error| Error::file(path, error))?;
+        File::open(path).and_then(|file| file.read_exact_at(&mut bytes, offset)).map_err(
+            |error| match error.kind() {
+                UnexpectedEof => {
+                    Error::file(path, "this file has been truncated since the run began")
+                }
+                _ => Error::file(path, error),
+            },
+        )?;
         Ok(Stored::Encoded(bytes))
     }
 

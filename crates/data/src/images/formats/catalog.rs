@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use isotrain_comm::wording::spelled;
 use serde_json::Value;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::Origin;
 use super::labels::Labels;
 use super::strings::Strings;
 use crate::images::decode::read_file;
@@ -37,9 +39,10 @@ pub(super) struct Catalog {
     /// Annotated widths and heights, with zeros where there is none. It may be empty.
     pub sizes: Vec<[u32; 2]>,
     pub ids: CocoIds,
+    pub origin: Origin,
 }
 
-/// What a COCO file calls its images, and its classes by name. Other formats have none.
+/// What a COCO file calls its images, and its classes by name. VOC and YOLO have the like.
 #[derive(Default)]
 pub(super) struct CocoIds {
     pub images: Vec<Value>,
@@ -48,7 +51,23 @@ pub(super) struct CocoIds {
 
 impl Catalog {
     pub fn new(store: impl Store + 'static, labels: Labels) -> Self {
-        Self { store: Box::new(store), labels, sizes: Vec::new(), ids: CocoIds::default() }
+        Self {
+            store: Box::new(store),
+            labels,
+            sizes: Vec::new(),
+            ids: CocoIds::default(),
+            origin: Origin::default(),
+        }
+    }
+
+    /// The images that the file at `list` names.
+    pub fn listed(list: &Path, files: Files, labels: Labels) -> Self {
+        let origin = Origin {
+            files: vec![list.into()],
+            images: Some(files.root.clone()),
+            label_column: None,
+        };
+        Self { origin, ..Self::new(files, labels) }
     }
 
     pub fn renumber(&mut self, classes: &[String]) -> Result<()> {
@@ -146,7 +165,7 @@ impl Store for Files {
     }
 
     fn describe(&self, index: usize) -> String {
-        self.root.join(self.names.path(index)).display().to_string()
+        spelled(self.root.join(self.names.path(index)))
     }
 
     fn fingerprint(&self) -> u64 {

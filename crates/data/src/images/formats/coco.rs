@@ -9,12 +9,12 @@ use serde::Deserialize;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
-use super::Reading;
 use super::catalog::{Catalog, CocoIds};
 use super::json::{self, Each, scalar_text};
 use super::labels::{Labels, composed};
 use super::locate::Listed;
-use crate::images::{BoundingBox, Window};
+use super::{Reading, box_labels};
+use crate::images::BoundingBox;
 use crate::{Error, Result};
 
 #[derive(Deserialize)]
@@ -29,7 +29,7 @@ struct ImageEntry {
 struct Annotation {
     image_id: Value,
     category_id: Value,
-    bbox: Vec<Value>,
+    bbox: Option<Vec<Value>>,
     iscrowd: Option<Value>,
 }
 
@@ -101,7 +101,8 @@ impl Contents<'_> {
     }
 
     fn add_annotation(&mut self, annotation: Annotation) -> Checked<()> {
-        let bbox = annotation.bbox.iter().map(number).collect::<Checked<Vec<_>>>()?;
+        let bbox = annotation.bbox.ok_or("it has no `bbox`, and masks are not read")?;
+        let bbox = bbox.iter().map(number).collect::<Checked<Vec<_>>>()?;
         let [left, top, width, height] = match bbox[..] {
             // What some tools write for a mask of no area.
             [] => [0.0; 4],
@@ -147,7 +148,6 @@ impl Contents<'_> {
             }
         }
         let mut boxes = std::mem::take(&mut self.boxes);
-        let mut overrunning = 0;
         for (number, (image, found)) in (1..).zip(&mut boxes) {
             let unknown = |what: &str, id: String| {
                 format!("annotation {number} is of the {what} with id {id}, and there is none")
@@ -156,32 +156,13 @@ impl Contents<'_> {
                 .ok_or_else(|| unknown("image", self.image_ids.show(*image)))?;
             found.class = *(classes.get(&found.class))
                 .ok_or_else(|| unknown("category", self.category_ids.show(found.class)))?;
-            let known_or_any = |side: u32| if side == 0 { u32::MAX } else { side } as usize;
-            let whole = found.area();
-            *found = found.within(Window::of(self.sizes[*image as usize].map(known_or_any)));
-            overrunning += usize::from(found.area() > 0.0 && found.area() < 0.8 * whole);
         }
-        let all = boxes.len();
-        boxes.retain(|(_, found)| found.area() > 0.0);
-        let specks = boxes.iter().filter(|(_, found)| found.area() <= 1.0).count();
         let form = "is `bbox` left, top, width and height, in pixels?";
-        let empty = all - boxes.len();
-        let notices = [
-            (empty > 0)
-                .then(|| format!("left out {empty} box(es) with no area inside their image")),
-            (4 * specks > all)
-                .then(|| format!("{specks} of {all} boxes are under a pixel: {form}")),
-            merged.map(|name| {
-                format!("two categories with boxes are named `{name}`, and count as one class")
-            }),
-            (4 * overrunning > all)
-                .then(|| format!("{overrunning} of {all} boxes overrun their image: {form}")),
-        ];
-        boxes.sort_by_key(|(image, _)| *image);
-        let end = |image: usize| boxes.partition_point(|(of, _)| *of as usize <= image);
-        let ends = (0..self.sizes.len()).map(end).collect();
-        let boxes = boxes.into_iter().map(|(_, found)| found).collect();
-        Ok((Labels::of_boxes(names, boxes, ends), notices.into_iter().flatten().collect()))
+        let (labels, mut notices) = box_labels::tidy(names, boxes, &self.sizes, form);
+        notices.extend(merged.map(|name| {
+            format!("two categories with boxes are named `{name}`, and count as one class")
+        }));
+        Ok((labels, notices))
     }
 }
 
@@ -223,12 +204,12 @@ fn read_one(file: &Path, reading: &mut Reading) -> Result<Catalog> {
         spelled: CocoIds::default(),
         boxes: Vec::new(),
     };
-    json::visit(file, true, &mut contents)?;
+    json::visit(reading.options.text_file(file), true, &mut contents)?;
     let (labels, notices) = contents.labels().map_err(|problem| Error::file(file, problem))?;
     reading.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", file.display())));
     Ok(Catalog {
         sizes: contents.sizes,
         ids: contents.spelled,
-        ..Catalog::new(contents.listed.locate(reading)?, labels)
+        ..Catalog::listed(file, contents.listed.locate(reading)?, labels)
     })
 }

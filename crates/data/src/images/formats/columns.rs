@@ -25,6 +25,7 @@ const CLASSES: [&str; 9] =
     ["label", "labels", "gtlabel", "class", "classname", "category", "target", "cls", "finelabel"];
 const TEXTS: [&str; 5] = ["text", "txt", "transcription", "words", "caption"];
 const SPLITS: [&str; 6] = ["split", "subset", "partition", "isvalid", "set", "dataset"];
+const MASKS: [&str; 4] = ["encodedpixels", "rle", "rlemask", "segmentation"];
 const BOXES: [&str; 3] = ["xmin", "bbox", "objects"];
 
 fn plain(name: &str) -> String {
@@ -42,6 +43,17 @@ pub(super) fn path(names: &[impl AsRef<str>]) -> Option<usize> {
 
 pub(super) fn split(names: &[impl AsRef<str>]) -> Option<usize> {
     find(names, &SPLITS)
+}
+
+pub(super) fn names_classes(column: &str) -> bool {
+    find(&[column], &CLASSES).is_some()
+}
+
+/// The columns but for the path's and the split's. pandas writes its index as one without a name.
+pub(super) fn others(names: &[impl AsRef<str>], path: Option<usize>) -> Vec<usize> {
+    let split = split(names);
+    let is_other = |&column: &usize| Some(column) != path && Some(column) != split;
+    (0..names.len()).filter(is_other).filter(|&at| !names[at].as_ref().is_empty()).collect()
 }
 
 /// Whether any of these is a name that a header would have.
@@ -67,11 +79,7 @@ pub(super) fn label(
     path: Option<usize>,
     options: &SourceOptions,
 ) -> Result<(usize, LabelKind), String> {
-    let split = split(names);
-    let is_other = |&column: &usize| Some(column) != path && Some(column) != split;
-    // pandas writes its index as a column without a name.
-    let others: Vec<_> =
-        (0..names.len()).filter(is_other).filter(|&at| !names[at].as_ref().is_empty()).collect();
+    let others = others(names, path);
     let listed =
         || others.iter().take(12).map(|&at| names[at].as_ref()).collect::<Vec<_>>().join("`, `");
     let usual = match options.labels {
@@ -88,7 +96,10 @@ pub(super) fn label(
         }
         (None, []) => Err("there is no column or key for the label".into()),
         (None, _) if find(names, &BOXES).is_some() => {
-            Err("these are boxes, which are read only from COCO's JSON".into())
+            Err("these are boxes, which are read from COCO's, VOC's and YOLO's files, and not from a table".into())
+        }
+        (None, _) if find(names, &MASKS).is_some() && find(names, &usual).is_none() => {
+            Err("these are masks, which are not read".into())
         }
         (None, &[only]) if find(&names[only..=only], &PATHS).is_none() => Ok(only),
         (None, [_]) => Err(format!("there is no column or key for the label, only `{}`", listed())),

@@ -1,11 +1,14 @@
 //! Finds a data set's format, and the files of each split.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::options::words;
 use super::series::{archives, check_series, is_archive};
+use super::sidecars::{self, BoxSet};
 use super::walk::{self, has_ending, name};
 use super::{Format, Reading, SourceOptions, Split, folder, idx, json, list};
+use crate::text::TextFile;
 use crate::{Error, Result};
 
 const LIST_ENDINGS: [&str; 6] = ["txt", "csv", "tsv", "jsonl", "ndjson", "json"];
@@ -26,12 +29,20 @@ const LAYOUT_FOLDERS: [&str; 7] =
     ["annotations", "annotation", "meta", "labels", "data", "images", "imgs"];
 /// As in `default/train/0000.parquet`.
 const ARCHIVE_DEPTH: usize = 2;
+pub(super) const COLUMN_UNUSED: &str =
+    "`data.label_column` has no effect, since the folders give the classes";
 
 pub(super) struct Layout {
     pub format: Format,
     files: [Vec<PathBuf>; 3],
     /// Whether all splits are in one list, which says in a column whose each row is.
     pub has_split_column: bool,
+    /// Beside class folders, the lists that name images, by split.
+    pub lists: [Vec<PathBuf>; 3],
+    /// And the tables that could, by names without endings.
+    pub other_tables: Vec<PathBuf>,
+    /// For VOC and YOLO.
+    pub boxes: Option<BoxSet>,
 }
 
 impl Layout {
@@ -42,7 +53,26 @@ impl Layout {
         if has_split_column {
             files = std::array::from_fn(|_| files[0].clone());
         }
-        Self { format, files, has_split_column }
+        Self {
+            format,
+            files,
+            has_split_column,
+            lists: Default::default(),
+            other_tables: Vec::new(),
+            boxes: None,
+        }
+    }
+
+    fn of_boxes(mut set: BoxSet, notices: &mut Vec<String>) -> Self {
+        notices.append(&mut set.notices);
+        let layout = Self::new(set.format, set.places());
+        Self { boxes: Some(set), ..layout }
+    }
+
+    /// The same images as one of the `lists` labels them.
+    pub fn by_list(&self, train: &Path) -> Self {
+        let [_, val, test] = self.lists.clone();
+        Self::new(Format::List, [vec![train.into()], val, test])
     }
 
     pub fn files(&self, split: Split) -> &[PathBuf] {
@@ -58,7 +88,17 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
     let named = reading.options.format;
     if !root.metadata().map_err(|error| Error::file(root, error))?.is_dir() {
         let format = named.map_or_else(|| format_of_file(root), Ok)?;
-        if matches!(format, Format::Folders | Format::Idx) {
+        if format == Format::Yolo {
+            let set = sidecars::find(root, reading.options)?;
+            let set = set.ok_or_else(|| {
+                Error::file(
+                    root,
+                    "it has no `train`, and no images with YOLO's files lie beside it",
+                )
+            })?;
+            return Ok(Layout::of_boxes(set, &mut reading.notices));
+        }
+        if matches!(format, Format::Folders | Format::Idx | Format::Voc) {
             return Err(Error::file(root, format!("the format `{format}` needs a folder")));
         }
         return Ok(Layout::new(format, [vec![root.into()], Vec::new(), Vec::new()]));
@@ -72,8 +112,22 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         return Ok(Layout::new(Format::Folders, [vec![root.into()], Vec::new(), Vec::new()]));
     }
     let survey = Survey::new(root, named.is_some())?;
-    if let Some(inner) = survey.wrapped(reading.options)? {
+    let wants_boxes = named
+        .map_or(reading.options.prefers_boxes, |named| matches!(named, Format::Voc | Format::Yolo));
+    let has_yaml =
+        wants_boxes && !walk::entries(root, |name, _| sidecars::is_yaml(name))?.is_empty();
+    if let Some(inner) = survey.wrapped(reading.options)?.filter(|_| !has_yaml) {
         return layout(inner, reading);
+    }
+    let has_coco =
+        || survey.files(Format::Coco, &mut Vec::new()).map(|[train, ..]| !train.is_empty());
+    if wants_boxes && (named.is_some() || !has_coco()?) {
+        if let Some(set) = sidecars::find(root, reading.options)? {
+            return Ok(Layout::of_boxes(set, &mut reading.notices));
+        }
+        if let Some(inner) = survey.wrapped(reading.options)? {
+            return layout(inner, reading);
+        }
     }
     // img2dataset writes a Parquet file of metadata beside each tar file.
     let formats = [Format::Idx, Format::Coco, Format::WebDataset, Format::Parquet, Format::List];
@@ -89,17 +143,52 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         None => {
             return Err(Error::file(
                 root,
-                "this folder has no class folders, and no IDX, list, COCO, tar or Parquet files\nhint: move the images into a folder for each class, or list them with their labels in a labels.csv",
+                "this folder has no class folders, and no IDX, list, COCO, VOC, YOLO, tar or Parquet files\nhint: move the images into a folder for each class, or list them with their labels in a labels.csv",
             ));
         }
     }
-    if let Some(unused) = survey.tables.iter().find(|file| named.is_none() && is_telling(file)) {
-        reading.notices.push(format!(
-            "the folders give the classes: to use {} instead, set `data.format`",
-            unused.display()
-        ));
+    let (tables, mut other_tables): (Vec<_>, Vec<_>) =
+        survey.tables.iter().cloned().partition(|file| {
+            let glance = list::glance(file);
+            glance.may_label_images || (glance.has_a_label && is_telling(file))
+        });
+    other_tables.retain(|file| has_ending(file, &["csv", "tsv"]));
+    let lists = survey.by_split(tables, &mut Vec::new()).map(|mut files| {
+        prefer(&mut files, |file| list::glance(file).may_label_images);
+        files
+    });
+    let mut notices = Vec::new();
+    let folders = Layout {
+        lists,
+        other_tables,
+        ..Layout::new(Format::Folders, folder::splits(root, &mut notices)?)
+    };
+    // The column may also be that of the validation's list.
+    let SourceOptions { label_column, val_root, .. } = reading.options;
+    if label_column.is_some() && val_root.is_none() {
+        let list = folders.lists[0].first().filter(|file| list::glance(file).may_label_images);
+        if let Some(list) = list.filter(|_| named.is_none()) {
+            return Ok(folders.by_list(list));
+        }
+        notices.extend(folders.lists[1..].iter().all(Vec::is_empty).then(|| COLUMN_UNUSED.into()));
     }
-    Ok(Layout::new(Format::Folders, folder::splits(root, &mut reading.notices)?))
+    reading.notices.append(&mut notices);
+    Ok(folders)
+}
+
+/// True if the folder looks like class folders, whatever else may be wrong with it.
+pub(super) fn has_class_folders(root: &Path) -> bool {
+    let is_vocs = root.join("JPEGImages").is_dir()
+        || walk::folders(root)
+            .is_ok_and(|all| all.iter().any(|own| own.join("JPEGImages").is_dir()));
+    !is_vocs && Survey::new(root, false).is_ok_and(|survey| survey.classes != ClassFolders::No)
+}
+
+/// True if a list in the folder gives images labels, and not just a split.
+pub(super) fn has_labelled_list(root: &Path) -> bool {
+    Survey::new(root, false).is_ok_and(|survey| {
+        survey.tables.iter().take(20).any(|file| list::glance(file).may_label_images)
+    })
 }
 
 fn format_of_file(file: &Path) -> Result<Format> {
@@ -111,6 +200,7 @@ fn format_of_file(file: &Path) -> Result<Format> {
         () if walk::has_image_ending(file) => {
             Err(Error::file(file, "this is one image, not a set"))
         }
+        () if sidecars::is_yaml(file) => Ok(Format::Yolo),
         () if has_ending(file, &["json"]) && json::is_coco(file) => Ok(Format::Coco),
         () => Ok(Format::List),
     }
@@ -223,6 +313,14 @@ impl<'a> Survey<'a> {
 
     fn lists(&self, notices: &mut Vec<String>) -> [Vec<PathBuf>; 3] {
         let mut files = self.tables.clone();
+        if self.classes == ClassFolders::No
+            && !files.iter().any(|file| list::glance(file).may_label_images)
+        {
+            let unusual = self.unusual_lists();
+            if !unusual.is_empty() {
+                files = unusual;
+            }
+        }
         if self.classes == ClassFolders::InRoot {
             files.retain(|file| is_telling(file) && list::glance(file).names_images);
         }
@@ -232,6 +330,28 @@ impl<'a> Survey<'a> {
             prefer(&mut files, |file| list::glance(file).names_images);
             files
         })
+    }
+
+    /// Those with any other ending, such as `train.lst`.
+    fn unusual_lists(&self) -> Vec<PathBuf> {
+        let is_candidate = |name: &Path, is_folder: bool| {
+            !is_folder
+                && is_telling(name)
+                && !walk::has_image_ending(name)
+                && !has_ending(name, &["xml"])
+        };
+        let is_text = |file: &PathBuf| {
+            let mut start = Vec::new();
+            let read =
+                TextFile::lossy(file).open().map(|text| text.take(4096).read_to_end(&mut start));
+            read.is_ok() && !start.contains(&0)
+        };
+        let places = std::iter::once(self.root)
+            .chain(self.folders.iter().map(PathBuf::as_path).filter(|own| is_layout_folder(own)));
+        let files = places.flat_map(|place| {
+            walk::entries(place, is_candidate).unwrap_or_default().into_iter().take(20)
+        });
+        files.filter(|file| is_text(file) && list::glance(file).names_images).collect()
     }
 
     /// Files that name no split are for training, unless others name that.

@@ -1,9 +1,12 @@
 //! Folders of images with a sub-folder for each class.
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::catalog::{Catalog, Files};
+use super::detect::is_layout_folder;
+use super::folder_names::{holds_images, is_a_piece, may_hold_masks};
 use super::labels::Labels;
 use super::strings::Strings;
 use super::walk::{self, has_ending, has_image_ending, name};
@@ -80,11 +83,63 @@ pub(super) fn splits(root: &Path, notices: &mut Vec<String>) -> Result<[Vec<Path
 /// What to do if a folder without images is part of a well-known layout, and no class.
 fn other_layout(folder: &Path) -> Option<String> {
     let images = folder.with_file_name("images");
-    match &*name(folder) {
-        "labels" => Some("convert YOLO's labels to COCO".into()),
-        "Annotations" => Some("convert Pascal VOC's annotations to COCO".into()),
-        _ => has_folders(&images)
-            .then(|| format!("if the classes are in {}, make that the root", images.display())),
+    let has_classes = walk::folders(&images)
+        .is_ok_and(|inside| inside.iter().any(|inner| Split::of_name(inner).is_none()));
+    has_classes.then(|| format!("if the classes are in {}, make that the root", images.display()))
+}
+
+/// Says what folders side by side are, if they are plainly not classes.
+fn what_else(folders: &[PathBuf]) -> Option<String> {
+    let both = |first: &Path, second: &Path| format!("`{}` and `{}`", name(first), name(second));
+    let has_images = |folder: &&PathBuf| {
+        let mut found = false;
+        walk::look_around(folder, 100, |_| true, &mut |file| found |= has_image_ending(file));
+        found
+    };
+    if let Some(images) = folders.iter().find(|folder| holds_images(folder))
+        && let Some(masks) = folders.iter().filter(|folder| may_hold_masks(folder)).find(has_images)
+    {
+        return Some(format!(
+            "{} look like images and their masks, and masks are not read",
+            both(images, masks)
+        ));
+    }
+    let [first, second, ..] = folders else { return None };
+    let splits = HashSet::<_>::from_iter(
+        folders.iter().filter_map(|folder| Split::of_name(folder)).map(|split| split as u8),
+    );
+    let unlabelled = "and not classes\nhint: list the images with their labels in a labels.csv";
+    match () {
+        () if splits.len() > 1
+            && 2 * folders.iter().filter(|folder| is_layout_folder(folder)).count()
+                > folders.len() =>
+        {
+            Some(format!("{} look like splits, {unlabelled}", both(first, second)))
+        }
+        () if folders.iter().all(|folder| is_a_piece(folder)) => {
+            Some(format!("{} look like parts of one set, {unlabelled}", both(first, second)))
+        }
+        () => None,
+    }
+}
+
+/// True if the folders in `root` are plainly something else.
+pub(super) fn are_no_classes(root: &Path) -> bool {
+    walk::folders(root).is_ok_and(|folders| what_else(&folders).is_some())
+}
+
+fn check_are_classes(root: &Path, folders: &[PathBuf]) -> Result<()> {
+    let inner = walk::folders(&folders[0])?;
+    let masks_inside =
+        || what_else(&inner).filter(|_| inner.iter().any(|folder| may_hold_masks(folder)));
+    match what_else(folders)
+        .map(|problem| (root, problem))
+        .or_else(|| Some((&folders[0], masks_inside()?)))
+    {
+        Some((folder, problem)) => {
+            Err(Error::file(folder, format!("{problem}\n{}", super::TRUST_HINT)))
+        }
+        None => Ok(()),
     }
 }
 
@@ -98,6 +153,9 @@ pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<C
         return Err(Error::file(root, "this folder needs a sub-folder of images for each class"));
     }
     folders.sort_by_cached_key(|folder| super::labels::composed(&name(folder)));
+    if !(reading.options.trust_labels || reading.options.ignore_labels) {
+        check_are_classes(root, &folders)?;
+    }
     let mut files = Files { root: root.into(), names: Strings::default(), lengths: 0 };
     let mut labels = Labels::new(LabelKind::Classes);
     let (mut passed_over, mut example) = (loose.len(), loose.into_iter().next());

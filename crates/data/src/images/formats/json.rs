@@ -1,6 +1,7 @@
 //! Reads large JSON files piece by piece.
 
 use std::fmt;
+use std::io::BufReader;
 use std::path::Path;
 
 use serde::Deserializer;
@@ -9,26 +10,38 @@ use serde::de::{
 };
 use serde_json::Value;
 
-use crate::text::open_text;
+use super::nan::WithoutNan;
+use crate::text::TextFile;
 use crate::{Error, Result};
 
 /// Runs `visitor` on the file's first value, and with `whole` insists that it is the only one.
-pub(super) fn visit<V, T>(path: &Path, whole: bool, visitor: V) -> Result<T>
+pub(super) fn visit<V, T>(file: TextFile, whole: bool, visitor: V) -> Result<T>
 where
     V: for<'de> Visitor<'de, Value = T>,
 {
-    let mut input = serde_json::Deserializer::from_reader(open_text(path)?);
+    let mut input =
+        serde_json::Deserializer::from_reader(BufReader::new(WithoutNan::new(file.open()?)));
     let value = input.deserialize_any(visitor);
     let value = value.and_then(|value| if whole { input.end().map(|()| value) } else { Ok(value) });
-    value.map_err(|error| Error::line(path, error.line().max(1), explain(&error)))
+    value.map_err(|error| Error::line(file.path, error.line().max(1), explain(&error)))
+}
+
+/// Parses a short text, such as one line.
+pub(super) fn parse<T: DeserializeOwned>(text: &str) -> std::result::Result<T, String> {
+    let with_nan = |_| serde_json::from_reader(WithoutNan::new(text.as_bytes()));
+    serde_json::from_str(text).or_else(with_nan).map_err(|error| explain(&error))
 }
 
 /// The message, without the line that serde appends.
-pub(super) fn explain(error: &serde_json::Error) -> String {
+fn explain(error: &serde_json::Error) -> String {
     let message = error.to_string();
     let (message, _) = message.rsplit_once(" at line ").unwrap_or((&message, ""));
     match error.classify() {
         serde_json::error::Category::Eof => "the JSON ends too early".into(),
+        serde_json::error::Category::Syntax if message.contains("unicode code point") => {
+            "this is not UTF-8\nhint: name its encoding in `data.encoding`, such as \"cp1252\""
+                .into()
+        }
         serde_json::error::Category::Syntax => {
             format!("this is not valid JSON: {message} at column {}", error.column())
         }
@@ -125,7 +138,7 @@ pub(super) fn has_key(path: &Path, keys: &[&str]) -> bool {
 
     let mut found = false;
     // Leaving an object early is an error to the parser.
-    let _ = visit(path, false, Search(keys, &mut found));
+    let _ = visit(TextFile::lossy(path), false, Search(keys, &mut found));
     found
 }
 

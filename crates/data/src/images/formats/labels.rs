@@ -115,6 +115,17 @@ impl Labels {
         Ok(())
     }
 
+    /// Gives each class the name that `new_name` has for it. Several may become one.
+    pub fn rename(&mut self, new_name: impl Fn(&str) -> String) {
+        let mut names = IndexSet::new();
+        let places =
+            Vec::from_iter(self.names.iter().map(|name| names.insert_full(new_name(name)).0));
+        if let Targets::Classes(classes) = &mut self.targets {
+            classes.iter_mut().for_each(|class| *class = places[*class as usize] as u32);
+            self.names = names;
+        }
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.names.iter().cloned().collect()
     }

@@ -1,15 +1,18 @@
 //! Finds the files that a list or a COCO file names.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
+
+use encoding_rs::Encoding;
+use isotrain_comm::wording::spelled;
 
 use super::catalog::Files;
 use super::detect::is_layout_folder;
 use super::labels::composed;
 use super::strings::Strings;
 use super::walk::{self, has_image_ending};
-use super::{Reading, Split};
+use super::{Reading, SourceOptions, Split, scattered};
 use crate::{Error, Result};
 
 /// How many names are tried in each folder that might hold the images.
@@ -45,9 +48,13 @@ impl<'a> Listed<'a> {
     }
 
     pub fn locate(self, reading: &mut Reading) -> Result<Files> {
-        let (root, dropped) = self.find_folder(reading.options.images.as_ref())?;
+        let options = reading.options;
+        let (root, dropped) = match self.find_folder(options) {
+            Ok(found) => found,
+            Err(ambiguous) => return self.search(options).ok_or(ambiguous),
+        };
         let mut files = Files { root, names: Strings::default(), lengths: 0 };
-        let (mut finder, mut missing) = (Finder::default(), Vec::new());
+        let (mut finder, mut missing) = (Finder::new(options), Vec::new());
         for index in 0..self.names.len() {
             let listed = self.names.path(index);
             let found = finder.find(&files.root, self.name(index, dropped));
@@ -61,12 +68,26 @@ impl<'a> Listed<'a> {
             }
         }
         if let Some(&first) = missing.first() {
+            if let Some(files) = self.search(options) {
+                return Ok(files);
+            }
             let none_found = missing.len() == self.names.len();
-            if none_found || !reading.options.allow_missing {
+            if none_found || !options.allow_missing {
                 return Err(self.report_missing(&files.root, first, missing.len()));
             }
         }
         Ok(if files.names.len() > 0 { files } else { Files { names: self.names, ..files } })
+    }
+
+    /// For images that lie in several folders.
+    fn search(&self, options: &SourceOptions) -> Option<Files> {
+        let list = std::path::absolute(self.list).ok()?;
+        let is_aside = list.parent().is_some_and(is_layout_folder);
+        let near = list.ancestors().skip(1).take(1 + usize::from(is_aside));
+        let roots = options.images.as_deref().map_or(near.collect(), |named| vec![named]);
+        roots
+            .into_iter()
+            .find_map(|root| scattered::find(root, &self.names, self.split, options.allow_missing))
     }
 
     fn report_missing(&self, root: &Path, first: usize, count: usize) -> Error {
@@ -111,8 +132,8 @@ impl<'a> Listed<'a> {
     /// The folder that the paths start from, and how many of their leading parts to drop.
     ///
     /// Parts are dropped only from absolute paths, which may be another machine's.
-    fn find_folder(&self, named: Option<&PathBuf>) -> Result<(PathBuf, usize)> {
-        let groups = match named {
+    fn find_folder(&self, options: &SourceOptions) -> Result<(PathBuf, usize)> {
+        let groups = match &options.images {
             Some(folder) => [vec![vec![folder.clone()]], Vec::new()],
             None => self.rings()?,
         };
@@ -123,7 +144,7 @@ impl<'a> Listed<'a> {
             // Another split's folder may have other images of the same names, so it comes last.
             match groups
                 .iter()
-                .map(|rings| self.best_of(rings, dropped))
+                .map(|rings| self.best_of(rings, dropped, options))
                 .find(|best| !best.is_empty())
                 .as_deref()
             {
@@ -144,11 +165,16 @@ impl<'a> Listed<'a> {
     }
 
     /// The best folders of the first ring in which most names are found, or else of any.
-    fn best_of(&self, rings: &[Vec<PathBuf>], dropped: usize) -> Vec<PathBuf> {
+    fn best_of(
+        &self,
+        rings: &[Vec<PathBuf>],
+        dropped: usize,
+        options: &SourceOptions,
+    ) -> Vec<PathBuf> {
         let count = self.names.len();
         let probes: Vec<_> = (0..count).step_by(count.div_ceil(PROBES).max(1)).collect();
         let hits = |folder: &PathBuf| {
-            let mut finder = Finder::default();
+            let mut finder = Finder::new(options);
             probes.iter().filter_map(|&at| finder.find(folder, self.name(at, dropped))).count()
         };
         let (mut best, mut most) = (Vec::new(), 0);
@@ -199,17 +225,27 @@ impl<'a> Listed<'a> {
 }
 
 /// Looks names up as Windows and macOS would, where case and composition do not count.
-#[derive(Default)]
 struct Finder {
+    /// A file's name that is not UTF-8 is likely in the list's encoding.
+    encoding: Option<&'static Encoding>,
     /// For folders in which a name was not found. `None` stands for several entries.
     listings: HashMap<PathBuf, HashMap<String, Option<OsString>>>,
 }
 
-fn folded(name: &std::ffi::OsStr) -> String {
-    composed(&name.to_string_lossy()).to_lowercase()
+fn folded(name: &OsStr, encoding: Option<&'static Encoding>) -> String {
+    let decoded = || {
+        encoding.map_or(spelled(name), |own| {
+            own.decode_without_bom_handling(name.as_encoded_bytes()).0.into()
+        })
+    };
+    composed(&name.to_str().map_or_else(decoded, str::to_owned)).to_lowercase()
 }
 
 impl Finder {
+    fn new(options: &SourceOptions) -> Self {
+        Self { encoding: options.known_encoding(), listings: HashMap::new() }
+    }
+
     /// The name as it is on the disk, and the file's length.
     fn find(&mut self, root: &Path, name: &Path) -> Option<(PathBuf, u64)> {
         let check = |name: PathBuf| {
@@ -226,11 +262,11 @@ impl Finder {
     }
 
     fn respell(&mut self, root: &Path, name: &Path) -> Option<PathBuf> {
-        let mut spelled = PathBuf::new();
+        let mut on_disk = PathBuf::new();
         for part in name.components() {
-            let folder = root.join(&spelled);
+            let folder = root.join(&on_disk);
             if !matches!(part, Component::Normal(_)) || folder.join(part).exists() {
-                spelled.push(part);
+                on_disk.push(part);
                 continue;
             }
             let listing = self.listings.entry(folder).or_insert_with_key(|folder| {
@@ -238,14 +274,14 @@ impl Finder {
                 for name in folder.read_dir().into_iter().flatten().flatten().map(|e| e.file_name())
                 {
                     listing
-                        .entry(folded(&name))
+                        .entry(folded(&name, self.encoding))
                         .and_modify(|one| *one = None)
                         .or_insert(Some(name));
                 }
                 listing
             });
-            spelled.push(listing.get(&folded(part.as_os_str()))?.as_ref()?);
+            on_disk.push(listing.get(&folded(part.as_os_str(), self.encoding))?.as_ref()?);
         }
-        Some(spelled)
+        Some(on_disk)
     }
 }

@@ -1,7 +1,10 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
+
+use crate::text::TextFile;
 
 /// How labelled images are kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +23,10 @@ pub enum Format {
     WebDataset,
     /// Parquet files with the images' bytes in a column, as on the Hugging Face hub.
     Parquet,
+    /// Pascal VOC's XML file of boxes for each image.
+    Voc,
+    /// YOLO's text file of boxes for each image, with or without a `data.yaml`.
+    Yolo,
 }
 
 /// What images are labelled with. See [`Target`](crate::images::Target).
@@ -109,6 +116,37 @@ pub struct SourceOptions {
     pub allow_missing: bool,
     /// Whether only training images are wanted. A plain folder of them then forms one class.
     pub ignore_labels: bool,
+    /// Whether files of boxes beside the images come before class folders and lists.
+    pub prefers_boxes: bool,
+    /// Whether folders and labels are taken as they are, even if they look like something else.
+    pub trust_labels: bool,
+    /// The encoding of lists that are not Unicode, by a name that web browsers know, such as `cp1252`.
+    pub encoding: Option<String>,
+    /// Whether YOLO's boxes are those of the upright image. See [`DecodeOptions`](crate::images::DecodeOptions).
+    pub exif_rotation: bool,
+}
+
+impl SourceOptions {
+    /// Fails if a value is out of range.
+    pub fn check(&self) -> Result<(), String> {
+        match &self.encoding {
+            _ if !(0.0..1.0).contains(&self.val_share) => {
+                Err("`val_share` must be from 0 to below 1".into())
+            }
+            Some(name) if self.known_encoding().is_none() => Err(format!(
+                "`{name}` is no known encoding, such as cp1252, latin1, cp1251, macintosh, shift_jis, gbk or euc-kr"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn known_encoding(&self) -> Option<&'static Encoding> {
+        Encoding::for_label_no_replacement(self.encoding.as_ref()?.as_bytes())
+    }
+
+    pub(super) fn text_file<'a>(&self, path: &'a Path) -> TextFile<'a> {
+        TextFile::new(path, self.known_encoding())
+    }
 }
 
 impl Default for SourceOptions {
@@ -125,6 +163,10 @@ impl Default for SourceOptions {
             split_seed: 0,
             allow_missing: false,
             ignore_labels: false,
+            prefers_boxes: false,
+            trust_labels: false,
+            encoding: None,
+            exif_rotation: true,
         }
     }
 }

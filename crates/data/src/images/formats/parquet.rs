@@ -20,7 +20,7 @@ use serde_json::Value;
 use super::archives::Archives;
 use super::catalog::Catalog;
 use super::labels::{Labels, class_name};
-use super::{LabelKind, Reading, SourceOptions, columns, unpacked};
+use super::{LabelKind, Origin, Reading, SourceOptions, columns, unpacked};
 use crate::regular_file::open_regular;
 use crate::{Error, Result};
 
@@ -118,8 +118,12 @@ impl<'a> Table<'a> {
         })
     }
 
-    /// Returns whether the file names its classes, and so decides their order.
-    fn read_labels(&self, labels: &mut Option<Labels>, options: &SourceOptions) -> Result<bool> {
+    /// Returns their column, and whether the file names its classes, and so decides their order.
+    fn read_labels(
+        &self,
+        labels: &mut Option<Labels>,
+        options: &SourceOptions,
+    ) -> Result<(String, bool)> {
         let is_plain = |column: &ColumnDescPtr| {
             let is_bytes = column.physical_type() == Type::BYTE_ARRAY
                 && column.converted_type() != ConvertedType::UTF8;
@@ -157,7 +161,10 @@ impl<'a> Table<'a> {
         let wrong_type = || {
             Err(Error::file(
                 self.path,
-                format!("`{}` must be one whole number or text a row", names[column]),
+                format!(
+                    "`{}` must be one whole number or text a row: multi-label data, boxes and masks are not read",
+                    names[column]
+                ),
             ))
         };
         match self.columns()[column].physical_type() {
@@ -170,7 +177,7 @@ impl<'a> Table<'a> {
             }),
             _ => wrong_type(),
         }?;
-        Ok(classes.is_some())
+        Ok((names[column].into(), classes.is_some()))
     }
 
     fn read_images(&self, count: usize, store: &mut Archives) -> Result<()> {
@@ -193,11 +200,14 @@ impl<'a> Table<'a> {
 
 pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> {
     let (mut store, mut labels, mut is_ordered) = (Archives::default(), None, true);
+    let mut label_column = None;
     for path in files {
         let read = || {
             let count = |labels: &Option<Labels>| labels.as_ref().map_or(0, Labels::len);
             let (table, before) = (Table::open(path)?, count(&labels));
-            is_ordered &= table.read_labels(&mut labels, reading.options)?;
+            let (column, names_classes) = table.read_labels(&mut labels, reading.options)?;
+            is_ordered &= names_classes;
+            label_column = Some(column);
             table.read_images(count(&labels) - before, &mut store)
         };
         catch_panic(read).unwrap_or_else(|panic| Err(damaged(path, panic)))?;
@@ -206,5 +216,8 @@ pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> 
     if !is_ordered {
         labels.sort();
     }
-    Ok(Catalog::new(store, labels))
+    Ok(Catalog {
+        origin: Origin { label_column, ..Origin::default() },
+        ..Catalog::new(store, labels)
+    })
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::{CACHE_FOLDER_VARIABLE, Error, Result, cache_folder};
+use crate::{CACHE_FOLDER_VARIABLE, CacheLock, Error, Result, cache_folder};
 
 pub(super) struct Unpacked {
     pub path: PathBuf,
@@ -51,13 +51,12 @@ pub(super) fn open(
         Error::file(&folder, format!("cannot unpack {source} here: {error}\nhint: {hint}"))
     };
     fs::create_dir_all(&folder).map_err(failed)?;
-    let lock = File::create(path.with_extension("lock")).map_err(failed)?;
-    lock.lock().map_err(failed)?;
+    let lock = CacheLock::take(&path.with_extension("lock"), || ()).map_err(failed)?;
     if let Some(ends) = read_ends(&path, count) {
         return Ok(Unpacked { path, ends });
     }
     tracing::info!("unpacking the images of {} into {}", source.display(), folder.display());
-    let partial = path.with_extension("partial");
+    let partial = lock.partial(&path.with_extension(""), "partial");
     let write = || {
         let mut out = BufWriter::with_capacity(1 << 20, File::create(&partial).map_err(failed)?);
         let mut ends = Vec::new();

@@ -1,7 +1,10 @@
 //! Lists folders, without what is hidden and never in the file system's own order.
 
+use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+
+use isotrain_comm::wording::spelled;
 
 use super::strings::Strings;
 use crate::{Error, Result};
@@ -41,8 +44,7 @@ pub(super) fn has_image_ending(path: impl AsRef<Path>) -> bool {
 
 /// Bytes that are not UTF-8 are spelled out, so that two names never become one.
 pub(super) fn name(path: &Path) -> String {
-    let chunks = path.file_name().unwrap_or_default().as_encoded_bytes().utf8_chunks();
-    chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+    spelled(path.file_name().unwrap_or_default())
 }
 
 /// Calls `visit` with each entry's name, and whether it is or leads to a folder.
@@ -72,6 +74,32 @@ pub(super) fn entries(folder: &Path, keep: impl Fn(&Path, bool) -> bool) -> Resu
 
 pub(super) fn folders(folder: &Path) -> Result<Vec<PathBuf>> {
     entries(folder, |_, is_folder| is_folder)
+}
+
+/// The files below `folder`, the nearest first, without those in folders that `enters` refuses.
+///
+/// It is for a look around that must end soon: it passes over faults, and stops after `most` entries.
+pub(super) fn look_around(
+    folder: &Path,
+    most: usize,
+    enters: impl Fn(&Path) -> bool,
+    visit: &mut dyn FnMut(PathBuf),
+) {
+    let (mut waiting, mut seen) = (VecDeque::from([folder.to_owned()]), 0);
+    while let Some(folder) = waiting.pop_front().filter(|_| seen < most) {
+        let mut inside = Vec::new();
+        let _ =
+            visit_entries(&folder, |name, is_folder| inside.push((folder.join(name), is_folder)));
+        inside.sort();
+        seen += inside.len();
+        for (path, is_folder) in inside {
+            if !is_folder {
+                visit(path);
+            } else if enters(&path) {
+                waiting.push_back(path);
+            }
+        }
+    }
 }
 
 /// Calls `visit` with each file at any depth below `folder`. Links are followed.

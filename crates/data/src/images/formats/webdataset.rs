@@ -6,16 +6,17 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
+use isotrain_comm::wording::spelled;
 use serde_json::{Map, Value};
 
 use super::archives::Archives;
 use super::catalog::Catalog;
-use super::json::{explain, scalar_text};
+use super::json::{self, scalar_text};
 use super::labels::Labels;
 use super::walk::{has_image_ending, is_litter};
 use super::{LabelKind, Reading, SourceOptions, columns};
 use crate::regular_file::open_regular;
-use crate::{Error, Result, decode_text};
+use crate::{Error, Result, text};
 
 const MOST_LABEL_BYTES: u64 = 1 << 20;
 
@@ -27,7 +28,10 @@ struct Member {
 }
 
 /// The members by key, so that their order in the archive does not matter.
-fn list(file: &File, length: u64) -> io::Result<BTreeMap<String, Vec<Member>>> {
+///
+/// Archives that were joined may each count their keys from the start. So a name that comes again
+/// begins the next part, and a key is known by its part's number too.
+fn list(file: &File, length: u64) -> io::Result<BTreeMap<(usize, String), Vec<Member>>> {
     let mut start = [0; 4];
     file.read_exact_at(&mut start, 0)
         .map_err(|_| io::Error::other("this tar file is empty or truncated"))?;
@@ -40,7 +44,8 @@ fn list(file: &File, length: u64) -> io::Result<BTreeMap<String, Vec<Member>>> {
         let cause: String = error.to_string().chars().take_while(|&letter| letter != ':').collect();
         io::Error::other(format!("this tar file is truncated or damaged ({cause})"))
     };
-    let (mut samples, mut end) = (BTreeMap::<_, Vec<_>>::new(), 0);
+    let (mut samples, mut end) = (BTreeMap::<_, Vec<Member>>::new(), 0);
+    let mut part = 0;
     let mut archive = tar::Archive::new(file);
     // Archives that were joined have end marks in the middle.
     archive.set_ignore_zeros(true);
@@ -48,12 +53,12 @@ fn list(file: &File, length: u64) -> io::Result<BTreeMap<String, Vec<Member>>> {
         let entry = entry.map_err(damaged)?;
         let (path, offset) = (entry.path()?, entry.raw_file_position());
         end = offset.saturating_add(entry.size());
-        let is_hidden = |part| matches!(part, Component::Normal(name) if is_litter(name));
+        let is_hidden = |own| matches!(own, Component::Normal(name) if is_litter(name));
         let kind = entry.header().entry_type();
         if kind.is_dir() || kind.is_pax_global_extensions() || path.components().any(is_hidden) {
             continue;
         }
-        let path = path.to_string_lossy();
+        let path = spelled(&*path);
         if !kind.is_file() && !kind.is_contiguous() {
             let problem = "is a link or a special file: pack with `tar -h --hard-dereference`";
             return Err(io::Error::other(format!("{path} {problem}")));
@@ -62,7 +67,11 @@ fn list(file: &File, length: u64) -> io::Result<BTreeMap<String, Vec<Member>>> {
         let name_start = path.rfind('/').map_or(0, |slash| slash + 1);
         if let Some(dot) = path[name_start..].find('.').map(|dot| name_start + dot) {
             let member = Member { ending: path[dot + 1..].into(), offset, length: entry.size() };
-            samples.entry(path[..dot].to_owned()).or_default().push(member);
+            let earlier = samples.get(&(part, path[..dot].to_owned()));
+            part += usize::from(
+                earlier.is_some_and(|all| all.iter().any(|own| own.ending == member.ending)),
+            );
+            samples.entry((part, path[..dot].to_owned())).or_default().push(member);
         }
     }
     // A whole archive has a block of zeros after its last member.
@@ -80,8 +89,14 @@ fn label(
     let text_of = |member: &Member| {
         let mut bytes = vec![0; member.length.min(MOST_LABEL_BYTES) as usize];
         file.read_exact_at(&mut bytes, member.offset).map_err(|error| error.to_string())?;
-        let text = decode_text(&bytes).filter(|_| member.length <= MOST_LABEL_BYTES);
-        text.ok_or_else(|| format!("its .{} is not a text of at most 1 MiB", member.ending))
+        let decoded = text::decode(&bytes, options.known_encoding())
+            .filter(|_| member.length <= MOST_LABEL_BYTES);
+        decoded.ok_or_else(|| {
+            format!(
+                "its .{} is not a text of at most 1 MiB, in UTF-8 or in `data.encoding`",
+                member.ending
+            )
+        })
     };
     let with = |ending: &str| members.iter().find(|one| one.ending.eq_ignore_ascii_case(ending));
     let mut usual = [("cls", LabelKind::Classes), ("txt", LabelKind::Text)];
@@ -93,8 +108,8 @@ fn label(
     if let Some((member, kind)) = plain {
         return Ok((text_of(member)?.trim().into(), options.labels.unwrap_or(kind)));
     }
-    let json = text_of(with("json").ok_or("it has no label in a .cls, .txt or .json member")?)?;
-    let record: Map<_, Value> = serde_json::from_str(&json).map_err(|error| explain(&error))?;
+    let record = text_of(with("json").ok_or("it has no label in a .cls, .txt or .json member")?)?;
+    let record: Map<_, Value> = json::parse(&record)?;
     let (names, values): (Vec<_>, Vec<_>) = record.iter().unzip();
     let (column, kind) = columns::label(&names, None, options)?;
     let label = scalar_text(values[column]);
@@ -107,7 +122,7 @@ pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> 
         let (file, length) = open_regular(path).map_err(|error| Error::file(path, error))?;
         store.begin(path, path);
         let mut without_image = Vec::new();
-        for (key, members) in list(&file, length).map_err(|error| Error::file(path, error))? {
+        for ((_, key), members) in list(&file, length).map_err(|error| Error::file(path, error))? {
             let wrong = |problem: String| Error::file(path, format!("sample `{key}`: {problem}"));
             let is_image =
                 |member: &&Member| has_image_ending(Path::new(&format!("_.{}", member.ending)));
@@ -120,7 +135,7 @@ pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> 
                 [first, second, ..] => {
                     let (first, second) = (&first.ending, &second.ending);
                     return Err(wrong(format!(
-                        "it has two images, .{first} and .{second}, and may have only one"
+                        "it has two images, .{first} and .{second}, and may have only one: masks are not read"
                     )));
                 }
             };

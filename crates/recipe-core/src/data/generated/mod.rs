@@ -5,12 +5,13 @@
 mod lines;
 mod shapes;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use isotrain_core::{Error, Result};
+use isotrain_data::CacheLock;
 use isotrain_data::images::Image;
 use isotrain_data::{CACHE_FOLDER_VARIABLE, Rng, SampleKey, cache_folder};
 
@@ -120,12 +121,11 @@ impl Generated {
             return Ok(());
         }
         fs::create_dir_all(folder.parent().unwrap_or(folder))?;
-        let lock = File::create(folder.with_extension("lock"))?;
-        lock.lock()?;
+        let lock = CacheLock::take(&folder.with_extension("lock"), || ())?;
         if folder.exists() {
             return Ok(());
         }
-        let root = &folder.with_extension("partial");
+        let root = &lock.partial(folder, "partial");
         fs::create_dir_all(root)?;
         match self.contents {
             Contents::Files(files) => {
@@ -139,6 +139,8 @@ impl Generated {
                 }
             }
         }
+        // Without a lock, another process may have been first.
         fs::rename(root, folder)
+            .or_else(|error| if folder.exists() { fs::remove_dir_all(root) } else { Err(error) })
     }
 }

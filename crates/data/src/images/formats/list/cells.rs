@@ -10,6 +10,8 @@ pub(super) enum Separator {
     Mark(char),
     /// A path, white space, and a label. Both may have spaces of their own.
     Spaces,
+    /// The same, but the label has fields too. Number so many, from 1, takes the rest of the line.
+    Fields(usize),
 }
 
 /// Zero-width marks come along when text is copied from a page or from Windows' file properties.
@@ -19,7 +21,7 @@ pub(super) fn trim(cell: &str) -> &str {
 }
 
 /// What a cell in quotes holds, and what follows it. `None` if the quote stays open.
-fn unquote(after_opening: &str) -> Option<(String, &str)> {
+pub(super) fn unquote(after_opening: &str) -> Option<(String, &str)> {
     let (mut cell, mut rest) = (String::new(), after_opening);
     loop {
         let (part, after) = rest.split_once('"')?;
@@ -38,6 +40,15 @@ impl Separator {
         let mut cells = match self {
             Self::Mark(mark) => marked(line, mark)?,
             Self::Spaces => spaced(trim(line)).to_vec(),
+            Self::Fields(last) => {
+                let [path, rest] = spaced(trim(line));
+                let mut fields = rest.split_whitespace().map(str::to_owned);
+                let mut cells = Vec::from_iter(
+                    [path].into_iter().chain(fields.by_ref().take(last.saturating_sub(2))),
+                );
+                cells.push(Vec::from_iter(fields).join(" "));
+                cells
+            }
         };
         while cells.pop_if(|last| last.is_empty()).is_some() {}
         Some(cells)

@@ -1,6 +1,8 @@
 //! Lists of paths and labels: a `table` in text, or `records` in JSON.
 
 mod cells;
+mod one_hot;
+mod quoting;
 mod records;
 mod table;
 
@@ -11,10 +13,12 @@ use super::catalog::Catalog;
 use super::labels::Labels;
 use super::locate::Listed;
 use super::walk::{has_ending, has_image_ending};
-use super::{LabelKind, Reading, SourceOptions, Split};
+use super::{LabelKind, Reading, SourceOptions, Split, columns};
 use crate::Result;
-use crate::text::open_text;
+use crate::text::TextFile;
 
+/// What stands for the name of the labels' column in a one-hot table.
+pub(super) const ONE_HOT: &str = "one for each class";
 const ROWS_TO_GLANCE_AT: usize = 200;
 
 struct Row<'a> {
@@ -22,6 +26,8 @@ struct Row<'a> {
     line: Option<usize>,
     path: &'a str,
     label: &'a str,
+    /// Its column's or key's name, or its number.
+    column: &'a str,
     kind: LabelKind,
     /// What the split column says, if there is one.
     split: Option<std::result::Result<Split, &'a str>>,
@@ -30,10 +36,12 @@ struct Row<'a> {
 /// Gets each row. Its error ends the reading, and is given the file and the line.
 type Sink<'a> = &'a mut dyn FnMut(Row) -> std::result::Result<(), String>;
 
-fn each_row(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
-    let mut text = open_text(file)?;
+fn each_row(file: TextFile, options: &SourceOptions, sink: Sink) -> Result<()> {
+    let mut text = file.open()?;
     match text.fill_buf().unwrap_or_default().trim_ascii_start() {
-        _ if has_ending(file, &["json", "jsonl", "ndjson"]) => records::read(file, options, sink),
+        _ if has_ending(file.path, &["json", "jsonl", "ndjson"]) => {
+            records::read(file, options, sink)
+        }
         [b'{', rest @ ..] if rest.trim_ascii_start().starts_with(b"\"") => {
             records::read(file, options, sink)
         }
@@ -41,11 +49,26 @@ fn each_row(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
     }
 }
 
+/// Calls `visit` with each row's path and label, as they are written.
+pub(super) fn each_label(
+    file: &Path,
+    options: &SourceOptions,
+    visit: &mut dyn FnMut(&str, &str),
+) -> Result<()> {
+    each_row(options.text_file(file), options, &mut |row| {
+        visit(row.path, row.label);
+        Ok(())
+    })
+}
+
 /// What a file's first rows say about it.
 #[derive(Default)]
 pub(super) struct Glance {
     pub has_a_row: bool,
+    pub has_a_label: bool,
     pub names_images: bool,
+    /// The same, or the rows have no endings and a column that is named as classes are.
+    pub may_label_images: bool,
     pub has_split_column: bool,
 }
 
@@ -55,9 +78,11 @@ pub(super) fn glance(file: &Path) -> Glance {
     for column in [None, Some("2".into())] {
         let options = SourceOptions { label_column: column, ..SourceOptions::default() };
         let mut rows = 0..ROWS_TO_GLANCE_AT;
-        let _stopped = each_row(file, &options, &mut |row| {
+        let _stopped = each_row(TextFile::lossy(file), &options, &mut |row| {
             glance.has_a_row = true;
+            glance.has_a_label |= !row.label.is_empty();
             glance.names_images |= has_image_ending(row.path) && !row.label.is_empty();
+            glance.may_label_images |= glance.names_images || columns::names_classes(row.column);
             glance.has_split_column |= row.split.is_some_and(|split| split.is_ok());
             rows.next().map(drop).ok_or(String::new())
         });
@@ -98,19 +123,23 @@ pub(super) fn read(
 ) -> Result<Catalog> {
     Catalog::agreed(files, |file| {
         let (mut listed, mut labels) = (Listed::new(file, only), None);
-        each_row(file, reading.options, &mut |row| {
+        let mut column = None;
+        each_row(reading.options.text_file(file), reading.options, &mut |row| {
             if only.is_some() {
                 let unknown = |word| format!("the split is `{word}`, not train, val or test");
                 if Some(row.split.unwrap_or(Err("")).map_err(unknown)?) != only {
                     return Ok(());
                 }
             }
+            column.get_or_insert_with(|| row.column.to_owned());
             listed.push(row.path, row.line)?;
             labels.get_or_insert_with(|| Labels::new(row.kind)).push(row.label)
         })?;
         let mut labels = labels.unwrap_or(Labels::new(LabelKind::Classes));
         labels.sort();
         check_repeats(&listed, &labels)?;
-        Ok(Catalog::new(listed.locate(reading)?, labels))
+        let mut catalog = Catalog::listed(file, listed.locate(reading)?, labels);
+        catalog.origin.label_column = column;
+        Ok(catalog)
     })
 }

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::io::{BufRead, Read};
-use std::path::Path;
 
 use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
@@ -11,7 +10,7 @@ use super::super::json::{self, Each, scalar_text};
 use super::super::walk::{has_ending, has_image_ending};
 use super::super::{LabelKind, SourceOptions, columns};
 use super::{Row, Sink};
-use crate::text::{Lines, open_text};
+use crate::text::TextFile;
 use crate::{Error, Result};
 
 const LIST_KEY: &str = "data_list";
@@ -20,31 +19,29 @@ const LONGEST_FIRST_RECORD: u64 = 1 << 20;
 type Record = Map<String, Value>;
 
 /// Whether the first line is a whole object. A document may be one line of any length.
-fn starts_with_record(file: &Path) -> bool {
-    let lines =
-        open_text(file).into_iter().flat_map(|text| text.take(LONGEST_FIRST_RECORD).lines());
+fn starts_with_record(file: TextFile) -> bool {
+    let lines = file.open().into_iter().flat_map(|text| text.take(LONGEST_FIRST_RECORD).lines());
     let mut filled = lines.map_while(std::io::Result::ok).filter(|line| !line.trim().is_empty());
-    let is_object = |line: &str| serde_json::from_str::<Record>(line).is_ok();
+    let is_object = |line: &str| json::parse::<Record>(line).is_ok();
     filled.next().is_some_and(|line| line.trim().split('\r').next().is_some_and(is_object))
 }
 
-pub(super) fn read(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
+pub(super) fn read(file: TextFile, options: &SourceOptions, sink: Sink) -> Result<()> {
     let is_list =
-        open_text(file)?.fill_buf().is_ok_and(|start| start.trim_ascii_start().starts_with(b"["));
+        file.open()?.fill_buf().is_ok_and(|start| start.trim_ascii_start().starts_with(b"["));
     let mut reader = Reader { options, sink, label_key: None };
     if is_list
-        || json::has_key(file, &[LIST_KEY])
-        || (has_ending(file, &["json"]) && !starts_with_record(file))
+        || json::has_key(file.path, &[LIST_KEY])
+        || (has_ending(file.path, &["json"]) && !starts_with_record(file))
     {
         return json::visit(file, true, Document(Each(&mut |record| reader.give(record, None))));
     }
-    for line in Lines::open(file)? {
+    for line in file.lines()? {
         let (number, line) = line?;
         if !line.trim().is_empty() {
-            serde_json::from_str(line.trim())
-                .map_err(|error| json::explain(&error))
+            json::parse(line.trim())
                 .and_then(|record| reader.give(record, Some(number)))
-                .map_err(|problem| Error::line(file, number, problem))?;
+                .map_err(|problem| Error::line(file.path, number, problem))?;
         }
     }
     Ok(())
@@ -87,13 +84,22 @@ impl Reader<'_> {
         };
         self.label_key.get_or_insert_with(|| (names[label].clone(), kind));
         let text = |at: usize| {
-            let wrong = || format!("`{}` is {}, not a string or a number", names[at], values[at]);
+            let cause = if values[at].is_array() { ": multi-label data is not read" } else { "" };
+            let wrong =
+                || format!("`{}` is {}, not a string or a number{cause}", names[at], values[at]);
             scalar_text(values[at]).ok_or_else(wrong)
         };
         let cell =
             columns::split(&names).and_then(|at| Some((names[at], scalar_text(values[at])?)));
         let split = cell.as_ref().map(|(name, cell)| columns::split_in(name, cell));
-        (self.sink)(Row { line, path: text(path)?.trim(), label: &text(label)?, kind, split })
+        (self.sink)(Row {
+            line,
+            path: text(path)?.trim(),
+            label: &text(label)?,
+            column: names[label],
+            kind,
+            split,
+        })
     }
 }
 

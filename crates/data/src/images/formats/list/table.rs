@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use super::super::walk::has_image_ending;
-use super::super::{LabelKind, SourceOptions, columns};
+use super::super::{LabelKind, SourceOptions, columns, doubts};
 use super::cells::{Separator, trim};
-use super::{Row, Sink};
-use crate::text::Lines;
+use super::one_hot::OneHot;
+use super::quoting::{Columns, Quoting};
+use super::{ONE_HOT, Row, Sink};
+use crate::text::TextFile;
 use crate::{Error, Result};
 
 const MARKS: [char; 4] = ['\t', ';', ',', '|'];
@@ -16,6 +18,11 @@ const MOST_LINES_IN_A_CELL: usize = 20;
 
 type Line = (usize, String);
 
+enum Label {
+    Column(usize),
+    OneHot(OneHot),
+}
+
 struct Shape {
     separator: Separator,
     /// The number of the first line after any title and header.
@@ -23,7 +30,9 @@ struct Shape {
     header: Option<Vec<String>>,
     width: usize,
     path: usize,
-    label: usize,
+    label: Label,
+    /// The name or the number of the label's column.
+    column: String,
     split: Option<usize>,
     kind: LabelKind,
 }
@@ -32,7 +41,9 @@ fn is_content((_, line): &Line) -> bool {
     let is_empty =
         trim(line).chars().all(|mark| MARKS.contains(&mark) || mark == ' ' || mark == '"');
     let is_excels_hint = line.len() == 5 && line.starts_with("sep=");
-    !(is_empty || is_excels_hint || line.starts_with("# "))
+    let is_comment =
+        line == "#" || ["# ", "#--", "#=="].iter().any(|start| line.starts_with(start));
+    !(is_empty || is_excels_hint || is_comment)
 }
 
 /// The one that best cuts out the images' names, or else that gives most lines the same cells.
@@ -55,6 +66,32 @@ fn separator(lines: &[Line]) -> Separator {
         _ => named_by_spaces > named,
     };
     if spaces_win { Separator::Spaces } else { mark }
+}
+
+/// A row such as `1.png, "5\" nail"` shows its shape better without them.
+fn without_odd_quotes(line: &str) -> String {
+    let is_odd = line.trim_end().ends_with('"') && line.matches('"').count() % 2 == 1;
+    let is_row = line.split(MARKS).next().is_some_and(|path| has_image_ending(trim(path)));
+    if is_odd && is_row {
+        line.split('"').next().unwrap_or(line).to_owned() + "text"
+    } else {
+        line.into()
+    }
+}
+
+/// A label after a space is the rest of the line, unless the user has numbered one of its fields.
+fn with_fields(lines: &[Line], options: &SourceOptions) -> Separator {
+    let are_numbers = || {
+        let labels =
+            lines.iter().filter_map(|(_, line)| Separator::Spaces.cells(line)?.get(1).cloned());
+        2 * labels.filter(|label| doubts::is_numbers(label)).count() > lines.len()
+    };
+    match options.label_column.as_ref().and_then(|column| column.parse::<usize>().ok()) {
+        Some(column @ 3..) if options.labels == Some(LabelKind::Text) => Separator::Fields(column),
+        Some(column @ 3..) => Separator::Fields(column.saturating_add(1)),
+        Some(2) if options.labels != Some(LabelKind::Text) && are_numbers() => Separator::Fields(3),
+        _ => Separator::Spaces,
+    }
 }
 
 /// Whether a cell is more like a file's name than a column's, as `0a41` and `cat.jgp` are.
@@ -110,7 +147,12 @@ fn find_start(rows: &[Vec<String>], options: &SourceOptions) -> (usize, usize) {
 
 impl Shape {
     fn of(file: &Path, lines: &[Line], options: &SourceOptions) -> Result<Self> {
-        let separator = separator(lines);
+        let lines =
+            &Vec::from_iter(lines.iter().map(|(number, line)| (*number, without_odd_quotes(line))));
+        let separator = match separator(lines) {
+            Separator::Spaces => with_fields(lines, options),
+            mark => mark,
+        };
         let mut rest = lines.iter().cloned().map(Ok);
         // A fault is reported when its row is read.
         let (numbers, rows): (Vec<_>, Vec<_>) =
@@ -135,11 +177,57 @@ impl Shape {
         let header =
             header.filter(|names| names.len() >= row.len() || columns::path(names).is_some());
         let names: Vec<String> = header.cloned().unwrap_or_else(numbered);
-        let (label, kind) = columns::label(&names, Some(path), options).map_err(|problem| {
-            Error::line(file, numbers[start - usize::from(header.is_some())], problem)
-        })?;
-        let (first, width, split) = (*first, names.len(), columns::split(&names));
-        Ok(Self { separator, first, header: header.cloned(), width, path, label, split, kind })
+        let others = columns::others(&names, Some(path));
+        let is_open = options.label_column.is_none() && options.labels != Some(LabelKind::Text);
+        let flawless = OneHot::among(&others, &names, &rows[start..]).filter(|_| is_open);
+        let as_one_hot = |table| (Label::OneHot(table), ONE_HOT.into(), LabelKind::Classes);
+        let line = numbers[start - usize::from(header.is_some())];
+        let (label, column, kind) = match (columns::label(&names, Some(path), options), flawless) {
+            // A class may be called `target` or `text`.
+            (Ok(_), Some(table)) if table.classes() == others.len() && others.len() > 2 => {
+                as_one_hot(table)
+            }
+            (Ok((at, kind)), _) => (Label::Column(at), names[at].clone(), kind),
+            (Err(problem), Some(table)) if table.classes() < others.len() => {
+                return Err(Error::line(file, line, format!("{problem}\n{}", table.hint())));
+            }
+            (Err(problem), _) => {
+                let table = OneHot::of(&others, header, &rows[start..]).filter(|_| is_open);
+                as_one_hot(table.ok_or_else(|| Error::line(file, line, problem))?)
+            }
+        };
+        let width = if let Separator::Fields(last) = separator { last } else { names.len() };
+        let (first, split) = (*first, columns::split(&names));
+        Ok(Self {
+            separator,
+            first,
+            header: header.cloned(),
+            width,
+            path,
+            label,
+            column,
+            split,
+            kind,
+        })
+    }
+
+    /// How a list of texts is to be cut, if not as CSV.
+    fn odd_quoting(&self, file: TextFile) -> Result<Option<(Columns, Quoting)>> {
+        let (&Label::Column(text), LabelKind::Text) = (&self.label, self.kind) else {
+            return Ok(None);
+        };
+        if file.is_lossy {
+            // A first look must not read the whole file.
+            return Ok(None);
+        }
+        let columns =
+            Columns { separator: self.separator, width: self.width, path: self.path, text };
+        let rows = file
+            .lines()?
+            .map_while(Result::ok)
+            .filter(|line| is_content(line) && line.0 >= self.first);
+        let quoting = columns.quoting(rows.map(|(_, line)| line));
+        Ok((quoting != Quoting::Csv).then_some((columns, quoting)))
     }
 
     /// Lists that are typed have tabs for alignment, and sometimes spaces in their place.
@@ -179,12 +267,21 @@ fn next_row(
     }
 }
 
-pub(super) fn read(file: &Path, options: &SourceOptions, sink: Sink) -> Result<()> {
-    let mut lines = Lines::open(file)?.filter(|line| line.as_ref().map_or(true, is_content));
+pub(super) fn read(text: TextFile, options: &SourceOptions, sink: Sink) -> Result<()> {
+    let file = text.path;
+    let mut lines = text.lines()?.filter(|line| line.as_ref().map_or(true, is_content));
     let start: Vec<_> = lines.by_ref().take(LINES_TO_JUDGE_BY).collect::<Result<_>>()?;
     let shape = Shape::of(file, &start, options)?;
+    let odd_quoting = shape.odd_quoting(text)?;
     let mut lines = start.into_iter().map(Ok).chain(lines);
-    while let Some((number, cells)) = next_row(file, shape.separator, &mut lines)? {
+    let mut next = || match odd_quoting {
+        None => next_row(file, shape.separator, &mut lines),
+        Some((columns, quoting)) => Ok(lines
+            .next()
+            .transpose()?
+            .map(|(number, line)| (number, columns.cells(&line, quoting)))),
+    };
+    while let Some((number, cells)) = next()? {
         let wrong = |problem: String| Error::line(file, number, problem);
         let cells = shape.tidy(cells);
         // Files that were joined repeat their header.
@@ -203,8 +300,13 @@ pub(super) fn read(file: &Path, options: &SourceOptions, sink: Sink) -> Result<(
             .split
             .zip(shape.header.as_ref())
             .map(|(at, names)| columns::split_in(&names[at], cell(at)));
-        let (path, label) = (cell(shape.path), cell(shape.label));
-        sink(Row { line: Some(number), path, label, kind: shape.kind, split }).map_err(wrong)?;
+        let label = match &shape.label {
+            Label::Column(column) => cell(*column),
+            Label::OneHot(one_hot) => one_hot.class(&cells).map_err(wrong)?,
+        };
+        let (path, column) = (cell(shape.path), &shape.column);
+        sink(Row { line: Some(number), path, label, column, kind: shape.kind, split })
+            .map_err(wrong)?;
     }
     Ok(())
 }

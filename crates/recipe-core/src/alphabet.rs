@@ -2,24 +2,42 @@
 
 use std::collections::BTreeSet;
 
-use isotrain::data::images::Source;
-use isotrain::{Error, Result};
+use isotrain_core::{Error, Result};
+use isotrain_data::images::{Source, Target};
 
-pub(super) const BLANK: i64 = 0;
+pub const BLANK: i64 = 0;
 const BLANK_NAME: &str = "<blank>";
+
+/// The pixels of a line for which the CRNN gives one class.
+pub const FRAME_WIDTH: i64 = 4;
+
+/// A line's label. Spaces at the ends cannot be seen.
+pub fn text(target: &Target) -> &str {
+    if let Target::Text(text) = target { text.trim() } else { "" }
+}
+
+/// How much of an image's width is the line.
+pub fn filled_width(valid_ratio: f64, width: usize) -> i64 {
+    ((valid_ratio * width as f64).round() as i64).max(1)
+}
+
+/// The frames of a line of this width.
+pub fn frames(width: i64) -> i64 {
+    (width.max(1) + FRAME_WIDTH - 1) / FRAME_WIDTH
+}
 
 /// Sorted characters. Their classes count from 1, after CTC's blank.
 #[derive(Debug)]
-pub(crate) struct Alphabet(Vec<char>);
+pub struct Alphabet(Vec<char>);
 
 impl Alphabet {
-    pub(super) fn of(source: &dyn Source) -> Self {
+    pub fn of(source: &dyn Source) -> Self {
         let mut seen = BTreeSet::new();
-        (0..source.len()).for_each(|index| seen.extend(super::text(&source.target(index)).chars()));
+        (0..source.len()).for_each(|index| seen.extend(text(&source.target(index)).chars()));
         Self(seen.into_iter().collect())
     }
 
-    pub(super) fn from_class_names(names: &[String]) -> Result<Self> {
+    pub fn from_class_names(names: &[String]) -> Result<Self> {
         let characters = names.iter().skip(1).map(|name| name.parse().ok());
         let characters = characters.collect::<Option<Vec<char>>>().filter(|all| all.is_sorted());
         characters
@@ -27,30 +45,34 @@ impl Alphabet {
             .ok_or_else(|| Error::other("the run's classes are not sorted characters"))
     }
 
-    pub(super) fn class_names(&self) -> Vec<String> {
+    pub fn class_names(&self) -> Vec<String> {
         [BLANK_NAME.into()].into_iter().chain(self.0.iter().map(char::to_string)).collect()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn characters(&self) -> &[char] {
+        &self.0
+    }
+
+    pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// Characters that training never saw are left out.
-    pub(super) fn encode(&self, text: &str) -> Vec<i64> {
+    pub fn encode(&self, text: &str) -> Vec<i64> {
         text.chars()
             .filter_map(|letter| Some(self.0.binary_search(&letter).ok()? as i64 + 1))
             .collect()
     }
 
     /// Reads a class for each frame: repeats are merged, and blanks then dropped.
-    pub(super) fn decode(&self, frames: &[i64]) -> String {
+    pub fn decode(&self, frames: &[i64]) -> String {
         let letter = |run: &[i64]| self.0.get(usize::try_from(run[0] - 1).ok()?);
         frames.chunk_by(|a, b| a == b).filter_map(letter).collect()
     }
 }
 
 /// The fewest frames that can spell these classes, since a blank must part equal neighbours.
-pub(super) fn frames_needed(classes: &[i64]) -> i64 {
+pub fn frames_needed(classes: &[i64]) -> i64 {
     (classes.len() + classes.array_windows().filter(|[a, b]| a == b).count()) as i64
 }
 

@@ -1,25 +1,26 @@
 //! `isotrain data`.
 
+mod findings;
+
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use findings::{Findings, lengths};
 use indicatif::{ProgressBar, ProgressStyle};
 use isotrain_comm::Failure;
 use isotrain_comm::wording::count;
-use isotrain_data::images::{CheckReport, LabelKind, Splits};
 use isotrain_recipe_core::{Data, Recipe};
-use serde_json::{Map, Value, json};
 
-use crate::{Outcome, cores, parse_nproc, print_result, require_ending, usage_error};
+use crate::{Outcome, cores, parse_nproc, print_line, print_result, require_ending, usage_error};
 
 const PLAIN_PROGRESS_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct RecipeArgs {
-    /// A TOML file, or a shipped recipe's name. Only its seed, its [data] section and its batch matter here
+    /// A TOML file, or a shipped recipe's name. It needs no model, but one that it has must suit the data
     recipe: PathBuf,
     /// Replace a value of the recipe, as in --set data.root=PHOTOS
-    #[arg(long = "set", value_name = "KEY=VALUE")]
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = crate::any_text())]
     overrides: Vec<String>,
 }
 
@@ -31,7 +32,7 @@ impl RecipeArgs {
 
 #[derive(clap::Subcommand)]
 pub enum Task {
-    /// Read every image. Exits with 1 if one is unreadable, or is in both training and validation
+    /// Read every image. Exits with 1 if one is unreadable or is in both training and validation, or if `train` would refuse the data
     Check {
         #[command(flatten)]
         recipe: RecipeArgs,
@@ -73,7 +74,7 @@ fn preview(recipe: &Recipe, out: &Path, step: u64, val: bool) -> Outcome {
     data.announce();
     let preview = data.preview(step - 1, val)?;
     isotrain_core::files::write_atomically(out, &preview.png)?;
-    preview.legend.iter().try_for_each(print_result)?;
+    preview.legend.iter().try_for_each(print_line)?;
     print_result(format!("preview: {}", out.display()))
 }
 
@@ -97,59 +98,19 @@ fn check(recipe: &Recipe, workers: usize, json: bool) -> Outcome {
     };
     let report = data.check(workers, tick)?;
     bar.finish_and_clear();
-    if json { print_json(&data.splits, &report) } else { print_table(&data.splits, &report) }?;
-    match (report.unreadable.len(), report.duplicates.len()) {
-        (0, 0) => Ok(()),
-        (unreadable, duplicates) => Err(Failure::new(format!(
+    let findings = Findings {
+        report,
+        refusal: data.rehearse_training().err().map(|error| error.to_string()),
+        data,
+    };
+    if json { findings.print_json() } else { findings.print_table() }?;
+    match (findings.report.unreadable.len(), findings.report.duplicates.len(), findings.refusal) {
+        (0, 0, None) => Ok(()),
+        (0, 0, Some(refusal)) => Err(Failure::new(format!("training would be refused: {refusal}"))),
+        (unreadable, duplicates, _) => Err(Failure::new(format!(
             "found {}, and {} also in the training set",
             count(unreadable, "unreadable image"),
             count(duplicates, "validation image")
         ))),
     }
-}
-
-fn lengths(splits: &Splits) -> [usize; 2] {
-    [splits.train.len(), splits.val.as_ref().map_or(0, |val| val.len())]
-}
-
-/// Each problem's path and reason.
-fn problems(report: &CheckReport) -> impl Iterator<Item = (&str, String)> {
-    let unreadable = report.unreadable.iter().map(|image| (&*image.path, image.reason.clone()));
-    unreadable.chain(report.duplicates.iter().map(|pair| {
-        (&*pair.val, format!("this is a duplicate of the training image {}", pair.train))
-    }))
-}
-
-fn print_json(splits: &Splits, report: &CheckReport) -> Outcome {
-    let [train, val] = lengths(splits);
-    let by_class = |count: fn([usize; 2]) -> usize| -> Map<_, _> {
-        let classes = report.classes.iter();
-        classes.map(|class| (class.name.clone(), count([class.train, class.val]).into())).collect()
-    };
-    let problem = |(path, reason)| json!({"path": path, "reason": reason});
-    print_result(json!({
-        "samples": train + val,
-        "classes": by_class(|[train, val]| train + val),
-        "problems": Value::from_iter(problems(report).map(problem)),
-        "format": splits.format,
-        "labels": splits.labels,
-        "train": {"samples": train, "classes": by_class(|[train, _]| train)},
-        "val": {"samples": val, "classes": by_class(|[_, val]| val), "held_out": splits.held_out},
-    }))
-}
-
-fn print_table(splits: &Splits, report: &CheckReport) -> Outcome {
-    let ([train, val], Splits { format, labels, .. }) = (lengths(splits), splits);
-    print_result(format!(
-        "{train} training and {val} validation images (format: {format}, labels: {labels})"
-    ))?;
-    if !report.classes.is_empty() {
-        let counted = if *labels == LabelKind::Boxes { "boxes of class" } else { "class" };
-        print_result(format!("\n    train      val  {counted}"))?;
-    }
-    for class in &report.classes {
-        print_result(format!("{:>9}{:>9}  {}", class.train, class.val, class.name))?;
-    }
-    print_result(if problems(report).next().is_none() { "\nno problems" } else { "" })?;
-    problems(report).try_for_each(|(path, reason)| print_result(format!("{path}: {reason}")))
 }

@@ -1,0 +1,48 @@
+"""Prints the accuracy of logistic regression on a frozen ResNet-18: linear_probe.py WEIGHTS ROOT SIZE.
+
+It is scikit-learn's default model, with C = 1, on the features of the recipe's validation transform.
+"""
+
+import sys
+
+import timm
+import torch
+from safetensors.torch import load_file
+from torchvision import datasets, transforms
+
+weights, root, size = sys.argv[1], sys.argv[2], int(sys.argv[3])
+net = timm.create_model("resnet18").eval()
+net.load_state_dict(load_file(weights))
+net.reset_classifier(0)
+prepare = transforms.Compose(
+    [
+        transforms.Resize(int(size / 0.875)),
+        transforms.CenterCrop(size),
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
+)
+
+
+@torch.no_grad()
+def features_of(split):
+    images = datasets.ImageFolder(f"{root}/{split}", prepare)
+    batches = torch.utils.data.DataLoader(images, 32)
+    return torch.cat([net(batch) for batch, _ in batches]).double(), torch.tensor(images.targets)
+
+
+(features, labels), (val_features, val_labels) = features_of("train"), features_of("val")
+head = torch.nn.Linear(512, int(labels.max()) + 1).double()
+solver = torch.optim.LBFGS(head.parameters(), max_iter=500, line_search_fn="strong_wolfe")
+
+
+def objective():
+    solver.zero_grad()
+    loss = torch.nn.functional.cross_entropy(head(features), labels, reduction="sum")
+    loss = loss + head.weight.square().sum() / 2
+    loss.backward()
+    return loss
+
+
+solver.step(objective)
+print((head(val_features).argmax(1) == val_labels).double().mean().item())
