@@ -14,8 +14,8 @@ SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
 
 PYTEST_FLAGS = --quiet --numprocesses auto --maxprocesses 4 --dist loadscope
 
-.PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-stock-configs sweep-configs \
-	test-gpu-bundle compare bench gpu-bundle lint lint-quickly setup compile python
+.PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-long test-fine-tuning \
+	test-stock-configs sweep-configs test-gpu-bundle compare bench gpu-bundle lint lint-quickly setup compile python
 .NOTPARALLEL:
 
 build: setup compile
@@ -40,7 +40,7 @@ wheel: python
 	@$(PYTHON) scripts/portable_wheel.py --glibc "$(GLIBC)"
 
 # Tests that need outside data, programs or rights are marked as ignored, and run by name if they can.
-WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) $(if $(wildcard $(FASHION_MNIST)),with_full_fashion_mnist) \
+WITH_DATA = $(if $(ISOTRAIN_TEST_DATA),with_test_data) \
 	$(if $(shell command -v chromium),with_chromium) $(if $(shell command -v mpirun.openmpi),with_open_mpi) \
 	$(if $(shell command -v mpiexec.mpich),with_mpich) $(shell unshare --net ip link 2>&1 | grep -q lo: && echo with_namespaces) \
 	$(if $(wildcard .libtorch/lib/libtorch_cuda.so),with_cuda_build)
@@ -66,6 +66,13 @@ test-wheel: build wheel
 
 test-torch-2.1: wheel
 	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS) $(TORCH_2_1_FLAGS)
+
+test-long: build
+	cargo test $(CARGO_FLAGS) --tests -- --ignored at_length $(if $(ISOTRAIN_TEST_DATA),,--skip real_)
+
+test-fine-tuning: build
+	target/release/isotrain weights fetch hf:timm/resnet18.a1_in1k
+	cargo test $(CARGO_FLAGS) --test command -- --ignored --nocapture fine_tuning
 
 test-stock-configs: wheel
 	ISOTRAIN_TEST_ALL_CONFIGS=1 $(PYTHON) scripts/try_wheel.py torch-2.1 --quiet --numprocesses 2 \

@@ -44,8 +44,8 @@ fn the_demo_learns_and_its_resolved_recipe_repeats_it() {
 }
 
 #[test]
-#[ignore = "needs the full Fashion-MNIST"]
-fn five_epochs_reach_88_percent_with_full_fashion_mnist() {
+#[ignore = "is for `make test-long`, and needs the full Fashion-MNIST"]
+fn five_epochs_reach_88_percent_at_length() {
     let root = std::env::var("FASHION_MNIST").unwrap_or("/usr/share/datasets/fashion-mnist".into());
     let (accuracy, count) =
         last_validation(&Job::lenet(2, &[&format!("data.root={root}")]).succeed());
@@ -53,8 +53,8 @@ fn five_epochs_reach_88_percent_with_full_fashion_mnist() {
 }
 
 #[test]
-#[ignore = "needs ISOTRAIN_TEST_DATA"]
-fn resnet18_learns_real_photos_with_test_data() {
+#[ignore = "is for `make test-long`, and needs ISOTRAIN_TEST_DATA"]
+fn resnet18_learns_real_photos_at_length() {
     let job = Job::resnet(&test_data("flowers"), 2, &["train.epochs=10"]).succeed();
     let best = job
         .log()

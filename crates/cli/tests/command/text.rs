@@ -11,7 +11,8 @@ fn job(overrides: &[&str]) -> Job {
 }
 
 #[test]
-fn the_recipe_reads_held_out_lines_and_every_command_agrees() {
+#[ignore = "is for `make test-long`"]
+fn the_recipe_reads_held_out_lines_and_every_command_agrees_at_length() {
     let job = job(&[]).succeed();
     assert!(job.last("accuracy") >= 0.9, "{}", job.last("accuracy"));
     let scored = &job.json_of("eval", &["--nproc=1"])[0];
@@ -46,8 +47,8 @@ fn the_recipe_reads_held_out_lines_and_every_command_agrees() {
 }
 
 #[test]
-#[ignore = "needs ISOTRAIN_TEST_DATA"]
-fn real_words_are_learnt_by_heart_with_test_data() {
+#[ignore = "is for `make test-long`, and needs ISOTRAIN_TEST_DATA"]
+fn real_words_are_learnt_by_heart_at_length() {
     let [root, val] =
         ["root", "val_root"].map(|key| format!("data.{key}={}", test_data("words").display()));
     let job = job(&[

@@ -93,7 +93,8 @@ fn resnet18_agrees_with_ddp_after_one_step() {
 }
 
 #[test]
-fn resnet18_in_f64_agrees_with_ddp_after_20_steps() {
+#[ignore = "is for `make test-long`"]
+fn resnet18_in_f64_agrees_with_ddp_after_20_steps_at_length() {
     agrees_with_ddp(ModelName::ResNet18, Kind::Double, 20, false, 1e-10);
 }
 
