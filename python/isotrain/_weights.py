@@ -166,7 +166,9 @@ def load_checkpoint(
     source = check.path("filename", filename)
     if not source.startswith("hf:"):
         os.stat(source)  # noqa: PTH116
-    tensors, values, saved_classes = _native.read_weights(check.path_as_text("filename", source), section)
+    tensors, values, saved_classes = _native.read_weights(
+        check.path_as_text("filename", source), section
+    )
     tensors = restored(tensors)
     if classes is not None:
         if saved_classes is None:

@@ -1,6 +1,7 @@
-"""Prints the accuracy of logistic regression on a frozen ResNet-18: linear_probe.py WEIGHTS ROOT SIZE.
+"""Prints the accuracy of a linear probe on ResNet-18: linear_probe.py WEIGHTS ROOT SIZE.
 
-It is scikit-learn's default model, with C = 1, on the features of the recipe's validation transform.
+It is logistic regression with scikit-learn's default penalty, C = 1, on the frozen network's
+features under the recipe's validation transform.
 """
 
 import sys
