@@ -83,6 +83,7 @@ def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_
 
 
 @with_old
+@pytest.mark.skipif(NAMES is QUICK, reason="is for `make test-stock-configs`")
 def test_a_gans_scores_are_the_same_after_a_resume(tmp_path):
     stock = STOCK["stylegan2"]
     metric = {"type": "MeansDistance", "num_images": 4}
