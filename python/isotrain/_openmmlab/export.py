@@ -54,7 +54,11 @@ def _current_pth(run_dir: Path) -> Path | None:
     if not (last and number and state and own.exists()):
         return last
     reached = state["epoch" if last.name.startswith("epoch") else "step"]
-    if int(number[1]) >= reached or own.stat().st_mtime < last.stat().st_mtime:
+    if int(number[1]) >= reached:
+        return last
+    # A run that was killed has only the file of an earlier stop. Neither file tells its step.
+    if own.stat().st_mtime < last.stat().st_mtime:
+        warn(f"the run went on after {last.name}, and was killed: resume it for later weights")
         return last
     warn(f"the run went on after {last.name}, so its last weights are {own.name}, with no average")
     return None

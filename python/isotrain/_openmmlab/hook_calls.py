@@ -51,6 +51,7 @@ class HookCalls:
         self.states = HookStates(runner.hooks)
         self.states.add("runner", runner)
         self._replica: Replica | None = None
+        self._optimizers: list[Any] = []
         self.on_each_shard: dict[str, Any] = {}
         self._running: object = None
         self._warned: set[int] = set()

@@ -227,7 +227,7 @@ fn split_columns_are_obeyed_and_a_repeated_image_stays_on_one_side() {
 fn rival_lists_and_rival_folders_are_not_guessed_between() {
     let root = photos(&["day/1.jpg", "night/1.jpg"]);
     write(root.path().join("labels.csv"), "1.jpg,a");
-    assert!(problem(&root, "").contains("its images could be those in ROOT/day or in ROOT/night"));
+    assert!(problem(&root, "").contains("the image could be ROOT/day/1.jpg or ROOT/night/1.jpg"));
     let night = options(|options| options.images = Some(root.path().join("night")));
     assert_eq!(train(&Splits::open(root.path(), &night).unwrap()), ["1 a"]);
     let folders = options(|options| options.format = Some(Format::Folders));

@@ -17,19 +17,23 @@ fn refuse<T>(problem: impl Into<String>) -> Result<T> {
     Err(Error::Setting(problem.into()))
 }
 
+/// The channels, height and width of the first image that `on_error` does not skip.
+pub(super) fn first_shape(dataset: &ImageDataset, on_error: OnError) -> Result<[i64; 3]> {
+    let read = |index| dataset.sample(&SampleKey::new(index));
+    let is_skipped = |sample: &data::Result<_>| {
+        on_error == OnError::Skip && matches!(sample, Err(data::Error::Unreadable { .. }))
+    };
+    let image = match (0..dataset.len()).map(read).find(|sample| !is_skipped(sample)) {
+        Some(sample) => sample?.image,
+        None => read(0)?.image,
+    };
+    Ok([image.channels(), image.height(), image.width()].map(|size| size as i64))
+}
+
 impl Recipe {
     /// The channels, height and width of the first image that is not skipped.
     pub fn input_shape(&self, dataset: &ImageDataset) -> Result<[i64; 3]> {
-        let read = |index| dataset.sample(&SampleKey::new(index));
-        let is_skipped = |sample: &data::Result<_>| {
-            self.data.on_error == OnError::Skip
-                && matches!(sample, Err(data::Error::Unreadable { .. }))
-        };
-        let image = match (0..dataset.len()).map(read).find(|sample| !is_skipped(sample)) {
-            Some(sample) => sample?.image,
-            None => read(0)?.image,
-        };
-        Ok([image.channels(), image.height(), image.width()].map(|size| size as i64))
+        first_shape(dataset, self.data.on_error)
     }
 
     /// Fails unless a model that was built for `input` takes images of this `shape`.
@@ -157,20 +161,18 @@ impl Data {
     /// Does with the data all that `train` does up to its first step. Unreadable images are passed over.
     pub fn rehearse_training(&self) -> Result<()> {
         let Some(model) = self.recipe.model.name else { return Ok(()) };
-        let mut recipe = self.recipe.clone();
-        recipe.data.on_error = OnError::Skip;
-        let classes = self.model_classes()?;
+        let (recipe, classes) = (&self.recipe, self.model_classes()?);
         let train = self.train_dataset()?;
-        let input = recipe.input_shape(&train)?;
+        let input = first_shape(&train, OnError::Skip)?;
         self.check_learnable(&classes)?;
         model.check_sides(input[2], input[1])?;
         let shards = recipe.shards().unwrap_or(1);
         // It may be trained on any number of hosts, so only one shard's batch must fit.
         self.check_batch_fits(input, shards, 1)?;
-        let mut loaders = vec![loader(train, recipe.train_loading())?];
+        let mut loaders = vec![loader(train, recipe.train_loading().on_error(OnError::Skip))?];
         if let Some(val) = self.val_dataset()? {
-            recipe.check_input(input, recipe.input_shape(&val)?)?;
-            loaders.push(loader(val, recipe.val_loading())?);
+            recipe.check_input(input, first_shape(&val, OnError::Skip)?)?;
+            loaders.push(loader(val, recipe.val_loading().on_error(OnError::Skip))?);
         }
         let first_shard = Shards::new(shards, 0, shards)?;
         Ok(loaders

@@ -6,6 +6,7 @@ use isotrain_data::OnError;
 use isotrain_data::images::{BoundingBox, Image, ImageBatch, Target};
 
 use super::canvas::{self, INK, LINE_HEIGHT, encode_png, zoomed};
+use super::for_task::first_shape;
 use super::{Data, loader};
 
 const MOST_TILES: usize = 64;
@@ -44,9 +45,7 @@ impl Data {
             (true, Some(val), Some(dataset)) => (val, loader(dataset, self.recipe.val_loading())?),
             (true, ..) => return Err(Error::Setting("the data has no validation images".into())),
         };
-        let mut skipping = self.recipe.clone();
-        skipping.data.on_error = OnError::Skip;
-        self.check_batch_fits(skipping.input_shape(&self.train_dataset()?)?, 1, 1)?;
+        self.check_batch_fits(first_shape(&self.train_dataset()?, OnError::Skip)?, 1, 1)?;
         let shards = Shards::new(self.recipe.shards().unwrap_or(1), 0, 1)?;
         let step = if validation { step % loader.steps_per_epoch() } else { step };
         let mut steps = loader.steps(shards, step..step.saturating_add(1));

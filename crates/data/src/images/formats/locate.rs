@@ -10,6 +10,7 @@ use isotrain_comm::wording::spelled;
 use super::catalog::Files;
 use super::detect::is_layout_folder;
 use super::labels::composed;
+use super::scattered::Ambiguity;
 use super::strings::Strings;
 use super::walk::{self, has_image_ending};
 use super::{Reading, SourceOptions, Split, scattered};
@@ -51,7 +52,7 @@ impl<'a> Listed<'a> {
         let options = reading.options;
         let (root, dropped) = match self.find_folder(options) {
             Ok(found) => found,
-            Err(ambiguous) => return self.search(options).ok_or(ambiguous),
+            Err(ambiguous) => return self.search(options).unwrap_or(Err(ambiguous)),
         };
         let mut files = Files { root, names: Strings::default(), lengths: 0 };
         let (mut finder, mut missing) = (Finder::new(options), Vec::new());
@@ -68,26 +69,27 @@ impl<'a> Listed<'a> {
             }
         }
         if let Some(&first) = missing.first() {
-            if let Some(files) = self.search(options) {
-                return Ok(files);
-            }
-            let none_found = missing.len() == self.names.len();
-            if none_found || !options.allow_missing {
-                return Err(self.report_missing(&files.root, first, missing.len()));
+            let may_skip = options.allow_missing && missing.len() < self.names.len();
+            match self.search(options) {
+                Some(Ok(scattered)) => return Ok(scattered),
+                _ if may_skip => {}
+                Some(Err(ambiguous)) => return Err(ambiguous),
+                None => return Err(self.report_missing(&files.root, first, missing.len())),
             }
         }
         Ok(if files.names.len() > 0 { files } else { Files { names: self.names, ..files } })
     }
 
     /// For images that lie in several folders.
-    fn search(&self, options: &SourceOptions) -> Option<Files> {
+    fn search(&self, options: &SourceOptions) -> Option<Result<Files>> {
         let list = std::path::absolute(self.list).ok()?;
         let is_aside = list.parent().is_some_and(is_layout_folder);
         let near = list.ancestors().skip(1).take(1 + usize::from(is_aside));
         let roots = options.images.as_deref().map_or(near.collect(), |named| vec![named]);
-        roots
+        let found = roots
             .into_iter()
-            .find_map(|root| scattered::find(root, &self.names, self.split, options.allow_missing))
+            .find_map(|root| scattered::find(root, &self.names, self.split, options.allow_missing));
+        Some(found?.map_err(|Ambiguity { entry, problem }| self.fault(entry, problem)))
     }
 
     fn report_missing(&self, root: &Path, first: usize, count: usize) -> Error {

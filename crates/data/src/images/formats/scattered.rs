@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use isotrain_comm::wording::shown;
+
 use super::Split;
 use super::catalog::Files;
 use super::folder_names::may_hold_masks;
@@ -13,15 +15,21 @@ use super::walk::{self, has_image_ending};
 /// How many entries are looked at for each listed name, and in any case.
 const ENTRIES: [usize; 2] = [20, 100_000];
 
-/// `None` unless each name has one image below `root`, or copies of one.
+/// An entry of the list that fits two different images.
+pub(super) struct Ambiguity {
+    pub entry: usize,
+    pub problem: String,
+}
+
+/// `None` unless each name has an image below `root`. With `allow_missing`, a few may have none.
 ///
-/// With `allow_missing`, a few may have none.
+/// Copies of one image count as one.
 pub(super) fn find(
     root: &Path,
     names: &Strings,
     split: Option<Split>,
     allow_missing: bool,
-) -> Option<Files> {
+) -> Option<Result<Files, Ambiguity>> {
     let mut rows = HashMap::<_, Vec<_>>::new();
     for index in 0..names.len() {
         rows.entry(names.path(index).file_name()?).or_default().push(index);
@@ -31,7 +39,7 @@ pub(super) fn find(
         !may_hold_masks(folder)
             && Split::of_name(folder).is_none_or(|own| own == split.unwrap_or(Split::Train))
     };
-    let (mut found, mut is_ambiguous) = (vec![None::<(PathBuf, u64)>; names.len()], false);
+    let (mut found, mut ambiguity) = (vec![None::<(PathBuf, u64)>; names.len()], None);
     walk::look_around(root, ENTRIES[0] * names.len() + ENTRIES[1], enters, &mut |file| {
         for spelling in
             [file.clone(), file.with_extension("")].iter().filter(|_| has_image_ending(&file))
@@ -41,8 +49,18 @@ pub(super) fn find(
             for &index in candidates.filter(|&&index| spelling.ends_with(names.path(index))) {
                 let length = file.metadata().map_or(0, |own| own.len());
                 let (first, _) = found[index].get_or_insert_with(|| (file.clone(), length));
-                is_ambiguous = is_ambiguous
-                    || (*first != file && fs::read(first).ok() != fs::read(&file).ok());
+                if ambiguity.is_none()
+                    && *first != file
+                    && fs::read(&first).ok() != fs::read(&file).ok()
+                {
+                    let mut both = [shown(first), shown(&file)];
+                    both.sort();
+                    let problem = format!(
+                        "the image could be {}\nhint: give the paths in the list, or name the folder in `data.images`",
+                        both.join(" or ")
+                    );
+                    ambiguity = Some(Ambiguity { entry: index, problem });
+                }
             }
         }
     });
@@ -55,8 +73,11 @@ pub(super) fn find(
     };
     // A list with a few files missing from its one folder is found as it is without this search.
     let is_in_one = folders().all(|folder| Some(folder) == folders().next());
-    if is_ambiguous || (missing > 0 && (!allow_missing || is_in_one || 2 * missing > names.len())) {
+    if missing > 0 && (!allow_missing || is_in_one || 2 * missing > names.len()) {
         return None;
+    }
+    if let Some(ambiguity) = ambiguity {
+        return Some(Err(ambiguity));
     }
     let mut files = Files { root: root.into(), names: Strings::default(), lengths: 0 };
     for (index, own) in found.iter().enumerate() {
@@ -65,5 +86,5 @@ pub(super) fn find(
         files.names.push(path.strip_prefix(root).unwrap_or(path));
         files.count_length(length);
     }
-    Some(files)
+    Some(Ok(files))
 }

@@ -33,8 +33,14 @@ pub(super) fn is_annotation(file: &Path) -> bool {
     text.lines().any(|line| numbers(line).is_some_and(|numbers| numbers.len() >= 5))
 }
 
-/// The class's number, and the edges as shares. A polygon gives the box around it.
-fn parse(line: &str, has_key_points: bool) -> std::result::Result<(usize, [f64; 4]), String> {
+struct Object {
+    class: usize,
+    /// As shares of the image's sides. A polygon gives the box around it.
+    edges: [f64; 4],
+    is_polygon: bool,
+}
+
+fn parse(line: &str, has_key_points: bool) -> std::result::Result<Object, String> {
     let form = "a line must be a class's number, and a box's centre, width and height";
     let numbers = numbers(line).ok_or(form)?;
     let (&class, shares) = numbers
@@ -61,7 +67,7 @@ fn parse(line: &str, has_key_points: bool) -> std::result::Result<(usize, [f64; 
         }
         _ => return Err(form.into()),
     };
-    Ok((class as usize, edges))
+    Ok(Object { class: class as usize, edges, is_polygon: !is_box })
 }
 
 /// The names in labelImg's, Darknet's or Roboflow's file, in `folder` or above it.
@@ -149,8 +155,9 @@ pub(super) fn read(
                     continue;
                 }
                 let wrong = |problem: String| Error::line(file, number, problem);
-                let (class, shares) = parse(&line, has_key_points).map_err(wrong)?;
-                has_polygons |= yaml.is_none() && numbers(&line).is_some_and(|all| all.len() > 6);
+                let Object { class, edges: shares, is_polygon } =
+                    parse(&line, has_key_points).map_err(wrong)?;
+                has_polygons |= yaml.is_none() && is_polygon;
                 let name = match &names_in[folder] {
                     Some(names) => names.get(class).cloned().ok_or_else(|| {
                         wrong(format!(
