@@ -16,13 +16,15 @@ from processes import ROOT
 from replicas import compare_replicas
 from results import Comparison, print_table, say
 from training import Training
+from verifying import command_costs, python_costs
 
-NEED_PHOTOS = ["resnet", "resnet224", "openmmlab", "hosts", "loader"]
+NEED_PHOTOS = ["resnet", "resnet224", "openmmlab", "hosts", "loader", "verifying-resnet"]
 PARTS = [
     "lenet",
     "start",
     "python",
     "replicas",
+    "verifying",
     *NEED_PHOTOS,
     "allreduce",
     "saving",
@@ -62,6 +64,11 @@ def run_part(part: str, args: argparse.Namespace, scratch: Path) -> Iterator[Com
             yield compare_python(lenet(), *usual)
         case "replicas":
             yield from compare_replicas(args.nproc, args.rounds)
+        case "verifying":
+            yield from command_costs(lenet(), *usual)
+            yield from python_costs(lenet(), *usual)
+        case "verifying-resnet":
+            yield from command_costs(resnet(args.photos, 64), *usual)
         case "resnet":
             yield from compare_training(resnet(args.photos, 64), *usual)
         case "resnet224":

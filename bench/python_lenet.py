@@ -26,6 +26,7 @@ def main() -> None:
         max_iters=train["steps"],
         checkpoint_every=train["steps"],
         log_every=recipe["log"]["every_steps"],
+        fingerprints=recipe["log"]["fingerprints"],
         work_dir=sys.argv[2],
     )
     runner.run(isotrain.DataLoader(data.train, train["batch_size"]))

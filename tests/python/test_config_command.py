@@ -37,12 +37,29 @@ def write_config(path, **changes):
     cfg.dump(path)
 
 
+def test_a_configs_run_is_audited_rewound_and_verified(tmp_path):
+    keys = {"isotrain.keep_last": 3, "default_hooks.checkpoint.interval": 1}
+    write_config(tmp_path / "toy.py", custom_hooks=HOOKS, **keys)
+    words = "train", "toy.py", "--shards", 3, "--work-dir", "run", "--audit-every", 2
+    command(tmp_path, *words)
+    unbroken = weights(tmp_path / "run")
+    command(tmp_path, "rewind", "run", "--skip", "5-7")
+    assert sorted(path.name for path in tmp_path.glob("run/*.pth")) == ["epoch_1.pth"]
+    _, messages = command(tmp_path, *words)
+    assert "step 4 was repeated, and matches" in messages and weights(tmp_path / "run") != unbroken
+    output, _ = command(tmp_path, "verify", "run", "--nproc", 2)
+    assert "steps 1 to 9, on 2 ranks: 9 fingerprints and 3 checkpoints match" in output
+
+
 def test_a_users_config_trains_as_its_name_says_on_any_processes_and_is_scored(tmp_path):
     best = {"default_hooks.checkpoint.save_best": "auto"}
     write_config(tmp_path / "toy_3xb4.py", custom_hooks=HOOKS, **best)
     output, messages = command(tmp_path, "train", "toy_3xb4.py")
-    assert messages == "3 shards of 4 samples (the config's name says 3xb4), on 1 process\n"
     whole, other = tmp_path / "work_dirs/toy_3xb4", tmp_path / "other"
+    assert messages.splitlines() == [
+        "3 shards of 4 samples (the config's name says 3xb4), on 1 process",
+        f"fingerprint after step 9: {log(whole, 'train')[-1]['fingerprint']}",
+    ]
     assert output.endswith(f"weights: {whole}/epoch_3.pth\n")
 
     # The signal comes while the average is in the model's place.

@@ -20,8 +20,9 @@ use clap::{CommandFactory, Parser, Subcommand};
 use isotrain::{Failure, Launcher, ProcessGroup};
 use isotrain_commands::hosts::{self, Hosts};
 use isotrain_commands::{
-    Outcome, completions, cores, data, init, launch, messages, openmmlab, parse_nproc, print_line,
-    print_result, report, require_ending, show, usage_error, weights, with_hint_at_set,
+    Outcome, completions, cores, data, diff, init, launch, messages, openmmlab, parse_nproc,
+    print_line, print_result, report, require_ending, rewind, show, usage_error, verify, weights,
+    with_hint_at_set,
 };
 use isotrain_recipes::{Run, TaskName};
 
@@ -47,6 +48,12 @@ enum Command {
     Predict(predict::Args),
     /// Draw a grid of images from a GAN's run
     Sample(sample::Args),
+    /// Replay a run, and check that it gives the recorded bits
+    Verify(verify::Args),
+    /// Name the first step at which two runs differ
+    Diff(diff::Args),
+    /// Take a run back to a checkpoint, to go on without some batches
+    Rewind(rewind::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
     /// Write a run's model for timm, and from there ONNX, or for mmcv
@@ -77,12 +84,15 @@ fn main() -> ExitCode {
     let cli = Cli::try_parse().unwrap_or_else(|error| with_hint_at_set(error, &words).exit());
     messages::show_on_stderr();
     let outcome = match cli.command {
-        Command::Train(args) => train::run(&args),
+        Command::Train(args) => train::run(args),
         Command::Init(args) => init::run(&args),
         Command::Launch(args) => launch::run(&args),
         Command::Eval(args) => eval::run(&args),
         Command::Predict(args) => predict::run(&args),
         Command::Sample(args) => sample::run(&args),
+        Command::Verify(args) => verify::run(&args),
+        Command::Diff(args) => diff::run(&args),
+        Command::Rewind(args) => rewind::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Weights(task) => weights::run(&task),

@@ -8,6 +8,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use isotrain::comm::catch_panic;
 use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, Shards, WEIGHTS_FILE};
+use isotrain_commands::again::keep_instruction_sets;
+use isotrain_commands::check::VerifyingFlags;
+use isotrain_core::trial::Trial;
 use isotrain_recipes::{Recipe, RunInfo, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
 use crate::device::DeviceFlags;
@@ -44,12 +47,30 @@ pub struct Args {
     #[arg(long)]
     new_data: bool,
     #[command(flatten)]
+    verifying: VerifyingFlags,
+    #[command(flatten)]
     device: DeviceFlags,
     #[command(flatten)]
     hosts: Hosts,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(mut args: Args) -> Outcome {
+    if let Some(outcome) = args.verifying.check_if_asked(&args.hosts) {
+        return outcome;
+    }
+    args.out.iter().try_for_each(|out| keep_instruction_sets(out))?;
+    let Some(trial) = Trial::current()? else { return launch(&args) };
+    (args.out, args.nproc) = (Some(trial.work_dir()), trial.request.nproc.or(args.nproc));
+    if trial.request.changes_workers {
+        let has_none =
+            Recipe::load(&args.recipe, &args.overrides).is_ok_and(|own| own.data.workers == 0);
+        args.overrides.push(format!("data.workers={}", if has_none { 2 } else { 0 }));
+    }
+    // The end of a trial is no interruption to tell the user of.
+    launch(&args).or_else(|failure| trial.outcome().map(drop).ok_or(failure))
+}
+
+fn launch(args: &Args) -> Outcome {
     let launcher = |nproc| {
         let launched = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string();
         args.hosts.launcher(nproc).max_restarts(args.max_restarts).env(LAUNCHED_VARIABLE, launched)
@@ -85,6 +106,7 @@ pub fn run(args: &Args) -> Outcome {
     }
     let mut recipe = read()?;
     let (out, nproc) = settle(args, &mut recipe, args.nproc)?;
+    keep_instruction_sets(&out.path)?;
     out.hand_over(&recipe)?;
     let launcher = launcher(nproc).env(OUT_VARIABLE, &out.path).env(OUT_ID_VARIABLE, out.id());
     isotrain::launch_with(&launcher, |group| train(args, &recipe, &group, &out.path))
@@ -131,6 +153,7 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
     options.device = args.device.open()?.for_rank(group)?;
     group.master_only(|| args.device.mention_accelerators());
     (options.reshard, options.new_data) = (args.reshard, args.new_data);
+    options.audit_every = args.verifying.audit_every;
     let launched = env::var(LAUNCHED_VARIABLE).ok().and_then(|seconds| seconds.parse().ok());
     options.launched =
         launched.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));

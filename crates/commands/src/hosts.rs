@@ -89,6 +89,16 @@ impl Hosts {
         self.nnodes.is_some() && !Launcher::started_this_process()
     }
 
+    /// For a `flag` that starts the job several times.
+    pub fn refuse_several(&self, flag: &str) -> Result<(), Failure> {
+        match self.is_part_of_a_job(None)? {
+            true => Err(usage_error(format!(
+                "{flag} starts its own processes, on one host\nhint: run it without another launcher or --nnodes. The result is the same on any ranks"
+            ))),
+            false => Ok(()),
+        }
+    }
+
     /// Whether some ranks may be started by others than this process.
     pub fn is_part_of_a_job(&self, nproc: Option<usize>) -> Result<bool, Failure> {
         Ok(self.outer_launcher(nproc)?.is_some() || self.nnodes.is_some_and(|count| count > 1))

@@ -7,9 +7,12 @@ use std::path::Path;
 use std::process::Command;
 
 use isotrain_comm::{Failure, Launcher};
+use isotrain_core::run::AUDIT_VARIABLE;
 
+use crate::check::VerifyingFlags;
 use crate::hosts::Hosts;
-use crate::{Outcome, parse_nproc, usage_error};
+use crate::verify::ReplayFlags;
+use crate::{Outcome, again, parse_nproc, trial, usage_error};
 
 /// The Python package's command sets it to its own interpreter.
 const PYTHON_VARIABLE: &str = "ISOTRAIN_PYTHON";
@@ -29,6 +32,13 @@ pub struct Args {
     #[arg(required = true, trailing_var_arg = true, value_name = "SCRIPT")]
     script: Vec<OsString>,
     #[command(flatten)]
+    verifying: VerifyingFlags,
+    /// Do not train. Replay the script's run, and check that it gives the recorded bits
+    #[arg(long, conflicts_with = "check")]
+    verify: bool,
+    #[command(flatten)]
+    replay: ReplayFlags,
+    #[command(flatten)]
     hosts: Hosts,
 }
 
@@ -42,9 +52,22 @@ pub fn run(args: &Args) -> Outcome {
     if !args.module && !script.exists() {
         return Err(usage_error(format!("there is no script {}", script.display())));
     }
+    if args.replay.are_given() && !args.verify {
+        return Err(usage_error("--steps is for --verify. The script's own flags follow its name"));
+    }
+    if let Some(outcome) = args.verifying.check_if_asked(&args.hosts) {
+        return outcome;
+    }
+    if args.verify && !trial::is_running() {
+        args.hosts.refuse_several("--verify")?;
+        return args.replay.replay(None, |_| again::this_command());
+    }
     // Unbuffered, since ranks are killed when one fails.
     let flags = ["-u"].into_iter().chain(args.module.then_some("-m")).map(OsString::from);
-    let launcher = args.hosts.launcher(args.nproc).max_restarts(args.max_restarts);
+    let nproc = trial::nproc(None)?.unwrap_or(args.nproc);
+    let launcher = args.hosts.launcher(nproc).max_restarts(args.max_restarts);
+    let audits = args.verifying.audit_every.iter();
+    let launcher = audits.fold(launcher, |own, steps| own.env(AUDIT_VARIABLE, steps.to_string()));
     run_python(launcher, flags.chain(args.script.iter().cloned()))
 }
 

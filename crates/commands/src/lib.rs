@@ -7,8 +7,11 @@
 // The doc comments of the arguments are the command's help.
 #![allow(missing_docs)]
 
+pub mod again;
+pub mod check;
 pub mod completions;
 pub mod data;
+pub mod diff;
 pub mod doctor;
 pub mod hosts;
 pub mod init;
@@ -17,6 +20,9 @@ pub mod messages;
 pub mod openmmlab;
 pub mod portable;
 pub mod report;
+pub mod rewind;
+pub mod trial;
+pub mod verify;
 pub mod weights;
 
 use std::io::{IsTerminal, Write};
@@ -56,8 +62,11 @@ pub fn with_hint_at_set(mut error: clap::Error, args: &[std::ffi::OsString]) -> 
     error
 }
 
-/// Prints a failure, and returns its exit status.
+/// Prints a failure, unless it has no message, and returns its exit status.
 pub fn show(failure: Failure) -> u8 {
+    if failure.to_string().is_empty() {
+        return failure.exit_code();
+    }
     let label = if failure.exit_code() == Failure::INTERRUPTED { "" } else { "error: " };
     let _ = writeln!(std::io::stderr(), "{}{label}{failure}", messages::clear_line());
     failure.exit_code()

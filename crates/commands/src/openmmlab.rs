@@ -12,8 +12,9 @@ use isotrain_recipe_core::RECIPE_FILE;
 use serde::Serialize;
 use serde_json::json;
 
+use crate::check::VerifyingFlags;
 use crate::hosts::{Hosts, parse_time};
-use crate::{Outcome, launch, messages, parse_nproc, usage_error};
+use crate::{Outcome, again, launch, messages, parse_nproc, trial, usage_error};
 
 #[derive(Parser)]
 #[command(name = "isotrain", bin_name = "isotrain")]
@@ -74,6 +75,8 @@ struct Train {
     seed: Option<u32>,
     #[command(flatten)]
     engine: Engine,
+    #[command(flatten)]
+    verifying: VerifyingFlags,
     #[command(flatten)]
     #[serde(skip)]
     _without_effect: WithoutEffect,
@@ -219,7 +222,13 @@ fn run(command: &Command) -> Outcome {
         Command::Train(train) if !Path::new(&train.config).is_file() => {
             return Err(usage_error(format!("there is no config {}", train.config)));
         }
-        Command::Train(train) => (&train.hosts, train.nproc, train.max_restarts),
+        Command::Train(train) => {
+            if let Some(outcome) = train.verifying.check_if_asked(&train.hosts) {
+                return outcome;
+            }
+            train.work_dir.iter().try_for_each(|own| again::keep_instruction_sets(own.as_ref()))?;
+            (&train.hosts, trial::nproc(train.nproc)?, train.max_restarts)
+        }
         Command::Eval(eval) => (&eval.hosts, eval.nproc, 0),
         Command::Export(_) => return launch::become_python(python_args(None)),
     };

@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    completions, data, doctor, init, launch, messages, openmmlab, report, show, usage_error,
-    weights, with_hint_at_set,
+    again, completions, data, diff, doctor, init, launch, messages, openmmlab, report, rewind,
+    show, usage_error, verify, weights, with_hint_at_set,
 };
 
 /// The commands that run a built-in model.
@@ -28,6 +28,12 @@ struct Cli {
 enum Command {
     /// Run a Python script on several processes
     Launch(launch::Args),
+    /// Replay a run, and check that it gives the recorded bits
+    Verify(verify::Args),
+    /// Name the first step at which two runs differ
+    Diff(diff::Args),
+    /// Take a run back to a checkpoint, to go on without some batches
+    Rewind(rewind::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
     /// Inspect, convert or fetch weights
@@ -57,6 +63,7 @@ enum Command {
 ///
 /// `without_engine` says why the recipes' engine is missing, and how to get it.
 pub fn main(args: &[OsString], without_engine: &str) -> u8 {
+    again::note_in_python(args);
     if let Some(outcome) = openmmlab::run_if_meant(args) {
         return outcome.map_or_else(show, |()| 0);
     }
@@ -76,6 +83,9 @@ pub fn main(args: &[OsString], without_engine: &str) -> u8 {
     messages::show_on_stderr();
     let outcome = match cli.command {
         Command::Launch(args) => launch::run(&args),
+        Command::Verify(args) => verify::run(&args),
+        Command::Diff(args) => diff::run(&args),
+        Command::Rewind(args) => rewind::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Weights(task) => weights::run(&task),
         Command::Data(task) => data::run(&task),

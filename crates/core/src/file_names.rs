@@ -16,3 +16,9 @@ pub const CHECKPOINTS_FOLDER: &str = "checkpoints";
 pub const RUN_FILE: &str = "run.json";
 /// The file that marks a run as that of an OpenMMLab config.
 pub const CONFIG_RUN_FILE: &str = "config-run.json";
+/// The file in a work folder that holds each step's fingerprint.
+pub const FINGERPRINTS_FILE: &str = "fingerprints.bin";
+/// The file in a work folder that says where each start of the run computed.
+pub const STARTS_FILE: &str = "starts.jsonl";
+/// The file in a work folder that lists the steps whose batches are skipped, after a rewind.
+pub const SKIPPED_FILE: &str = "skipped-steps.json";

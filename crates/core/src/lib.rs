@@ -9,6 +9,7 @@
 //! | [`step`] | Seeds, the order of sums, totals of losses, and what follows a non-finite value |
 //! | [`schedule`] | Learning rates, early stopping and parameter groups |
 //! | [`identity`] | Whether a stored run is the one that is being started |
+//! | [`fingerprint`], [`machine`], [`trial`] | Whether two computations of a step agree, and why not |
 //! | [`checkpoint`], [`logs`], [`weights`] | What is in the files |
 //!
 //! Tensors appear only as [`tensor::TensorBytes`]. Only what `isotrain` re-exports is stable.
@@ -18,9 +19,11 @@ pub mod checkpoint;
 mod error;
 pub mod file_names;
 pub mod files;
+pub mod fingerprint;
 mod goal;
 pub mod identity;
 pub mod logs;
+pub mod machine;
 pub mod notice;
 pub mod ownership;
 pub mod patience;
@@ -30,6 +33,7 @@ pub mod step;
 mod summary;
 pub mod tensor;
 pub mod tensor_file;
+pub mod trial;
 pub mod weights;
 
 pub use error::{Error, Result};

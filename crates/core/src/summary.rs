@@ -54,7 +54,8 @@ impl Summary {
         self.samples
     }
 
-    /// How many phases made no update, because their loss or gradient was not finite.
+    /// How many phases made no update, because their loss or gradient was not finite, or a rewind
+    /// had asked to skip them.
     pub fn skipped(&self) -> u64 {
         self.skipped
     }

@@ -17,6 +17,7 @@ mod run;
 mod schedule;
 mod steps;
 mod tensors;
+mod verifying;
 mod weights;
 
 use std::ffi::OsString;
@@ -54,6 +55,7 @@ mod _native {
         schedule::{EarlyStopping, Scheduler},
         steps::{StepControl, Summary, Totals},
         tensors::{checksum, decode_tensors, encode_tensors, save_tensors},
+        verifying::{Trial, digest_all, digest_share, work_dir_for},
         weights::{LoadPlan, class_map, read_weights},
     };
 
@@ -61,6 +63,7 @@ mod _native {
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         module.add("CPU_PIECE", isotrain_core::step::CPU_PIECE)?;
+        module.add("ROW_WORDS", isotrain_core::fingerprint::ROW_WORDS)?;
         module.add("LOGS_PRIORITY", isotrain_core::logs::Logs::PRIORITY)?;
         module.add("SCORED", isotrain_core::checkpoint::SCORED)?;
         module.add("WEIGHTS_FILE", isotrain_core::file_names::WEIGHTS_FILE)?;

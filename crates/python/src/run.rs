@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use isotrain_core::agreement::Description;
+use isotrain_core::fingerprint::{ShardDigest, spelled};
 use isotrain_core::identity::{AllowedChanges, Identity};
 use isotrain_core::logs::Logs;
 use isotrain_core::run::{self, Action, Mode, OpenEpochs, Point, RunOptions, RunProgress, Stage};
@@ -99,6 +100,10 @@ impl Progress {
         self.lock_attached(py).best().map(|best| (best.step, best.score))
     }
 
+    fn fingerprint(&self, py: Python) -> Option<String> {
+        self.lock_attached(py).fingerprint.map(spelled)
+    }
+
     fn stop(&self, py: Python) {
         self.lock_attached(py).stop();
     }
@@ -169,6 +174,8 @@ struct Options {
     shows_progress: bool,
     allow_reshard: bool,
     allow_new_data: bool,
+    fingerprints: bool,
+    audit_every: Option<u64>,
 }
 
 /// `_runner.plan.IdentityParts`. The lists are of JSON texts.
@@ -203,6 +210,8 @@ impl RunPlan {
             time_limit: options
                 .time_limit
                 .and_then(|limit| Duration::try_from_secs_f64(limit).ok()),
+            takes_fingerprints: options.fingerprints,
+            audit_every: options.audit_every,
             allowed: AllowedChanges {
                 reshard: options.allow_reshard,
                 new_data: options.allow_new_data,
@@ -319,8 +328,27 @@ impl RunControl {
         })
     }
 
-    fn needs_values_now(&mut self, py: Python) -> PyResult<bool> {
-        self.with(py, |control, run| Ok(control.needs_values_now(run)))
+    fn needs_values_now(&mut self, py: Python, steps: &StepControl) -> PyResult<bool> {
+        self.with(py, |control, run| Ok(control.needs_values_now(run, &steps.0)))
+    }
+
+    /// Each of `batches` is a shard's number, its batch's digest, and its samples.
+    fn take_fingerprint(
+        &mut self,
+        py: Python,
+        steps: &mut StepControl,
+        batches: Vec<(usize, u64, Vec<usize>)>,
+    ) -> PyResult<()> {
+        let batches = batches.into_iter().map(|(shard, digest, samples)| ShardDigest {
+            shard,
+            digest,
+            samples,
+        });
+        self.with(py, |control, run| control.take_fingerprint(run, &mut steps.0, batches.collect()))
+    }
+
+    fn ends_trial(&mut self, py: Python) -> PyResult<bool> {
+        self.with(py, |control, run| control.ends_trial(run))
     }
 
     fn end_step(&mut self, py: Python, data_seconds: f64) -> PyResult<()> {

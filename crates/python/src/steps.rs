@@ -2,7 +2,9 @@
 
 use isotrain_core::Result;
 use isotrain_core::agreement::Description;
-use isotrain_core::step::{self, Draws, RankReport, ShardFault, ShardReport, SumPlan, UnitCount};
+use isotrain_core::step::{
+    self, Draws, Evidence, RankReport, ShardReport, ShardResult, SumPlan, UnitCount,
+};
 use pyo3::prelude::*;
 
 use crate::errors::{exception, parse, without_gil};
@@ -77,14 +79,42 @@ fn shard_report((samples, count, values): ShardValues) -> Result<ShardReport> {
 pub struct StepControl(pub step::StepControl, UnitCount);
 
 /// All ranks' values together. See the core's `Totals`.
-#[pyclass(module = "isotrain._native", frozen, get_all)]
+#[pyclass(module = "isotrain._native", frozen)]
 pub struct Totals {
-    summary: Summary,
+    all: step::Totals,
     /// What the gradient's sum is divided by.
+    #[pyo3(get)]
     divisor: f64,
-    used: Vec<bool>,
-    changed: Vec<usize>,
-    has_late_gradient: bool,
+}
+
+#[pymethods]
+impl Totals {
+    #[getter]
+    fn summary(&self) -> Summary {
+        Summary(self.all.summary.clone())
+    }
+
+    #[getter]
+    fn used(&self) -> Vec<bool> {
+        self.all.used.clone()
+    }
+
+    #[getter]
+    fn changed(&self) -> Vec<usize> {
+        self.all.changed.clone()
+    }
+
+    #[getter]
+    fn has_late_gradient(&self) -> bool {
+        self.all.has_late_gradient
+    }
+}
+
+/// The fields of the core's `ShardResult`.
+type Computed = (usize, Vec<usize>, f64, u64, f64, Option<String>);
+
+fn shard_result((shard, indices, loss, gradient, largest, parameter): Computed) -> ShardResult {
+    ShardResult { shard, indices, loss, gradient, largest, parameter }
 }
 
 #[pymethods]
@@ -107,8 +137,14 @@ impl StepControl {
         without_gil(py, || self.0.compare_models(&variables, &parameters))
     }
 
-    fn compare_devices(&self, py: Python, kind: &str, model: &str) -> PyResult<()> {
-        without_gil(py, || self.0.compare_devices(kind, model))
+    fn compare_devices(
+        &mut self,
+        py: Python,
+        kind: &str,
+        model: &str,
+        torch: &str,
+    ) -> PyResult<()> {
+        without_gil(py, || self.0.compare_devices(kind, model, torch))
     }
 
     #[getter]
@@ -208,12 +244,57 @@ impl StepControl {
             RankReport { position, used, changed, has_late_gradient, shards }.total(&self.0.group)
         })?;
         Ok(Totals {
-            summary: Summary(totals.summary),
             divisor: self.1.divisor(totals.denominator) * self.0.loss_scale(),
-            used: totals.used,
-            changed: totals.changed,
-            has_late_gradient: totals.has_late_gradient,
+            all: totals,
         })
+    }
+
+    #[getter]
+    fn takes_fingerprints(&self) -> bool {
+        self.0.takes_fingerprints()
+    }
+
+    fn note_phase(&mut self, totals: &Totals, gradient_share: u64) {
+        self.0.note_phase(&totals.all, gradient_share);
+    }
+
+    fn skips(&self, step: u64) -> bool {
+        self.0.skips(step)
+    }
+
+    fn skipped_phase(&self) -> Option<Summary> {
+        self.0.skipped_phase().map(Summary)
+    }
+
+    fn leave_run(&mut self) {
+        self.0.leave_run();
+    }
+
+    #[getter]
+    fn audits(&self) -> bool {
+        self.0.audits()
+    }
+
+    /// The shard and the rank of this step's audit, if one is due.
+    fn audit(&self) -> Option<(usize, usize)> {
+        self.0.audit().map(|audit| (audit.shard, audit.rank))
+    }
+
+    fn note_result(&mut self, result: Computed) {
+        self.0.note_result(shard_result(result));
+    }
+
+    fn disputed_shard(&mut self, py: Python) -> PyResult<Option<usize>> {
+        without_gil(py, || self.0.disputed_shard())
+    }
+
+    fn verdict(&mut self, py: Python, phase: &str) -> PyResult<()> {
+        without_gil(py, || self.0.verdict(phase))
+    }
+
+    fn second_opinion(&self, py: Python, own: Vec<Computed>) -> PyResult<Option<(usize, usize)>> {
+        let own = Vec::from_iter(own.into_iter().map(shard_result));
+        Ok(without_gil(py, || self.0.second_opinion(&own))?.map(|next| (next.shard, next.rank)))
     }
 
     #[getter]
@@ -229,17 +310,18 @@ impl StepControl {
         self.0.skip_overflow(&mut summary.0)
     }
 
-    /// `shards` has each one's number, its samples, its loss, and a parameter with a bad gradient.
+    /// The last three are the fields of the core's `Evidence`.
     fn reject_phase(
         &mut self,
         py: Python,
         phase: &str,
         summary: &mut Summary,
-        shards: Vec<(usize, Vec<usize>, f64, Option<String>)>,
+        own: Vec<Computed>,
+        guest: Option<Computed>,
+        is_faithful: bool,
     ) -> PyResult<()> {
-        let fault =
-            |(shard, indices, loss, parameter)| ShardFault { shard, indices, loss, parameter };
-        let faults = Vec::from_iter(shards.into_iter().map(fault));
-        without_gil(py, || self.0.reject_phase(phase, &mut summary.0, &faults))
+        let (own, guest) = (own.into_iter().map(shard_result).collect(), guest.map(shard_result));
+        let evidence = Evidence { own, guest, is_faithful };
+        without_gil(py, || self.0.reject_phase(phase, &mut summary.0, &evidence))
     }
 }

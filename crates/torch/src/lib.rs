@@ -40,4 +40,4 @@ pub use fused::Fused;
 pub use gradient_hooks::with_gradient_hooks;
 pub use group::ProcessGroup;
 pub use process::{libtorch_version, prepare_process};
-pub use tensor::TensorExt;
+pub use tensor::{TensorExt, hash_bytes};

@@ -1,4 +1,5 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::Range;
 
 use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
@@ -108,6 +109,29 @@ impl TensorExt for Tensor {
         self.f_copy_data_u8(&mut bytes, self.numel())?;
         Ok(bytes)
     }
+}
+
+/// Hashes a range of the bytes of a contiguous tensor in the host's memory, without a copy.
+pub fn hash_bytes(
+    tensor: &Tensor,
+    range: Range<usize>,
+    seed: u64,
+    hash: fn(&[u8], u64) -> u64,
+) -> Result<u64> {
+    if range.is_empty() {
+        return Ok(hash(&[], seed));
+    }
+    let is_plain = is_dense(tensor) && Device::of(tensor).is_cpu() && tensor.is_contiguous();
+    if !is_plain
+        || tensor.data_ptr().is_null()
+        || range.end > tensor.numel() * tensor.f_kind()?.elt_size_in_bytes()
+    {
+        return Err(Error::Tensor("only values in the host's memory can be hashed".into()));
+    }
+    // SAFETY: the range lies within the tensor's memory, which lives as long as the borrow. `hash`
+    // captures nothing through which it could change the tensor.
+    let bytes = unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast::<u8>(), range.end) };
+    Ok(hash(&bytes[range], seed))
 }
 
 /// Whether its values lie in plain memory, at its strides.

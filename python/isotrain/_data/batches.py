@@ -13,6 +13,7 @@ from torch import Tensor
 from .._base.nested import move_to
 from .._device.device import Device
 from .._native import Unreadable
+from .hashing import PendingDigest, digest_of
 from .scatter import Cut, opened
 
 # How long the end of a pass waits for the thread that pins, which may be held up by a stuck worker.
@@ -30,6 +31,13 @@ class ShardBatch:
     is_short: bool = field(default=False, kw_only=True)
     """True if it is of an epoch's last batch, which has fewer samples than the others."""
     stream_state: bytes | None = field(default=None, kw_only=True)
+    digest: PendingDigest | None = field(default=None, kw_only=True)
+    """Of its data as the loader gave it, in a run with fingerprints."""
+
+    def with_digest(self, device: Device) -> "ShardBatch":
+        if self.digest or not self.indices:
+            return self
+        return replace(self, digest=digest_of(self.data, device))
 
     def on_device(self, device: Device) -> Any:
         """What the model gets."""
@@ -83,8 +91,8 @@ def marked_short(step: ShardedBatch) -> ShardedBatch:
     return ShardedBatch([replace(part, is_short=True) for part in step._shards], step._unreadable)
 
 
-def pinned_on_a_thread(steps: Steps, device: Device) -> Steps:
-    """Reads and pins the next step's batches while the caller works on this one's."""
+def pinned_on_a_thread(steps: Steps, device: Device, takes_digests: bool) -> Steps:
+    """Reads, pins and hashes the next step's batches while the caller works on this one's."""
     ready: queue.SimpleQueue[ShardedBatch | BaseException | None] = queue.SimpleQueue()
     wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
@@ -94,6 +102,8 @@ def pinned_on_a_thread(steps: Steps, device: Device) -> Steps:
             with closing(steps):
                 for step in steps:
                     shards = [replace(part, data=device.pin(part.data)) for part in step._shards]
+                    if takes_digests:
+                        shards = [part.with_digest(device) for part in shards]
                     ready.put(ShardedBatch(shards, step._unreadable))
                     if not wanted.get():
                         break

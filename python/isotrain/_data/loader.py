@@ -11,7 +11,7 @@ import torch.utils.data
 from .._base import checks as check
 from .._base.upstream import is_upstreams
 from .._distributed.job import job
-from .._native import Images, Job
+from .._native import Images, Job, Trial
 from .batches import ShardedBatch
 from .collate import collate
 from .indexed import (
@@ -94,6 +94,8 @@ class DataLoader:
         self._seed = check.optional(check.whole, "seed", seed, 0, 2**64 - 1)
         workers = int(is_native) if num_workers is None else num_workers
         self.num_workers = check.whole("num_workers", workers, 0, 256)
+        if (trial := Trial.current()) and trial.changes_workers:
+            self.num_workers = 0 if self.num_workers else 2
         self.balanced = check.instance("balanced", balanced, bool)
         self.stateful = check.optional(check.instance, "stateful", stateful, bool)
         self.timeout = check.optional(check.number, "timeout", timeout)

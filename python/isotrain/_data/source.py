@@ -62,6 +62,7 @@ class Consumer:
     """True if the shards' parts of each batch must follow the data set's own order."""
     saves: bool = False
     allows_new_data: bool = False
+    takes_digests: bool = False
 
     @property
     def place(self) -> Place:
@@ -153,7 +154,8 @@ class Source:
         # A data set without workers draws from this process's generators, so not beside a step.
         is_read_elsewhere = not self.pool or self.pool.count > 0
         if self.consumer.device.has_streams and is_read_elsewhere:
-            return pinned_on_a_thread(batches, self.consumer.device)
+            takes_digests = self.consumer.takes_digests and self.order.training
+            return pinned_on_a_thread(batches, self.consumer.device, takes_digests)
         return batches
 
     @property

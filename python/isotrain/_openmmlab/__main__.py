@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from .._distributed.job import end_the_job, init, job
+from .._native import work_dir_for
 from .export import export, weights_of
 from .folder import RunRecord
 from .options import KEY, ConfigError
@@ -75,13 +76,13 @@ def _set_engine_options(cfg: Any, options: Mapping[str, Any]) -> None:
 def train(flags: dict[str, Any]) -> None:
     cfg, command = _read_config(flags["config"], flags["cfg_options"])
     default = f"./work_dirs/{Path(flags['config']).stem}"
-    cfg.work_dir = flags["work_dir"] or cfg.get("work_dir") or default
+    cfg.work_dir = work_dir_for(flags["work_dir"] or cfg.get("work_dir") or default)
     if flags["load_from"]:
         cfg.load_from = flags["load_from"]
     engine = {key: own for key, own in flags["engine"].items() if own is not False}
     if engine.pop("nondeterministic", False):
         engine["deterministic"] = False
-    _set_engine_options(cfg, engine | {"shards": flags["shards"]})
+    _set_engine_options(cfg, engine | flags["verifying"] | {"shards": flags["shards"]})
     command.train(cfg, flags)
     if job().rank == 0:
         print(f"weights: {weights_of(Path(cfg.work_dir).absolute(), 'last')}")

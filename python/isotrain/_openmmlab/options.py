@@ -35,6 +35,8 @@ class EngineOptions:
     allow_reshard: bool = False
     allow_new_data: bool = False
     allow_new_model: bool = False
+    fingerprints: bool = True
+    audit_every: int | None = None
 
     @classmethod
     def of(cls, given: object) -> "EngineOptions":
@@ -44,11 +46,12 @@ class EngineOptions:
             for key in values:
                 check.one_of(f"each key of {KEY}", key, known)
             options = cls(**values)
-            for name in ["shards", "checkpoint_every"]:
+            for name in ["shards", "checkpoint_every", "audit_every"]:
                 check.optional(check.whole, f"{KEY}.{name}", getattr(options, name))
             for name in ["threads", "keep_last"]:
                 check.whole(f"{KEY}.{name}", getattr(options, name))
-            for name in ["deterministic", *(name for name in known if name.startswith("allow_"))]:
+            allowances = [name for name in known if name.startswith("allow_")]
+            for name in ["deterministic", "fingerprints", *allowances]:
                 check.instance(f"{KEY}.{name}", getattr(options, name), bool)
             check.optional(check.number, f"{KEY}.time_limit", options.time_limit)
             check.one_of(f"{KEY}.on_non_finite", options.on_non_finite, ["stop", "skip"])

@@ -67,7 +67,8 @@ class Placement:
         except ConfigError as error:
             record, problem = RunRecord(config="config.py", timestamp="refused"), str(error)
         is_resumed = has_checkpoint(self.work_dir)
-        shards = _native.shards_of_run(str(self.work_dir)) if is_resumed else None
+        keeps_shards = is_resumed or _native.Trial.current()
+        shards = _native.shards_of_run(str(self.work_dir)) if keeps_shards else None
         return [is_resumed, shards, dataclasses.asdict(record), problem]
 
     def check_for_training(self) -> None:

@@ -140,6 +140,11 @@ class ConfigRun(BaseRun):
         """True while hooks repeat their set-up, and the model still has its initial weights."""
         return self._checkpoint is not None
 
+    @property
+    def _skips_batch(self) -> bool:
+        """True in a step that `isotrain rewind` has asked to skip."""
+        return self._replica.control.skips(self._replica.control.step + 1)
+
     def request_checkpoint(self) -> None:
         if self._net._is_in_run:
             self._progress.request_checkpoint()

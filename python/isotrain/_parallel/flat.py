@@ -49,6 +49,7 @@ class Layout:
         self.slots, self.buckets = self.native.slots(), self.native.buckets()
         self.dtypes = [self.tensors[slots[0]].dtype for _, slots in self.buckets]
         self.spans = functools.lru_cache(16)(self.native.spans)
+        self.byte_ranges = functools.lru_cache(16)(self._byte_ranges)
         self.has_gaps = False
         """True if a tensor's strides are not those of its slot."""
         for variable, (_, strides) in zip(variables, self.slots, strict=True):
@@ -59,6 +60,15 @@ class Layout:
                 else:
                     tensor.data = tensor.data.contiguous()
         self.note_places()
+
+    def _byte_ranges(self, used: tuple[bool, ...]) -> list[tuple[int, int, int]]:
+        """Each slot's bucket, start and length without its padding. An unused one is empty."""
+        return [
+            (bucket, start * size, shape.numel() * size * is_used)
+            for ((bucket, start, _), _), (_, shape, _, _, size), is_used in zip(
+                self.slots, self.specs, used, strict=True
+            )
+        ]
 
     def with_new_shapes(self) -> "Layout":
         pairs = zip(self._variables, self.tensors, strict=True)
@@ -107,6 +117,9 @@ class Flat:
 
     def has_slot(self, slot: int) -> bool:
         return self.layout.slots[slot][0][0] in self._buckets
+
+    def allocated(self) -> list[Tensor | None]:
+        return list(map(self._buckets.get, range(len(self.layout.buckets))))
 
     def bucket(self, index: int) -> Tensor:
         if index not in self._buckets:

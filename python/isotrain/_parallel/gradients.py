@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._native import CPU_PIECE
+from .._data.hashing import PendingDigest
+from .._device.device import Device
+from .._native import CPU_PIECE, Job, digest_share
 from .flat import Flat, Layout, Span, copy_all
 
 # On a device, only the libraries' 32-bit lengths limit a piece.
@@ -42,6 +44,17 @@ class Gradient:
                 squares = wide.dot(wide)
                 total = total + (squares.item() if is_cpu else squares)
         return total.sqrt() if isinstance(total, Tensor) else math.sqrt(total)
+
+    def digest(self, device: Device, job: Job) -> Callable[[], int]:
+        """Gives a way to read this rank's share of the digest. It does not wait for a device."""
+        layout = self.values.layout
+        if device.is_cpu:
+            buckets, parts = self.values.allocated(), layout.byte_ranges(tuple(self.used))
+            share = digest_share(job, buckets, parts)
+            return lambda: share
+        # The sign of the padding's zeros depends on the ranks.
+        spans = (span + 0 for span in (self.spans() if job.rank == 0 else []))
+        return PendingDigest(device, spans).read
 
     def clip_norm(self, max_norm: float) -> Tensor | float:
         """Scales it down to a norm of at most `max_norm`. Returns the norm that it had."""

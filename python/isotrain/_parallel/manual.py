@@ -64,6 +64,12 @@ class ManualOptimization:
                 stack.enter_context(patched(optimizer, {"step": step}))
             yield
 
+    def optimized(self) -> list[Tensor]:
+        """The parameters that any of the optimizers has, in the model's order."""
+        groups = (group for own in self._optimizers.values() for group in own.param_groups)
+        known = {id(parameter) for group in groups for parameter in group["params"]}
+        return [parameter for parameter in self._parameters if id(parameter) in known]
+
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self._parameters]
 

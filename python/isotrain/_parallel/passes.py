@@ -24,6 +24,16 @@ from .turns import Turns
 from .values import ShardValues
 
 
+class ShardObserver:
+    """Sees each shard of a training phase, while the model has that shard's state."""
+
+    def before(self, batch: ShardBatch) -> None:
+        pass
+
+    def after(self, batch: ShardBatch, values: ShardValues) -> None:
+        """The parameters have the shard's own gradient."""
+
+
 class Passes:
     def __init__(
         self,
@@ -40,6 +50,7 @@ class Passes:
         self.manual: ManualOptimization | None = None
         self.crosses_shards = False
         self.val_set: str | None = None
+        self.observers: list[ShardObserver] = []
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -83,18 +94,31 @@ class Passes:
 
     @contextmanager
     def training(
-        self, phase: Phase, batches: list[ShardBatch], tree: GradientTree | None
+        self,
+        phase: Phase,
+        batches: list[ShardBatch],
+        tree: GradientTree | None,
+        as_guests: bool = False,
     ) -> Iterator[Callable[[int], ShardValues | None]]:
-        """Without a `tree` it is a trial, whose changes the caller discards."""
-        by_shard, manual = self.line_up(batches), self.manual
+        """Without a `tree` it is a trial, whose changes the caller discards.
+
+        `as_guests`, the batches may be of any rank's shards, and take this rank's first turns.
+        """
+        guests = dict(zip(self.turns.local, batches, strict=False))
+        by_shard, manual = guests if as_guests else self.line_up(batches), self.manual
+        observers = self.observers if tree else []
 
         def work(shard: int) -> ShardValues | None:
             values, weight = None, 0.0
             if manual:
                 manual.begin_shard(shard)
-            if shard in by_shard:
+            if batch := by_shard.get(shard):
+                for observer in observers:
+                    observer.before(batch)
                 with torch.enable_grad():
-                    values, weight = self._train_shard(phase, by_shard[shard], tree)
+                    values, weight = self._train_shard(phase, batch, tree)
+                for observer in observers:
+                    observer.after(batch, values)
             if manual:
                 manual.end_shard(shard)
             if tree:

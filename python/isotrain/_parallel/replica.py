@@ -18,6 +18,7 @@ from .._base.errors import Error, logger
 from .._base.step_hooks import restore_step_hooks
 from .._base.storable import storable
 from .._data.batches import ShardBatch
+from .._data.hashing import PendingDigest
 from .._data.source import Place
 from .._device.device import Device, PendingValues
 from .._device.kernels import prepare_kernels
@@ -30,6 +31,7 @@ from .gradients import Gradient, GradientTree
 from .outputs import Outputs
 from .overlap import BucketQueue
 from .passes import Passes
+from .recompute import Recomputing
 from .settings import Phase, StepSettings
 from .sparse import SparseRows
 from .steps import Steps
@@ -49,11 +51,11 @@ class PendingPhase:
     """The finished steps and phases before it."""
     name: str
     values: list[ShardValues | None]
-    summary: Summary
+    totals: _native.Totals
     """Complete only on the CPU. Values on a device count as zero in it."""
     norm: PendingValues
-    changed: list[int]
-    """The parameters that a shard of any rank has changed."""
+    digest: Callable[[], int] | None
+    """Reads this rank's share of the gradient's."""
 
 
 class Replica:
@@ -88,6 +90,7 @@ class Replica:
         self.passes = Passes(
             steps, self.turns, self.parameters, self.control, settings, self.device
         )
+        self._again = Recomputing(self.passes, self._clear_gradient)
 
         self.gradient: Gradient | None = None
         """That of the last phase. Each parameter's `grad` is a view of it."""
@@ -107,7 +110,7 @@ class Replica:
         if settings.precision == "fp16" and device.is_cpu and torch.__version__ < "2.2":
             raise ValueError("precision='fp16' on the CPU needs torch 2.2 or later: use 'bf16'")
         device.make_current()
-        self.control.compare_devices(device.type, device.model())
+        self.control.compare_devices(device.type, device.model(), torch.__version__)
         warnings = prepare_kernels(device, settings.deterministic)
         if why := self.group.connect(device.torch):
             warnings.append(f"gradients travel through the host's memory, which is slower: {why}")
@@ -131,16 +134,22 @@ class Replica:
     def train(self, phase: Phase, batches: list[ShardBatch]) -> Summary:
         """Leaves a phase's gradient in the parameters, unless it is not finite."""
         with self._training(phase):
-            pending, _ = self._sum_gradients(phase, batches)
-            summary, is_finite = self._read(pending)
-            self.turns.end_pass(pending.changed, keeps_buffers=is_finite)
-            if is_finite:
-                self.control.accept_phase()
-            else:
-                self._clear_gradient()
-                if not self.control.skip_overflow(summary):
-                    self._reject(pending, summary)
+            summary = self.control.skipped_phase() or self._train(phase, batches)
         self._end_phase()
+        return summary
+
+    def _train(self, phase: Phase, batches: list[ShardBatch]) -> Summary:
+        with self._again.auditing(phase, batches):
+            pending, _ = self._sum_gradients(phase, batches)
+        totals, is_finite = self._read(pending)
+        self.turns.end_pass(pending.totals.changed, keeps_buffers=is_finite)
+        summary = self._note(pending, totals, is_finite)
+        if is_finite:
+            self.control.accept_phase()
+        else:
+            self._clear_gradient()
+            if not self.control.skip_overflow(summary):
+                self._again.reject(phase, batches, summary, bool(pending.totals.changed))
         return summary
 
     @contextmanager
@@ -172,20 +181,23 @@ class Replica:
     def train_ahead(self, phase: Phase, batches: list[ShardBatch]) -> PendingPhase:
         """Like `train`, without waiting for the device. It sets `hold`, and `check` must follow."""
         with self._training(phase):
-            pending, norm = self._sum_gradients(phase, batches)
+            with self._again.auditing(phase, batches):
+                pending, norm = self._sum_gradients(phase, batches)
             is_bad = ~torch.as_tensor(norm).isfinite()
             self.hold = is_bad if self.hold is None else self.hold | is_bad
-            self.turns.end_pass(pending.changed, keeps_buffers=True, hold=self.hold)
+            self.turns.end_pass(pending.totals.changed, keeps_buffers=True, hold=self.hold)
         self._end_phase()
         return pending
 
     def check(self, pending: PendingPhase) -> Summary:
         """Waits for a phase that ran ahead, and fails if its numbers are not finite."""
-        summary, is_finite = self._read(pending)
+        totals, is_finite = self._read(pending)
+        summary = self._note(pending, totals, is_finite)
         if not is_finite:
             self.go_to(*pending.position)
             with self._training(pending.phase):
-                self._reject(pending, summary)
+                has_changed = bool(pending.totals.changed)
+                self._again.reject(pending.phase, pending.batches, summary, has_changed)
         return summary
 
     def stop_running_ahead(self) -> None:
@@ -230,10 +242,13 @@ class Replica:
             parameter.grad = gradient.values.slot(slot) if used[slot] else None
         norm = gradient.norm()
         later = PendingValues([norm], self.device)
-        position, summary = control.position, totals.summary
-        return PendingPhase(
-            phase, batches, position, name, values, summary, later, totals.changed
-        ), norm
+        digest = (
+            gradient.digest(self.device, self.group.job) if control.takes_fingerprints else None
+        )
+        pending = PendingPhase(
+            phase, batches, control.position, name, values, totals, later, digest
+        )
+        return pending, norm
 
     def _run_shards(
         self, phase: Phase, batches: list[ShardBatch], tree: GradientTree
@@ -328,37 +343,22 @@ class Replica:
             self._spare.append(self.gradient.values)
             self.gradient = None
 
-    def _read(self, pending: PendingPhase) -> tuple[Summary, bool]:
+    def _read(self, pending: PendingPhase) -> tuple[_native.Totals, bool]:
         """A phase's values, and whether its loss and its gradient are finite."""
-        summary = pending.summary
+        totals = pending.totals
         if self.device.has_streams:
-            summary = self.control.total(pending.name, reports(pending.values, waits=True)).summary
-        return summary, math.isfinite(summary.loss) and math.isfinite(pending.norm.read()[0])
+            totals = self.control.total(pending.name, reports(pending.values, waits=True))
+        return totals, math.isfinite(totals.summary.loss) and math.isfinite(pending.norm.read()[0])
 
-    def _reject(self, pending: PendingPhase, summary: Summary) -> None:
-        """Runs the phase again to find the shard at fault, so that finite steps need not look."""
-        bad: dict[int, str | None] = {}
-        if not self.passes.manual:
-            before = self.turns.snapshot()
-            with self.passes.training(pending.phase, pending.batches, None) as run:
-                for shard in self.turns.local:
-                    run(shard)
-                    bad[shard] = self._parameter_with_bad_gradient()
-            self.turns.discard_pass(before)
-            self._clear_gradient()
-        by_shard = self.passes.line_up(pending.batches)
-        faults = [
-            (shard, by_shard[shard].indices, values.loss(), bad.get(shard))
-            for shard, values in zip(self.turns.local, pending.values, strict=True)
-            if values and values.samples
-        ]
-        self.control.reject_phase(pending.phase.name, summary, faults)
-
-    def _parameter_with_bad_gradient(self) -> str | None:
-        for name, tensor in zip(self.parameters.names, self.parameters.tensors, strict=True):
-            if tensor.grad is not None and not tensor.grad.to_dense().isfinite().all():
-                return name
-        return None
+    def _note(self, pending: PendingPhase, totals: _native.Totals, is_finite: bool) -> Summary:
+        """Gives the core what a fingerprint needs of a phase that has ended."""
+        digest = pending.digest if is_finite else None
+        if digest and (manual := self.passes.manual):
+            # The step has used up its gradients, so the weights that it has left stand for them.
+            own = manual.optimized()[self.place.rank :: self.place.ranks]
+            digest = PendingDigest(self.device, own).read
+        self.control.note_phase(totals, digest() if digest else 0)
+        return totals.summary
 
     def rehearse(self, phase: Phase | None, batches: list[ShardBatch]) -> None:
         """Runs a training phase, or else a validation batch, and keeps only changed attributes."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.utils.data import DataLoader as TorchLoader
 
 from .. import _native
@@ -20,7 +21,7 @@ from .._base import checks as check
 from .._base.context import follow_torch, keeping_generators
 from .._base.errors import Error, NonFiniteError, count, logger
 from .._base.patching import patched
-from .._data.batches import ShardedBatch
+from .._data.batches import ShardBatch, ShardedBatch
 from .._data.feed import Feed
 from .._data.loader import DataLoader
 from .._data.torch_loader import length_of
@@ -38,6 +39,7 @@ from .hooks import LoopHook
 from .plan import IdentityParts, RunOptions, RunPlan, Workflow, stored_choices
 from .schedulers import doubt_length
 from .signals import stopping_on_signals
+from .tracing import Tracer
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -59,6 +61,10 @@ class BaseRun:
         self._has_batches = False
         self._checkpoint: _native.Checkpoint | None = None
         """The one to go on from, until it has been loaded."""
+        self._trial = _native.Trial.current()
+        """If `isotrain verify` or `--check` has started the script."""
+        self._shards: list[ShardBatch] = []
+        """This rank's batches of the current training step."""
 
     def _open(self, train: DataLoader, val: dict[str, DataLoader], has_open_epochs: bool) -> None:
         """Opens the loaders, and works out the run's length. Every rank must call it."""
@@ -72,7 +78,10 @@ class BaseRun:
         self._stored = stored_choices(self._job, options.work_dir)
         self._take_stored_seed()
         consumer = dataclasses.replace(
-            net._consumer(), saves=bool(options.work_dir), allows_new_data=options.allow_new_data
+            net._consumer(),
+            saves=bool(options.work_dir),
+            allows_new_data=options.allow_new_data,
+            takes_digests=options.fingerprints,
         )
         self._train_loader = train._for(
             True, consumer, net._script_seed or 0, is_run=True, lists=self._stored.shuffles_a_list
@@ -164,6 +173,8 @@ class BaseRun:
             self._job.agree("runs", {feed.name: feed.source.describe() for feed in feeds.values()})
             for feed in feeds.values():
                 feed.source.compare_ranks(feed.name)
+            if self._trial and self._trial.traces:
+                stack.enter_context(Tracer(self._replica, self._trial.traces).watching())
             with self._controlled(plan):
                 self._start()
                 yield
@@ -178,6 +189,8 @@ class BaseRun:
         )
         self._net._is_in_run = True
         try:
+            if replica.control.audits and replica.passes.manual:
+                raise ValueError("an audit cannot repeat a step that runs its own optimizers")
             yield
         except NonFiniteError:
             # All ranks find this one together, so the others can wait for the last checkpoint.
@@ -191,6 +204,8 @@ class BaseRun:
             self._control.close()
             self._net._is_in_run, self._net._phases, self._checkpoint = False, None, None
             self._checkpoints = None
+            self._shards = []
+            replica.control.leave_run()
             replica.stop_running_ahead()
             replica.turns.ranks_may_differ = True
 
@@ -359,8 +374,23 @@ class BaseRun:
             self._checkpoints.model.weights.forget_best()
         self._unreadable = progress.gather_unreadable(self._job, batch._unreadable)
         self._net._phases = []
+        if self._options.fingerprints:
+            batch._shards = [part.with_digest(self._replica.device) for part in batch._shards]
+        self._shards = batch._shards
+        if self._trial:
+            self._show_step(self._trial, batch._shards)
         self._call("before_train_step")
         return batch
+
+    def _show_step(self, trial: _native.Trial, shards: list[ShardBatch]) -> None:
+        """What `isotrain verify` offers for a look at one step."""
+        step = self._replica.control.step + 1
+        for part in shards if (folder := trial.batches_of(step)) else []:
+            contents = {"indices": part.indices, "data": part.on_device(self._replica.device)}
+            torch.save(contents, f"{folder}/step-{step}-shard-{part.shard}.pt")
+        if trial.pauses_before(step) and self._job.rank == 0:
+            logger.info("before step %d: set a breakpoint in your own code, and continue", step)
+            breakpoint()  # noqa: T100
 
     def _end_step(self) -> None:
         phases, self._net._phases = self._net._phases, None
@@ -381,7 +411,14 @@ class BaseRun:
         for name, summary in phases:
             by_name.setdefault(name, Summary()).absorb(summary)
         whole = Summary.of_phases(list(by_name.items())) if phases else Summary()
-        self._progress.record(whole, self._unreadable)
+        shards, self._shards = self._shards, []
+        self._take_in(whole, self._unreadable, shards)
+
+    def _take_in(self, values: Summary, unreadable: int, shards: list[ShardBatch]) -> None:
+        """Records a training step's values, and takes its fingerprint."""
+        self._progress.record(values, unreadable)
+        digests = [(own.shard, own.digest.read(), own.indices) for own in shards if own.digest]
+        self._control.take_fingerprint(self._replica.control, digests)
 
     def _end_epoch(self) -> None:
         self._end_step()
@@ -449,7 +486,9 @@ class BaseRun:
     def _leave(self) -> None:
         """Raises `Interrupted` if the run has not reached its end."""
         self._has_left, work_dir = True, self._options.work_dir
-        self._control.wait_for_writer()
+        if self._control.ends_trial():
+            # What the script does after its run would overwrite the real one's results.
+            raise SystemExit
         if not work_dir:
             self._replica.check_ranks_are_equal()
         elif self._has_abandoned and self._may_swap_weights:

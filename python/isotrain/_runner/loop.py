@@ -37,7 +37,8 @@ class Loop(BaseRun):
     def train(self) -> None:
         with self:
             for batch in self.batches():
-                if self._runs_ahead:
+                control = self._replica.control
+                if self._runs_ahead and not control.skips(control.step + 1):
                     self._queue_step(batch)
                 else:
                     self._train_step(batch)
@@ -64,12 +65,12 @@ class Loop(BaseRun):
         self._newest = QueuedStep(phases, self._unreadable)
 
     def _record(self, phases: list[tuple[str, Summary]]) -> None:
-        if not self._runs_ahead:
+        if not self._newest:
             super()._record(phases)
             return
         self._read_queued()
         self._queued, self._newest = self._newest, None
-        if self._control.needs_values_now():
+        if self._control.needs_values_now(self._replica.control):
             self._read_queued()
 
     def _read_queued(self) -> Summary | None:
@@ -83,7 +84,7 @@ class Loop(BaseRun):
                 summary.set("grad_norm", norm.read()[0])
             phases.append((pending.phase.name, summary))
         whole = Summary.of_phases(phases)
-        self._progress.record(whole, step.unreadable)
+        self._take_in(whole, step.unreadable, step.phases[0][0].batches)
         return whole
 
     def _has_queued_step(self) -> bool:

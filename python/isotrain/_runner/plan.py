@@ -28,6 +28,8 @@ class RunOptions:
     allow_reshard: bool
     allow_new_data: bool
     allow_new_model: bool
+    fingerprints: bool
+    audit_every: int | None
     meta: dict[str, Any]
     settings: dict[str, str]
     """Each as JSON."""
@@ -39,12 +41,16 @@ def checked_options(given: Mapping[str, Any]) -> RunOptions:
         raise ValueError("give either max_epochs or max_iters")
     best = given["keep_best"]
     watched, mode = best if isinstance(best, tuple) else (best, None)
-    counts = ["max_epochs", "max_iters", "checkpoint_every"]
+    counts = ["max_epochs", "max_iters", "checkpoint_every", "audit_every"]
     own: dict[str, Any] = {name: check.optional(check.whole, name, given[name]) for name in counts}
     own |= {name: bool(given[name]) for name in given if name.startswith("allow_")}
+    own["fingerprints"] = check.instance("fingerprints", given["fingerprints"], bool)
+    if trial := _native.Trial.current():
+        # In a replay, other data is better named by the step and the shard in which it shows.
+        own |= {"fingerprints": True, "allow_new_data": trial.is_replay}
     return RunOptions(
         **own,
-        work_dir=check.optional(check.path, "work_dir", given["work_dir"]),
+        work_dir=_native.work_dir_for(check.optional(check.path, "work_dir", given["work_dir"])),
         keep_best=None if best is None else goal("keep_best", watched, mode),
         keep_last=check.whole("keep_last", given["keep_last"]),
         time_limit=check.optional(check.number, "time_limit", given["time_limit"]),

@@ -69,6 +69,8 @@ class Run(BaseRun):
         allow_reshard: bool = False,
         allow_new_data: bool = False,
         allow_new_model: bool = False,
+        fingerprints: bool = True,
+        audit_every: int | None = None,
         meta: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
@@ -127,6 +129,11 @@ class Run(BaseRun):
     def best(self) -> tuple[int, float] | None:
         """The step and the score of the best validation, with `keep_best`."""
         return self._progress.best()
+
+    @property
+    def fingerprint(self) -> str | None:
+        """The head of the chain of the finished steps' fingerprints. Equal runs have the same."""
+        return self._progress.fingerprint()
 
     def stop(self) -> None:
         """On any rank, ends training for good after this batch."""

@@ -56,6 +56,8 @@ class Finished:
     """The values of the last validation."""
     best_step: int | None
     best_score: float | None
+    fingerprint: str | None = None
+    """The head of the chain of all steps' fingerprints. Equal runs have the same."""
 
 
 class Runner(RunState):
@@ -75,6 +77,8 @@ class Runner(RunState):
         keep_best: The validation value whose best weights are kept, or `(name, "min")`.
         checkpoint_every, log_every: In steps. By default, a checkpoint follows each epoch.
         time_limit: Seconds after which the run saves, and raises `Interrupted`.
+        fingerprints: Each step records digests, by which the run can be verified.
+        audit_every: Once in so many steps, a shard is computed again to find a faulty machine.
         meta: JSON values for every checkpoint.
         settings: JSON values that decide the result. A resume is refused if one has changed.
     """
@@ -106,6 +110,8 @@ class Runner(RunState):
         allow_reshard: bool = False,
         allow_new_data: bool = False,
         allow_new_model: bool = False,
+        fingerprints: bool = True,
+        audit_every: int | None = None,
         meta: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
         **parallel: Any,
@@ -267,6 +273,8 @@ class Runner(RunState):
             raise TypeError(f"{key} is an argument of Runner, not of run")
         train, val, stages = read_workflow(data_loaders, workflow, self._counts_epochs)
         self._check_hooks(validates=bool(val))
+        if _native.Trial.current():
+            self.work_dir = _native.work_dir_for(self.work_dir)
         options = replace(
             self._options,
             max_epochs=self.max_epochs if self._counts_epochs else None,
@@ -293,7 +301,8 @@ class Runner(RunState):
         validation = self._progress.validation()
         step, score = self._progress.best() or (None, None)
         last = dict(validation.values()) if validation else None
-        return Finished(validation=last, best_step=step, best_score=score)
+        head = self._progress.fingerprint()
+        return Finished(validation=last, best_step=step, best_score=score, fingerprint=head)
 
     def predict(self, loader: AnyLoader, step: Callable[..., Any] | None = None) -> list[Any]:
         """Each sample's output, as `DataParallel.predict` gives them."""

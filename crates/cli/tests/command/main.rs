@@ -21,4 +21,5 @@ mod results;
 mod resume;
 mod runs;
 mod text;
+mod verifying;
 mod weights;

@@ -19,7 +19,7 @@ pub(crate) use store::CheckpointStore;
 pub(crate) use writer::CheckpointWriter;
 pub use writer::NonFiniteWeights;
 
-use crate::tensor::{Named, check_same_shapes};
+use crate::tensor::{Named, TensorBytes, check_same_shapes};
 use crate::{Error, Result};
 
 const WEIGHTS: &str = "weights";
@@ -123,6 +123,35 @@ impl<T> Checkpoint<T> {
         self.take_tensors(WEIGHTS).unwrap_or_default()
     }
 
+    /// Names the first weight or optimizer's tensor that both checkpoints have, with other bytes.
+    pub(crate) fn first_unlike(
+        &self,
+        other: &Checkpoint<impl TensorBytes>,
+    ) -> Result<Option<String>>
+    where
+        T: TensorBytes,
+    {
+        let optimizers = (0..self.manifest.optimizers.len()).map(optimizer_file);
+        for file in [WEIGHTS.to_owned()].into_iter().chain(optimizers) {
+            let Some((own, theirs)) = self.tensors(&file).zip(other.tensors(&file)) else {
+                continue;
+            };
+            // The `structure` of a torch optimizer's state has keys that its version decides.
+            for (name, tensor) in own.iter().filter(|(name, _)| *name != "structure") {
+                if let Some(theirs) = theirs.get(name)
+                    && theirs.bytes()? != tensor.bytes()?
+                {
+                    let whose = if file == WEIGHTS { "" } else { "the optimizer's " };
+                    return Ok(Some(format!("{whose}`{name}`")));
+                }
+            }
+        }
+        let is_unlike = |(name, own): &(&String, &Frozen)| {
+            other.manifest.frozen.get(*name).is_some_and(|theirs| theirs.xxh3 != own.xxh3)
+        };
+        Ok(self.manifest.frozen.iter().find(is_unlike).map(|(name, _)| format!("`{name}`")))
+    }
+
     /// Passes every tensor through `convert`.
     pub fn map<U>(self, convert: impl Fn(T) -> U) -> Checkpoint<U> {
         let convert_all = |tensors: Named<T>| -> Named<U> {
@@ -134,7 +163,17 @@ impl<T> Checkpoint<T> {
 }
 
 impl Manifest {
-    fn step_with_best(&self) -> Option<u64> {
+    /// When within its step it was taken: after a validation or not, and after an epoch's end or not.
+    pub(crate) fn moment(&self) -> (bool, bool) {
+        (self.validated, self.epoch_ended)
+    }
+
+    /// For a run with open epochs, as a config's is.
+    pub(crate) fn finished_epochs(&self) -> u64 {
+        self.epoch.saturating_sub(u64::from(!self.epoch_ended))
+    }
+
+    pub(crate) fn step_with_best(&self) -> Option<u64> {
         self.best_saved_at.or(self.best.map(|best| best.step))
     }
 

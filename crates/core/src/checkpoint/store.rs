@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use super::format::{self, CheckpointFiles, Unusable};
 use super::frozen::is_frozen_file;
 use super::{Checkpoint, SCORED, open_frozen};
-use crate::file_names::{BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, LOG_FILE, WEIGHTS_FILE};
+use crate::file_names::{
+    BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, FINGERPRINTS_FILE, LOG_FILE, WEIGHTS_FILE,
+};
 use crate::tensor::{HostTensor, Named, TensorBytes};
 use crate::{Error, Result, files, notice, ownership, tensor_file};
 
@@ -60,6 +62,18 @@ impl CheckpointStore {
         }
         ids.sort();
         Ok(ids)
+    }
+
+    /// Each checkpoint's step and folder, oldest first.
+    pub fn all(&self) -> io::Result<Vec<(u64, PathBuf)>> {
+        Ok(self.list()?.into_iter().map(|id| (id.step, self.path(id))).collect())
+    }
+
+    /// The files of frozen weights, which the checkpoints share.
+    pub fn frozen_files(&self) -> Vec<PathBuf> {
+        let entries = self.folder.read_dir().into_iter().flatten().flatten();
+        let frozen = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_frozen_file));
+        frozen.map(|entry| entry.path()).collect()
     }
 
     pub fn is_empty(&self) -> io::Result<bool> {
@@ -143,15 +157,15 @@ impl CheckpointStore {
     }
 
     fn remove_unused_frozen_files(&self) -> Result<()> {
-        let entries = fs_err::read_dir(&self.folder)?.flatten();
-        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-        let mut unused: Vec<_> = names.filter(|name| is_frozen_file(name)).collect();
+        let mut unused = self.frozen_files();
         for id in if unused.is_empty() { Vec::new() } else { self.list()? } {
             // A checkpoint that cannot be read just now may need any of them.
             let Ok(manifest) = format::read_manifest(&self.path(id)) else { return Ok(()) };
-            unused.retain(|file| manifest.frozen.values().all(|frozen| frozen.file != *file));
+            unused.retain(|file| {
+                manifest.frozen.values().all(|frozen| !file.ends_with(&frozen.file))
+            });
         }
-        unused.iter().try_for_each(|file| Ok(fs_err::remove_file(self.folder.join(file))?))
+        unused.iter().try_for_each(|file| Ok(fs_err::remove_file(file)?))
     }
 
     fn export_if_best(&self, checkpoint: &Checkpoint<impl TensorBytes>) -> Result<()> {
@@ -197,11 +211,9 @@ impl CheckpointStore {
         self.clear_partial()?;
         std::fs::create_dir_all(&partial)?;
         format::write(checkpoint, &partial)?;
-        // The checkpoint counts on the log's lines so far, and on its own folder's name.
-        for earlier in [self.work_dir.join(LOG_FILE), self.work_dir.clone()]
-            .iter()
-            .filter(|path| path.exists())
-        {
+        // The checkpoint counts on the logs so far, and on its own folder's name.
+        let logs = [LOG_FILE, FINGERPRINTS_FILE].map(|name| self.work_dir.join(name));
+        for earlier in logs.iter().chain([&self.work_dir]).filter(|path| path.exists()) {
             std::fs::File::open(earlier)?.sync_all()?;
         }
         Ok(partial)

@@ -72,8 +72,10 @@ fn show(value: Option<&Value>, other: Option<&Value>) -> String {
     Vec::from_iter(changed.chain(lacking)).join(", ")
 }
 
-fn line(name: &str, before: &str, now: &str) -> String {
-    format!("\n  `{name}` was {before}, and is now {now}")
+fn lines(differences: Vec<[String; 3]>) -> String {
+    let line =
+        |[name, before, now]: [String; 3]| format!("\n  `{name}` was {before}, and is now {now}");
+    differences.into_iter().map(line).collect()
 }
 
 /// A torch scheduler's settings, without what the version of torch decides: whether a default is
@@ -89,8 +91,8 @@ fn normalize_scheduler_settings(settings: &Value) -> Value {
     }
 }
 
-/// A line for each key that differs, or nothing.
-fn list_keys(before: &Keys, now: &Keys) -> String {
+/// The name and both values of each key that differs.
+fn unlike_keys(before: &Keys, now: &Keys) -> Vec<[String; 3]> {
     let keys = BTreeSet::from_iter(before.keys().chain(now.keys()));
     let entry = |of: &Keys, key: &String| {
         of.get(key).map(if key.starts_with("scheduler.") {
@@ -104,16 +106,16 @@ fn list_keys(before: &Keys, now: &Keys) -> String {
         .filter(|(_, before, now)| before != now)
         .map(|(key, before, now)| {
             let (before, now) = (before.as_ref(), now.as_ref());
-            line(&label(key), &show(before, now), &show(now, before))
+            [label(key), show(before, now), show(now, before)]
         })
         .collect()
 }
 
 /// The same for the user's settings, which leave out their defaults.
-fn list_settings(before: &Description, now: &Description) -> String {
+fn unlike_settings(before: &Description, now: &Description) -> Vec<[String; 3]> {
     let word = |entry| if entry == MISSING { "at its default" } else { entry };
     let changes = differences(before, now).into_iter();
-    changes.map(|(name, before, now)| line(name, word(before), word(now))).collect()
+    changes.map(|(name, before, now)| [name, word(before), word(now)].map(String::from)).collect()
 }
 
 impl Identity {
@@ -127,13 +129,37 @@ impl Identity {
         description
     }
 
-    /// Fails unless a run with this identity may continue the `earlier` one in `folder`.
-    pub(crate) fn may_continue(
+    /// Each setting in which two runs differ, with its value in both.
+    pub(crate) fn differences(&self, other: &Self) -> Vec<[String; 3]> {
+        let [first, second] = match (self.version, other.version) {
+            (1, VERSION) => [self.clone(), v1::rewrite(other)],
+            (VERSION, 1) => [v1::rewrite(self), other.clone()],
+            _ => [self.clone(), other.clone()],
+        };
+        let plain = |run: &Self| {
+            let mut plain = run.settings.clone();
+            plain.insert("length".into(), format!("{} {}", run.steps, run.unit()));
+            plain.insert("shards".into(), run.shards.to_string());
+            plain.insert("device".into(), run.device.clone().unwrap_or("cpu".into()));
+            plain
+        };
+        let mut unlike = unlike_settings(&plain(&first), &plain(&second));
+        // A recipe's `seed` is both a setting and a key of the engine.
+        let mut keys = unlike_keys(&first.engine, &second.engine);
+        keys.retain(|key| !unlike.contains(key));
+        unlike.extend(keys.into_iter().chain(unlike_keys(&first.data, &second.data)));
+        unlike
+    }
+
+    /// Fails unless this is the `earlier` run in `folder`, but for changes that are allowed.
+    ///
+    /// Returns whether its shards or its data have changed.
+    pub(crate) fn check_same_run(
         &self,
         earlier: &Self,
         folder: &Path,
         allowed: AllowedChanges,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let refuse = |what: String, hint: &str| {
             Err(Error::Setting(format!("{} holds {what}\nhint: {hint}", folder.display())))
         };
@@ -148,8 +174,8 @@ impl Identity {
         let undo = "undo the change to resume it, or choose another folder";
         // A setting is in the user's own words, and usually explains the engine's differences.
         let changes = [
-            list_settings(&earlier.settings, &current.settings),
-            list_keys(&earlier.engine, &current.engine),
+            lines(unlike_settings(&earlier.settings, &current.settings)),
+            lines(unlike_keys(&earlier.engine, &current.engine)),
         ];
         if let Some(lines) = changes.iter().find(|lines| !lines.is_empty()) {
             return refuse(format!("a different run:{lines}"), undo);
@@ -159,7 +185,7 @@ impl Identity {
                 "pass {option} to resume anyway. The weights will differ from an uninterrupted run's"
             )
         };
-        let new_data = list_keys(&earlier.data, &current.data);
+        let new_data = lines(unlike_keys(&earlier.data, &current.data));
         if !new_data.is_empty() && !allowed.new_data {
             let option =
                 hint_for("--new-data (the runner's allow_new_data)", "allow_new_data=True");
@@ -184,7 +210,17 @@ impl Identity {
                 undo,
             );
         }
-        if is_resharded || !new_data.is_empty() {
+        Ok(is_resharded || !new_data.is_empty())
+    }
+
+    /// The same, and says what the changes mean for the run's bits.
+    pub(crate) fn may_continue(
+        &self,
+        earlier: &Self,
+        folder: &Path,
+        allowed: AllowedChanges,
+    ) -> Result<()> {
+        if self.check_same_run(earlier, folder, allowed)? {
             notice::warn(
                 "resuming with other shards or data: the bits will differ from an uninterrupted run's",
             );
@@ -219,9 +255,9 @@ mod tests {
         let old = keys(json!({"eta_min": "0", "patience": "10"}));
         let new =
             |patience| keys(json!({"patience": patience, "eta_min": "0.0", "default_min_lr": "0"}));
-        assert_eq!(list_keys(&old, &new("10")), "");
+        assert_eq!(lines(unlike_keys(&old, &new("10"))), "");
         assert_eq!(
-            list_keys(&old, &new("100")),
+            lines(unlike_keys(&old, &new("100"))),
             "\n  `scheduler 1` was state {patience: 10}, and is now state {patience: 100}"
         );
     }

@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 pub use v1::{hook_sentence, optimizer_sentence};
 
-use crate::Goal;
 use crate::agreement::Description;
+use crate::{Goal, files, fingerprint};
 
 const VERSION: u64 = 2;
 
@@ -127,6 +127,19 @@ impl Identity {
 
     fn unit(&self) -> &'static str {
         if self.engine.contains_key("length_in") { "epochs" } else { "steps" }
+    }
+
+    /// The run's length, unless that is in epochs.
+    pub(crate) fn last_step(&self) -> Option<u64> {
+        (self.unit() == "steps").then_some(self.steps)
+    }
+
+    pub(crate) fn kind_of_device(&self) -> &str {
+        self.device.as_deref().and_then(|model| model.split(' ').next()).unwrap_or("cpu")
+    }
+
+    pub(crate) fn hash(&self) -> crate::Result<String> {
+        Ok(fingerprint::spelled(fingerprint::hash(&files::to_json(self)?, 0)))
     }
 
     /// The seed of the steps.

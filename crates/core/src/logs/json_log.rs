@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::tensorboard::Events;
 use crate::checkpoint::Manifest;
 use crate::file_names::LOG_FILE;
+use crate::fingerprint::spelled;
 use crate::run::{Point, RunProgress, TimeSplit};
 use crate::{Result, Summary};
 
@@ -70,7 +71,7 @@ impl JsonLog {
     fn write_window(&mut self, run: &RunProgress) -> Result<()> {
         let (window, time) =
             (std::mem::take(&mut self.state.window), std::mem::take(&mut self.state.time));
-        if window.samples() == 0 {
+        if window.samples() == 0 && window.skipped() == 0 {
             return Ok(());
         }
         let mut own = self.state.rates.clone();
@@ -87,6 +88,7 @@ impl JsonLog {
             *part = ((part.as_f64().unwrap_or(0.0) * 1e5).round() / 1e5).into();
         }
         own.insert("seconds".into(), seconds);
+        own.extend(run.fingerprint.map(|head| ("fingerprint".into(), spelled(head).into())));
         self.write(run, "train", &window, own)
     }
     /// Opens the files, and drops the lines that came after the checkpoint.

@@ -3,66 +3,24 @@ use std::time::{Duration, Instant, SystemTime};
 use isotrain_comm::{Group, ReduceOp, StopSignals};
 
 use super::timing::Stopwatch;
+use super::witness::Witness;
 use super::work_dir::{self, Claim};
 use super::workflow::Workflow;
-use super::{RunProgress, Stage};
-use crate::agreement::{agree, exchange};
+use super::{AUDIT_VARIABLE, RunOptions, RunProgress, Stage};
+use crate::agreement::exchange;
 use crate::checkpoint::{
     Best, Checkpoint, CheckpointFiles, CheckpointStore, CheckpointWriter, Manifest,
     NonFiniteWeights,
 };
-use crate::identity::{AllowedChanges, Identity};
+use crate::fingerprint::{ShardDigest, spelled};
+use crate::identity::Identity;
 use crate::step::{NonFinite, StepControl};
 use crate::tensor::TensorBytes;
-use crate::{Error, Goal, Result, notice};
+use crate::trial::Course;
+use crate::{Error, Result, notice};
 
 /// Steps between checkpoints where an epoch may never end, unless the user has chosen.
 const STEPS_OF_AN_ENDLESS_EPOCH: u64 = 1000;
-
-/// How a run validates, logs, saves and stops.
-#[derive(Debug, Clone)]
-pub struct RunOptions {
-    /// The stages that repeat.
-    pub workflow: Vec<Stage>,
-    /// True if there is validation data.
-    pub validates: bool,
-    /// True if metrics need the validation's outputs on rank 0.
-    pub has_metrics: bool,
-    /// True if hooks may swap the weights for a validation. A checkpoint then comes before each.
-    pub saves_before_validation: bool,
-    /// Steps in a line of the log.
-    pub log_every: u64,
-    /// True if progress is shown on standard error.
-    pub shows_progress: bool,
-    /// Steps between checkpoints, or `None` for an epoch.
-    pub checkpoint_every: Option<u64>,
-    /// How many of the newest checkpoints stay.
-    pub keep_last: usize,
-    /// The value whose best checkpoint stays too.
-    pub goal: Option<Goal>,
-    /// The time after which the run saves and stops.
-    pub time_limit: Option<Duration>,
-    /// What may differ from the run that is resumed.
-    pub allowed: AllowedChanges,
-}
-
-impl Default for RunOptions {
-    fn default() -> Self {
-        Self {
-            workflow: vec![Stage::TrainEpochs(1), Stage::Validate],
-            validates: false,
-            has_metrics: false,
-            saves_before_validation: false,
-            log_every: 50,
-            shows_progress: true,
-            checkpoint_every: None,
-            keep_last: 2,
-            goal: None,
-            time_limit: None,
-            allowed: AllowedChanges::default(),
-        }
-    }
-}
 
 /// What a loop does next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -102,6 +60,9 @@ pub struct RunControl {
     has_new_best: bool,
     /// On rank 0 only.
     folder: Option<(CheckpointWriter, Claim)>,
+    witness: Witness,
+    /// If the program was started by `isotrain verify`, or with `--check`.
+    trial: Option<Course>,
 }
 
 impl RunControl {
@@ -110,21 +71,24 @@ impl RunControl {
     /// If the folder has a checkpoint, `run` and `steps` go on from there. Its files are returned,
     /// for the loop to restore the tensors and then call [`Self::finish_resume`].
     pub fn begin(
-        options: RunOptions,
+        mut options: RunOptions,
         mut identity: Identity,
         run: &mut RunProgress,
         steps: &mut StepControl,
     ) -> Result<(Self, Option<CheckpointFiles>)> {
         let began = Instant::now();
         let group = steps.group.clone();
-        options.check(run)?;
+        let launchers = || std::env::var(AUDIT_VARIABLE).ok()?.parse().ok();
+        options.audit_every = launchers().or(options.audit_every);
+        options.check(run, steps)?;
         let is_in_epochs = |stage: &Stage| matches!(stage, Stage::TrainEpochs(_));
         let workflow_counts_epochs =
             run.open.is_some() && options.workflow.iter().any(is_in_epochs);
         let epoch = if workflow_counts_epochs { 1 } else { run.train.steps };
         let workflow = Workflow::new(&options.workflow, epoch)?;
         options.goal.iter().for_each(|goal| identity.set_goal(goal));
-        compare_ranks(&group, &options, &identity, run)?;
+        options.compare_ranks(&group, &identity, run)?;
+        let mut trial = Course::of(&mut options, &identity, run, steps)?;
 
         let mut started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let (mut folder, mut files) = (None, None);
@@ -137,11 +101,18 @@ impl RunControl {
         }
         run.started = exchange(&group, &started)?[0];
         let files = CheckpointFiles::share(files, &group)?;
-        if let Some(manifest) = files.as_ref().map(CheckpointFiles::manifest).transpose()? {
+        let manifest = files.as_ref().map(CheckpointFiles::manifest).transpose()?;
+        if let Some(manifest) = &manifest {
             steps.scaler = manifest.scaler;
-            run.restore(manifest)?;
+            run.restore(manifest.clone())?;
         }
         steps.go_to((run.step(), 0));
+        steps.leave_run();
+        steps.checks.takes_fingerprints = options.takes_fingerprints;
+        steps.checks.audit_every = options.audit_every;
+        trial.iter_mut().try_for_each(|trial| trial.start(run))?;
+        let is_replay = trial.as_ref().is_some_and(Course::is_replay);
+        let witness = Witness::begin(run, steps, &identity, manifest.as_ref(), is_replay)?;
 
         let mut control = Self {
             signals: None,
@@ -158,6 +129,8 @@ impl RunControl {
             workflow,
             began,
             folder,
+            witness,
+            trial,
         };
         if files.is_none() {
             control.catch_signals(run)?;
@@ -174,7 +147,8 @@ impl RunControl {
     /// Says that the run resumes. A loop calls it once the checkpoint has been restored.
     pub fn finish_resume(&mut self, run: &RunProgress) -> Result<()> {
         self.catch_signals(run)?;
-        let Some(folder) = run.work_dir().filter(|_| run.is_master()) else { return Ok(()) };
+        let is_own = run.is_master() && self.trial.is_none();
+        let Some(folder) = run.work_dir().filter(|_| is_own) else { return Ok(()) };
         let (name, step) = (folder.display(), run.step());
         if self.is_finished(run) {
             notice::info(format!("the run in {name} has already finished, at step {step}"));
@@ -204,6 +178,11 @@ impl RunControl {
     /// What comes next. `has_queued_step` is true while a step's values are still on a device.
     pub fn next(&self, run: &RunProgress, has_queued_step: bool) -> Action {
         let can_save = self.unsaved && run.work_dir().is_some();
+        match &self.trial {
+            Some(trial) if can_save && trial.wants_checkpoint(run) => return Action::Save,
+            Some(trial) if trial.is_over(run) => return Action::Leave,
+            _ => {}
+        }
         // Saving comes first, since a validation may be long, or fail on a file that training
         // never reads.
         if can_save && self.has_trained && self.checkpoint_is_due(run) {
@@ -251,7 +230,7 @@ impl RunControl {
     }
 
     /// True if the values of the step that was just counted cannot wait until after the next step.
-    pub fn needs_values_now(&self, run: &RunProgress) -> bool {
+    pub fn needs_values_now(&self, run: &RunProgress, steps: &StepControl) -> bool {
         // A stop that one rank's hook has asked for counts only once all ranks have agreed on it.
         run.step().is_multiple_of(self.options.log_every)
             || run.step() >= run.max_steps()
@@ -259,6 +238,22 @@ impl RunControl {
             || self.workflow_validates(run)
             || self.checkpoint_is_due(run)
             || self.interruption.is_some()
+            || self.trial.is_some()
+            || steps.skips(run.step() + 1)
+    }
+
+    /// Follows the reading of a training step's values. `batches` are those of this rank's shards.
+    pub fn take_fingerprint(
+        &mut self,
+        run: &mut RunProgress,
+        steps: &mut StepControl,
+        batches: Vec<ShardDigest>,
+    ) -> Result<()> {
+        let step = self.witness.end_step(run, steps, batches)?;
+        if let Some((trial, step)) = self.trial.as_mut().zip(step) {
+            trial.compare_step(&step);
+        }
+        Ok(())
     }
 
     /// Ends a training step, of which `data_time` went on waiting for the loader.
@@ -363,7 +358,7 @@ impl RunControl {
         run.wants_checkpoint = false;
         self.pause = Stopwatch::start(&self.group);
         self.wait_for_writer()?;
-        Ok(Manifest {
+        let mut manifest = Manifest {
             step: run.step(),
             epoch: run.epoch(),
             step_in_epoch: run.train.step,
@@ -383,7 +378,8 @@ impl RunControl {
             log_buffer: run.log_buffer().clone(),
             frozen: Default::default(),
             tied: Default::default(),
-        })
+        };
+        self.witness.save(&mut manifest).map(|()| manifest)
     }
 
     /// Has a thread of rank 0 write the checkpoint. Only the `allowed` may be infinite.
@@ -392,7 +388,11 @@ impl RunControl {
         checkpoint: Checkpoint<impl TensorBytes + Send + 'static>,
         allowed: impl Into<NonFiniteWeights>,
     ) -> Result<()> {
-        if let Some((writer, _)) = &mut self.folder {
+        self.trial
+            .iter_mut()
+            .try_for_each(|trial| trial.note_checkpoint(&checkpoint, &self.group))?;
+        let is_replay = self.trial.as_ref().is_some_and(Course::is_replay);
+        if let Some((writer, _)) = self.folder.as_mut().filter(|_| !is_replay) {
             writer.start(checkpoint, allowed.into())?;
         }
         self.stopwatch.save += self.pause.elapsed();
@@ -414,8 +414,22 @@ impl RunControl {
         folder.map_or(Ok(()), |folder| CheckpointStore::new(folder).export_newest())
     }
 
+    /// A loop calls it first on [`Action::Leave`]. If it is true, the run was a trial, and the
+    /// program must end without doing what follows a real one.
+    pub fn ends_trial(&mut self, run: &RunProgress) -> Result<bool> {
+        self.wait_for_writer()?;
+        let Some(trial) = &mut self.trial else { return Ok(false) };
+        if self.interruption.is_none() {
+            trial.finish(run)?;
+        }
+        Ok(self.group.barrier().map(|()| true)?)
+    }
+
     /// Fails with [`Error::Interrupted`] if the run leaves before its end.
     pub fn leave(&self, run: &RunProgress) -> Result<()> {
+        if let Some(head) = run.fingerprint.filter(|_| self.folder.is_some()) {
+            notice::info(format!("fingerprint after step {}: {}", run.step(), spelled(head)));
+        }
         match self.interruption.zip(run.work_dir()).filter(|_| !self.is_finished(run)) {
             None => Ok(()),
             Some((cause, folder)) => Err(Error::Interrupted(format!(
@@ -426,37 +440,4 @@ impl RunControl {
             ))),
         }
     }
-}
-
-impl RunOptions {
-    fn check(&self, run: &RunProgress) -> Result<()> {
-        let counts = [
-            ("log_every", self.log_every),
-            ("checkpoint_every", self.checkpoint_every.unwrap_or(1)),
-            ("keep_last", self.keep_last as u64),
-        ];
-        if let Some((name, _)) = counts.iter().find(|(_, count)| *count == 0) {
-            return Err(Error::Setting(format!("{name} must be at least 1")));
-        }
-        if self.time_limit.is_some() && run.work_dir().is_none() {
-            return Err(Error::Setting("time_limit needs a work_dir, to save the run in".into()));
-        }
-        Ok(())
-    }
-}
-
-fn compare_ranks(
-    group: &Group,
-    options: &RunOptions,
-    identity: &Identity,
-    run: &RunProgress,
-) -> Result<()> {
-    let mut job = identity.description();
-    job.insert("workflow".into(), format!("{:?}", options.workflow));
-    job.insert("log_every".into(), options.log_every.to_string());
-    job.insert("checkpoint_every".into(), format!("{:?}", options.checkpoint_every));
-    // Only rank 0 uses these, but every rank takes part in saving and in gathering outputs.
-    job.extend(run.work_dir().map(|_| ("work_dir".into(), "given".into())));
-    job.extend(options.has_metrics.then(|| ("metrics".into(), "given".into())));
-    agree(group, "runs", &job)
 }

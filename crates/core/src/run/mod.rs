@@ -4,15 +4,26 @@
 //! and tells a loop the next [`Action`] until that is to leave.
 
 mod control;
+mod diff;
+mod options;
 mod progress;
+mod rewind;
+mod starts;
 mod timing;
+mod witness;
 mod work_dir;
 mod workflow;
 
-pub use control::{Action, RunControl, RunOptions};
+pub use control::{Action, RunControl};
+pub use diff::{Comparison, Unlike, compare_runs, where_fingerprints_part};
+pub use options::{AUDIT_VARIABLE, RunOptions};
 pub use progress::{Mode, OpenEpochs, Point, RunProgress};
+pub(crate) use rewind::SkippedSteps;
+pub use rewind::{Rewound, rewind};
+pub use starts::{Start, Starts};
 pub use timing::TimeSplit;
-pub use work_dir::{identity_to_resume, shards_of_run};
+pub(crate) use work_dir::stored_identity;
+pub use work_dir::{device_of_run, identity_to_resume, shards_of_run};
 pub use workflow::Stage;
 
 #[cfg(test)]

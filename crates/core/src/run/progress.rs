@@ -65,6 +65,8 @@ pub struct RunProgress {
     pub validation_choice: Option<bool>,
     /// True if this rank wants a checkpoint after the current step or epoch. One rank is enough.
     pub wants_checkpoint: bool,
+    /// The head of the chain of fingerprints, after the last step whose values have been read.
+    pub fingerprint: Option<u64>,
     is_master: bool,
     pub(super) started: u64,
     pub(super) open: Option<OpenEpochs>,
@@ -103,6 +105,7 @@ impl RunProgress {
             tolerates_missing_values: false,
             validation_choice: None,
             wants_checkpoint: false,
+            fingerprint: None,
             open: None,
             epoch_ended: false,
             is_master: rank == 0,

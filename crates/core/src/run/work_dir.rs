@@ -29,6 +29,23 @@ pub fn shards_of_run(folder: &Path) -> Option<usize> {
     files::read_json::<RunFile>(&folder.join(RUN_FILE)).ok().map(|run| run.identity.shards)
 }
 
+/// The identity of the last start of the run in a folder.
+pub(crate) fn stored_identity(folder: &Path) -> Result<Identity> {
+    let path = folder.join(RUN_FILE);
+    if !path.is_file() {
+        let folder = folder.display();
+        return Err(Error::Setting(format!(
+            "{folder} is not a run's folder: it has no {RUN_FILE}"
+        )));
+    }
+    files::read_json(&path).map(|run: RunFile| run.identity)
+}
+
+/// The kind of device on which the run in a folder was trained, such as `cpu` or `cuda`.
+pub fn device_of_run(folder: &Path) -> Result<String> {
+    Ok(stored_identity(folder)?.kind_of_device().into())
+}
+
 /// The identity that a run in this folder must match, if the folder has anything to lose.
 pub fn identity_to_resume(folder: &Path) -> Option<Identity> {
     let is_empty = CheckpointStore::new(folder).is_empty().unwrap_or(true) && !has_logged(folder);

@@ -2,9 +2,11 @@ use isotrain_comm::{Group, Shards};
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::checks::Checks;
 use super::{Precision, Reduce, Scaler, StepSettings};
 use crate::agreement::{Description, agree, exchange};
 use crate::identity::{Keys, number};
+use crate::machine::{Machine, spell_variables};
 use crate::{Error, Result, notice};
 
 /// The uses of a generator. Each has seeds of its own.
@@ -34,6 +36,10 @@ pub struct StepControl {
     /// The loss scale, with fp16.
     pub scaler: Option<Scaler>,
     pub(super) skips_in_a_row: u32,
+    pub(crate) checks: Checks,
+    /// The job's, without repeats. Rank 0's comes first.
+    pub(crate) machines: Vec<Machine>,
+    pub(crate) has_repeatable_kernels: bool,
     seed: u64,
     step: u64,
     /// How many phases, and how many validation batches, have run since the last finished step.
@@ -63,6 +69,9 @@ impl StepControl {
             shards,
             scaler: (settings.precision == Precision::Fp16).then(Scaler::default),
             skips_in_a_row: 0,
+            checks: Checks::default(),
+            machines: Vec::new(),
+            has_repeatable_kernels: true,
             seed: settings.seed.unwrap_or(exchange(group, &drawn_seed)?[0]),
             step: 0,
             phases: 0,
@@ -81,9 +90,17 @@ impl StepControl {
     }
 
     /// Fails unless all ranks use one `kind` of device, and warns of what would change the bits.
-    pub fn compare_devices(&self, kind: &str, model: &str) -> Result<()> {
+    pub fn compare_devices(&mut self, kind: &str, model: &str, torch_version: &str) -> Result<()> {
         agree(&self.group, "devices", &[("device".into(), kind.into())].into())?;
         let models = exchange(&self.group, &model.to_owned())?;
+        let here = Machine::here(&self.group.host_names()[self.group.rank()], torch_version);
+        self.machines = exchange(&self.group, &here)?;
+        let other = self.machines.iter().position(|own| own.rounding != self.machines[0].rounding);
+        if let Some(rank) = other.filter(|_| self.group.rank() == 0) {
+            self.warn_of_machine(rank);
+        }
+        self.machines.dedup();
+        self.has_repeatable_kernels = self.settings.deterministic || kind == "cpu";
         if self.group.rank() != 0 {
             return Ok(());
         }
@@ -93,10 +110,31 @@ impl StepControl {
                 models[rank]
             ));
         }
-        if !self.settings.deterministic && kind != "cpu" {
+        if !self.has_repeatable_kernels {
             notice::warn("the fastest kernels are on, so no two runs need give the same bits");
         }
         Ok(())
+    }
+
+    fn warn_of_machine(&self, rank: usize) {
+        let line = |name: &str, first: &str, other: &str| {
+            format!("\n  {name} is {first} on rank 0, and {other} on rank {rank}")
+        };
+        let hint = match &Machine::variables_to_share(&self.machines)[..] {
+            [] => String::new(),
+            variables => format!("\nhint: start every host with {}", spell_variables(variables)),
+        };
+        notice::warn(format!(
+            "{} and {} may round differently, so the result may depend on the ranks:{}{hint}",
+            self.name_rank(0),
+            self.name_rank(rank),
+            self.machines[0].list_differences(&self.machines[rank], line).concat()
+        ));
+    }
+
+    /// True if a step gives the same bits each time, on any ranks.
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.has_repeatable_kernels && self.settings.reduce == Reduce::Tree
     }
 
     /// The settings that decide the result, for a run's identity. The shards are kept apart.

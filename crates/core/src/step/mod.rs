@@ -5,6 +5,8 @@
 //! them in the flat buckets of a [`Layout`] as the [`SumPlan`] says. The ranks then exchange a
 //! [`RankReport`], which gives the [`Totals`].
 
+mod audit;
+mod checks;
 mod control;
 mod layout;
 mod non_finite;
@@ -14,9 +16,11 @@ mod sum_plan;
 mod totals;
 mod weights;
 
+pub use audit::{Recomputation, ShardResult};
+pub(crate) use checks::PhaseDigests;
 pub use control::{Draws, StepControl};
 pub use layout::{Bucket, CPU_PIECE, Layout, OverlapBucket, Slot, Span, TensorSpec};
-pub use non_finite::ShardFault;
+pub use non_finite::Evidence;
 pub use scaler::Scaler;
 pub use settings::{NonFinite, Precision, Reduce, StepSettings, check_openmp_grants};
 pub use sum_plan::{Placement, SumPlan};

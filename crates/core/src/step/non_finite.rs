@@ -1,41 +1,46 @@
 //! What follows a phase whose loss or gradient is NaN or infinite.
 
-use super::{NonFinite, StepControl};
+use serde::{Deserialize, Serialize};
+
+use super::{NonFinite, Recomputation, ShardResult, StepControl};
 use crate::agreement::exchange;
 use crate::{Error, Result, Summary, notice};
 
 /// Beyond this the weights are at fault, not the batches, and skipping would go on for ever.
 const MOST_SKIPS_IN_A_ROW: u32 = 30;
 
-/// What one shard gave, when a loop ran the failed phase again to find the cause.
-#[derive(Debug)]
-pub struct ShardFault {
-    /// The shard's number.
-    pub shard: usize,
-    /// Its samples' numbers.
-    pub indices: Vec<usize>,
-    /// Its loss.
-    pub loss: f64,
-    /// The first parameter whose gradient is not finite, if any.
-    pub parameter: Option<String>,
+/// If no shard's gradient is larger, neither their sum nor its norm overflows.
+const HARMLESS_MAGNITUDE: f64 = 1e3;
+
+/// What this rank found when it computed a failed phase again.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Evidence {
+    /// Of its own shards.
+    pub own: Vec<ShardResult>,
+    /// Of another rank's shard, if [`StepControl::second_opinion`] asked for it.
+    pub guest: Option<ShardResult>,
+    /// False if the first computation has changed the model's state or the batch.
+    pub is_faithful: bool,
 }
 
-impl ShardFault {
-    fn describe(&self) -> Option<String> {
-        let what = match &self.parameter {
-            _ if !self.loss.is_finite() => format!("the loss is {}", self.loss),
-            Some(name) => format!("the gradient of `{name}` is not finite"),
-            None => return None,
-        };
-        Some(format!("{what} in shard {}, on samples {:?}", self.shard, self.indices))
-    }
+fn describe(result: &ShardResult) -> Option<String> {
+    let what = match &result.parameter {
+        _ if !result.loss.is_finite() => format!("the loss is {}", result.loss),
+        Some(name) => format!("the gradient of `{name}` is not finite"),
+        None => return None,
+    };
+    Some(format!("{what} in shard {}, on samples {:?}", result.shard, result.indices))
 }
 
 impl StepControl {
     /// True if a non-finite value always ends the run, so that the CPU can queue the next step on a
     /// device without reading this step's loss.
     pub fn always_stops_on_non_finite(&self) -> bool {
-        self.scaler.is_none() && self.settings.on_non_finite == NonFinite::Stop
+        self.scaler.is_none() && self.always_stops()
+    }
+
+    fn always_stops(&self) -> bool {
+        self.settings.on_non_finite == NonFinite::Stop
     }
 
     /// Notes that a phase's loss and gradient were finite.
@@ -52,15 +57,62 @@ impl StepControl {
         summary.loss().is_finite() && self.scaler.as_mut().is_some_and(|scaler| scaler.back_off())
     }
 
-    /// Names the shard at fault, and fails unless the phase may be skipped. Every rank must call it.
+    /// The first shard that is not finite again, and another rank to try it. Every rank must call it.
+    pub fn second_opinion(&self, own: &[ShardResult]) -> Result<Option<Recomputation>> {
+        let first = own.iter().find(|result| !result.is_finite()).map(|result| result.shard);
+        let first = exchange(&self.group, &first)?.into_iter().flatten().next();
+        Ok(first.map(|shard| self.on_another_rank(shard, 0)))
+    }
+
+    /// Why a machine is to blame, if a shard that was not finite is so when it is computed again.
+    fn blame_machine(
+        &self,
+        results: &[ShardResult],
+        guest: Option<&(usize, ShardResult)>,
+    ) -> Option<String> {
+        let owner = |shard| self.name_rank(self.rank_of(shard));
+        if let Some(fault) = results.iter().find(|result| !result.is_finite()) {
+            let (rank, _) = guest.filter(|(_, result)| result.is_finite())?;
+            let (what, other) = (describe(fault)?, self.name_rank(*rank));
+            return Some(format!("{what}, on {}, but {other} finds it finite", owner(fault.shard)));
+        }
+        match self.checks.losses.iter().enumerate().find(|(_, loss)| !loss.is_finite()) {
+            Some((shard, loss)) => Some(format!(
+                "the loss was {loss} in shard {shard}, on {}, and is finite when computed again",
+                owner(shard)
+            )),
+            None => (results
+                .iter()
+                .all(|result| result.largest.max(result.loss.abs()) < HARMLESS_MAGNITUDE))
+            .then(|| "the gradient was not finite, and is finite when computed again".into()),
+        }
+    }
+
+    /// Names the shard or the machine at fault, and fails unless the phase may be skipped. Every
+    /// rank must call it.
     pub fn reject_phase(
         &mut self,
         phase: &str,
         summary: &mut Summary,
-        shards: &[ShardFault],
+        evidence: &Evidence,
     ) -> Result<()> {
-        let own = Vec::from_iter(shards.iter().filter_map(ShardFault::describe));
-        let finding = match &exchange(&self.group, &own)?.concat()[..] {
+        let ranks = exchange(&self.group, evidence)?;
+        let is_faithful = ranks.iter().all(|rank| rank.is_faithful) && self.has_repeatable_kernels;
+        let guest =
+            ranks.iter().enumerate().find_map(|(rank, own)| Some((rank, own.guest.clone()?)));
+        let mut results = Vec::from_iter(ranks.into_iter().flat_map(|rank| rank.own));
+        let blame = self.blame_machine(&results, guest.as_ref()).filter(|_| is_faithful);
+        if let Some(blame) = blame.as_ref().filter(|_| self.always_stops() || self.audits()) {
+            return Err(Error::invalid(format!(
+                "{}: {blame}\nhint: so the data is not at fault. A machine has computed wrongly, unless the model \
+                 is not deterministic, which --check would show. The run goes on from its last checkpoint",
+                self.name_phase(phase)
+            )));
+        }
+        for result in &mut results {
+            result.loss = self.checks.losses.get(result.shard).copied().unwrap_or(result.loss);
+        }
+        let mut finding = match &Vec::from_iter(results.iter().filter_map(describe))[..] {
             [] if summary.loss().is_finite() => "the gradient overflows".to_owned(),
             [] => format!("the loss is {}", summary.loss()),
             [only] => only.clone(),
@@ -69,6 +121,11 @@ impl StepControl {
                 format!("{first}, and {more} went wrong")
             }
         };
+        if let Some(blame) = blame {
+            finding = format!("{blame}, so a machine may have computed wrongly");
+        } else if let Some((rank, _)) = guest.filter(|_| is_faithful) {
+            finding += &format!(". Rank {rank} finds the same, so no machine is at fault");
+        }
         let message = format!("{}: {finding}", self.name_phase(phase));
         self.skips_in_a_row += 1;
         if self.skips_in_a_row > MOST_SKIPS_IN_A_ROW {
@@ -76,7 +133,7 @@ impl StepControl {
                 "{message}, after {MOST_SKIPS_IN_A_ROW} skips in a row"
             )));
         }
-        if self.settings.on_non_finite == NonFinite::Stop {
+        if self.always_stops() {
             return Err(Error::NonFinite(message));
         }
         if self.group.rank() == 0 {

@@ -7,6 +7,7 @@ use isotrain_comm::{Group, tree_sum};
 use serde::{Deserialize, Serialize};
 
 use crate::agreement::exchange;
+use crate::fingerprint::hash;
 use crate::{Error, Mean, Result, Summary};
 
 /// One shard's loss and logged values. The default is that of a shard without samples.
@@ -42,6 +43,24 @@ impl ShardReport {
     pub fn loss(&self) -> f64 {
         self.means.get("loss").map_or(0.0, Mean::value)
     }
+
+    /// A step that optimizes for itself only logs its losses. Other values may be timings.
+    fn digest_losses(&self) -> ShardLoss {
+        let has_own = self.means.contains_key("loss");
+        let losses = self
+            .means
+            .iter()
+            .filter(|(name, _)| *name == "loss" || (!has_own && name.contains("loss")));
+        let bits = |total: f64| if total.is_nan() { f64::NAN } else { total }.to_le_bytes();
+        let hashes = losses.map(|(_, mean)| hash(&bits(mean.total), 0));
+        ShardLoss { value: self.loss(), digest: hashes.fold(0, u64::wrapping_add) }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct ShardLoss {
+    pub value: f64,
+    pub digest: u64,
 }
 
 /// What one rank has found in a phase or a validation batch.
@@ -72,6 +91,8 @@ pub struct Totals {
     pub changed: Vec<usize>,
     /// True if any rank had a late gradient. The sum must then be repeated without overlap.
     pub has_late_gradient: bool,
+    /// One for each shard.
+    pub(super) losses: Vec<ShardLoss>,
 }
 
 impl RankReport {
@@ -100,6 +121,7 @@ impl RankReport {
         let changed = BTreeSet::from_iter(ranks.iter().flat_map(|rank| &rank.changed));
         Ok(Totals {
             changed: changed.into_iter().copied().collect(),
+            losses: shards.iter().map(|shard| shard.digest_losses()).collect(),
             summary: Summary { samples, means, ..Summary::default() },
             denominator: sum(&|shard| shard.denominator),
             has_late_gradient: ranks.iter().any(|rank| rank.has_late_gradient),

@@ -243,7 +243,7 @@ fn ids_are_found_in_several_folders_unless_one_could_be_two_images() {
     }
     assert_eq!(train(&open(&root.path().join("metadata.csv"))), ["0 fox", "1 owl", "2 fox"]);
     write(root.path().join("thumbnails/b.png"), png(3, 2, 9));
-    let both = "line 3: the image could be ROOT/part_2/deep/b.png or ROOT/thumbnails/b.png";
+    let both = "metadata.csv:3: the image could be ROOT/part_2/deep/b.png or ROOT/thumbnails/b.png";
     let problem = problem(&root, "metadata.csv");
     assert!(problem.contains(both), "{problem}");
 }

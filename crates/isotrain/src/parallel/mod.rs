@@ -2,14 +2,17 @@
 //!
 //! A `replica` runs a `phase` on this rank's shards. It adds their `gradients` along the fixed tree
 //! and keeps their `buffers` apart, and the ranks then total the `values` that each shard found.
-//! On a network or a GPU, the sum and the last backward pass `overlap`.
+//! On a network or a GPU, the sum and the last backward pass `overlap`. A run takes a `digest` of
+//! each step, and may `recompute` a shard.
 
 mod buffers;
+mod digest;
 mod gradients;
 mod options;
 mod outputs;
 mod overlap;
 mod phase;
+mod recompute;
 mod replica;
 mod shard;
 mod turns;
@@ -17,6 +20,7 @@ mod values;
 
 use std::path::Path;
 
+pub(crate) use digest::BatchDigests;
 use isotrain_core::agreement::{agree, gather_unreadable, same_batch};
 use isotrain_core::notice;
 use isotrain_core::step::StepControl;
@@ -24,6 +28,7 @@ pub use options::{ParallelOptions, Phase};
 pub(crate) use outputs::OutputCollector;
 pub use outputs::Outputs;
 pub(crate) use phase::PendingPhase;
+pub(crate) use recompute::{Fetch, Work};
 pub(crate) use replica::Replica;
 use tch::Tensor;
 use tch::nn::{ModuleT, VarStore};
@@ -136,7 +141,7 @@ impl<M: Model> DataParallel<M> {
         phase: &Phase,
         shards: &[ShardBatch<M::Batch>],
     ) -> Result<Summary> {
-        self.replica.train(&self.model, phase, shards)
+        self.replica.train(&Work { model: &self.model, phase, batches: shards, fetch: None })
     }
 
     /// Validates on a **global** batch, which must be the same on every rank.

@@ -1,16 +1,16 @@
-//! Runs a training phase, and deals with one whose numbers are not finite.
+//! Runs a training phase.
 
 use std::sync::Arc;
 
-use isotrain_core::step::{Draws, OverlapBucket, RankReport, ShardFault, SumPlan, UnitCount};
+use isotrain_core::step::{Draws, OverlapBucket, RankReport, SumPlan, Totals, UnitCount};
 use isotrain_torch::PendingCopy;
 use tch::Tensor;
 
+use super::digest::PendingDigest;
 use super::gradients::GradientTree;
 use super::replica::Turn;
 use super::values::ShardValues;
-use super::{Phase, Replica, overlap};
-use crate::data::ShardBatch;
+use super::{Phase, Replica, Work, overlap};
 use crate::nested::scalar;
 use crate::{Error, Model, Parameters, Result, Summary};
 
@@ -21,20 +21,19 @@ pub(crate) struct PendingPhase {
     name: String,
     values: Vec<ShardValues>,
     /// Complete only on the CPU. Values on a device count as zero in it.
-    summary: Summary,
+    totals: Totals,
     norm: PendingCopy,
+    digest: PendingDigest,
 }
 
 impl Replica {
     /// Leaves a phase's gradient in the parameters, unless it is not finite.
-    pub fn train<M: Model>(
-        &mut self,
-        model: &M,
-        phase: &Phase,
-        batches: &[ShardBatch<M::Batch>],
-    ) -> Result<Summary> {
-        let _frozen = self.begin_phase(phase)?;
-        let (pending, _) = self.sum_gradients(model, phase, batches)?;
+    pub fn train<M: Model>(&mut self, work: &Work<M>) -> Result<Summary> {
+        let _frozen = self.begin_phase(work.phase)?;
+        if let Some(skipped) = self.control.skipped_phase() {
+            return self.end_phase().map(|()| skipped);
+        }
+        let (pending, _) = self.compute(work)?;
         let (mut summary, is_finite) = self.read(pending)?;
         if is_finite {
             self.buffers.end_phase(None)?;
@@ -44,7 +43,7 @@ impl Replica {
             self.buffers.discard_phase()?;
             self.spare_gradients.extend(self.parameters.clear_gradient()?);
             if !self.control.skip_overflow(&mut summary) {
-                self.reject(model, phase, batches, &mut summary)?;
+                self.reject(work, &mut summary)?;
             }
         }
         self.end_phase().map(|()| summary)
@@ -61,32 +60,21 @@ impl Replica {
     /// Like [`train`](Self::train), without waiting for the device. [`check`](Self::check) must follow.
     ///
     /// From a gradient that is not finite on, the device itself keeps the variables as they are.
-    pub fn train_ahead<M: Model>(
-        &mut self,
-        model: &M,
-        phase: &Phase,
-        batches: &[ShardBatch<M::Batch>],
-    ) -> Result<PendingPhase> {
-        let _frozen = self.begin_phase(phase)?;
-        let (pending, norm) = self.sum_gradients(model, phase, batches)?;
+    pub fn train_ahead<M: Model>(&mut self, work: &Work<M>) -> Result<PendingPhase> {
+        let _frozen = self.begin_phase(work.phase)?;
+        let (pending, norm) = self.compute(work)?;
         self.buffers.end_phase(Some(&self.parameters.hold_unless_finite(&norm)?))?;
         self.end_phase().map(|()| pending)
     }
 
     /// Waits for a phase that ran ahead, and fails if its numbers are not finite.
-    pub fn check<M: Model>(
-        &mut self,
-        pending: PendingPhase,
-        model: &M,
-        phase: &Phase,
-        batches: &[ShardBatch<M::Batch>],
-    ) -> Result<Summary> {
+    pub fn check<M: Model>(&mut self, pending: PendingPhase, work: &Work<M>) -> Result<Summary> {
         let position = pending.position;
         let (mut summary, is_finite) = self.read(pending)?;
         if !is_finite {
             self.control.go_to(position);
-            let _frozen = self.begin_phase(phase)?;
-            self.reject(model, phase, batches, &mut summary)?;
+            let _frozen = self.begin_phase(work.phase)?;
+            self.reject(work, &mut summary)?;
         }
         Ok(summary)
     }
@@ -110,25 +98,35 @@ impl Replica {
     }
 
     /// A phase's values, and whether its loss and its gradient are finite.
-    fn read(&self, pending: PendingPhase) -> Result<(Summary, bool)> {
-        let PendingPhase { name, values, summary, norm, .. } = pending;
-        let summary = if self.device.is_cpu() { summary } else { self.total(name, values)? };
-        let is_finite = summary.loss().is_finite() && scalar(&norm.finish()?)?.is_finite();
-        Ok((summary, is_finite))
+    fn read(&mut self, pending: PendingPhase) -> Result<(Summary, bool)> {
+        let PendingPhase { name, values, totals, norm, digest, .. } = pending;
+        let totals = if self.device.is_cpu() { totals } else { self.total(name, &values)? };
+        let is_finite = totals.summary.loss().is_finite() && scalar(&norm.finish()?)?.is_finite();
+        self.control.note_phase(&totals, if is_finite { digest.read()? } else { 0 });
+        Ok((totals.summary, is_finite))
+    }
+
+    /// Sums the gradients, under an audit if one is due.
+    fn compute<M: Model>(&mut self, work: &Work<M>) -> Result<(PendingPhase, Tensor)> {
+        match self.control.audit() {
+            Some(audit) => self
+                .audited(work, audit, |own, is_audited| own.sum_gradients(work, Some(is_audited))),
+            None => self.sum_gradients(work, None),
+        }
     }
 
     /// Also returns the gradient's norm, on the device.
     fn sum_gradients<M: Model>(
         &mut self,
-        model: &M,
-        phase: &Phase,
-        batches: &[ShardBatch<M::Batch>],
+        work: &Work<M>,
+        is_audited: Option<&dyn Fn(usize) -> bool>,
     ) -> Result<(PendingPhase, Tensor)> {
+        let Work { model, phase, batches, .. } = *work;
         let (shards, reduce) = (self.control.shards, self.control.settings.reduce);
         let spare = std::mem::take(&mut self.spare_gradients);
         let layout = Arc::clone(self.parameters.layout());
         let mut tree = GradientTree::new(shards, reduce, &layout, spare);
-        let overlap = self.plan_overlap();
+        let overlap = self.plan_overlap().filter(|_| is_audited.is_none());
         let group = self.group.clone();
 
         let most_samples = batches.iter().map(|batch| batch.indices.len()).max().unwrap_or(0);
@@ -143,9 +141,14 @@ impl Replica {
             let trained = trained.unwrap_or_default();
             tree.begin_shard(placements[index], trained.weight);
             unit = trained.unit.unwrap_or(unit);
+            let grads = replica.end_shard(index, turns[index])?;
+            if let (shard, Some(batch)) = turns[index]
+                && is_audited.is_some_and(|is_audited| is_audited(shard))
+            {
+                replica.control.note_result(replica.result_of(batch, &trained.values, &grads)?);
+            }
             values.push(trained.values);
-            let mut grads = replica.end_shard(index, turns[index])?.into_iter().enumerate();
-            grads.try_for_each(|(slot, grad)| tree.add(slot, grad))
+            grads.into_iter().enumerate().try_for_each(|(slot, grad)| tree.add(slot, grad))
         })?;
         let mut has_late_gradient = false;
         if let Some(((shard, batch), (leaves, buckets))) = overlapped {
@@ -171,10 +174,11 @@ impl Replica {
             // A step can be repeated, since it depends on nothing that it changes.
             self.overlaps = false;
             self.buffers.discard_phase()?;
-            return self.sum_gradients(model, phase, batches);
+            return self.sum_gradients(work, is_audited);
         }
         let divisor = unit.divisor(totals.denominator) * self.control.loss_scale();
-        let (gradient, spare) = tree.finish(&group, totals.used, overlap.is_some(), divisor)?;
+        let (gradient, spare) =
+            tree.finish(&group, totals.used.clone(), overlap.is_some(), divisor)?;
         self.parameters.set_gradient(gradient)?;
         self.spare_gradients = spare;
         let norm = self.parameters.measure_gradient()?;
@@ -182,8 +186,12 @@ impl Replica {
             position: self.control.position(),
             name: report.position,
             values,
-            summary: totals.summary,
+            totals,
             norm: PendingCopy::start(&norm)?,
+            digest: match self.control.takes_fingerprints() {
+                true => PendingDigest::of_gradient(&self.parameters, &group)?,
+                false => PendingDigest::default(),
+            },
         };
         Ok((pending, norm))
     }
@@ -202,7 +210,7 @@ impl Replica {
     }
 
     /// Keeps a shard's buffers if they are to last, and takes its gradients.
-    fn end_shard<B>(
+    pub(super) fn end_shard<B>(
         &mut self,
         index: usize,
         (shard, batch): Turn<B>,
@@ -219,45 +227,6 @@ impl Replica {
         self.buffers.end_shard(index)?;
         self.parameters.take_grads()
     }
-
-    /// Finds the shard at fault by running the phase again, so that sound steps need not look.
-    fn reject<M: Model>(
-        &mut self,
-        model: &M,
-        phase: &Phase,
-        batches: &[ShardBatch<M::Batch>],
-        summary: &mut Summary,
-    ) -> Result<()> {
-        let mut faults = Vec::new();
-        let most_samples = batches.iter().map(|batch| batch.indices.len()).max().unwrap_or(0);
-        let runner = self.shard_runner(UnitCount::of_samples(self.group.host(), most_samples)?);
-        let turns = self.line_up(batches)?;
-        let step = |batch: &_| runner.train(model, phase, batch);
-        self.take_turns(&turns, Draws::Training, step, |replica, index, trained| {
-            let grads = replica.end_shard(index, turns[index])?;
-            let ((shard, Some(batch)), Some(trained)) = (turns[index], trained) else {
-                return Ok(());
-            };
-            let mut parameter = None;
-            for (grad, (name, _)) in grads.iter().zip(replica.parameters.iter()) {
-                if let Some(grad) = grad
-                    && !is_finite(&grad.f_to_dense(None, false)?)?
-                {
-                    parameter = Some(name.to_owned());
-                    break;
-                }
-            }
-            let (indices, loss) = (batch.indices.clone(), trained.values.read()?.loss());
-            faults.push(ShardFault { shard, indices, loss, parameter });
-            Ok(())
-        })?;
-        self.buffers.discard_phase()?;
-        Ok(self.control.reject_phase(&phase.name, summary, &faults)?)
-    }
-}
-
-fn is_finite(tensor: &Tensor) -> Result<bool> {
-    Ok(tensor.f_isfinite()?.f_all()?.f_int64_value(&[])? != 0)
 }
 
 /// Parameters that need no gradient while this value lives.

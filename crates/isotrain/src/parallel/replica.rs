@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use isotrain_core::agreement::same_weights;
 use isotrain_core::identity::Keys;
 use isotrain_core::notice;
-use isotrain_core::step::{Draws, RankReport, StepControl, UnitCount};
-use isotrain_torch::Autocast;
+use isotrain_core::step::{Draws, RankReport, StepControl, Totals, UnitCount};
+use isotrain_torch::{Autocast, libtorch_version};
 use tch::nn::{VarStore, Variables};
 use tch::{Kind, Tensor};
 
@@ -45,14 +45,14 @@ impl Replica {
     pub fn new(vs: &VarStore, group: &ProcessGroup, options: ParallelOptions) -> Result<Self> {
         let drawn =
             Tensor::f_randint(i64::MAX, [], (Kind::Int64, tch::Device::Cpu))?.f_int64_value(&[])?;
-        let control = StepControl::new(group.host(), options.settings, drawn as u64)?;
+        let mut control = StepControl::new(group.host(), options.settings, drawn as u64)?;
         tch::set_num_threads(control.settings.threads as i32);
 
         let inventory = Inventory::of(vs)?;
         let names = Vec::from_iter(inventory.parameters.iter().map(|(names, _)| names[0].clone()));
         control.compare_models(&inventory.describe(), &names)?;
         let device = inventory.device().unwrap_or(vs.device().into());
-        prepare(device, group, &control)?;
+        prepare(device, group, &mut control)?;
         let cap = control.settings.bucket_cap_bytes();
         let mut parameters = Parameters::new(FlatParams::new(inventory.parameters, cap, device)?);
         let mut buffers = Buffers::new(
@@ -210,14 +210,14 @@ impl Replica {
         outputs.map(|outputs| outputs.gather(&self.group, &local_outputs)).transpose()?;
         let position = self.control.end_validation_batch();
         self.seed(Draws::Between);
-        self.total(position, values)
+        Ok(self.total(position, &values)?.summary)
     }
 
     /// Waits for the values of this rank's shards, and adds up all ranks'.
-    pub(super) fn total(&self, position: String, values: Vec<ShardValues>) -> Result<Summary> {
-        let shards = values.into_iter().map(ShardValues::read).collect::<Result<_>>()?;
+    pub(super) fn total(&self, position: String, values: &[ShardValues]) -> Result<Totals> {
+        let shards = values.iter().map(ShardValues::read).collect::<Result<_>>()?;
         let report = RankReport { position, shards, ..RankReport::default() };
-        Ok(report.total(self.group.host())?.summary)
+        Ok(report.total(self.group.host())?)
     }
 
     pub(super) fn line_up<'b, B>(&self, batches: &'b [ShardBatch<B>]) -> Result<Vec<Turn<'b, B>>> {
@@ -249,9 +249,9 @@ impl Replica {
     }
 }
 
-fn prepare(device: Device, group: &ProcessGroup, control: &StepControl) -> Result<()> {
+fn prepare(device: Device, group: &ProcessGroup, control: &mut StepControl) -> Result<()> {
     device.make_current()?;
-    control.compare_devices(&device.kind(), &device.model())?;
+    control.compare_devices(&device.kind(), &device.model(), libtorch_version())?;
     device.seed(0)?;
     device.choose_kernels(control.settings.deterministic);
     let detour = group.connect(device).map_err(|error| Error::Setting(error.to_string()))?;

@@ -72,14 +72,14 @@ impl ShardValues {
     }
 
     /// Waits for the values.
-    pub fn read(self) -> Result<ShardReport> {
-        let mut report = self.counts;
-        for Entry { name, value, scale, count } in self.entries {
+    pub fn read(&self) -> Result<ShardReport> {
+        let mut report = self.counts.clone();
+        for Entry { name, value, scale, count } in &self.entries {
             let value = match value {
-                Number::Known(value) => value,
+                Number::Known(value) => *value,
                 Number::OnDevice(copy) => scalar(&copy.finish()?)?,
             };
-            report.record(&name, value, scale, count)?;
+            report.record(name, value, *scale, *count)?;
         }
         Ok(report)
     }

@@ -4,7 +4,7 @@ use isotrain_torch::PendingCopy;
 
 use super::update::{join_phases, note_norm};
 use crate::data::ShardBatch;
-use crate::parallel::PendingPhase;
+use crate::parallel::{Fetch, PendingPhase};
 use crate::{Hook, Model, Result, RunState, Summary};
 
 /// A training step that has been queued on the device, and whose values have not been read.
@@ -27,20 +27,27 @@ impl<B> QueuedStep<B> {
         state: &mut RunState,
         model: &impl Model<Batch = B>,
         batch: Vec<ShardBatch<B>>,
+        fetch: Fetch<B>,
     ) -> Result<Self> {
         let mut phases = Vec::new();
         for update in &mut state.updates {
-            let pending = state.replica.train_ahead(model, &update.phase, &batch)?;
+            let pending = state.replica.train_ahead(&update.work((model, &batch, fetch)))?;
             phases.push((pending, update.apply(&state.replica.parameters)?));
         }
         Ok(Self { batch, phases, unreadable: state.unreadable().len() })
     }
 
     /// Waits for this step, and for none that was queued after it.
-    pub fn read(self, state: &mut RunState, model: &impl Model<Batch = B>) -> Result<Summary> {
+    pub fn read(
+        self,
+        state: &mut RunState,
+        model: &impl Model<Batch = B>,
+        fetch: Fetch<B>,
+    ) -> Result<Summary> {
         let mut summaries = Vec::new();
         for (update, (pending, norm)) in state.updates.iter().zip(self.phases) {
-            let mut summary = state.replica.check(pending, model, &update.phase, &self.batch)?;
+            let mut summary =
+                state.replica.check(pending, &update.work((model, &self.batch, fetch)))?;
             note_norm(&mut summary, norm)?;
             summaries.push(summary);
         }

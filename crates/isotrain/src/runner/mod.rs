@@ -57,6 +57,8 @@ pub struct Finished<M> {
     pub validation: Option<Summary>,
     /// The best one, with [`Runner::keep_best`].
     pub best: Option<Best>,
+    /// The head of the chain of all steps' fingerprints, in hexadecimal. Equal runs have the same.
+    pub fingerprint: Option<String>,
 }
 
 impl<M: Model<Batch: Send + 'static>> Runner<M> {
@@ -197,6 +199,18 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     /// Sets how many steps a line of the log covers. The default is 50.
     pub fn log_every(mut self, steps: u64) -> Self {
         self.options.log_every = steps;
+        self
+    }
+
+    /// Sets whether each step gets a fingerprint, by which the run can be verified. By default it does.
+    pub fn fingerprints(mut self, takes: bool) -> Self {
+        self.options.takes_fingerprints = takes;
+        self
+    }
+
+    /// Once in this many steps, has another rank compute a shard again, and fails if the two differ.
+    pub fn audit_every(mut self, steps: impl Into<Option<u64>>) -> Self {
+        self.options.audit_every = steps.into();
         self
     }
 

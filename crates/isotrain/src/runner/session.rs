@@ -1,20 +1,29 @@
 //! The training loop, from one start of the program to its end or interruption.
 
+use std::path::Path;
 use std::time::Instant;
 
 use isotrain_core::agreement::gather_unreadable;
+use isotrain_core::fingerprint::spelled;
 use isotrain_core::logs::Logs;
 use isotrain_core::run::{Action, Point, RunControl};
 use isotrain_core::step::Draws;
+use isotrain_core::trial::{self, Trial};
+use isotrain_torch::TensorExt;
+use tch::Tensor;
 
 use super::ahead::{QueuedStep, may_run_ahead};
 use super::update::join_phases;
-use super::{Finished, Runner, hook};
+use super::{Finished, Runner, Update, hook};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Batches, ShardBatch};
-use crate::parallel::OutputCollector;
+use crate::data::{Batches, Loader, ShardBatch};
+use crate::nested::{Nested, map_tensors};
+use crate::parallel::{BatchDigests, OutputCollector};
 use crate::tensor_bytes::Writable;
-use crate::{DataParallel, Error, Model, Outputs, Result, RunState, WEIGHTS_FILE};
+use crate::{
+    DataParallel, Error, Model, NamedTensors, Outputs, Result, RunState, Shards, Summary,
+    WEIGHTS_FILE, files,
+};
 
 pub(super) struct Session<M: Model> {
     runner: Runner<M>,
@@ -22,7 +31,8 @@ pub(super) struct Session<M: Model> {
     /// On rank 0 only.
     logs: Option<Logs>,
     runs_ahead: bool,
-    queued: Option<QueuedStep<M::Batch>>,
+    queued: Option<(QueuedStep<M::Batch>, BatchDigests)>,
+    trial: Option<Trial>,
 }
 
 impl<M: Model<Batch: Send + 'static>> Session<M> {
@@ -31,6 +41,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let identity = runner.identity();
         runner.hooks.sort_by_key(|hook| hook.priority());
         let RunState { progress, replica, .. } = &mut runner.state;
+        progress.work_dir = trial::work_dir_for(progress.work_dir())?;
         let mut logs = Logs::new(&runner.options, progress, replica.control.shards);
         let (mut control, files) =
             RunControl::begin(runner.options.clone(), identity, progress, &mut replica.control)?;
@@ -41,7 +52,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
             control.finish_resume(&runner.state.progress)?;
         }
         let runs_ahead = control.on_all_ranks(may_run_ahead(&runner.state, &runner.hooks))?;
-        Ok(Self { runner, control, logs, runs_ahead, queued: None })
+        Ok(Self { runner, control, logs, runs_ahead, queued: None, trial: Trial::current()? })
     }
 
     pub fn run(mut self) -> Result<Finished<M>> {
@@ -54,8 +65,10 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         }
         outcome?;
         written?;
-        let Runner { model, state, .. } = self.runner;
+        let Runner { model, mut state, .. } = self.runner;
+        state.replica.control.leave_run();
         Ok(Finished {
+            fingerprint: state.progress.fingerprint.map(spelled),
             validation: state.progress.validation().cloned(),
             best: state.progress.best(),
             net: DataParallel { model, replica: state.replica },
@@ -93,8 +106,19 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let data_time = asked.elapsed();
         self.note_unreadable(batches)?;
 
+        let (step, control) = (self.runner.state.step() + 1, &self.runner.state.replica.control);
+        let digests = if control.takes_fingerprints() {
+            BatchDigests::of(&batch)?
+        } else {
+            BatchDigests::default()
+        };
+        let is_queued = self.runs_ahead && !control.skips(step);
+        if let Some(folder) = self.trial.as_ref().and_then(|trial| trial.batches_of(step)) {
+            write_batches(&folder, step, &batch)?;
+        }
+
         self.call(Point::BeforeTrainStep)?;
-        if self.runs_ahead { self.queue_step(batch) } else { self.run_step(&batch) }?;
+        if is_queued { self.queue_step(batch, digests) } else { self.run_step(&batch, digests) }?;
         self.control.end_step(&mut self.runner.state.progress, data_time)?;
         self.call(Point::AfterTrainStep)?;
         self.agree_on_stopping(true)?;
@@ -107,35 +131,38 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         Ok(())
     }
 
-    fn run_step(&mut self, batch: &[ShardBatch<M::Batch>]) -> Result<()> {
-        let Runner { state, model, .. } = &mut self.runner;
-        let phases =
-            state.updates.iter_mut().map(|update| update.run(&mut state.replica, model, batch));
-        let phases = phases.collect::<Result<_>>()?;
+    fn run_step(&mut self, batch: &[ShardBatch<M::Batch>], digests: BatchDigests) -> Result<()> {
+        let Runner { state, model, train, .. } = &mut self.runner;
+        let fetch = fetcher(train, state.shards());
+        let run = |update: &mut Update| update.run(&mut state.replica, (&*model, batch, &fetch));
+        let phases = state.updates.iter_mut().map(run).collect::<Result<_>>()?;
         let summary = join_phases(&state.updates, phases, state.unreadable().len());
         state.count_training_step();
-        state.progress.record(summary);
-        Ok(())
+        record(&mut self.control, state, summary, digests)
     }
 
-    fn queue_step(&mut self, batch: Vec<ShardBatch<M::Batch>>) -> Result<()> {
-        let step = QueuedStep::queue(&mut self.runner.state, &self.runner.model, batch)?;
-        self.runner.state.count_training_step();
+    fn queue_step(
+        &mut self,
+        batch: Vec<ShardBatch<M::Batch>>,
+        digests: BatchDigests,
+    ) -> Result<()> {
+        let Runner { state, model, train, .. } = &mut self.runner;
+        let step = QueuedStep::queue(state, model, batch, &fetcher(train, state.shards()))?;
+        state.count_training_step();
         self.read_queued()?;
-        self.queued = Some(step);
-        if self.control.needs_values_now(&self.runner.state.progress) {
+        self.queued = Some((step, digests));
+        let state = &self.runner.state;
+        if self.control.needs_values_now(&state.progress, &state.replica.control) {
             self.read_queued()?;
         }
         Ok(())
     }
 
     fn read_queued(&mut self) -> Result<()> {
-        let Runner { state, model, .. } = &mut self.runner;
-        if let Some(step) = self.queued.take() {
-            let summary = step.read(state, model)?;
-            state.progress.record(summary);
-        }
-        Ok(())
+        let Runner { state, model, train, .. } = &mut self.runner;
+        let Some((step, digests)) = self.queued.take() else { return Ok(()) };
+        let summary = step.read(state, model, &fetcher(train, state.shards()))?;
+        record(&mut self.control, state, summary, digests)
     }
 
     fn validate(&mut self) -> Result<()> {
@@ -187,8 +214,13 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     }
 
     fn leave(&mut self) -> Result<()> {
-        self.control.wait_for_writer()?;
         let state = &self.runner.state;
+        if self.control.ends_trial(&state.progress)? {
+            return Err(Error::Interrupted(format!(
+                "the trial has ended, after step {}",
+                state.step()
+            )));
+        }
         match state.work_dir() {
             Some(folder) => state.replica.save(&folder.join(WEIGHTS_FILE))?,
             None => state.replica.check_ranks_are_equal()?,
@@ -222,4 +254,46 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         }
         late.iter_mut().try_for_each(|hook| hook::call(hook.as_mut(), point, state))
     }
+}
+
+/// Takes in a training step's values, and its fingerprint.
+fn record(
+    control: &mut RunControl,
+    state: &mut RunState,
+    summary: Summary,
+    batches: BatchDigests,
+) -> Result<()> {
+    state.progress.record(summary);
+    Ok(control.take_fingerprint(
+        &mut state.progress,
+        &mut state.replica.control,
+        batches.read()?,
+    )?)
+}
+
+fn fetcher<B: Send + 'static>(
+    loader: &Loader<B>,
+    shards: Shards,
+) -> impl Fn(u64, usize) -> Result<Option<ShardBatch<B>>> {
+    move |step, shard| {
+        let alone = Shards::new(shards.count(), shard, shards.count())?;
+        Ok(loader.steps(alone, step..step + 1).next().transpose()?.and_then(|mut own| own.pop()))
+    }
+}
+
+/// For `isotrain verify --write-batches`. The tensors are numbered in the order of the batch.
+fn write_batches<B: Nested>(folder: &Path, step: u64, batches: &[ShardBatch<B>]) -> Result<()> {
+    for batch in batches {
+        let indices = Vec::from_iter(batch.indices.iter().map(|&index| index as i64));
+        let mut named = NamedTensors::from([("indices".into(), Tensor::f_from_slice(&indices)?)]);
+        map_tensors(&batch.data, |tensor| {
+            if tensor.defined() {
+                named.insert(format!("data.{}", named.len() - 1), tensor.host_snapshot()?);
+            }
+            Ok(tensor.shallow_clone())
+        })?;
+        let name = format!("step-{step}-shard-{}.safetensors", batch.shard);
+        files::save_tensors(&folder.join(name), &named)?;
+    }
+    Ok(())
 }

@@ -4,8 +4,12 @@ use isotrain_torch::PendingCopy;
 
 use crate::data::ShardBatch;
 use crate::nested::scalar;
-use crate::parallel::Replica;
+use crate::parallel::{Fetch, Replica, Work};
 use crate::{Model, Optimizer, Parameters, Phase, Result, Summary};
+
+/// The model, this rank's batches, and the way to any other shard's.
+pub(super) type StepInput<'a, M> =
+    (&'a M, &'a [ShardBatch<<M as Model>::Batch>], Fetch<'a, <M as Model>::Batch>);
 
 /// One phase of a runner's step: a loss, the clipping of its gradient, and an optimizer.
 ///
@@ -33,13 +37,17 @@ impl Update {
         Self { clip_value: limit.into(), ..self }
     }
 
+    pub(super) fn work<'a, M: Model>(&'a self, input: StepInput<'a, M>) -> Work<'a, M> {
+        let (model, batches, fetch) = input;
+        Work { model, phase: &self.phase, batches, fetch: Some(fetch) }
+    }
+
     pub(super) fn run<M: Model>(
         &mut self,
         replica: &mut Replica,
-        model: &M,
-        batch: &[ShardBatch<M::Batch>],
+        input: StepInput<M>,
     ) -> Result<Summary> {
-        let mut summary = replica.train(model, &self.phase, batch)?;
+        let mut summary = replica.train(&self.work(input))?;
         if summary.skipped() == 0 {
             note_norm(&mut summary, self.apply(&replica.parameters)?)?;
         }

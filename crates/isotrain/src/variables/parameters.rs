@@ -99,6 +99,10 @@ impl Parameters {
         self.for_each_piece(|_| (), |_, (), mut piece| Ok(piece.f_clamp_(-limit, limit).map(drop)?))
     }
 
+    pub(crate) fn gradient(&self) -> Option<&Gradient> {
+        self.gradient.as_ref()
+    }
+
     pub(crate) fn has_gradient(&self, slot: usize) -> bool {
         self.gradient.as_ref().is_some_and(|gradient| gradient.used[slot])
     }

@@ -1,5 +1,6 @@
 //! The library's tests, in one program, since each costs a compilation and a link.
 
+mod audit;
 mod collate;
 mod cross_shard;
 mod group;

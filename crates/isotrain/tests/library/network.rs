@@ -150,7 +150,7 @@ fn a_step_sends_what_the_formulas_say() {
             .map(|count| count as i64);
         group.host().all_reduce(&mut sent, ReduceOp::Sum)?;
         let (pieces, gradient, buffers) = (2, 8 * LENGTH, 4096);
-        let collectives = 4 + pieces + 1;
+        let collectives = 5 + pieces + 1;
         assert_eq!(sent[0], (hosts - 1) * (hosts * (collectives + 2 * pieces) + 1));
         let control = (sent[1] / (hosts - 1) - 2 * gradient - buffers) / ranks as i64;
         assert!((48 * collectives..48 * collectives + 100).contains(&control), "{control}");

@@ -53,7 +53,7 @@ fn both_loops_give_the_same_bytes() {
             ["start.safetensors", optimizer, &format!("python-{optimizer}")]
                 .map(|name| folder.path().join(name));
         oracle("python_loop.py", &[&start, &optimizer, &python]);
-        for file in [WEIGHTS_FILE, EMA_WEIGHTS_FILE] {
+        for file in [WEIGHTS_FILE, EMA_WEIGHTS_FILE, "fingerprints.bin"] {
             let read = |run: &Path| std::fs::read(run.join(file)).unwrap();
             assert!(read(&rust) == read(&python), "{optimizer}: {file}");
         }

@@ -151,6 +151,7 @@ section!(CheckpointKeys, "a [checkpoint] section", {
 
 section!(LogKeys, "a [log] section", {
     every_steps: u64 = 50,
+    fingerprints: bool = true,
 });
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -45,7 +45,7 @@ pub struct Recipe {
 
 /// Keys that may change when a run resumes. The runner has its own rules for the data, the length
 /// and the shards.
-const FREE_KEYS: [&str; 18] = [
+const FREE_KEYS: [&str; 19] = [
     "load.show_converted",
     "data.root",
     "data.format",
@@ -64,6 +64,7 @@ const FREE_KEYS: [&str; 18] = [
     "checkpoint.every_steps",
     "checkpoint.keep_last",
     "log.every_steps",
+    "log.fingerprints",
 ];
 
 impl Recipe {

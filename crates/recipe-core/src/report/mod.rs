@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use base64::Engine;
 use isotrain_comm::wording::{count, spelled};
 use isotrain_core::file_names::LOG_FILE;
+use isotrain_core::run::where_fingerprints_part;
 use isotrain_core::{Error, Result};
 use isotrain_data::decode_text;
 use isotrain_data::images::{Filter, Image};
@@ -23,7 +24,17 @@ const CONFUSED_PAIRS: usize = 20;
 
 /// The page for runs' folders and JSON logs, of isotrain, mmcv or mmengine.
 pub fn report(sources: &[PathBuf]) -> Result<String> {
-    let runs = sources.iter().map(|source| describe(source)).collect::<Result<Vec<_>>>()?;
+    let mut runs = sources.iter().map(|source| describe(source)).collect::<Result<Vec<_>>>()?;
+    let folders =
+        Vec::from_iter(sources.iter().zip(&mut runs).filter(|(source, _)| source.is_dir()));
+    let first = folders.first().map(|(source, _)| *source);
+    for (first, (source, run)) in first.iter().cycle().zip(folders).skip(1) {
+        if let Some(difference) = where_fingerprints_part([first, source])? {
+            let text =
+                format!("parts from {} at {difference}", spelled(first).trim_end_matches('/'));
+            run["parting"] = json!({"step": difference.step, "text": text});
+        }
+    }
     // Without `<`, no name can close the script that holds it.
     let data = Value::from(runs).to_string().replace('<', "\\u003c");
     let page = include_str!("page.html")

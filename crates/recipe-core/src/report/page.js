@@ -4,6 +4,7 @@
 const runs = JSON.parse(document.getElementById("runs").textContent);
 const PALETTE = ["#2f6fde", "#e8762c", "#1f9d6b", "#c43d8f", "#7a5af8", "#b8960c", "#0ba5b7", "#667085"];
 runs.forEach((run, index) => (run.colour = PALETTE[index % PALETTE.length]));
+const partings = runs.filter((run) => run.parting);
 const TIME_PARTS = [
   ["compute", "computing", "#7f8ea8"],
   ["comm", "communicating", "#f2b53c"],
@@ -97,6 +98,9 @@ function chart(name) {
       .filter((step) => step <= lastStep && Number.isInteger(step))
       .map((step) => make("text", { x: x(step), y: height - 6, "text-anchor": x(step) > right - 15 ? "end" : "middle" }, number(step))),
     series.map(draw),
+    partings
+      .filter(({ parting }) => parting.step <= lastStep)
+      .map(({ parting, colour }) => make("line", { class: "parting", x1: x(parting.step), x2: x(parting.step), y1: top, y2: bottom, stroke: colour })),
     cursor,
   );
   svg.addEventListener("pointerleave", () => cursor.setAttribute("visibility", "hidden"));
@@ -236,6 +240,7 @@ const sections = [
   differences(),
   make("h2", {}, "Curves"),
   note("By training step. Where a chart has both, training is pale and validation strong. Point at a chart for its values."),
+  partings.map((run) => note(dot(run.colour), `${run.name} ${run.parting.text}. A dashed line marks that step.`)),
   make("div", { class: "grid" }, [...names].filter((name) => runs.some((run) => Object.hasOwn(run.log.curves, name))).map(chart)),
   timed.length === 0 ? null : [
     make("h2", {}, "Where the time went"),

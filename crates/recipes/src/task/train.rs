@@ -27,6 +27,8 @@ pub struct TrainOptions {
     pub reshard: bool,
     /// Lets the run resume on data that has changed.
     pub new_data: bool,
+    /// The steps between audits: see [`Runner::audit_every`].
+    pub audit_every: Option<u64>,
     /// When `train.time_limit` began to count, if before this call.
     pub launched: Option<SystemTime>,
     /// Where this rank computes: see [`DeviceChoice::for_rank`](isotrain::DeviceChoice::for_rank).
@@ -125,6 +127,8 @@ fn train_as<T: Task>(
         .checkpoint_every(checkpoint.every_steps)
         .keep_last(checkpoint.keep_last)
         .log_every(recipe.log.every_steps)
+        .fingerprints(recipe.log.fingerprints)
+        .audit_every(options.audit_every)
         .hook(Record(run.clone()));
     runner =
         recipe.settings().iter().fold(runner, |runner, (key, value)| runner.setting(key, value));

@@ -104,7 +104,7 @@ impl PendingCopy {
     }
 
     /// Waits for the work that came before the start, and for none that came later.
-    pub fn finish(self) -> Result<Tensor> {
-        self.arrived.wait(true).map(|()| self.values)
+    pub fn finish(&self) -> Result<Tensor> {
+        self.arrived.wait(true).map(|()| self.values.shallow_clone())
     }
 }

@@ -215,6 +215,11 @@ class MMCVRun(ConfigRun):
 
     def _update(self, summary: Summary) -> None:
         self._parts.updates.is_skipped = summary.is_skipped
+        if self._skips_batch:
+            # Hooks look for the loss, and get the last one.
+            runner = self._runner
+            runner.outputs = {"loss": torch.tensor(0.0)} | (getattr(runner, "outputs", None) or {})
+            return
         first = self._step_outputs[min(self._step_outputs)]
         if not self._training.is_manual:
             summary.set("loss", summary.loss * self._parts.updates.loss_divisor())

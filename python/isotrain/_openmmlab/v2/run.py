@@ -181,12 +181,17 @@ class MMEngineRun(ConfigRun):
     def _update(self, summary: Summary) -> None:
         wrapper = self._runner.optim_wrapper
         if not self._training.is_manual:
-            summary.set("loss", summary.loss / wrapper.scale_loss(1.0))
+            if not self._skips_batch:
+                summary.set("loss", summary.loss / wrapper.scale_loss(1.0))
             wrapper._inner_count += 1
             if wrapper.should_update():
                 if not summary.is_skipped:
                     wrapper.step()
                 wrapper.zero_grad()
+        if self._skips_batch:
+            # Hooks look for the loss, and get the last one.
+            self._outputs = {"loss": torch.tensor(0.0)} | self._outputs
+            return
         values = summary.values()
         self._outputs = {name: torch.tensor(own, dtype=torch.float64) for name, own in values}
 

@@ -20,6 +20,7 @@ from torch import nn
 
 from ..._base.errors import logger
 from ..._base.patching import patched
+from ..._native import work_dir_for
 from ..._optim.torch_adapter import Adapter
 from ..._parallel.evaluation import ONLY_SET
 from ..._runner.upstream_files import reading_plain_pickles
@@ -82,6 +83,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         bound = inspect.signature(mmengine.runner.Runner).bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
+        given["work_dir"] = work_dir_for(given["work_dir"])
         cfg, loader = given["cfg"] or {}, given["train_dataloader"]
         filename, resumes = getattr(cfg, "filename", None), bool(given["resume"])
         self._batch_size = loader.get("batch_size") if isinstance(loader, Mapping) else None
@@ -101,7 +103,7 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
         self._calls: HookCalls | None = None
         self._config_run: MMEngineRun | None = None
         with self._placement.among_shards(), ExitStack() as self._while_built:
-            super().__init__(*args, **kwargs)
+            super().__init__(*bound.args, **bound.kwargs)
 
     @property
     def rank(self) -> int:

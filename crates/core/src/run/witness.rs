@@ -1,0 +1,120 @@
+//! What a run writes down so that it can be verified: its fingerprints, and where it computed them.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use super::starts::{Event, Start, Starts};
+use super::{RunProgress, rewind};
+use crate::agreement::exchange;
+use crate::checkpoint::Manifest;
+use crate::fingerprint::{Chain, FinishedStep, ShardDigest, cut_record};
+use crate::identity::Identity;
+use crate::machine::spell_variables;
+use crate::step::StepControl;
+use crate::{Result, notice};
+
+pub(super) struct Witness {
+    /// `None` if fingerprints are turned off.
+    chain: Option<Chain>,
+    /// On rank 0 only.
+    folder: Option<PathBuf>,
+    /// Until its first step, so that a start which trains nothing writes nothing.
+    start: Option<Start>,
+}
+
+impl Witness {
+    /// Call it once `run` is at its checkpoint. A replay has another run's record, and keeps none.
+    pub fn begin(
+        run: &mut RunProgress,
+        steps: &mut StepControl,
+        identity: &Identity,
+        checkpoint: Option<&Manifest>,
+        is_replay: bool,
+    ) -> Result<Self> {
+        let folder = run.work_dir.clone().filter(|_| run.is_master());
+        let skipped = folder.as_deref().map(rewind::skipped_steps).transpose()?;
+        steps.checks.skipped = exchange(&steps.group, &skipped.unwrap_or_default())?.swap_remove(0);
+        let start = Start {
+            step: run.step(),
+            wall_time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            job: identity.hash()?,
+            ranks: steps.group.world_size(),
+            machines: steps.machines.clone(),
+        };
+        let mut chain = steps
+            .checks
+            .takes_fingerprints
+            .then(|| Chain::new(run.step(), checkpoint))
+            .transpose()?;
+        run.fingerprint = chain.as_ref().and_then(Chain::head);
+        let folder = folder.filter(|_| !is_replay);
+        if let Some(folder) = &folder {
+            let starts = Starts::read(folder);
+            if let Some(earlier) = starts.last().filter(|_| checkpoint.is_some() && !run.is_over())
+            {
+                compare_machines(earlier, &start);
+            }
+            let is_same_job = starts.last().is_some_and(|earlier| earlier.job == start.job);
+            match &mut chain {
+                Some(chain) => chain.keep_in(folder, is_same_job && steps.is_repeatable())?,
+                None if run.is_over() => {}
+                None => cut_record(folder, run.step())?,
+            }
+        }
+        Ok(Self { chain, folder, start: Some(start) })
+    }
+
+    /// Takes the fingerprint of the oldest step that has none. Every rank must call it.
+    pub fn end_step(
+        &mut self,
+        run: &mut RunProgress,
+        steps: &mut StepControl,
+        batches: Vec<ShardDigest>,
+    ) -> Result<Option<FinishedStep>> {
+        let Some(chain) = &mut self.chain else {
+            return self.write_start().map(|()| None);
+        };
+        let phases = std::mem::take(&mut steps.checks.phases);
+        let step = chain.gather(&steps.group, steps.shards.count(), batches, phases)?;
+        let difference = chain.add(&step)?;
+        run.fingerprint = chain.head();
+        // Only now, so that another job's record is never taken for this start's.
+        self.write_start()?;
+        if let Some((difference, folder)) = difference.zip(self.folder.as_ref()) {
+            notice::warn(format!(
+                "the resume does not repeat what the run had computed, at {difference}\n\
+                 hint: the run goes on, to other weights than an unbroken one's. Usually {}",
+                difference.causes()
+            ));
+            Event::RepeatedDifferently(difference).append_to(folder)?;
+        }
+        Ok(Some(step))
+    }
+
+    fn write_start(&mut self) -> Result<()> {
+        let start = self.start.take().zip(self.folder.as_ref());
+        start.map_or(Ok(()), |(start, folder)| Event::Start(start).append_to(folder))
+    }
+
+    pub fn save(&self, manifest: &mut Manifest) -> Result<()> {
+        self.chain.iter().try_for_each(|chain| chain.save(manifest))
+    }
+}
+
+fn compare_machines(earlier: &Start, now: &Start) {
+    let Some((before, now)) = earlier.machines.first().zip(now.machines.first()) else { return };
+    let lines = before.list_differences(now, |name, before, now| {
+        format!("\n  {name} was {before}, and is now {now}")
+    });
+    if lines.is_empty() {
+        return;
+    }
+    let hint = match &before.variables_to_match()[..] {
+        [] => String::new(),
+        variables => format!("\nhint: stop it, and start it with {}", spell_variables(variables)),
+    };
+    notice::warn(format!(
+        "this machine may round otherwise than the run's last, so the bits may differ from an uninterrupted run's:{}{hint}",
+        lines.concat()
+    ));
+}
