@@ -62,13 +62,15 @@ ifneq ($(ISOTRAIN_TEST_DATA),)
 endif
 
 test-wheel: build wheel
-	$(PYTHON) scripts/try_wheel.py .venv/bin/python $(PYTEST_FLAGS)
+	$(PYTHON) scripts/try_wheel.py .venv/bin/python $(PYTEST_FLAGS) -m "not long"
 
 test-torch-2.1: wheel
-	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS) $(TORCH_2_1_FLAGS)
+	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS) -m "not long" $(TORCH_2_1_FLAGS)
 
-test-long: build
+test-long: build wheel
 	cargo test $(CARGO_FLAGS) --tests -- --ignored at_length $(if $(ISOTRAIN_TEST_DATA),,--skip real_)
+	$(PYTHON) scripts/try_wheel.py .venv/bin/python $(PYTEST_FLAGS) -m long
+	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS) -m long -k "not test_examples"
 
 test-fine-tuning: build
 	target/release/isotrain weights fetch hf:timm/resnet18.a1_in1k

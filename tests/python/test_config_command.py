@@ -47,7 +47,9 @@ def test_a_configs_run_is_audited_rewound_and_verified(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("run/*.pth")) == ["epoch_1.pth"]
     _, messages = command(tmp_path, *words)
     assert "step 4 was repeated, and matches" in messages and weights(tmp_path / "run") != unbroken
-    output, _ = command(tmp_path, "verify", "run", "--nproc", 2)
+    elsewhere = "--set", "default_hooks.checkpoint.out_dir=bucket"
+    output, _ = command(tmp_path, "verify", "run", "--nproc", 2, *elsewhere)
+    assert not (tmp_path / "bucket").exists()
     assert "steps 1 to 9, on 2 ranks: 9 fingerprints and 3 checkpoints match" in output
 
 
@@ -118,6 +120,7 @@ def test_a_scripts_run_is_exported_with_its_classes(tmp_path):
 
 
 @with_new
+@pytest.mark.long
 def test_upstreams_tools_train_with_the_runner_type_and_read_the_folder(data, tmp_path):
     stock, ours, theirs = STOCK["faster-rcnn"], tmp_path / "ours", tmp_path / "theirs"
     best = {"default_hooks.checkpoint.save_best": "auto"}
@@ -179,7 +182,7 @@ def test_hooks_that_combine_the_gpus_values_do_as_under_ddp(tmp_path):
 
 
 @with_old
-@pytest.mark.parametrize("priority", [49, "NORMAL"])
+@pytest.mark.parametrize("priority", [pytest.param(49, marks=pytest.mark.long), "NORMAL"])
 def test_1x_goes_on_from_a_pth_with_its_average_and_is_scored(priority, data, tmp_path):
     stock, whole, resumed = STOCK["deit"], tmp_path / "whole", tmp_path / "resumed"
     options = {"evaluation.save_best": "accuracy_top-5"}

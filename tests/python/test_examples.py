@@ -45,6 +45,7 @@ class TestLanguage:
         first, second = log(whole, "val")
         assert 0 < step < 120 and second["loss"] < first["loss"] < 3.5
 
+    @pytest.mark.long
     def test_lora_stores_its_base_once(self, tmp_path):
         pytest.importorskip("peft")
         distilgpt2()
@@ -59,6 +60,7 @@ class TestLanguage:
 @pytest.mark.slow
 @with_test_data
 class TestVision:
+    @pytest.mark.long
     def test_a_timm_recipe(self, tmp_path):
         whole, step = train_twice("timm_recipe.py", tmp_path, TEST_DATA / "flowers")
         assert step % 5 and len(log(whole, "val")) == 3
@@ -66,6 +68,7 @@ class TestVision:
             f.name for f in whole.iterdir()
         }
 
+    @pytest.mark.long
     def test_faster_rcnn_with_coco_scores(self, tmp_path):
         pytest.importorskip("pycocotools")
         coco = TEST_DATA / "coco"

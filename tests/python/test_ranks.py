@@ -21,7 +21,9 @@ from helpers import (
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("script", ["resnet.py", "transformer.py"])
+@pytest.mark.parametrize(
+    "script", ["resnet.py", pytest.param("transformer.py", marks=pytest.mark.long)]
+)
 def test_the_same_bits_on_1_2_and_3_processes_and_after_a_kill(script, tmp_path):
     for nproc, workers in [(0, 0), (2, 2), (3, 1)]:
         run(launcher(nproc), script, tmp_path / str(nproc), workers, 0)

@@ -9,6 +9,8 @@ import isotrain
 import pytest
 import torch
 from helpers import COMMAND, ENVIRONMENT, JOBS, Job, Small, in_order, launcher, log, weights
+from isotrain._data.hashing import digest_of
+from isotrain._data.source import CPU
 from jobs import planted
 from torch import nn
 
@@ -110,6 +112,23 @@ def test_a_rewound_run_skips_batches_as_a_loop_that_passes_over_them_does(tmp_pa
     assert train(tmp_path / "run") == first
 
 
+def test_a_batchs_digest_follows_order_shapes_and_text_but_no_path():
+    def digest(value):
+        return digest_of(value, CPU).read()
+
+    a, b = torch.arange(4), torch.ones(4)
+    unlike = [[a, b], [b, a], [a.view(2, 2), b], [a, b, "and/or so"], [a, b, "or/and so"]]
+    assert len(set(map(digest, unlike))) == len(unlike)
+    assert digest({"x": a, "y": b}) == digest({"y": b, "x": a}) != digest({"x": b, "y": a})
+    assert digest([a, "/my data/1", "my data/1.png"]) == digest([a, "data/1", "/data/1.png"])
+
+
+def test_diff_compares_an_average_that_no_step_reads(tmp_path):
+    for decay in [0.5, 0.9]:
+        planted.train(tmp_path / str(decay), hooks=[isotrain.Ema(decay)])
+    assert "of ema.safetensors" in command("diff", tmp_path / "0.5", tmp_path / "0.9", status=1)
+
+
 def test_an_audit_refuses_a_step_that_runs_its_own_optimizer():
     model = nn.Linear(5, 3)
     sgd, options = torch.optim.SGD(model.parameters(), 0.1), {"manual_optimization": True}
@@ -190,6 +209,7 @@ def test_check_names_the_sample_the_module_or_the_attribute(case):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_check_names_a_dependence_on_the_workers_or_on_lost_state():
     assert_check_names("by-worker", "differs with other workers, at step 1", "is sample 0,")
     assert_check_names("forgetful-hook", "differs resumed after step 2, at step 3", "`2.gain`")

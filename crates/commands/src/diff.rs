@@ -23,6 +23,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     // As for diff(1), 1 means only that the runs differ.
     let found = compare_runs([&args.run_a, &args.run_b]).map_err(usage_error)?;
+    crate::verify::warn_of_unlike_moments(&found.unlike_moments);
     if args.json {
         let mut all = found.difference.as_ref().map_or(json!({"step": null}), |own| json!(own));
         all["equal"] = found.difference.is_none().into();

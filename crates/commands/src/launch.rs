@@ -50,7 +50,9 @@ pub fn run(args: &Args) -> Outcome {
     }
     let script = Path::new(&args.script[0]);
     if !args.module && !script.exists() {
-        return Err(usage_error(format!("there is no script {}", script.display())));
+        let is_number = script.to_str().is_some_and(|word| word.parse::<u64>().is_ok());
+        let hint = if is_number { "\nhint: --check takes its steps as in --check=10" } else { "" };
+        return Err(usage_error(format!("there is no script {}{hint}", script.display())));
     }
     if args.replay.are_given() && !args.verify {
         return Err(usage_error("--steps is for --verify. The script's own flags follow its name"));

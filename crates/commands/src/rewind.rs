@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use isotrain_comm::wording::shown;
 use isotrain_core::run::{Rewound, rewind};
 
-use crate::verify::parse_steps;
+use crate::verify::{name_steps, parse_steps};
 use crate::{Outcome, print_result};
 
 #[derive(clap::Args)]
@@ -28,13 +28,19 @@ fn parse_closed_range(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let Rewound { step, set_aside } = rewind(&args.run_dir, args.to, &args.skip)?;
+    let Rewound { step, set_aside, cancelled } = rewind(&args.run_dir, args.to, &args.skip)?;
     print_result(format!(
         "rewound to step {step}, and moved what came later to {}",
         shown(set_aside)
     ))?;
     for steps in &args.skip {
-        print_result(format!("steps {} to {} will be skipped", steps.start(), steps.end()))?;
+        print_result(format!("skipping {}", name_steps(steps)))?;
+    }
+    for steps in &cancelled {
+        tracing::warn!(
+            "no longer skipping {}: to keep that, rewind with this range too",
+            name_steps(steps)
+        );
     }
     print_result("run the job's own command again to go on")
 }

@@ -39,8 +39,9 @@ impl Unfinished {
     }
 }
 
+/// Its status is not 1, which would mean that the runs differ.
 fn io_failure(what: &str) -> impl Fn(std::io::Error) -> Failure {
-    move |error| Failure::new(format!("cannot {what}: {error}"))
+    move |error| crate::usage_error(format!("cannot {what}: {error}"))
 }
 
 impl Scratch {

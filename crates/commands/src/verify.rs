@@ -59,6 +59,21 @@ pub(crate) fn parse_steps(text: &str) -> Result<RangeInclusive<u64>, &'static st
     }
 }
 
+pub(crate) fn name_steps(steps: &RangeInclusive<u64>) -> String {
+    match (steps.start(), steps.end()) {
+        (first, last) if first == last => format!("step {first}"),
+        (first, last) => format!("steps {first} to {last}"),
+    }
+}
+
+pub(crate) fn warn_of_unlike_moments(steps: &[u64]) {
+    for step in steps {
+        tracing::warn!(
+            "the checkpoints of step {step} cannot be compared: a validation or an epoch's end came between the two, and they differ"
+        );
+    }
+}
+
 impl ReplayFlags {
     pub fn are_given(&self) -> bool {
         self.steps.is_some()
@@ -119,10 +134,12 @@ fn conclude(outcome: &trial::Outcome) -> Outcome {
             "nothing was verified: these steps have no fingerprints and no checkpoint",
         ));
     }
-    let steps = match after + 1 {
-        only if only == *reached => format!("step {only}"),
-        first => format!("steps {first} to {reached}"),
-    };
+    warn_of_unlike_moments(&outcome.unlike_moments);
+    if outcome.last_compared < *reached {
+        let unchecked = name_steps(&(outcome.last_compared + 1..=*reached));
+        tracing::warn!("the run has nothing to compare with for {unchecked}");
+    }
+    let steps = name_steps(&(after + 1..=outcome.last_compared));
     print_result(format!(
         "verified: {steps}, on {}: {matching} match",
         count(outcome.ranks, "rank")

@@ -2,21 +2,22 @@
 
 use std::path::PathBuf;
 
-use isotrain_core::fingerprint::{hash, pieces};
+use isotrain_core::fingerprint::{hash, pieces, seed_of};
 use isotrain_core::trial;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 
 use crate::errors::{exception, without_gil};
 use crate::job::Job;
 use crate::tensors::TorchTensor;
 
-/// The sum of the hashes of contiguous tensors on the CPU, and of further bytes.
+/// The sum of the hashes of some `text`, and of contiguous tensors on the CPU. Each comes with its
+/// place, and with the shape that it stands for.
 #[pyfunction]
-pub fn digest_all(py: Python, tensors: Vec<TorchTensor>, further: Vec<PyBackedBytes>) -> u64 {
-    let all = tensors.iter().map(TorchTensor::as_bytes).chain(further.iter().map(|own| &**own));
-    let all = Vec::from_iter(all.filter(|bytes| !bytes.is_empty()));
-    py.detach(|| all.iter().map(|bytes| hash(bytes, 0)).fold(0, u64::wrapping_add))
+pub fn digest_all(py: Python, tensors: Vec<(usize, Vec<i64>, TorchTensor)>, text: &[u8]) -> u64 {
+    let of_text = if text.is_empty() { 0 } else { hash(text, 0) };
+    let hashes =
+        tensors.iter().map(|(place, shape, own)| hash(own.as_bytes(), seed_of(*place, shape)));
+    py.detach(|| hashes.fold(of_text, u64::wrapping_add))
 }
 
 /// This rank's share of the digest of `parts` that all ranks have. Each is one of the contiguous
@@ -73,6 +74,11 @@ impl Trial {
     #[getter]
     fn traces(&self) -> Option<PathBuf> {
         self.0.request.traces.then(|| self.0.traces())
+    }
+
+    #[getter]
+    fn folder(&self) -> PathBuf {
+        self.0.folder().into()
     }
 
     fn pauses_before(&self, step: u64) -> bool {

@@ -37,28 +37,31 @@ class PendingDigest:
     """The sum of some hashes, of which a device's are still on their way."""
 
     def __init__(
-        self, device: Device, tensors: Iterable[Tensor] = (), further: Iterable[bytes] = ()
+        self, device: Device, tensors: Iterable[tuple[int, Tensor]], text: bytes = b""
     ) -> None:
+        """Each tensor comes with its place among others."""
         on_host, self._copies = [], []
-        for tensor in filter(_has_plain_values, tensors):
+        for place, tensor in tensors:
+            if not _has_plain_values(tensor):
+                continue
             if not tensor.is_contiguous() or tensor.is_conj() or tensor.requires_grad:
                 tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
             if tensor.is_cpu:
-                on_host.append(tensor)
+                on_host.append((place, tensor.shape, tensor))
             elif device.has_streams and tensor.device == device.torch:
                 words = _condensed(tensor)
                 copy = torch.empty(len(words), dtype=words.dtype, device="cpu", pin_memory=True)
-                self._copies.append(copy.copy_(words, non_blocking=True))
+                self._copies.append((place, tensor.shape, copy.copy_(words, non_blocking=True)))
             else:
-                on_host.append(_condensed(tensor).cpu())
-        self._known = _native.digest_all(on_host, list(further))
+                on_host.append((place, tensor.shape, _condensed(tensor).cpu()))
+        self._known = _native.digest_all(on_host, text)
         self._arrived = device.record_event() if self._copies else None
 
     def read(self) -> int:
         """Waits for the work that came before it, and for none that came later."""
         if self._arrived is not None:
             self._arrived.synchronize()
-            self._known = (self._known + _native.digest_all(self._copies, [])) % 2**64
+            self._known = (self._known + _native.digest_all(self._copies, b"")) % 2**64
             self._arrived, self._copies = None, []
         return self._known
 
@@ -66,7 +69,8 @@ class PendingDigest:
 def members_of(value: Any) -> Iterable[Any]:
     """Of a container, or of a record that carries tensors, such as mmengine's data samples."""
     if isinstance(value, Mapping):
-        return value.values()
+        # Their order may follow a set's.
+        return [value[key] for key in sorted(value, key=str)]
     if isinstance(value, list | tuple):
         return value
     if is_data_container(value):
@@ -74,8 +78,11 @@ def members_of(value: Any) -> Iterable[Any]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     is_record = hasattr(type(value), "to") and not callable(value)
-    members: Iterable[Any] = getattr(value, "__dict__", {}).values() if is_record else ()
-    return members
+    return members_of(getattr(value, "__dict__", {})) if is_record else ()
+
+
+def _is_path(text: str) -> bool:
+    return "/" in text and (text[0] == "/" or " " not in text or "." in text[-5:-1])
 
 
 def digest_of(value: Any, device: Device) -> PendingDigest:
@@ -90,7 +97,7 @@ def digest_of(value: Any, device: Device) -> PendingDigest:
             elif kind in NUMBERS or (kind in (list, tuple) and NUMBERS.issuperset(map(type, own))):
                 further.append(repr(own).encode())
             elif isinstance(own, str):
-                further += [] if "/" in own else [own.encode(errors="replace")]
+                further += [] if _is_path(own) else [own.encode(errors="replace")]
             elif isinstance(own, np.ndarray | np.generic):
                 further += [] if own.dtype.hasobject else [own.tobytes()]
             elif kind in (list, tuple, dict):
@@ -100,4 +107,4 @@ def digest_of(value: Any, device: Device) -> PendingDigest:
                 deeper += members_of(own)
         if not (level := deeper):
             break
-    return PendingDigest(device, tensors, further)
+    return PendingDigest(device, enumerate(tensors), b"\0".join(further))

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from .. import _native
@@ -177,8 +177,11 @@ def with_folder_moved(state: Any, old: str, new: str) -> Any:
     if isinstance(state, str):
         # A string may be JSON that holds the path.
         in_json = [json.dumps(f"{folder}/")[:-1] for folder in (old, new)]
-        is_path = state.startswith(f"{old}/")
+        state = state.replace(json.dumps(old), json.dumps(new))
+        is_path = state == old or state.startswith(f"{old}/")
         return new + state.removeprefix(old) if is_path else state.replace(in_json[0], in_json[1])
+    if isinstance(state, PurePath):
+        return type(state)(with_folder_moved(str(state), old, new))
     if isinstance(state, dict):
         return type(state)({key: with_folder_moved(own, old, new) for key, own in state.items()})
     if type(state) in (list, tuple):

@@ -16,6 +16,7 @@ from .._base.frames import caller
 from .._base.upstream import is_upstreams
 from .._distributed.job import warn
 from .._distributed.world import Call
+from .._native import Trial
 from .._parallel.replica import Replica
 from .._runner.hook_code import EXCHANGE, LOOP_POINTS, reach_of
 from .._runner.hook_state import HookStates, names_of
@@ -48,6 +49,10 @@ class HookCalls:
     def __init__(self, runner: Any, placement: Placement) -> None:
         """Make it once the hooks are registered, and before any is called."""
         self.runner, self.placement = runner, placement
+        for hook in runner.hooks if Trial.current() else []:
+            if getattr(hook, "out_dir", None) and any(map(is_upstreams, type(hook).__mro__[:-2])):
+                # Their default is the work folder, which is the trial's own.
+                hook.out_dir = None
         self.states = HookStates(runner.hooks)
         self.states.add("runner", runner)
         self._replica: Replica | None = None

@@ -54,7 +54,7 @@ class Gradient:
             return lambda: share
         # The sign of the padding's zeros depends on the ranks.
         spans = (span + 0 for span in (self.spans() if job.rank == 0 else []))
-        return PendingDigest(device, spans).read
+        return PendingDigest(device, enumerate(spans)).read
 
     def clip_norm(self, max_norm: float) -> Tensor | float:
         """Scales it down to a norm of at most `max_norm`. Returns the norm that it had."""

@@ -42,7 +42,7 @@ def _result_of(passes: Passes, batch: ShardBatch, values: ShardValues) -> ShardR
         batch.shard,
         batch.indices,
         values.loss(),
-        PendingDigest(passes.device, gradients.values()).read(),
+        PendingDigest(passes.device, enumerate(gradients.values())).read(),
         max(magnitudes.values(), default=0),
         next((name for name, own in magnitudes.items() if not math.isfinite(own)), None),
     )

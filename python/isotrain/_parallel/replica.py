@@ -355,7 +355,7 @@ class Replica:
         digest = pending.digest if is_finite else None
         if digest and (manual := self.passes.manual):
             # The step has used up its gradients, so the weights that it has left stand for them.
-            own = manual.optimized()[self.place.rank :: self.place.ranks]
+            own = list(enumerate(manual.optimized()))[self.place.rank :: self.place.ranks]
             digest = PendingDigest(self.device, own).read
         self.control.note_phase(totals, digest() if digest else 0)
         return totals.summary

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from .._device.choice import choose_device
 from .._device.kernels import choosing_kernels
 from .._distributed.averaging import average_gradients, in_one_piece
 from .._distributed.group import Group, all_gather_json, of_rank_0
-from .._distributed.job import ending_the_job_on_error, group_for
+from .._distributed.job import ending_the_job_on_error, group_for, warn
 from .._distributed.layers import name_cross_shard_layers
 from .._distributed.world import World
 from .._state.cells import EnginesHook
@@ -295,7 +296,11 @@ class DataParallel(nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Has rank 0 write the weights as safetensors, if all ranks have the same."""
         self._steps.variables.check_unchanged()
-        self._replica.save(check.path("path", path))
+        path, trial = check.path("path", path), _native.Trial.current()
+        if trial and not Path(path).absolute().is_relative_to(trial.folder):
+            warn(f"{path} is not written, since this is only a check or a replay")
+        else:
+            self._replica.save(path)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module on this rank's own inputs, on its device.

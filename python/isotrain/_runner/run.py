@@ -131,6 +131,11 @@ class Run(BaseRun):
         return self._progress.best()
 
     @property
+    def work_dir(self) -> str | None:
+        """The folder for the loop's own files. Under `--check` and `--verify` it is temporary."""
+        return self._options.work_dir
+
+    @property
     def fingerprint(self) -> str | None:
         """The head of the chain of the finished steps' fingerprints. Equal runs have the same."""
         return self._progress.fingerprint()

@@ -5,7 +5,7 @@ use std::process::Command;
 use isotrain::files::load_tensors;
 use isotrain_testkit::repository;
 
-use crate::job::{Job, isotrain, stderr};
+use crate::job::{Job, isotrain, json_lines, stderr};
 
 #[test]
 fn a_run_of_version_0_1_is_scored_used_and_resumed() {
@@ -37,4 +37,24 @@ fn a_run_of_version_0_1_is_scored_used_and_resumed() {
     let (resumed, new) = (weights("runs/run-0.1"), weights("new"));
     // The first steps were taken on another processor.
     assert!(new.iter().all(|(name, tensor)| tensor.allclose(&resumed[name], 0.0, 1e-5, false)));
+}
+
+/// The fixture has three steps, of which a rewind has skipped the second.
+#[test]
+fn a_record_of_version_1_is_read_and_its_batches_are_hashed_as_today() {
+    let fixture = repository("crates/cli/tests/fixtures/fingerprints-1");
+    let compare = |other: &std::path::Path| {
+        let output = isotrain().arg("diff").args([&*fixture, other]).arg("--json").output();
+        json_lines(&output.unwrap().stdout).remove(0)
+    };
+    assert_eq!(compare(&fixture)["fingerprint"], "bb3ef32ea7c2a6b2");
+    let job = Job::lenet(1, &["train.steps=3", "train.batch_size=4"]).succeed();
+    let found = compare(&job.runs()[0]);
+    // Another processor may round the first step otherwise.
+    assert!(
+        ["forward", "gradient", "phases"].contains(&found["part"].as_str().unwrap()),
+        "{found}"
+    );
+    assert_eq!(found["settings"][0]["values"], serde_json::json!(["[[2, 2]]", "[]"]));
+    assert!(found["machines"].to_string().contains("first-host"), "{found}");
 }

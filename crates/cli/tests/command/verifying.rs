@@ -168,6 +168,7 @@ fn a_run_without_fingerprints_is_verified_by_its_checkpoints() {
         results(&job.then("verify", &[])).ends_with("0 fingerprints and 3 checkpoints match\n")
     );
     assert!(failure(&job.then("verify", &["--step=2"]), 2).contains("nothing was verified"));
+    assert!(results(&job.then("verify", &["--steps=1-7"])).starts_with("verified: steps 1 to 4,"));
     let found = diff(&job, &other);
     assert_eq!([&found["step"], &found["part"]], [&json!(4), &json!("checkpoint")]);
     assert_eq!(found["settings"][0], json!({"name": "optimizer.lr", "values": ["0.05", "0.04"]}));
@@ -179,7 +180,7 @@ fn a_run_without_fingerprints_is_verified_by_its_checkpoints() {
     );
     assert!(
         failure(&job.then("verify", &[]), 1)
-            .contains("step 12: the checkpoint differs in `conv1.bias`")
+            .contains("step 12: the saved state differs in `conv1.bias`")
     );
 }
 
@@ -206,9 +207,22 @@ fn a_rewound_run_skips_steps_loses_nothing_and_is_verified() {
     );
     assert!(results(&job.then("verify", &[])).contains("12 fingerprints and 3 checkpoints"));
 
-    results(&job.then("rewind", &["--to=4"]));
+    assert!(stderr(&job.then("rewind", &["--to=4"])).contains("no longer skipping steps 7 to 8"));
     assert!(!job.messages().contains("warning"));
     assert_eq!(diff(&job, &unbroken)["equal"], true);
+}
+
+#[test]
+fn a_changed_file_of_weights_is_found() {
+    let [job, other] = [1, 2].map(|nproc| brief(nproc, &["train.ema_decay=0.9"]).succeed());
+    for name in ["model.safetensors", "model-ema.safetensors", "model-best.safetensors"] {
+        let (path, sound) = (job.runs()[0].join(name), job.read(name));
+        let (last, rest) = sound.split_last().unwrap();
+        fs::write(&path, [rest, &[last ^ 1]].concat()).unwrap();
+        assert!(failure(&job.then("verify", &["--steps=9-"]), 1).contains(&format!("` of {name}")));
+        assert_eq!(diff(&job, &other)["tensor"], name);
+        fs::write(&path, sound).unwrap();
+    }
 }
 
 #[test]
@@ -218,6 +232,8 @@ fn a_run_that_has_grown_is_verified_from_there_on() {
     job.messages();
     assert!(results(&job.then("verify", &[])).contains("steps 13 to 14"));
     assert!(failure(&job.then("verify", &["--step=6"]), 2).contains("was made longer"));
+    results(&job.then("rewind", &["--to=8"]));
+    assert!(!job.messages().contains("repeat"));
 }
 
 #[test]

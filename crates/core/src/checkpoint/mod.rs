@@ -3,6 +3,7 @@
 //! `format` is one checkpoint's files, `frozen` the weights that all share, `store` the folder of
 //! them, and `writer` the thread that fills it.
 
+mod compare;
 mod format;
 mod frozen;
 mod store;
@@ -11,6 +12,7 @@ mod writer;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+pub(crate) use compare::first_unlike_export;
 pub use format::{CheckpointFiles, Manifest, OptimizerSettings, read_manifest};
 pub use frozen::{Frozen, StoredTensor, open_frozen, store_frozen};
 use serde::de::DeserializeOwned;
@@ -19,7 +21,7 @@ pub(crate) use store::CheckpointStore;
 pub(crate) use writer::CheckpointWriter;
 pub use writer::NonFiniteWeights;
 
-use crate::tensor::{Named, TensorBytes, check_same_shapes};
+use crate::tensor::{Named, check_same_shapes};
 use crate::{Error, Result};
 
 const WEIGHTS: &str = "weights";
@@ -123,35 +125,6 @@ impl<T> Checkpoint<T> {
         self.take_tensors(WEIGHTS).unwrap_or_default()
     }
 
-    /// Names the first weight or optimizer's tensor that both checkpoints have, with other bytes.
-    pub(crate) fn first_unlike(
-        &self,
-        other: &Checkpoint<impl TensorBytes>,
-    ) -> Result<Option<String>>
-    where
-        T: TensorBytes,
-    {
-        let optimizers = (0..self.manifest.optimizers.len()).map(optimizer_file);
-        for file in [WEIGHTS.to_owned()].into_iter().chain(optimizers) {
-            let Some((own, theirs)) = self.tensors(&file).zip(other.tensors(&file)) else {
-                continue;
-            };
-            // The `structure` of a torch optimizer's state has keys that its version decides.
-            for (name, tensor) in own.iter().filter(|(name, _)| *name != "structure") {
-                if let Some(theirs) = theirs.get(name)
-                    && theirs.bytes()? != tensor.bytes()?
-                {
-                    let whose = if file == WEIGHTS { "" } else { "the optimizer's " };
-                    return Ok(Some(format!("{whose}`{name}`")));
-                }
-            }
-        }
-        let is_unlike = |(name, own): &(&String, &Frozen)| {
-            other.manifest.frozen.get(*name).is_some_and(|theirs| theirs.xxh3 != own.xxh3)
-        };
-        Ok(self.manifest.frozen.iter().find(is_unlike).map(|(name, _)| format!("`{name}`")))
-    }
-
     /// Passes every tensor through `convert`.
     pub fn map<U>(self, convert: impl Fn(T) -> U) -> Checkpoint<U> {
         let convert_all = |tensors: Named<T>| -> Named<U> {
@@ -166,6 +139,12 @@ impl Manifest {
     /// When within its step it was taken: after a validation or not, and after an epoch's end or not.
     pub(crate) fn moment(&self) -> (bool, bool) {
         (self.validated, self.epoch_ended)
+    }
+
+    /// True if the run has no training left after it.
+    fn is_last(&self) -> bool {
+        let by_epochs = || self.finished_epochs() >= self.identity.steps;
+        self.stopped || self.identity.last_step().map_or_else(by_epochs, |last| self.step >= last)
     }
 
     /// For a run with open epochs, as a config's is.

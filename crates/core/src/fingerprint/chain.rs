@@ -62,9 +62,9 @@ impl Chain {
         Ok(Self { step, head, file: None })
     }
 
-    /// Has this rank keep the record. If it `compares`, recorded steps after this one are expected
-    /// again, and otherwise they are dropped.
-    pub fn keep_in(&mut self, folder: &Path, compares: bool) -> Result<()> {
+    /// Has this rank keep the record. Later steps in it are expected again up to `same_until`, and
+    /// the others are dropped.
+    pub fn keep_in(&mut self, folder: &Path, same_until: u64) -> Result<()> {
         let record = Record::read(folder)?;
         let mut entries = record.entries().peekable();
         let is_earlier = |entry: &Entry| {
@@ -84,7 +84,7 @@ impl Chain {
         self.file = Some(RecordFile {
             path: folder.join(FINGERPRINTS_FILE),
             length: last.map_or(0, |entry| entry.end),
-            expected: entries.filter(|_| compares).collect(),
+            expected: entries.take_while(|entry| entry.fingerprint.step <= same_until).collect(),
             repeated: 0,
             appending: None,
         });

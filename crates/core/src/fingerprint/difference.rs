@@ -22,7 +22,7 @@ pub enum Part {
     Gradient,
     /// The number of backward passes, which is 0 in a skipped step.
     Phases,
-    /// A tensor of the checkpoint after the step.
+    /// A tensor of the checkpoint after the step, or of a file of weights.
     Checkpoint,
     /// Only one of the runs has the step.
     Length,
@@ -65,7 +65,9 @@ impl Difference {
             Part::Gradient => {
                 "some values are rounded otherwise, by too little to show in a loss: through a layer that is not deterministic, another processor, or a faulty one"
             }
-            Part::Checkpoint => "the last update, a hook or a buffer differed",
+            Part::Checkpoint => {
+                "the last update, a hook or a buffer differed, or a file was changed afterwards"
+            }
             Part::Shards | Part::Phases | Part::Length => "the runs have other settings",
         }
     }
@@ -136,7 +138,7 @@ impl fmt::Display for Difference {
                 write!(f, ": the number of backward passes differs, as if one were skipped")
             }
             Part::Checkpoint => {
-                write!(f, ": the checkpoint differs in {}", self.tensor.as_deref().unwrap_or("?"))
+                write!(f, ": the saved state differs in {}", self.tensor.as_deref().unwrap_or("?"))
             }
             Part::Length => write!(f, ": only one of the two gets so far"),
         }

@@ -1,7 +1,7 @@
 //! How tensors in the host's memory are hashed.
 //!
-//! A digest is the wrapping sum of hashes. So the ranks can divide a gradient among them, and a
-//! batch's tensors may come in any order.
+//! A digest is the wrapping sum of hashes, so that the ranks can divide a gradient among them. Each
+//! hash is seeded with the place of what it covers.
 
 use std::ops::Range;
 
@@ -26,6 +26,11 @@ pub struct Piece {
 /// The hash of some bytes.
 pub fn hash(bytes: &[u8], seed: u64) -> u64 {
     xxh3_64_with_seed(bytes, seed)
+}
+
+/// The seed for a whole tensor, which has this `place` among others.
+pub fn seed_of(place: usize, shape: &[i64]) -> u64 {
+    hash(bytemuck::cast_slice(shape), place as u64)
 }
 
 /// This rank's share of tensors that all ranks have, given their `lengths` in bytes.

@@ -12,7 +12,7 @@ mod record;
 pub use chain::ShardDigest;
 pub(crate) use chain::{Chain, FinishedStep};
 pub use difference::{Difference, Part};
-pub use digest::{Piece, ROW_WORDS, hash, pieces};
+pub use digest::{Piece, ROW_WORDS, hash, pieces, seed_of};
 pub(crate) use record::{Entry, Record, cut_record};
 use serde::{Deserialize, Serialize};
 

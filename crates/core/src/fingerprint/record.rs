@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::{Fingerprint, hash};
 use crate::file_names::FINGERPRINTS_FILE;
-use crate::{Error, Result};
+use crate::{Error, Result, notice};
 
 const NAME: &[u8] = b"isotrain fingerprints ";
 pub(super) const HEADER: &[u8] = b"isotrain fingerprints 1\n";
@@ -42,6 +42,18 @@ impl Record {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
             _ => Ok(Self(Vec::new())),
         }
+    }
+
+    /// The last step that can be read. It warns if more follows.
+    pub fn last_step(&self, folder: &Path) -> u64 {
+        let last = self.entries().last();
+        let (step, end) =
+            last.map_or((0, HEADER.len()), |own| (own.fingerprint.step, own.end as usize));
+        if end < self.0.len() {
+            let path = folder.join(FINGERPRINTS_FILE);
+            notice::warn(format!("{} is damaged or cut short after step {step}", path.display()));
+        }
+        step
     }
 
     /// The steps in their order, up to any that is cut short or damaged. Some may be left out.

@@ -9,6 +9,7 @@ use super::rewind::skipped_steps;
 use super::work_dir::stored_identity;
 use crate::agreement::differences;
 use crate::checkpoint::{CheckpointFiles, CheckpointStore};
+use crate::file_names::{BEST_WEIGHTS_FILE, EMA_WEIGHTS_FILE, WEIGHTS_FILE};
 use crate::fingerprint::{Difference, Entry, Part, Record, spelled};
 use crate::tensor::HostTensor;
 use crate::{Error, Result};
@@ -23,6 +24,8 @@ pub struct Comparison {
     pub equal_steps: u64,
     /// How many checkpoints were found equal.
     pub equal_checkpoints: u64,
+    /// The steps whose checkpoints differ, but were saved at different points of the step.
+    pub unlike_moments: Vec<u64>,
     /// The head of both chains, if the runs are equal.
     pub fingerprint: Option<String>,
     /// The settings that differ.
@@ -50,6 +53,7 @@ pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
         difference: None,
         equal_steps: 0,
         equal_checkpoints: 0,
+        unlike_moments: Vec::new(),
         fingerprint: None,
         settings: identities[0].differences(&identities[1]).into_iter().map(unlike).collect(),
         machines: Vec::new(),
@@ -60,19 +64,28 @@ pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
         (skips[0] != skips[1]).then(|| Unlike { name: "skipped steps".into(), values: skips }),
     );
 
-    let recorded = found.compare_records([Record::read(first)?, Record::read(second)?]);
+    let records = [Record::read(first)?, Record::read(second)?];
+    let recorded = [records[0].last_step(first), records[1].last_step(second)];
+    found.compare_records(&records);
     let saved = found.compare_checkpoints(folders)?;
+    let ends = [recorded[0].max(saved[0]), recorded[1].max(saved[1])];
+    if found.difference.is_none() && saved == [ends[0]; 2] && ends[0] == ends[1] {
+        let unlike = |tensor| Difference {
+            tensor: Some(tensor),
+            ..Difference::of(ends[0], Part::Checkpoint)
+        };
+        found.difference = first_unlike_weights(folders)?.map(unlike);
+    }
     if found.difference.is_none() && found.equal_steps + found.equal_checkpoints == 0 {
         return Err(Error::Setting(
             "the runs cannot be compared: they have no step's fingerprint or checkpoint in common"
                 .into(),
         ));
     }
-    let ends = [recorded[0].max(saved[0]), recorded[1].max(saved[1])];
     if found.difference.is_none() && ends[0] != ends[1] {
         found.difference = Some(Difference::of(ends[0].min(ends[1]) + 1, Part::Length));
     }
-    found.fingerprint.take_if(|_| found.difference.is_some());
+    found.fingerprint.take_if(|_| found.difference.is_some() || recorded != ends);
 
     let step = found.difference.as_ref().map_or(u64::MAX, |difference| difference.step);
     let starts = folders.map(Starts::read);
@@ -84,6 +97,17 @@ pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
     }
     found.repeated_differently = starts.map(|own| own.repeated_differently);
     Ok(found)
+}
+
+/// The first file of weights that both runs have, with other bytes.
+fn first_unlike_weights(folders: [&Path; 2]) -> Result<Option<String>> {
+    for name in [WEIGHTS_FILE, EMA_WEIGHTS_FILE, BEST_WEIGHTS_FILE] {
+        let [first, second] = folders.map(|folder| folder.join(name));
+        if first.exists() && second.exists() && fs_err::read(first)? != fs_err::read(second)? {
+            return Ok(Some(name.into()));
+        }
+    }
+    Ok(None)
 }
 
 /// The first step whose fingerprints differ, if both folders have any.
@@ -103,9 +127,8 @@ fn common_steps([first, second]: &[Record; 2]) -> impl Iterator<Item = (Entry, E
 }
 
 impl Comparison {
-    /// Returns each record's last step.
-    fn compare_records(&mut self, records: [Record; 2]) -> [u64; 2] {
-        for (own, theirs) in common_steps(&records) {
+    fn compare_records(&mut self, records: &[Record; 2]) {
+        for (own, theirs) in common_steps(records) {
             self.difference = own.fingerprint.differs_from(&theirs.fingerprint);
             if self.difference.is_some() {
                 break;
@@ -113,7 +136,6 @@ impl Comparison {
             self.equal_steps += 1;
             self.fingerprint = (own.head == theirs.head).then(|| spelled(own.head));
         }
-        records.map(|record| record.entries().last().map_or(0, |entry| entry.fingerprint.step))
     }
 
     /// Only those before any difference so far. Returns each run's last checkpoint's step.
@@ -130,7 +152,9 @@ impl Comparison {
             match own.first_unlike(&theirs)? {
                 None => self.equal_checkpoints += 1,
                 // A validation or an epoch's end may have come between the two.
-                Some(_) if own.manifest.moment() != theirs.manifest.moment() => {}
+                Some(_) if own.manifest.moment() != theirs.manifest.moment() => {
+                    self.unlike_moments.push(*step)
+                }
                 tensor => {
                     self.difference =
                         Some(Difference { tensor, ..Difference::of(*step, Part::Checkpoint) });

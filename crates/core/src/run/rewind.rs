@@ -14,6 +14,9 @@ use crate::fingerprint::cut_record;
 use crate::ownership::Lock;
 use crate::{Error, Result, files, notice};
 
+/// Upstream's hooks name their newest `.pth` in these.
+const POINTERS: [&str; 2] = ["last_checkpoint", "latest.pth"];
+
 /// The first and the last step of each range, counted from 1.
 pub(crate) type SkippedSteps = Vec<[u64; 2]>;
 
@@ -29,6 +32,8 @@ pub struct Rewound {
     pub step: u64,
     /// The folder with everything that came later.
     pub set_aside: PathBuf,
+    /// The later ranges that an earlier rewind had skipped. The run trains on them again.
+    pub cancelled: Vec<RangeInclusive<u64>>,
 }
 
 /// Goes back `to` a step, which by default is that of the last checkpoint before those to `skip`.
@@ -74,12 +79,14 @@ pub fn rewind(folder: &Path, to: Option<u64>, skip: &[RangeInclusive<u64>]) -> R
     let mut skipped = Vec::from_iter(past.map(|&[first, last]| [first, last.min(step)]));
     skipped.extend(skip.iter().map(|steps| [*steps.start(), *steps.end()]));
     // Up to the first step that was or will be skipped, the run must repeat its record.
-    let formerly = earlier_skips.iter().filter(|[_, last]| *last > step).map(|[first, _]| *first);
-    if let Some(first) = formerly.chain(first_skipped).min() {
-        cut_record(folder, step.max(first - 1))?;
+    let formerly = earlier_skips.iter().filter(|[_, last]| *last > step);
+    let mut cancelled = Vec::from_iter(formerly.map(|&[first, last]| first.max(step + 1)..=last));
+    if let Some(first) = cancelled.iter().map(|steps| *steps.start()).chain(first_skipped).min() {
+        cut_record(folder, first - 1)?;
     }
     files::write_atomically(&folder.join(SKIPPED_FILE), &files::to_json(&skipped)?)?;
-    Ok(Rewound { step, set_aside })
+    cancelled.retain(|steps| !skip.contains(steps));
+    Ok(Rewound { step, set_aside, cancelled })
 }
 
 fn choose_checkpoint(
@@ -139,6 +146,18 @@ fn later_weights(
         }
     };
     let entries = fs_err::read_dir(folder)?.flatten();
-    let later = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_later));
-    Ok(later.map(|entry| entry.path()).collect())
+    let mut later =
+        Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
+    later.retain(|name| is_later(name));
+    for name in later.iter().filter(|name| name.starts_with("best_")) {
+        notice::warn(format!(
+            "{name} is of a later step. Its hook has removed the earlier ones, so it writes another only when a validation beats those"
+        ));
+    }
+    if later.iter().any(|name| name.ends_with(".pth") && !name.starts_with("best_")) {
+        later.extend(
+            POINTERS.map(String::from).into_iter().filter(|name| folder.join(name).exists()),
+        );
+    }
+    Ok(later.iter().map(|name| folder.join(name)).collect())
 }

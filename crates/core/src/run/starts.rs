@@ -99,6 +99,13 @@ impl Starts {
         self.lasting.last()
     }
 
+    /// The last step up to which this `job` has computed all that follow `step`.
+    pub(crate) fn same_job_until(&self, step: u64, job: &str) -> u64 {
+        let first = self.lasting.iter().rposition(|start| start.step <= step);
+        let Some(first) = first else { return step };
+        self.lasting[first..].iter().find(|start| start.job != job).map_or(u64::MAX, |own| own.step)
+    }
+
     /// The steps that were finished when the run's identity last changed, or 0.
     pub(crate) fn last_change(&self) -> u64 {
         let change = self.lasting.array_windows().rfind(|[before, after]| before.job != after.job);

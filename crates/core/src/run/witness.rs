@@ -54,9 +54,13 @@ impl Witness {
             {
                 compare_machines(earlier, &start);
             }
-            let is_same_job = starts.last().is_some_and(|earlier| earlier.job == start.job);
+            let same_until = if steps.is_repeatable() {
+                starts.same_job_until(run.step(), &start.job)
+            } else {
+                0
+            };
             match &mut chain {
-                Some(chain) => chain.keep_in(folder, is_same_job && steps.is_repeatable())?,
+                Some(chain) => chain.keep_in(folder, same_until)?,
                 None if run.is_over() => {}
                 None => cut_record(folder, run.step())?,
             }

@@ -146,7 +146,7 @@ impl StepControl {
         let losses =
             BTreeSet::from_iter(own.iter().map(|(_, result)| result.map(|[loss, _]| loss)));
         let what = if losses.len() > 1 { "loss" } else { "gradient" };
-        let resume = "The run has not taken this step, and goes on from its last checkpoint";
+        let resume = "This step was not taken: start the job again to go on";
         let finding = match judge(&votes) {
             Verdict::Rank(rank, true) => format!(
                 "{} is at fault: it gives shard {shard} another {what} than the other ranks do\n\
@@ -155,7 +155,7 @@ impl StepControl {
             ),
             Verdict::Rank(rank, false) => format!(
                 "{} is at fault: it once gave shard {shard} a {what} that no other computation gives\n\
-                 hint: test that machine's memory and processors. {resume}",
+                 hint: test that machine, unless the step keeps state outside the model, which --check would show. {resume}",
                 self.name_rank(rank)
             ),
             Verdict::Tie(first, second) => format!(

@@ -105,7 +105,7 @@ impl StepControl {
         if let Some(blame) = blame.as_ref().filter(|_| self.always_stops() || self.audits()) {
             return Err(Error::invalid(format!(
                 "{}: {blame}\nhint: so the data is not at fault. A machine has computed wrongly, unless the model \
-                 is not deterministic, which --check would show. The run goes on from its last checkpoint",
+                 is not deterministic, which --check would show. Start the job again to go on",
                 self.name_phase(phase)
             )));
         }
@@ -124,7 +124,8 @@ impl StepControl {
         if let Some(blame) = blame {
             finding = format!("{blame}, so a machine may have computed wrongly");
         } else if let Some((rank, _)) = guest.filter(|_| is_faithful) {
-            finding += &format!(". Rank {rank} finds the same, so no machine is at fault");
+            finding +=
+                &format!(". Rank {rank} finds the same, so no machine is at fault in this step");
         }
         let message = format!("{}: {finding}", self.name_phase(phase));
         self.skips_in_a_row += 1;

@@ -7,7 +7,7 @@ use isotrain_comm::Group;
 
 use super::{OUTCOME_FILE, Outcome, SOURCE_LINK, Trial};
 use crate::agreement::exchange;
-use crate::checkpoint::{Checkpoint, CheckpointFiles};
+use crate::checkpoint::{Checkpoint, CheckpointFiles, CheckpointStore, first_unlike_export};
 use crate::file_names::CHECKPOINTS_FOLDER;
 use crate::fingerprint::{Difference, Fingerprint, FinishedStep, Part, Record, spelled};
 use crate::identity::{AllowedChanges, Identity};
@@ -53,6 +53,13 @@ impl Course {
         } else {
             let source = trial.folder.join(SOURCE_LINK).read_link()?;
             if run.is_master() {
+                if let Some((step, _)) =
+                    CheckpointStore::new(&work_dir).all()?.pop().filter(|(_, link)| !link.exists())
+                {
+                    return Err(Error::Setting(format!(
+                        "the run has meanwhile removed its checkpoint of step {step}\nhint: verify later steps, or a copy of its folder"
+                    )));
+                }
                 // Other data is better named by the step and the shard in which it shows.
                 let allowed = AllowedChanges { new_data: true, reshard: false };
                 identity.check_same_run(&stored_identity(&work_dir)?, &source, allowed)?;
@@ -95,6 +102,7 @@ impl Course {
         if let Some(recorded) = recorded.filter(|_| self.outcome.difference.is_none()) {
             self.outcome.difference = step.differs_from(&recorded);
             self.outcome.steps_compared += u64::from(self.outcome.difference.is_none());
+            self.outcome.last_compared = recorded.step;
         }
     }
 
@@ -129,7 +137,10 @@ impl Course {
         };
         match exchange(group, &found)?.swap_remove(0) {
             Some((Some(_), false)) => return Ok(()),
-            Some((None, _)) => self.outcome.checkpoints_compared.push(step),
+            Some((None, _)) => {
+                self.outcome.checkpoints_compared.push(step);
+                self.outcome.last_compared = step;
+            }
             Some((tensor, true)) => {
                 self.outcome.difference =
                     Some(Difference { tensor, ..Difference::of(step, Part::Checkpoint) });
@@ -159,6 +170,16 @@ impl Course {
         if !run.is_master() {
             return Ok(());
         }
+        let is_whole = self.trial.request.new_steps.or(self.trial.request.to).is_none();
+        if is_whole && outcome.difference.is_none() {
+            let unlike = |(step, tensor)| Difference {
+                tensor: Some(tensor),
+                ..Difference::of(step, Part::Checkpoint)
+            };
+            outcome.difference =
+                first_unlike_export(&self.trial.folder.join(SOURCE_LINK))?.map(unlike);
+        }
+        outcome.unlike_moments = self.saves.iter().map(|(step, _)| *step).collect();
         let starts = Starts::read(&self.trial.work_dir());
         let start = outcome.difference.as_ref().and_then(|found| starts.of_step(found.step));
         if let Some((before, now)) =

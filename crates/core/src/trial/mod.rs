@@ -60,6 +60,10 @@ pub struct Outcome {
     pub steps_compared: u64,
     /// The steps whose checkpoints matched.
     pub checkpoints_compared: Vec<u64>,
+    /// The last step whose fingerprint or checkpoint matched.
+    pub last_compared: u64,
+    /// The steps whose checkpoints differ, but were saved at another point of the step.
+    pub unlike_moments: Vec<u64>,
     /// The chain's head.
     pub fingerprint: Option<String>,
     /// The first that was found.

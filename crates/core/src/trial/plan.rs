@@ -46,8 +46,8 @@ impl Trial {
         stored_identity(source)?;
         let (store, work_dir) = (CheckpointStore::new(source), self.work_dir());
         let kept = store.all()?;
-        let recorded = Record::read(source)?.entries().last().map(|entry| entry.fingerprint.step);
-        let end = recorded.max(kept.last().map(|(step, _)| *step)).unwrap_or(0);
+        let end =
+            Record::read(source)?.last_step(source).max(kept.last().map_or(0, |(step, _)| *step));
         let steps = Vec::from_iter(kept.iter().map(|(step, _)| *step));
         let (after, last) = self.request.choose_steps(source, &steps, end)?;
 

@@ -74,7 +74,15 @@ macro_rules! maps {
     )*};
 }
 
-maps!(BTreeMap, HashMap, IndexMap);
+maps!(BTreeMap, IndexMap);
+
+impl<T: Nested> Nested for HashMap<String, T> {
+    fn rebuild(&self, visitor: &mut dyn Visitor) -> Result<Self> {
+        // In an order that every process finds, since a batch's digest depends on it.
+        let sorted = BTreeMap::from_iter(self).into_iter();
+        sorted.map(|(key, item)| Ok((key.clone(), item.rebuild(visitor)?))).collect()
+    }
+}
 
 macro_rules! tuples {
     ($(($($ty:ident $index:tt),*))*) => {$(

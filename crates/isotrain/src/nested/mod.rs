@@ -155,7 +155,7 @@ pub(crate) fn checksum<T: Nested>(value: &T) -> Result<u64> {
     let mut total = 0_u64;
     map_tensors(value, |tensor| {
         if tensor.defined() && !tensor.is_sparse() {
-            // A sum, since a `HashMap` gives its tensors in another order on each rank.
+            // A sum, since a user's own container may give its tensors in any order.
             total = total.wrapping_add(xxh3_64(&tensor.to_bytes()?));
         }
         Ok(tensor.shallow_clone())

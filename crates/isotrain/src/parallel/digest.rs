@@ -1,6 +1,6 @@
 //! Digests of batches and gradients, for a step's fingerprint. None waits for a device.
 
-use isotrain_core::fingerprint::{ROW_WORDS, ShardDigest, hash, pieces};
+use isotrain_core::fingerprint::{ROW_WORDS, ShardDigest, hash, pieces, seed_of};
 use isotrain_torch::{PendingCopy, hash_bytes};
 use tch::{Kind, Tensor};
 
@@ -12,13 +12,15 @@ use crate::{Device, Parameters, ProcessGroup, Result};
 #[derive(Default)]
 pub(crate) struct PendingDigest {
     on_host: u64,
-    on_device: Vec<PendingCopy>,
+    /// Each with its seed.
+    on_device: Vec<(PendingCopy, u64)>,
+    tensors: usize,
 }
 
-fn hash_whole(tensor: &Tensor) -> Result<u64> {
+fn hash_whole(tensor: &Tensor, seed: u64) -> Result<u64> {
     let dense = tensor.f_resolve_conj()?.f_resolve_neg()?.f_contiguous()?;
     let length = dense.numel() * dense.f_kind()?.elt_size_in_bytes();
-    Ok(hash_bytes(&dense, 0..length, 0, hash)?)
+    Ok(hash_bytes(&dense, 0..length, seed, hash)?)
 }
 
 /// The sums of the rows of a tensor's bits, as integers that wrap around. Any order gives the same.
@@ -40,10 +42,12 @@ impl PendingDigest {
         if !tensor.defined() || tensor.is_sparse() || tensor.numel() == 0 {
             return Ok(());
         }
+        let seed = seed_of(self.tensors, &tensor.size());
+        self.tensors += 1;
         if Device::of(tensor).is_cpu() {
-            self.on_host = self.on_host.wrapping_add(hash_whole(tensor)?);
+            self.on_host = self.on_host.wrapping_add(hash_whole(tensor, seed)?);
         } else {
-            self.on_device.push(PendingCopy::start(&condensed(&tensor.f_detach()?)?)?);
+            self.on_device.push((PendingCopy::start(&condensed(&tensor.f_detach()?)?)?, seed));
         }
         Ok(())
     }
@@ -74,7 +78,9 @@ impl PendingDigest {
 
     /// Waits for the work that came before it, and for none that came later.
     pub fn read(&self) -> Result<u64> {
-        let add = |sum: u64, copy: &PendingCopy| Ok(sum.wrapping_add(hash_whole(&copy.finish()?)?));
+        let add = |sum: u64, (copy, seed): &(PendingCopy, u64)| {
+            Ok(sum.wrapping_add(hash_whole(&copy.finish()?, *seed)?))
+        };
         self.on_device.iter().try_fold(self.on_host, add)
     }
 }
