@@ -3,10 +3,11 @@
 import os
 import re
 import signal
+import subprocess
 import time
 
 import pytest
-from helpers import ROOT, TEST_DATA, Job, launcher, log, run, with_test_data
+from helpers import COMMAND, ROOT, TEST_DATA, Job, launcher, log, run, with_test_data
 
 EXAMPLES = ROOT / "examples/python"
 
@@ -34,6 +35,7 @@ def train_twice(script, folder, *args):
     said = run(launcher(3), EXAMPLES / script, killed, *args)
     files = [file.relative_to(whole) for file in whole.rglob("*model*.safetensors")]
     assert files and all((whole / own).read_bytes() == (killed / own).read_bytes() for own in files)
+    subprocess.run([COMMAND, "diff", whole, killed], check=True)
     assert not re.search("warning: (?!rank . holds the run back)", said)
     return whole, int(re.search(r"resuming the run .* from step (\d+)", said)[1])
 

@@ -62,6 +62,10 @@ def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_
     _, messages = train(stock, data, two, *flags, nproc=2)
     assert f"from step {steps - 2}" in messages and "warning" not in messages, messages
     assert weights(two) == weights(one)
+    start([COMMAND, "diff", one, two], data, {})
+    if NAMES is not QUICK:
+        output, _ = start([COMMAND, "verify", two], data, stock.variables)
+        assert f"verified: steps 1 to {steps}, on 1 rank: {steps} fingerprints" in output
     assert upstreams_log(two) == upstreams_log(one)
     torch.testing.assert_close(
         last_pth(two)["state_dict"], last_pth(one)["state_dict"], rtol=0, atol=0

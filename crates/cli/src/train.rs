@@ -58,7 +58,7 @@ pub fn run(mut args: Args) -> Outcome {
     if let Some(outcome) = args.verifying.check_if_asked(&args.hosts) {
         return outcome;
     }
-    args.out.iter().try_for_each(|out| keep_instruction_sets(out))?;
+    args.out.iter().try_for_each(|out| keep_instruction_sets(out, &args.hosts))?;
     let Some(trial) = Trial::current()? else { return launch(&args) };
     (args.out, args.nproc) = (Some(trial.work_dir()), trial.request.nproc.or(args.nproc));
     if trial.request.changes_workers {
@@ -106,7 +106,7 @@ fn launch(args: &Args) -> Outcome {
     }
     let mut recipe = read()?;
     let (out, nproc) = settle(args, &mut recipe, args.nproc)?;
-    keep_instruction_sets(&out.path)?;
+    keep_instruction_sets(&out.path, &args.hosts)?;
     out.hand_over(&recipe)?;
     let launcher = launcher(nproc).env(OUT_VARIABLE, &out.path).env(OUT_ID_VARIABLE, out.id());
     isotrain::launch_with(&launcher, |group| train(args, &recipe, &group, &out.path))

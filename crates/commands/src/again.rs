@@ -11,6 +11,7 @@ use isotrain_core::machine::{Variable, spell_variables};
 use isotrain_core::run::Starts;
 
 use crate::Outcome;
+use crate::hosts::Hosts;
 
 /// The arguments, if the Python package runs the command within its interpreter.
 static IN_PYTHON: OnceLock<Vec<OsString>> = OnceLock::new();
@@ -39,38 +40,41 @@ pub(crate) fn this_command() -> Result<Command, Failure> {
     Ok(command)
 }
 
-/// Gives `command` the instruction sets with which the run in `folder` computed a step, as far as
-/// this machine has them. Returns what that changes.
-pub(crate) fn match_instruction_sets(
-    command: &mut Command,
-    folder: &Path,
-    step: u64,
-) -> Vec<Variable> {
+/// What gives a process the instruction sets with which the run in `folder` computed a step, as far
+/// as this machine has them.
+pub(crate) fn variables_of_step(folder: &Path, step: u64) -> Vec<Variable> {
     let starts = Starts::read(folder);
     let machine = starts.of_step(step).and_then(|start| start.machines.first());
-    let variables = machine.map(|machine| machine.variables_to_match()).unwrap_or_default();
-    for (name, value) in &variables {
+    machine.map(|machine| machine.variables_to_match()).unwrap_or_default()
+}
+
+pub(crate) fn set_variables(command: &mut Command, variables: &[Variable]) {
+    for (name, value) in variables {
         match value {
             Some(value) => command.env(name, value),
             None => command.env_remove(name),
         };
     }
-    variables
 }
 
 /// Starts this command anew, unless it has the instruction sets of the run that it will resume.
 ///
 /// torch's libraries choose theirs once, and may have done so already.
-pub fn keep_instruction_sets(folder: &Path) -> Outcome {
+pub fn keep_instruction_sets(folder: &Path, hosts: &Hosts) -> Outcome {
     if Launcher::started_this_process() || isotrain_core::trial::Trial::current()?.is_some() {
         return Ok(());
     }
-    let mut command = this_command()?;
-    let variables = match_instruction_sets(&mut command, folder, u64::MAX);
+    let mut variables = variables_of_step(folder, u64::MAX);
+    if hosts.is_part_of_a_job(None)? {
+        // The user may have set it because another host cannot do more.
+        variables.retain(|(name, _)| std::env::var_os(name).is_none());
+    }
     // A run that has saved nothing starts anew, on any instruction sets.
     if variables.is_empty() || isotrain_core::run::identity_to_resume(folder).is_none() {
         return Ok(());
     }
     tracing::info!("going on with {}, to round as the run has so far", spell_variables(&variables));
+    let mut command = this_command()?;
+    set_variables(&mut command, &variables);
     Err(Failure::new(format!("cannot start the command again: {}", command.exec())))
 }

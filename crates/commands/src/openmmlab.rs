@@ -226,7 +226,10 @@ fn run(command: &Command) -> Outcome {
             if let Some(outcome) = train.verifying.check_if_asked(&train.hosts) {
                 return outcome;
             }
-            train.work_dir.iter().try_for_each(|own| again::keep_instruction_sets(own.as_ref()))?;
+            train
+                .work_dir
+                .iter()
+                .try_for_each(|own| again::keep_instruction_sets(own.as_ref(), &train.hosts))?;
             (&train.hosts, trial::nproc(train.nproc)?, train.max_restarts)
         }
         Command::Eval(eval) => (&eval.hosts, eval.nproc, 0),

@@ -100,7 +100,8 @@ impl ReplayFlags {
             std::fs::create_dir_all(folder).map_err(cannot)?;
         }
         if let Some(source) = source {
-            let variables = again::match_instruction_sets(&mut command, source, first);
+            let variables = again::variables_of_step(source, first);
+            again::set_variables(&mut command, &variables);
             if !variables.is_empty() {
                 tracing::info!(
                     "replaying with {}, to round as the run did",

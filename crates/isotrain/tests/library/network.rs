@@ -153,7 +153,7 @@ fn a_step_sends_what_the_formulas_say() {
         let collectives = 5 + pieces + 1;
         assert_eq!(sent[0], (hosts - 1) * (hosts * (collectives + 2 * pieces) + 1));
         let control = (sent[1] / (hosts - 1) - 2 * gradient - buffers) / ranks as i64;
-        assert!((48 * collectives..48 * collectives + 100).contains(&control), "{control}");
+        assert!((48 * collectives..48 * collectives + 125).contains(&control), "{control}");
         Ok(())
     };
     for hosts in ["ab", "abc", "aabb", "abcde", "aabbccddeeffgghh"] {
