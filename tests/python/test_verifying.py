@@ -8,7 +8,18 @@ import sys
 import isotrain
 import pytest
 import torch
-from helpers import COMMAND, ENVIRONMENT, JOBS, Job, Small, in_order, launcher, log, weights
+from helpers import (
+    COMMAND,
+    ENVIRONMENT,
+    JOBS,
+    Job,
+    Small,
+    in_order,
+    launcher,
+    log,
+    regress,
+    weights,
+)
 from isotrain._data.hashing import digest_of
 from isotrain._data.source import CPU
 from jobs import planted
@@ -132,7 +143,7 @@ def test_diff_compares_an_average_that_no_step_reads(tmp_path):
 def test_an_audit_refuses_a_step_that_runs_its_own_optimizer():
     model = nn.Linear(5, 3)
     sgd, options = torch.optim.SGD(model.parameters(), 0.1), {"manual_optimization": True}
-    runner = isotrain.Runner(model, sgd, step=print, max_iters=1, audit_every=1, **options)
+    runner = isotrain.Runner(model, sgd, step=regress, max_iters=1, audit_every=1, **options)
     with pytest.raises(ValueError, match="an audit cannot repeat"):
         runner.run(in_order())
 

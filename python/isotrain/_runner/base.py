@@ -13,7 +13,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils.data import DataLoader as TorchLoader
 
 from .. import _native
@@ -39,7 +38,7 @@ from .hooks import LoopHook
 from .plan import IdentityParts, RunOptions, RunPlan, Workflow, stored_choices
 from .schedulers import doubt_length
 from .signals import stopping_on_signals
-from .tracing import Tracer
+from .tracing import Tracer, show_step
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -378,19 +377,9 @@ class BaseRun:
             batch._shards = [part.with_digest(self._replica.device) for part in batch._shards]
         self._shards = batch._shards
         if self._trial:
-            self._show_step(self._trial, batch._shards)
+            show_step(self._trial, self._replica, batch._shards)
         self._call("before_train_step")
         return batch
-
-    def _show_step(self, trial: _native.Trial, shards: list[ShardBatch]) -> None:
-        """What `isotrain verify` offers for a look at one step."""
-        step = self._replica.control.step + 1
-        for part in shards if (folder := trial.batches_of(step)) else []:
-            contents = {"indices": part.indices, "data": part.on_device(self._replica.device)}
-            torch.save(contents, f"{folder}/step-{step}-shard-{part.shard}.pt")
-        if trial.pauses_before(step) and self._job.rank == 0:
-            logger.info("before step %d: set a breakpoint in your own code, and continue", step)
-            breakpoint()  # noqa: T100
 
     def _end_step(self) -> None:
         phases, self._net._phases = self._net._phases, None

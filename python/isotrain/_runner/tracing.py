@@ -1,6 +1,7 @@
-"""For `--check`: digests of what each shard's step was given and what it made, by name.
+"""Looks inside the steps of a replay: their batches, a debugger, and for `--check` traces.
 
-`crates/commands/src/check/traces.rs` compares two runs' files, once their fingerprints differ.
+A trace has digests of what a shard's step was given and what it made, by name.
+`crates/commands/src/check/traces.rs` compares two runs' traces, once their fingerprints differ.
 """
 
 import json
@@ -10,13 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from .._base.compiler import is_compiling
 from .._base.context import Now
+from .._base.errors import logger
 from .._data.batches import ShardBatch
 from .._data.hashing import DEEPEST, digest_of, members_of
+from .._native import Trial
 from .._parallel.passes import ShardObserver
 from .._parallel.replica import Replica
 from .._parallel.values import ShardValues
@@ -24,6 +28,17 @@ from .._parallel.values import ShardValues
 _TORCHS = vars(nn.Module()).keys() - {"training"}
 
 Trace = dict[str, list[tuple[str, int]]]
+
+
+def show_step(trial: Trial, replica: Replica, batches: list[ShardBatch]) -> None:
+    """For `--write-batches` and `--pdb`."""
+    step = replica.control.step + 1
+    for batch in batches if (folder := trial.batches_of(step)) else []:
+        contents = {"indices": batch.indices, "data": batch.on_device(replica.device)}
+        torch.save(contents, f"{folder}/step-{step}-shard-{batch.shard}.pt")
+    if trial.pauses_before(step) and replica.place.rank == 0:
+        logger.info("before step %d: set a breakpoint in your own code, and continue", step)
+        breakpoint()  # noqa: T100
 
 
 def _is_by_sample(value: Any, samples: int) -> bool:

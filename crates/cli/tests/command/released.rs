@@ -25,11 +25,11 @@ fn a_run_of_version_0_1_is_scored_used_and_resumed() {
     let gap = scored[0]["loss"].as_f64().unwrap() - validation["loss"].as_f64().unwrap();
     assert!(gap.abs() < 1e-5, "{gap}");
     assert!(job.then("report", &["--out=page.html"]).status.success());
-    // Its checkpoint is compared. It was computed on another processor, and so may differ.
+    // Its checkpoints are compared. They were computed on another processor, and so may differ.
     let verified = job.then("verify", &[]);
     let said = stderr(&verified) + &String::from_utf8_lossy(&verified.stdout);
     let findings =
-        ["0 fingerprints and 1 checkpoint match\n", "at step 2: the saved state differs"];
+        ["0 fingerprints and 2 checkpoints match\n", "the run has no record of its machine"];
     assert!(said.contains(findings[usize::from(!verified.status.success())]), "{said}");
 
     let weights = |folder: &str| {

@@ -189,6 +189,8 @@ impl Course {
                 format!("{name} was {before}, and is now {now}")
             };
             outcome.machine = before.list_differences(now, line);
+        } else {
+            outcome.machine = vec!["the run has no record of its machine and versions, which may have rounded otherwise".into()];
         }
         files::write_atomically(&self.trial.folder.join(OUTCOME_FILE), &files::to_json(outcome)?)
     }
