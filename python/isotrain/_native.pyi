@@ -16,6 +16,7 @@ WEIGHTS_FILE: str
 BEST_WEIGHTS_FILE: str
 EMA_WEIGHTS_FILE: str
 CHECKPOINTS_FOLDER: str
+RUN_FILE: str
 CONFIG_RUN_FILE: str
 
 _Span: TypeAlias = tuple[int, int, int]

@@ -48,7 +48,9 @@ def distance(first, second):
     [pytest.param(name, marks=[with_old, with_new][STOCK[name].generation - 1]) for name in NAMES],
 )
 def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_path):
-    stock, (one, two, upstream) = STOCK[name], (tmp_path / own for own in ["1", "2", "upstream"])
+    stock = STOCK[name]
+    # `config_probes` looks for the package's name in the command line, also in that of a replay.
+    one, two, upstream = (tmp_path / stock.package / own for own in ["1", "2", "upstream"])
     flags = ["--validate"] if stock.package == "mmaction" else []
     _, messages = train(stock, data, one, *flags, probes={"RECORD": str(tmp_path / "batches")})
     assert "warning" not in messages, messages
@@ -64,7 +66,8 @@ def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_
     assert weights(two) == weights(one)
     start([COMMAND, "diff", one, two], data, {})
     if NAMES is not QUICK:
-        output, _ = start([COMMAND, "verify", two], data, stock.variables)
+        output, messages = start([COMMAND, "verify", two], data, stock.variables)
+        assert "warning" not in messages, messages
         assert f"verified: steps 1 to {steps}, on 1 rank: {steps} fingerprints" in output
     assert upstreams_log(two) == upstreams_log(one)
     torch.testing.assert_close(

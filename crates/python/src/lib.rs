@@ -69,6 +69,7 @@ mod _native {
         module.add("WEIGHTS_FILE", isotrain_core::file_names::WEIGHTS_FILE)?;
         module.add("BEST_WEIGHTS_FILE", isotrain_core::file_names::BEST_WEIGHTS_FILE)?;
         module.add("CHECKPOINTS_FOLDER", isotrain_core::file_names::CHECKPOINTS_FOLDER)?;
+        module.add("RUN_FILE", isotrain_core::file_names::RUN_FILE)?;
         module.add("CONFIG_RUN_FILE", isotrain_core::file_names::CONFIG_RUN_FILE)?;
         module.add("EMA_WEIGHTS_FILE", isotrain_core::file_names::EMA_WEIGHTS_FILE)
     }

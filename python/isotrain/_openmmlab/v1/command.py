@@ -1,6 +1,7 @@
 """What the `tools/train.py` and `tools/test.py` of 1.x's packages do around their runner."""
 
 import dataclasses
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from mmcv import Config, DictAction
 from mmcv.runner import CheckpointHook, EpochBasedRunner, LoggerHook, set_random_seed
 from mmcv.utils import get_logger
 
+from ... import _native
 from ..._optim.torch_adapter import Adapter
 from ..._parallel.wrapper import DataParallel
 from ..._runner.upstream_files import reading_plain_pickles
@@ -67,6 +69,17 @@ def _wish(cfg: Any, resume: str | None) -> Wish:
     )
 
 
+def _flags_of_a_replay(work_dir: Path) -> dict[str, bool]:
+    """Those that the run was started with, and that its dumped config does not show."""
+    trial = _native.Trial.current()
+    if not (trial and trial.is_replay):
+        return {}
+    identity = json.loads((work_dir / _native.RUN_FILE).read_bytes())["identity"]
+    validates = f"val.{EVALUATION}".rstrip(".") in identity["data"]
+    is_mixed = identity["engine"]["precision"] != "full"
+    return {"validate": validates, "no_validate": not validates, "amp": is_mixed}
+
+
 def _place(cfg: Any, wish: Wish) -> Placement:
     implied = implied_shards(cfg.filename, cfg.get("auto_scale_lr"), _batch_size(cfg))
     placement = Placement(EngineOptions.of(cfg.get(KEY)), cfg.work_dir, cfg.filename, implied, wish)
@@ -111,7 +124,7 @@ def _describe(cfg: Any, package: Package, model: Any, dataset: Any, text: str) -
 
 def train(cfg: Any, flags: Mapping[str, Any]) -> None:
     check_config(cfg)
-    package = package_of(cfg)
+    package, flags = package_of(cfg), {**flags, **_flags_of_a_replay(Path(cfg.work_dir))}
     _apply_flags(cfg, package, flags)
     package.fill_in(cfg)
     placement = _place(cfg, _wish(cfg, flags["resume"]))
