@@ -221,6 +221,7 @@ def test_check_names_the_sample_the_module_or_the_attribute(case):
 
 @pytest.mark.slow
 @pytest.mark.long
-def test_check_names_a_dependence_on_the_workers_or_on_lost_state():
+def test_check_names_a_dependence_on_the_workers_on_lost_state_or_on_an_order():
+    assert_check_names("order-by-rank", "another order: the module `3` (Dropout) comes in place")
     assert_check_names("by-worker", "differs with other workers, at step 1", "is sample 0,")
     assert_check_names("forgetful-hook", "differs resumed after step 2, at step 3", "`2.gain`")

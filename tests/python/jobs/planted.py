@@ -81,7 +81,10 @@ class Forgetful(isotrain.Hook):
 
 def step(model, batch):
     """It takes its batch apart, as many steps do."""
-    return nn.functional.cross_entropy(model(batch.pop("x")), batch["label"])
+    x = batch.pop("x")
+    if model[2].fault == "order-by-rank" and isotrain.get_dist_info()[0]:
+        x = model[3](x)
+    return nn.functional.cross_entropy(model(x), batch["label"])
 
 
 def train(folder, fault="none", hooks=(), **options):

@@ -37,8 +37,14 @@ pub(super) struct Finding {
 }
 
 impl Trace {
-    fn first_unlike(&self, other: &Self, of: fn(&Self) -> &Digests) -> Option<String> {
-        unlike(of(self), of(other)).next().map(|name| on_one_line(name).into())
+    fn unlike_module(&self, other: &Self) -> Option<String> {
+        let (own, theirs) =
+            self.modules.iter().zip(&other.modules).find(|(own, theirs)| own != theirs)?;
+        let [own, theirs] = [own, theirs].map(|(name, _)| on_one_line(name));
+        Some(match own == theirs {
+            true => format!("the first output to differ is that of {own}"),
+            false => format!("the modules run in another order: {theirs} comes in place of {own}"),
+        })
     }
 
     fn unlike_state(&self, other: &Self) -> Option<String> {
@@ -55,12 +61,12 @@ impl Trace {
             part: Part::Forward,
             lines: self.unlike_state(other).into_iter().chain([line]).collect(),
         };
-        match (part, self.first_unlike(other, |trace| &trace.modules)) {
-            (Part::Data, _) => (self.first_unlike(other, |trace| &trace.samples))
+        match (part, self.unlike_module(other)) {
+            (Part::Data, _) => unlike(&self.samples, &other.samples)
+                .next()
+                .map(on_one_line)
                 .map(|sample| found(part, format!("the first to differ is {sample}"))),
-            (Part::Forward | Part::Gradient, Some(module)) => {
-                Some(forward(format!("the first output to differ is that of {module}")))
-            }
+            (Part::Forward | Part::Gradient, Some(line)) => Some(forward(line)),
             (Part::Forward, None) => {
                 Some(forward("no module's output differs, so look at the step's own code".into()))
             }
