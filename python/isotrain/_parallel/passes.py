@@ -92,20 +92,22 @@ class Passes:
             )
         return by_shard
 
+    def assign_turns(self, batches: list[ShardBatch], any_shards: bool) -> dict[int, ShardBatch]:
+        """With `any_shards`, the batches may be another rank's, and take this one's first turns."""
+        if any_shards:
+            return dict(zip(self.turns.local, batches, strict=False))
+        return self.line_up(batches)
+
     @contextmanager
     def training(
         self,
         phase: Phase,
         batches: list[ShardBatch],
         tree: GradientTree | None,
-        as_guests: bool = False,
+        any_shards: bool = False,
     ) -> Iterator[Callable[[int], ShardValues | None]]:
-        """Without a `tree` it is a trial, whose changes the caller discards.
-
-        `as_guests`, the batches may be of any rank's shards, and take this rank's first turns.
-        """
-        guests = dict(zip(self.turns.local, batches, strict=False))
-        by_shard, manual = guests if as_guests else self.line_up(batches), self.manual
+        """Without a `tree` it is a trial, whose changes the caller discards."""
+        by_shard, manual = self.assign_turns(batches, any_shards), self.manual
         observers = self.observers if tree else []
 
         def work(shard: int) -> ShardValues | None:

@@ -21,7 +21,7 @@ from .values import ShardValues
 
 
 class ShardResult(NamedTuple):
-    """The core's, whose fields are described there."""
+    """What one shard computed. The Rust core compares these, and describes the fields."""
 
     shard: int
     indices: list[int]
@@ -68,12 +68,12 @@ class Recomputing:
         self._turns, self._control, self._job = passes.turns, passes.control, passes.group.job
 
     def _compute(
-        self, phase: Phase, batches: list[ShardBatch], as_guests: bool = False
+        self, phase: Phase, batches: list[ShardBatch], any_shards: bool = False
     ) -> list[ShardResult]:
         """It leaves no trace. Every rank must call it."""
         turns, results, before = self._turns, [], self._turns.snapshot()
-        by_shard = {turns.local[0] if as_guests else own.shard: own for own in batches}
-        with self._passes.training(phase, batches, None, as_guests) as run:
+        by_shard = self._passes.assign_turns(batches, any_shards)
+        with self._passes.training(phase, batches, None, any_shards) as run:
             for shard in turns.local:
                 if (values := run(shard)) and values.samples:
                     results.append(_result_of(self._passes, by_shard[shard], values))
@@ -104,7 +104,7 @@ class Recomputing:
         fresh = self._send_to_all(batches, shard) if moves else lambda: _copies(kept)
 
         def compute(is_here: bool) -> None:
-            for result in self._compute(phase, fresh() if is_here else [], as_guests=moves):
+            for result in self._compute(phase, fresh() if is_here else [], any_shards=moves):
                 self._control.note_result(result)
 
         compute(is_here=not moves or rank == self._job.rank)
@@ -141,5 +141,5 @@ class Recomputing:
         if is_faithful and self._can_move_shards() and (asked := self._control.second_opinion(own)):
             fresh = self._send_to_all(batches, asked[0])
             guests = fresh() if asked[1] == self._job.rank else []
-            guest = next(iter(self._compute(phase, guests, as_guests=True)), None)
+            guest = next(iter(self._compute(phase, guests, any_shards=True)), None)
         self._control.reject_phase(phase.name, summary, own, guest, is_faithful)

@@ -55,7 +55,7 @@ class PendingPhase:
     """Complete only on the CPU. Values on a device count as zero in it."""
     norm: PendingValues
     digest: Callable[[], int] | None
-    """Reads this rank's share of the gradient's."""
+    """Reads this rank's share of the gradient's digest."""
 
 
 class Replica:
@@ -90,7 +90,7 @@ class Replica:
         self.passes = Passes(
             steps, self.turns, self.parameters, self.control, settings, self.device
         )
-        self._again = Recomputing(self.passes, self._clear_gradient)
+        self._recomputing = Recomputing(self.passes, self._clear_gradient)
 
         self.gradient: Gradient | None = None
         """That of the last phase. Each parameter's `grad` is a view of it."""
@@ -139,7 +139,7 @@ class Replica:
         return summary
 
     def _train(self, phase: Phase, batches: list[ShardBatch]) -> Summary:
-        with self._again.auditing(phase, batches):
+        with self._recomputing.auditing(phase, batches):
             pending, _ = self._sum_gradients(phase, batches)
         totals, is_finite = self._read(pending)
         self.turns.end_pass(pending.totals.changed, keeps_buffers=is_finite)
@@ -149,7 +149,7 @@ class Replica:
         else:
             self._clear_gradient()
             if not self.control.skip_overflow(summary):
-                self._again.reject(phase, batches, summary, bool(pending.totals.changed))
+                self._recomputing.reject(phase, batches, summary, bool(pending.totals.changed))
         return summary
 
     @contextmanager
@@ -181,7 +181,7 @@ class Replica:
     def train_ahead(self, phase: Phase, batches: list[ShardBatch]) -> PendingPhase:
         """Like `train`, without waiting for the device. It sets `hold`, and `check` must follow."""
         with self._training(phase):
-            with self._again.auditing(phase, batches):
+            with self._recomputing.auditing(phase, batches):
                 pending, norm = self._sum_gradients(phase, batches)
             is_bad = ~torch.as_tensor(norm).isfinite()
             self.hold = is_bad if self.hold is None else self.hold | is_bad
@@ -197,7 +197,7 @@ class Replica:
             self.go_to(*pending.position)
             with self._training(pending.phase):
                 has_changed = bool(pending.totals.changed)
-                self._again.reject(pending.phase, pending.batches, summary, has_changed)
+                self._recomputing.reject(pending.phase, pending.batches, summary, has_changed)
         return summary
 
     def stop_running_ahead(self) -> None:

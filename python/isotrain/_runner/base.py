@@ -401,9 +401,9 @@ class BaseRun:
             by_name.setdefault(name, Summary()).absorb(summary)
         whole = Summary.of_phases(list(by_name.items())) if phases else Summary()
         shards, self._shards = self._shards, []
-        self._take_in(whole, self._unreadable, shards)
+        self._record_step(whole, self._unreadable, shards)
 
-    def _take_in(self, values: Summary, unreadable: int, shards: list[ShardBatch]) -> None:
+    def _record_step(self, values: Summary, unreadable: int, shards: list[ShardBatch]) -> None:
         """Records a training step's values, and takes its fingerprint."""
         self._progress.record(values, unreadable)
         digests = [(own.shard, own.digest.read(), own.indices) for own in shards if own.digest]

@@ -84,7 +84,7 @@ class Loop(BaseRun):
                 summary.set("grad_norm", norm.read()[0])
             phases.append((pending.phase.name, summary))
         whole = Summary.of_phases(phases)
-        self._take_in(whole, step.unreadable, step.phases[0][0].batches)
+        self._record_step(whole, step.unreadable, step.phases[0][0].batches)
         return whole
 
     def _has_queued_step(self) -> bool:

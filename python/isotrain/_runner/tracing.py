@@ -25,7 +25,7 @@ from .._parallel.passes import ShardObserver
 from .._parallel.replica import Replica
 from .._parallel.values import ShardValues
 
-_TORCHS = vars(nn.Module()).keys() - {"training"}
+_MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}
 
 Trace = dict[str, list[tuple[str, int]]]
 
@@ -76,7 +76,7 @@ class Tracer(ShardObserver):
 
     def _state(self) -> Iterator[tuple[str, Any]]:
         for path, layer in self._module.named_modules():
-            own = {key: value for key, value in vars(layer).items() if key not in _TORCHS}
+            own = {key: value for key, value in vars(layer).items() if key not in _MODULE_INTERNALS}
             for key, value in sorted((layer._parameters | layer._buffers | own).items()):
                 yield f"{path}.{key}".lstrip("."), value
 
