@@ -50,6 +50,10 @@ impl Difference {
         Self { step, part, shards: Vec::new(), phase: None, samples: Vec::new(), tensor: None }
     }
 
+    pub(crate) fn in_saved_state(step: u64, tensor: Option<String>) -> Self {
+        Self { tensor, ..Self::of(step, Part::Checkpoint) }
+    }
+
     /// The usual causes.
     pub fn causes(&self) -> &'static str {
         match self.part {

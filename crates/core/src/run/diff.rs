@@ -70,10 +70,7 @@ pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
     let saved = found.compare_checkpoints(folders)?;
     let ends = [recorded[0].max(saved[0]), recorded[1].max(saved[1])];
     if found.difference.is_none() && saved == [ends[0]; 2] && ends[0] == ends[1] {
-        let unlike = |tensor| Difference {
-            tensor: Some(tensor),
-            ..Difference::of(ends[0], Part::Checkpoint)
-        };
+        let unlike = |tensor| Difference::in_saved_state(ends[0], Some(tensor));
         found.difference = first_unlike_weights(folders)?.map(unlike);
     }
     if found.difference.is_none() && found.equal_steps + found.equal_checkpoints == 0 {
@@ -156,8 +153,7 @@ impl Comparison {
                     self.unlike_moments.push(*step)
                 }
                 tensor => {
-                    self.difference =
-                        Some(Difference { tensor, ..Difference::of(*step, Part::Checkpoint) });
+                    self.difference = Some(Difference::in_saved_state(*step, tensor));
                 }
             }
         }

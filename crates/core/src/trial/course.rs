@@ -142,8 +142,7 @@ impl Course {
                 self.outcome.last_compared = step;
             }
             Some((tensor, true)) => {
-                self.outcome.difference =
-                    Some(Difference { tensor, ..Difference::of(step, Part::Checkpoint) });
+                self.outcome.difference = Some(Difference::in_saved_state(step, tensor));
             }
             None => {}
         }
@@ -172,10 +171,7 @@ impl Course {
         }
         let is_whole = self.trial.request.new_steps.or(self.trial.request.to).is_none();
         if is_whole && outcome.difference.is_none() {
-            let unlike = |(step, tensor)| Difference {
-                tensor: Some(tensor),
-                ..Difference::of(step, Part::Checkpoint)
-            };
+            let unlike = |(step, tensor)| Difference::in_saved_state(step, Some(tensor));
             outcome.difference =
                 first_unlike_export(&self.trial.folder.join(SOURCE_LINK))?.map(unlike);
         }
