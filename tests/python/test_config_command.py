@@ -39,18 +39,22 @@ def write_config(path, **changes):
 
 def test_a_configs_run_is_audited_rewound_and_verified(tmp_path):
     keys = {"isotrain.keep_last": 3, "default_hooks.checkpoint.interval": 1}
+    keys["default_hooks.checkpoint.save_best"] = "auto"
     write_config(tmp_path / "toy.py", custom_hooks=HOOKS, **keys)
     words = "train", "toy.py", "--shards", 3, "--work-dir", "run", "--audit-every", 2
-    command(tmp_path, *words)
+    assert "warning" not in command(tmp_path, *words, "--nproc", 2)[1]
     unbroken = weights(tmp_path / "run")
     command(tmp_path, "rewind", "run", "--skip", "5-7")
-    assert sorted(path.name for path in tmp_path.glob("run/*.pth")) == ["epoch_1.pth"]
+    assert sorted(path.name for path in tmp_path.glob("run/e*.pth")) == ["epoch_1.pth"]
     _, messages = command(tmp_path, *words)
     assert "step 4 was repeated, and matches" in messages and weights(tmp_path / "run") != unbroken
     elsewhere = "--set", "default_hooks.checkpoint.out_dir=bucket"
-    output, _ = command(tmp_path, "verify", "run", "--nproc", 2, *elsewhere)
+    # The checkpoint's hook knows the run's best file, and would replace it.
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("run/**/*")}
+    output, _ = command(tmp_path, "verify", "run", "--nproc", 2, "--steps", "4-", *elsewhere)
     assert not (tmp_path / "bucket").exists()
-    assert "steps 1 to 9, on 2 ranks: 9 fingerprints and 3 checkpoints match" in output
+    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("run/**/*")}
+    assert "steps 4 to 9, on 2 ranks: 6 fingerprints and 2 checkpoints match" in output
 
 
 def test_a_users_config_trains_as_its_name_says_on_any_processes_and_is_scored(tmp_path):

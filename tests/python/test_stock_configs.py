@@ -57,7 +57,7 @@ def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_
 
     # It dies in the last epoch, after any switch of the pipeline, and goes on in the middle of it.
     steps = log(one, "train")[-1]["step"]
-    flags += ["--checkpoint-every", 1]
+    flags += ["--checkpoint-every", 1, *([] if NAMES is QUICK else ["--audit-every", 2])]
     probes = {"KILL_AT": str(steps - 2)}
     _, messages = train(stock, data, two, *flags, nproc=2, probes=probes, status=None)
     assert "killed" in messages and "warning" not in messages, messages

@@ -1,6 +1,8 @@
 """Fingerprints, and the commands that must name a planted fault."""
 
 import json
+import platform
+import re
 import socket
 import subprocess
 import sys
@@ -17,21 +19,19 @@ from helpers import (
     in_order,
     launcher,
     log,
-    regress,
     weights,
 )
 from isotrain._data.hashing import digest_of
 from isotrain._data.source import CPU
 from jobs import planted
-from torch import nn
 
 HOST = socket.gethostname()
 
 
-def command(*words, status=0, **options):
+def command(*words, status=0, env=ENVIRONMENT, **options):
     done = subprocess.run(
         [COMMAND, *map(str, words)],
-        env=ENVIRONMENT,
+        env=env,
         capture_output=True,
         text=True,
         timeout=240,
@@ -140,22 +140,33 @@ def test_diff_compares_an_average_that_no_step_reads(tmp_path):
     assert "of ema.safetensors" in command("diff", tmp_path / "0.5", tmp_path / "0.9", status=1)
 
 
-def test_an_audit_refuses_a_step_that_runs_its_own_optimizer():
-    model = nn.Linear(5, 3)
-    sgd, options = torch.optim.SGD(model.parameters(), 0.1), {"manual_optimization": True}
-    runner = isotrain.Runner(model, sgd, step=regress, max_iters=1, audit_every=1, **options)
-    with pytest.raises(ValueError, match="an audit cannot repeat"):
-        runner.run(in_order())
+@pytest.mark.parametrize("options", [{"stateful": True}, {"manual_optimization": True}], ids=str)
+def test_an_audit_on_one_rank_leaves_the_bits_alone_and_finds_the_clock(options):
+    assert planted.train(None, audit_every=1, **options) == planted.train(None, **options)
+    with pytest.raises(isotrain.Error, match="step 2: the model is not deterministic"):
+        planted.train(None, "clock-in-layer", audit_every=2, **options)
 
 
 @pytest.mark.slow
 def test_an_audit_or_a_repeat_tells_the_machine_from_the_model_and_the_data():
     job = Job(launcher(3), "planted.py", "", "audits")
-    job.end()
+    messages = job.end()
     endings, last = json.loads(job.stdout), f"rank 2 on {HOST}"
     assert endings["none"] == endings["unaudited"] == planted.train(None).fingerprint
     assert endings["sync none"] == endings["sync unaudited"] != endings["none"]
+    for kind in ["coupled", "manual"]:
+        assert endings[f"{kind} none"] == endings[f"{kind} unaudited"]
+    assert all(len(endings[sound]) == 16 for sound in ["coupled none", "manual none", "kept rank"])
+    assert messages.count("cannot compute a shard on another rank") == 1
+    assert "since `3.1.rank` differs between the ranks" in messages
     for fault, expected in {
+        "coupled flip-always": f"step 3: {last} is at fault: it gives shard 2 another gradient",
+        "coupled skew-always": f"step 3: {last} is at fault: it gives shard 2 another loss",
+        "coupled skew-once": f"step 3: {last} is at fault: it once gave shard 2 a loss",
+        "manual flip-always": f"step 3: {last} is at fault: it gives shard 2 another gradient",
+        "manual skew-once": f"step 3: {last} is at fault: it once gave shard 2 a loss",
+        "sync nan-on-a-rank": f"on {last}, but rank 0 on {HOST} finds it finite",
+        "sync nan-in-data": "in shard 1, on samples [28, 29, 30, 31]. Rank 2 finds the same",
         "flip-once": f"step 3: {last} is at fault: it once gave shard 2 a gradient",
         "sync flip-once": f"step 3: {last} is at fault: it once gave shard 2 a gradient",
         "flip-always": f"step 3: {last} is at fault: it gives shard 2 another gradient",
@@ -165,7 +176,7 @@ def test_an_audit_or_a_repeat_tells_the_machine_from_the_model_and_the_data():
         "nan-in-data": "in shard 1, on samples [28, 29, 30, 31]. Rank 2 finds the same",
     }.items():
         assert expected in endings[fault]
-        assert endings[fault].startswith("NonFiniteError") == (fault == "nan-in-data")
+        assert endings[fault].startswith("NonFiniteError") == fault.endswith("nan-in-data")
 
 
 @pytest.mark.slow
@@ -187,14 +198,30 @@ def test_a_script_is_verified_on_other_ranks_and_one_step_is_shown(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the instruction sets are x86's")
+def test_a_launched_script_is_started_again_with_its_runs_instruction_sets(tmp_path):
+    launch, script = ["launch", "--nproc", 1], [JOBS / "planted.py", tmp_path, "none"]
+    first = command(*launch, *script, env=ENVIRONMENT | {"ATEN_CPU_CAPABILITY": "default"})
+    command("rewind", tmp_path, "--to", 6)
+    resumed = command(*launch, *script)
+    assert "starting again with ATEN_CPU_CAPABILITY=default" in resumed
+    head = re.search("fingerprint after step 8: .*", first)[0]
+    assert head in resumed and "may round" not in resumed
+    assert "8 fingerprints and 2 checkpoints match" in command(*launch, "--verify", *script)
+
+
+@pytest.mark.slow
 def test_check_passes_a_sound_script_and_leaves_no_folder(tmp_path):
-    output = command("launch", "--check", "--nproc", 2, JOBS / "planted.py", tmp_path / "a", "none")
+    output = command(
+        "launch", "--check", "--nproc", 2, JOBS / "planted.py", tmp_path / "a", "saves"
+    )
     assert output.splitlines() == [
         "trained 6 steps in 3 shards on 2 ranks",
         "the same on 1 rank",
         "the same with other workers",
         "the same resumed after step 3",
         "check passed",
+        f"warning: {tmp_path}/a.safetensors is not written, since this is only a check or a replay",
     ]
     assert not list(tmp_path.iterdir())
 

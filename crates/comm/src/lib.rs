@@ -33,7 +33,9 @@ pub use dtype::{DType, Element, ReduceOp};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;
-pub use launch::{Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Reprieve, StopSignals};
+pub use launch::{
+    Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Relaunch, Reprieve, StopSignals,
+};
 pub use net::{Backend, Network, Store, Traffic, Wire};
 pub use os::{keep_freed_memory, memory_of_host, unnamed_file};
 pub use panics::catch_panic;

@@ -28,6 +28,10 @@ pub(crate) fn stuck(who: &str, call: impl Display, limit: Duration) -> String {
     format!("{who} did not reach {call} within {limit:?}: stopped or stuck")
 }
 
+pub(crate) fn info(message: &str) {
+    print(message);
+}
+
 pub(crate) fn warn(message: String) {
     print(&format!("warning: {message}"));
 }

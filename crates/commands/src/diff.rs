@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use isotrain_comm::Failure;
-use isotrain_comm::wording::{count, shown};
+use isotrain_comm::wording::shown;
 use isotrain_core::run::{Comparison, Unlike, compare_runs};
 use serde_json::json;
 
+use crate::verify::{count_matches, warn_of_incomparable_checkpoints};
 use crate::{Outcome, print_data, print_line, usage_error};
 
 #[derive(clap::Args)]
@@ -23,7 +24,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     // As for diff(1), 1 means only that the runs differ.
     let found = compare_runs([&args.run_a, &args.run_b]).map_err(usage_error)?;
-    crate::verify::warn_of_unlike_moments(&found.unlike_moments);
+    warn_of_incomparable_checkpoints(&found.incomparable_checkpoints);
     if args.json {
         let mut all = found.difference.as_ref().map_or(json!({"step": null}), |own| json!(own));
         all["equal"] = found.difference.is_none().into();
@@ -39,11 +40,7 @@ pub fn run(args: &Args) -> Outcome {
 
 fn describe(args: &Args, found: &Comparison) -> Vec<String> {
     let names = [&args.run_a, &args.run_b].map(shown);
-    let matching = format!(
-        "{} and {}",
-        count(found.equal_steps as usize, "fingerprint"),
-        count(found.equal_checkpoints as usize, "checkpoint")
-    );
+    let matching = count_matches(found.equal_steps, found.equal_checkpoints as usize);
     let mut lines = match &found.difference {
         Some(difference) => vec![
             format!("the runs part at {difference}"),

@@ -66,7 +66,12 @@ pub(crate) fn name_steps(steps: &RangeInclusive<u64>) -> String {
     }
 }
 
-pub(crate) fn warn_of_unlike_moments(steps: &[u64]) {
+/// Reads like `8 fingerprints and 1 checkpoint`.
+pub(crate) fn count_matches(steps: u64, checkpoints: usize) -> String {
+    format!("{} and {}", count(steps as usize, "fingerprint"), count(checkpoints, "checkpoint"))
+}
+
+pub(crate) fn warn_of_incomparable_checkpoints(steps: &[u64]) {
     for step in steps {
         tracing::warn!(
             "the checkpoints of step {step} cannot be compared: a validation or an epoch's end came between the two, and they differ"
@@ -118,11 +123,7 @@ impl ReplayFlags {
 
 fn conclude(outcome: &trial::Outcome) -> Outcome {
     let trial::Outcome { after, reached, steps_compared, checkpoints_compared, .. } = outcome;
-    let matching = format!(
-        "{} and {}",
-        count(*steps_compared as usize, "fingerprint"),
-        count(checkpoints_compared.len(), "checkpoint")
-    );
+    let matching = count_matches(*steps_compared, checkpoints_compared.len());
     if let Some(difference) = &outcome.difference {
         let machine = String::from_iter(outcome.machine.iter().map(|line| format!("\n  {line}")));
         return Err(Failure::new(format!(
@@ -135,7 +136,7 @@ fn conclude(outcome: &trial::Outcome) -> Outcome {
             "nothing was verified: these steps have no fingerprints and no checkpoint",
         ));
     }
-    warn_of_unlike_moments(&outcome.unlike_moments);
+    warn_of_incomparable_checkpoints(&outcome.incomparable_checkpoints);
     if outcome.last_compared < *reached {
         let unchecked = name_steps(&(outcome.last_compared + 1..=*reached));
         tracing::warn!("the run has nothing to compare with for {unchecked}");

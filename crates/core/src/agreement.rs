@@ -56,7 +56,7 @@ pub fn same_weights(group: &Group, checksums: &Description) -> Result<()> {
     agree(group, "weights", checksums).map_err(|error| match error {
         Error::Invalid(difference) => Error::invalid(format!(
             "{difference} (as checksums)\nhint: every rank must make the same updates, \
-             a step must change no parameter, and all variables must be wrapped"
+             a step must change no parameter, all variables must be wrapped, and all hosts must round alike"
         )),
         other => other,
     })

@@ -3,9 +3,11 @@
 
 use std::io::{BufRead, BufReader};
 
+use isotrain_comm::{Group, Relaunch};
 use serde::{Deserialize, Serialize};
 
-use crate::agreement::{Description, MISSING, differences};
+use crate::Result;
+use crate::agreement::{Description, MISSING, differences, exchange};
 
 /// Each library, and the variables that limit its instruction set. The first that is set counts.
 const LIBRARIES: [(&str, &[&str]); 3] = [
@@ -69,6 +71,41 @@ impl Machine {
         unlike.map(|(name, own, theirs)| line(name, word(own), word(theirs))).collect()
     }
 
+    /// The same for a run that has moved from this machine to another.
+    pub(crate) fn list_changes(&self, now: &Self) -> Vec<String> {
+        self.list_differences(now, |name, before, now| {
+            format!("{name} was {before}, and is now {now}")
+        })
+    }
+
+    /// Has the ranks started again with this machine's instruction sets, if that changes any and
+    /// leaves all hosts alike. Otherwise it returns. Every rank must call it.
+    pub(crate) fn relaunch_to_match(&self, group: &Group) -> Result<()> {
+        let changes = self.variables_to_match();
+        let changed = |name: &str| match changes.iter().find(|(own, _)| *own == name) {
+            Some((_, value)) => value.clone(),
+            None => variable(name),
+        };
+        let rounding = Processor::here().rounding(&changed);
+        let sets = LIBRARIES.map(|(library, _)| rounding.get(library).cloned());
+        let ranks = exchange(group, &(sets, changes.is_empty()))?;
+        let are_alike = ranks.iter().all(|(sets, _)| *sets == ranks[0].0);
+        if !are_alike || ranks.iter().all(|(_, is_unchanged)| *is_unchanged) {
+            return Ok(());
+        }
+        relaunch(group, "ISOTRAIN_MATCHES_RUN", &changes, "to round as the run has so far")
+    }
+
+    /// The same for the instruction sets that all of the job's `machines` have.
+    pub(crate) fn relaunch_to_share(machines: &[Self], group: &Group) -> Result<()> {
+        match &Self::variables_to_share(machines)[..] {
+            [] => Ok(()),
+            limits => {
+                relaunch(group, "ISOTRAIN_MATCHES_HOSTS", limits, "so that all hosts round alike")
+            }
+        }
+    }
+
     /// What gives a new process on this host that machine's instruction sets, as far as it can.
     pub fn variables_to_match(&self) -> Vec<Variable> {
         Processor::here().variables_for(&self.rounding, &variable)
@@ -84,6 +121,20 @@ impl Machine {
         };
         LIBRARIES.into_iter().enumerate().filter_map(narrowest).collect()
     }
+}
+
+fn relaunch(group: &Group, marker: &str, variables: &[Variable], purpose: &str) -> Result<()> {
+    let with = if variables.is_empty() {
+        String::new()
+    } else {
+        format!(" with {}", spell_variables(variables))
+    };
+    let request = Relaunch {
+        marker: marker.into(),
+        variables: variables.iter().map(|(name, value)| ((*name).into(), value.clone())).collect(),
+        message: format!("starting again{with}, {purpose}"),
+    };
+    Ok(request.ask(group)?)
 }
 
 /// Reads like `A=1, B unset`.
@@ -115,7 +166,8 @@ impl Processor {
     fn here() -> Self {
         // Only the first core's lines, since the others take long to read on a large host.
         let file = std::fs::File::open("/proc/cpuinfo").into_iter();
-        let lines = file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
+        let lines =
+            file.flat_map(|file| BufReader::new(file).lines().map_while(std::io::Result::ok));
         Self::parse(&Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n"))
     }
 

@@ -355,6 +355,11 @@ impl RunControl {
         self.with(py, |control, run| control.end_step(run, Duration::from_secs_f64(data_seconds)))
     }
 
+    fn compares_weights(&mut self, py: Python, steps: &StepControl) -> bool {
+        let run = self.progress.get().lock_attached(py);
+        self.control.as_ref().is_some_and(|control| control.compares_weights(&run, &steps.0))
+    }
+
     fn end_epoch(&mut self, py: Python) -> PyResult<()> {
         self.with(py, |control, run| {
             control.end_epoch(run);

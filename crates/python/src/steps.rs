@@ -111,10 +111,12 @@ impl Totals {
 }
 
 /// The fields of the core's `ShardResult`.
-type Computed = (usize, Vec<usize>, f64, u64, f64, Option<String>);
+type Computed = (usize, Vec<usize>, f64, u64, f64, Option<String>, Vec<Option<u64>>);
 
-fn shard_result((shard, indices, loss, gradient, largest, parameter): Computed) -> ShardResult {
-    ShardResult { shard, indices, loss, gradient, largest, parameter }
+fn shard_result(
+    (shard, indices, loss, gradient, largest, parameter, sent): Computed,
+) -> ShardResult {
+    ShardResult { shard, indices, loss, gradient, largest, parameter, sent }
 }
 
 #[pymethods]
@@ -284,6 +286,13 @@ impl StepControl {
         self.0.note_result(shard_result(result));
     }
 
+    fn warn_that_shards_stay(&mut self, py: Python, cause: &str) -> PyResult<()> {
+        without_gil(py, || {
+            self.0.warn_that_shards_stay(cause);
+            Ok(())
+        })
+    }
+
     fn disputed_shard(&mut self, py: Python) -> PyResult<Option<usize>> {
         without_gil(py, || self.0.disputed_shard())
     }
@@ -318,10 +327,10 @@ impl StepControl {
         summary: &mut Summary,
         own: Vec<Computed>,
         guest: Option<Computed>,
-        is_faithful: bool,
+        is_same_step: bool,
     ) -> PyResult<()> {
         let (own, guest) = (own.into_iter().map(shard_result).collect(), guest.map(shard_result));
-        let evidence = Evidence { own, guest, is_faithful };
+        let evidence = Evidence { own, guest, is_same_step };
         without_gil(py, || self.0.reject_phase(phase, &mut summary.0, &evidence))
     }
 }

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 ALIGNMENT = 64
+# What pickling raises for an object that it cannot take.
+ERRORS = pickle.PicklingError, TypeError, AttributeError
 
 
 class _View(NamedTuple):

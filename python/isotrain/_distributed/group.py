@@ -36,7 +36,7 @@ def tensors_of_rank_0(job: Job, tensors: dict[str, Tensor]) -> dict[str, Tensor]
 
 
 def divide(values: Tensor, divisor: float) -> None:
-    """Divides a flat sum as `Group.sum_shards` does, since a device may round otherwise."""
+    """Divides a flat sum as `Group.sum_shards` does, since a device may round differently."""
     if values.is_cpu:
         _ALONE.sum_shards(1, [values], divisor)
     elif divisor != 1:

@@ -7,7 +7,7 @@ does the collective for them all. If the first shard meets none, the others foll
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any
 
@@ -15,10 +15,12 @@ import torch
 
 from .._base.errors import Error
 from .._base.frames import caller
+from .._base.patching import patched
 from .._device.device import Device
 from .._native import even_cut
 from .group import Group, all_gather_json
 from .threads import Cancelled, Outcome, ShardThread, ThreadSettings
+from .transcript import Transcript
 from .world import Call, World
 
 END = Call("no collective, and finished", frame=None)
@@ -35,6 +37,8 @@ class ShardWorld(World):
         self._threads: dict[int, ShardThread] = {}
         self.collectives = 0
         """How many there have been in this pass."""
+        self.transcript: Transcript | None = None
+        """Given while a pass is audited."""
         self._reply: Any = None
         self._failure: BaseException | None = None
 
@@ -62,6 +66,10 @@ class ShardWorld(World):
             self._reply = self._failure = None
             del self._work, self._switch_to
 
+    def replaying(self, shard: int) -> AbstractContextManager[None]:
+        """Around a pass of any one shard, whose collectives get the transcript's replies."""
+        return patched(self, {"rank": shard, "is_replaying": True})
+
     def run(self, shard: int) -> Any:
         """Runs a shard's work to its end."""
         self._switch(shard)
@@ -88,6 +96,12 @@ class ShardWorld(World):
     def _meet(self, call: Call) -> Any:
         if self._failure:
             raise Cancelled
+        if self.transcript:
+            self.transcript.note(self.rank, call)
+        if self.transcript and self.is_replaying:
+            torch.clear_autocast_cache()
+            self.collectives += 1
+            return self.transcript.reply_to(self.rank, call)
         if call.tensor is not None and len(self.local) > 1:
             # It may be an attribute or a buffer, which is about to get another shard's values.
             call.tensor = call.tensor.detach().clone()
@@ -108,6 +122,8 @@ class ShardWorld(World):
             self._failure = self._failure or error
             raise
         self.collectives += 1
+        if self.transcript:
+            self.transcript.replies.append((call.name, self._reply))
         return self._reply
 
     def _advance(self, shard: int) -> Call:

@@ -74,7 +74,7 @@ class TorchWorld:
     def _can_keep_scripts_group(self) -> bool:
         """With one shard a rank it has the right ranks, and can do more, such as `send`."""
         # The methods of a subclass are not routed to the shards.
-        is_routed = type(self._scripts_group) is dist.ProcessGroup
+        is_routed = type(self._scripts_group) is dist.ProcessGroup and not self._world.is_replaying
         return is_routed and len(self._ranks_of_script) == self._job.world_size == self._world.size
 
     @property

@@ -44,6 +44,8 @@ class World:
         self.group, self.size = group, size or group.job.world_size
         self.rank = group.job.rank
         """The member that is running."""
+        self.is_replaying = False
+        """True while this process alone computes a member again, maybe another process's."""
         self.cached_rank: Exception | None = None
         """The error for a call of `torch.distributed`, if the model has kept its process's rank."""
 

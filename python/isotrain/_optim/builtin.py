@@ -41,7 +41,7 @@ class Chunk(NamedTuple):
 
 
 def _has_fused_kernels(device: torch.device) -> bool:
-    """The CPU's are left alone, since they round otherwise than torch's default."""
+    """The CPU's are left alone, since they round differently from torch's default."""
     if device.type == "cpu" or not all(hasattr(torch, name) for name in FUSED_KERNELS):
         return False
     key = device.type.upper() if device.type in ("cuda", "mps", "xpu") else "PrivateUse1"

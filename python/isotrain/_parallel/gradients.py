@@ -121,7 +121,7 @@ class GradientTree:
             if self.weight and (grad := parameters[slot].grad) is not None
         }
         if carried and self.weight != 1:
-            # On its own, since a fused multiply-add would round otherwise than another rank does.
+            # On its own, since a fused multiply-add would round differently from another rank.
             weighted = torch._foreach_mul(list(carried.values()), self.weight)
             carried = dict(zip(carried, weighted, strict=True))
         for depth in range(self._folds + 1):

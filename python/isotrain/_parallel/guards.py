@@ -7,7 +7,7 @@ from torch import nn
 
 from .._distributed.batch_norm import SyncBatchNorm, synchronising_torchs_layers
 from .._distributed.link import has_torch_group
-from .._state.leaks import OuterState, find_cached_rank, warn_of_early_answers
+from .._state.leaks import OuterState, find_cached_rank, name_kept_rank, warn_of_early_answers
 from .steps import Steps
 from .turns import Turns
 
@@ -25,6 +25,8 @@ class Guards:
         }
         self.is_built_among_shards = False
         """True if `torch.distributed` showed the shards to the model's constructors."""
+        self.kept_rank: str | None = None
+        """What has kept its process's rank, if each rank runs one shard."""
         self._passes = 0
         self._has_looked_for_rank = False
         self._outer: OuterState | None = None
@@ -45,9 +47,11 @@ class Guards:
         """Before any step or resume, after which the shards' own numbers rightly differ."""
         world, steps = self._turns.world, self._steps
         callee = steps.methods.get(True) or steps.function or steps.methods.get(False)
-        if callee and world.size != world.group.job.world_size:
-            objects, job = self._turns.states.objects, world.group.job
+        objects, job = self._turns.states.objects, world.group.job
+        if callee and world.size != job.world_size:
             world.cached_rank = find_cached_rank(objects, callee.function, job, world.size)
+        elif callee and world.size > 1:
+            self.kept_rank = name_kept_rank(objects, callee.function, job)
         self._has_looked_for_rank = True
         is_ddps_world = has_torch_group() and world.size == world.group.job.world_size
         if world.size > 1 and not (is_ddps_world or self.is_built_among_shards):

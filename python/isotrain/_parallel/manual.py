@@ -21,6 +21,7 @@ from .._base.context import Now
 from .._base.patching import patched
 from .._distributed.averaging import average_gradients
 from .._distributed.group import Group
+from .._state.cells import checksum
 from .._state.walk import is_ordinary
 from .flat import Layout
 from .turns import Turns
@@ -45,6 +46,8 @@ class ManualOptimization:
         self._carried: list[Tensor | None] = []
         self._kept: list[Tensor | None] = []
         self._state: list[object] = []
+        self.audited: dict[int, int] | None = None
+        """In an audit, a digest of each shard's gradients before they are averaged."""
         turns.states.add_roots(_helpers_of(optimizers))
 
     @contextmanager
@@ -84,7 +87,7 @@ class ManualOptimization:
 
     def _marks_of_state(self) -> list[object]:
         """What changes when a step edits an optimizer's state, which a rank's shards share."""
-        if len(self._turns.local) == 1:
+        if len(self._turns.local) == 1 and self.audited is None:
             return []
         return [
             (id(value), value._version) if isinstance(value, Tensor) else id(value)
@@ -97,7 +100,8 @@ class ManualOptimization:
         if self._state != self._marks_of_state():
             raise ValueError(
                 "the step changes an optimizer's `state`, which would be done once for each of a"
-                " rank's shards\nhint: change it in a hook, or in a hook of the optimizer's step"
+                " rank's shards, and again by an audit\n"
+                "hint: change it in a hook, or in a hook of the optimizer's step"
             )
 
     def _update(self, step: Callable[[], object]) -> object:
@@ -146,6 +150,14 @@ class ManualOptimization:
 
     def _average(self, slots: list[int]) -> None:
         assert Now.step
+        if self.audited is not None:
+            own = [
+                checksum(grad)
+                for slot in slots
+                if (grad := self._parameters[slot].grad) is not None
+            ]
+            earlier = self.audited.get(Now.step.shard, 0)
+            self.audited[Now.step.shard] = hash((earlier, *own)) % 2**64
         for slot in average_gradients(self._world, self._parameters, slots, Now.step.samples > 0):
             self._averaged[self._world.rank][slot] = self._parameters[slot].grad
 
@@ -203,8 +215,10 @@ class ManualOptimization:
         )
         if any(is_raw or norms != shards[0][1] for is_raw, norms, _ in shards):
             self._average(list(gradients))
+        changed = sorted({slot for _, _, slots in shards for slot in slots})
+        if changed and self._world.is_replaying:
+            raise ValueError("the step changes a parameter before an optimizer's step")
         if self._world.rank == self._turns.local[0]:
-            changed = sorted({slot for _, _, slots in shards for slot in slots})
             self._turns.changes.share(changed, self._group)
 
     def _refuse_strangers(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

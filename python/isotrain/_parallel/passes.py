@@ -92,9 +92,9 @@ class Passes:
             )
         return by_shard
 
-    def assign_turns(self, batches: list[ShardBatch], any_shards: bool) -> dict[int, ShardBatch]:
-        """With `any_shards`, the batches may be another rank's, and take this one's first turns."""
-        if any_shards:
+    def assign_turns(self, batches: list[ShardBatch]) -> dict[int, ShardBatch]:
+        """In a replay the batch may be another rank's, and takes this one's first turn."""
+        if self.turns.world.is_replaying:
             return dict(zip(self.turns.local, batches, strict=False))
         return self.line_up(batches)
 
@@ -104,17 +104,17 @@ class Passes:
         phase: Phase,
         batches: list[ShardBatch],
         tree: GradientTree | None,
-        any_shards: bool = False,
     ) -> Iterator[Callable[[int], ShardValues | None]]:
         """Without a `tree` it is a trial, whose changes the caller discards."""
-        by_shard, manual = self.assign_turns(batches, any_shards), self.manual
+        by_shard, manual = self.assign_turns(batches), self.manual
         observers = self.observers if tree else []
 
         def work(shard: int) -> ShardValues | None:
-            values, weight = None, 0.0
+            values, weight, batch = None, 0.0, by_shard.get(shard)
+            shard = batch.shard if batch else shard
             if manual:
                 manual.begin_shard(shard)
-            if batch := by_shard.get(shard):
+            if batch:
                 for observer in observers:
                     observer.before(batch)
                 with torch.enable_grad():

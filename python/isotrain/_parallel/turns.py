@@ -112,9 +112,10 @@ class Turns:
         self.changes.begin_pass(self.is_first(phase), is_trial)
         self._check.begin_pass(None if is_trial or self._repeats else phase)
         self._running, self._has_ended, self.world.collectives = self.local[0], False, 0
+        takes_turns = crosses_shards and not self.world.is_replaying
 
         def run(shard: int) -> Any:
-            if crosses_shards:
+            if takes_turns:
                 result = self.world.run(shard)
             else:
                 self.switch_to(shard)
@@ -127,6 +128,7 @@ class Turns:
                 if crosses_shards:
                     self._torch_globals = TorchGlobals()
                     stack.enter_context(self.torch_world.of_shards())
+                if takes_turns:
                     stack.enter_context(
                         self.world.taking_turns(position, work, self.switch_to, empty)
                     )
@@ -137,6 +139,10 @@ class Turns:
         if not is_trial:
             self._seen.add(phase)
         self._check.end_pass(self.has_crossed_shards)
+
+    def share_buffers(self) -> None:
+        """Does what `repeating` leaves out of a pass's start. Every rank must call it."""
+        self.buffers.begin_pass(self._group if self.ranks_may_differ else None)
 
     def repeating(self) -> AbstractContextManager[None]:
         """Around a pass that only some ranks run again, and in which none may wait for another."""

@@ -71,6 +71,28 @@ def _integers(objects: dict[str, Any], step: Callable[..., Any]) -> Iterator[tup
                     yield f"{path}.{key}".lstrip("."), str(key), value
 
 
+def _integers_by_rank(
+    objects: dict[str, Any], step: Callable[..., Any], job: Job
+) -> list[tuple[str, str, list[int]]]:
+    """The name and the key of each integer that a step can reach, with its value on each rank."""
+    integers = {
+        name: (key, value)
+        for name, key, value in _integers(objects, step)
+        if not OF_THE_PROCESS.search(key)
+    }
+    by_rank = all_gather_json(job, {name: value for name, (_, value) in integers.items()})
+    return [
+        (name, key, [theirs.get(name, value) for theirs in by_rank])
+        for name, (key, value) in integers.items()
+    ]
+
+
+def name_kept_rank(objects: dict[str, Any], step: Callable[..., Any], job: Job) -> str | None:
+    """An integer in which the ranks differ. With one shard a rank, a model may have one."""
+    found = _integers_by_rank(objects, step, job)
+    return next((name for name, _, values in found if len(set(values)) > 1), None)
+
+
 def find_cached_rank(
     objects: dict[str, Any], step: Callable[..., Any], job: Job, shards: int
 ) -> Error | None:
@@ -78,16 +100,9 @@ def find_cached_rank(
 
     That is an error only once a step calls `torch.distributed`, since it may just be for printing.
     """
-    integers = {
-        name: (key, value)
-        for name, key, value in _integers(objects, step)
-        if not OF_THE_PROCESS.search(key)
-    }
-    by_rank = all_gather_json(job, {name: value for name, (_, value) in integers.items()})
     layout = f"there are {count(shards, 'shard')} on {count(job.world_size, 'rank')}"
     found = None
-    for name, (key, value) in integers.items():
-        values = [theirs.get(name, value) for theirs in by_rank]
+    for name, key, values in _integers_by_rank(objects, step, job):
         if WORLD_SIZE.fullmatch(key) and set(values) == {job.world_size}:
             raise Error(
                 f"`{name}` has kept the number of processes, and {layout}\n"

@@ -10,27 +10,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
 from .._base.errors import Error, logger
 from .._base.state import bytes_of, json_as_tensor
 from .cells import (
     ABSENT,
-    ArrayCell,
     AttributesCell,
     Cell,
-    DictCell,
     HooksCell,
-    TensorCell,
-    changed_keys,
-    data_of,
-    fingerprint,
     is_plain_tensor,
 )
 from .codec import Reader, Unsavable, Writer
+from .places import Setter, changed_in, is_set_up, value_at
 from .shards import ShardStates, Snapshot
-from .walk import ATOMS, MembersCell, cells_of
 
 # A change is `[path, key, by_step, kind, value]`. The key is null but for an attribute.
 SET, DELETED, UNSAVED, HOOKS = "set", "deleted", "unsaved", "hooks"
@@ -44,9 +37,7 @@ class StateSaver:
         self._tensors: dict[str, Tensor] = {}
         self._loaded: list[tuple[Reader, list[Change]]] = []
         self._inherited: list[Change] = []
-        self._may_lack_set_up = self._keeps_hooks = self._has_rehearsed = False
-        # By its id, each loaded object that an existing one stands for, with that one.
-        self._kept: dict[int, tuple[Any, Any]] = {}
+        self._may_lack_set_up = self._keeps_hooks = False
 
     def encode(self) -> dict[str, Tensor]:
         """That of this rank's shards. The ranks' results can be merged into one dict."""
@@ -66,26 +57,12 @@ class StateSaver:
         return tensors
 
     def _changes(self, cell: Cell, writer: Writer) -> Iterator[Change]:
-        states, initial = self._states, self._states.initial[cell]
-        if isinstance(cell, HooksCell):
-            if (hooks := len(cell.read())) != len(initial):
-                yield [cell.path, None, states.by_step.get((cell, None), True), HOOKS, hooks]
-        elif isinstance(cell, AttributesCell):
-            now = cell.read()
-            keys = changed_keys(initial, now)
-            keys += [key for key in now if (cell, key) in states.by_step and key not in keys]
-            for key in keys:
-                value = now.get(key, ABSENT)
-                is_engines = isinstance(cell, MembersCell) and states.is_engines(value)
-                if not is_engines and (key != "training" or (cell, key) in states.by_step):
-                    yield self._change(cell, key, value, writer)
-        elif isinstance(cell, TensorCell | ArrayCell):
-            if fingerprint(cell) != initial or (cell, None) in states.by_step:
-                is_tensor = isinstance(cell, TensorCell)
-                values = data_of(cell.target).clone() if is_tensor else cell.target.copy()
-                yield self._change(cell, None, values, writer)
-        elif not cell.holds(initial) or (cell, None) in states.by_step:
-            yield self._change(cell, None, cell.read(), writer)
+        states = self._states
+        if not isinstance(cell, HooksCell):
+            for key in changed_in(states, cell):
+                yield self._change(cell, key, value_at(cell, key), writer)
+        elif (hooks := len(cell.read())) != len(states.initial[cell]):
+            yield [cell.path, None, states.by_step.get((cell, None), True), HOOKS, hooks]
 
     def _change(self, cell: Cell, key: Any, value: Any, writer: Writer) -> Change:
         by_step = self._states.by_step.get((cell, key), True)
@@ -94,7 +71,7 @@ class StateSaver:
         try:
             return [cell.path, key, by_step, SET, writer.write(value)]
         except Unsavable as error:
-            if by_step and not _is_set_up(value):
+            if by_step and not is_set_up(value):
                 self._warn(
                     cell.name(key),
                     f"holds a {error}, which no checkpoint can. A resumed run will make it anew,"
@@ -168,7 +145,6 @@ class StateSaver:
 
     def finish(self, before_rehearsal: Snapshot | None) -> None:
         """Sets what steps had set, and names what is lost."""
-        self._has_rehearsed = bool(before_rehearsal)
         if before_rehearsal:
             self._undo_rehearsal(before_rehearsal)
         for name in self._missing(by_step=True) + self._missing(by_step=False):
@@ -178,7 +154,7 @@ class StateSaver:
                 " an unbroken run's\nhint: have a hook set it up in `before_run` too",
             )
         self._states.begin_pass()
-        self._apply(by_step=True)
+        self._apply(by_step=True, has_rehearsed=bool(before_rehearsal))
         initial = {cell.path: contents for cell, contents in self._states.initial.items()}
         self._inherited = [
             change
@@ -186,13 +162,13 @@ class StateSaver:
             for change in changes
             if change[3] == HOOKS and len(initial.get(change[0], ())) == change[4]
         ]
-        self._loaded, self._kept = [], {}
+        self._loaded = []
 
     def _cells(self) -> dict[str, Cell]:
         return {cell.path: cell for cell in self._states.initial}
 
-    def _apply(self, by_step: bool) -> None:
-        states, cells = self._states, self._cells()
+    def _apply(self, by_step: bool, has_rehearsed: bool = False) -> None:
+        states, cells, setter = self._states, self._cells(), Setter(self._states, has_rehearsed)
         for index, (reader, changes) in enumerate(self._loaded):
             states.switch_to(index)
             for path, key, was_by_step, kind, value in changes:
@@ -206,63 +182,7 @@ class StateSaver:
                         f"the run cannot be resumed: the model has no `{path.removesuffix('[]')}`\n"
                         "hint: undo the change to the model, or choose another folder"
                     )
-                self._set(cells[path], key, reader.read(value) if kind == SET else ABSENT)
+                setter.set(cells[path], key, reader.read(value) if kind == SET else ABSENT)
                 states.by_step[cells[path], key] = by_step
             states.end_turn(by_step)
         states.end_pass()
-
-    def _refilled(self, old: Any, new: Any) -> Any:
-        """`old` with the contents of `new`, if it is alike: a rehearsed hook may write to it."""
-        states = self._states
-        if id(new) in self._kept:
-            return self._kept[id(new)][1]
-        is_shared = any(id(each) in states.paths or states.is_engines(each) for each in (old, new))
-        if not self._has_rehearsed or type(old) is not type(new) or type(new) in ATOMS or is_shared:
-            return new
-        pairs = list(zip(cells_of(old, ""), cells_of(new, ""), strict=False))
-        forms = [
-            (getattr(each, "shape", None), getattr(each, "dtype", None)) for each in (old, new)
-        ]
-        is_taken = any(old is kept for _, kept in self._kept.values())
-        is_leaf = pairs and isinstance(pairs[0][0], TensorCell | ArrayCell)
-        if (
-            not pairs
-            or is_taken
-            or isinstance(new, nn.Module)
-            or (is_leaf and forms[0] != forms[1])
-        ):
-            return new
-        self._kept[id(new)] = new, old
-        for own, saved in pairs:
-            contents = saved.read()
-            if isinstance(own, DictCell):
-                before = own.read()
-                contents = {key: self._refilled(before.get(key), contents[key]) for key in contents}
-            elif isinstance(own, TensorCell):
-                contents = own.read()._replace(values=contents.values)
-            own.write(contents)
-        return old
-
-    def _set(self, cell: Cell, key: Any, value: Any) -> None:
-        if isinstance(cell, AttributesCell):
-            contents = cell.read()
-            if value is ABSENT:
-                contents.pop(key, None)
-            else:
-                contents[key] = self._refilled(contents.get(key), value)
-            cell.write(contents)
-        elif isinstance(cell, TensorCell):
-            own = data_of(cell.target)
-            if (own.shape, own.dtype) == (value.shape, value.dtype):
-                own.copy_(value)
-            else:
-                cell.target.data = value
-        else:
-            cell.write(value)
-
-
-def _is_set_up(value: Any) -> bool:
-    """True for functions and hooks' handles, which have no state that a rehearsal would lose."""
-    if isinstance(value, list | tuple | dict):
-        return all(map(_is_set_up, value.values() if isinstance(value, dict) else value))
-    return callable(value) or isinstance(value, RemovableHandle)

@@ -17,7 +17,6 @@ from .._base.errors import logger
 from .._base.patching import patched
 from .cells import (
     ABSENT,
-    ArrayCell,
     AttributesCell,
     Cell,
     DictCell,
@@ -114,16 +113,6 @@ class ShardStates:
             changed = [cell for cell in cells if not cell.holds(cell.known)]
             if changed and (place[1] is None or self._value(place, 0) is value):
                 self._share_private(place, changed)
-
-    def has_own_state(self) -> bool:
-        """True if steps may have changed anything, so that one shard cannot stand for another."""
-        return any(self.by_step.values()) or any(
-            fingerprint(cell) != initial
-            if isinstance(cell, TensorCell | ArrayCell)
-            else not cell.holds(initial)
-            for cell, initial in self.initial.items()
-            if not self._is_watched(cell)
-        )
 
     def first_change(self) -> str | None:
         """Names something that has changed since `begin_pass`, other than a module's mode."""

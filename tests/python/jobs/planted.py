@@ -3,6 +3,7 @@
 The fault `audits` tries several in one job, and prints what each ends with.
 """
 
+import collections
 import itertools
 import json
 import sys
@@ -48,7 +49,31 @@ class Noise(nn.Module):
             return x * torch.nan
         if self.fault == "nan-on-a-rank" and is_struck(3):
             return x * torch.nan
+        if self.fault == "skew-always" and is_struck(3):
+            x = x * 1.001
+        if self.fault == "skew-once" and is_struck(3) and not next(calls):
+            x = x * 1.001
         return x * self.gain + (by_the_clock() if self.fault == "clock-in-layer" else 0)
+
+
+class Remembering(nn.Module):
+    """Each shard has its own of all these, and not all shards have the same attributes."""
+
+    def __init__(self, keeps_rank):
+        super().__init__()
+        self.recent, self.mean = collections.deque(maxlen=2), torch.zeros(8)
+        self.generator = torch.Generator().manual_seed(1)
+        self.rank = isotrain.get_dist_info()[0] if keeps_rank else 0
+
+    def forward(self, x):
+        shard = isotrain.step_info().shard
+        if shard == 1:
+            self.turns = getattr(self, "turns", 0) + 1
+        noise = torch.rand(shard + 1, generator=self.generator).mean()
+        y = x - self.mean + sum(self.recent) + noise + getattr(self, "turns", 0) + self.rank
+        self.recent.append(x.detach().mean())
+        self.mean.lerp_(x.detach().mean(0), 0.5)
+        return y
 
 
 def is_struck(step):
@@ -91,6 +116,10 @@ def train(folder, fault="none", hooks=(), **options):
     torch.manual_seed(0)
     norm = nn.SyncBatchNorm if options.pop("sync", False) else nn.BatchNorm1d
     model = nn.Sequential(nn.Linear(5, 8), norm(8), Noise(fault), nn.Dropout(0.2), nn.Linear(8, 3))
+    if options.pop("stateful", False):
+        model[3] = nn.Sequential(model[3], Remembering(options.pop("keeps_rank", False)))
+    if options.pop("late_norm", False):
+        model.insert(4, norm(8))
     if fault.startswith("flip"):
         strikes = (lambda: not next(calls)) if fault == "flip-once" else (lambda: True)
         model[0].weight.register_hook(
@@ -99,8 +128,16 @@ def train(folder, fault="none", hooks=(), **options):
     planted = {"hook-on-one-rank": [OnOneRank()], "forgetful-hook": [Forgetful()]}.get(fault, [])
     options = {"max_iters": 8, "shards": 3, "checkpoint_every": 2, "progress": False} | options
     sgd = torch.optim.SGD(model.parameters(), options.pop("lr", 0.1), momentum=0.9)
+
+    def manual_step(model, batch):
+        (loss := step(model, batch)).backward()
+        sgd.step()
+        sgd.zero_grad()
+        return loss.detach()
+
+    own_step = manual_step if options.get("manual_optimization") else step
     runner = isotrain.Runner(
-        model, sgd, step=step, hooks=[*planted, *hooks], work_dir=folder, **options
+        model, sgd, step=own_step, hooks=[*planted, *hooks], work_dir=folder, **options
     )
     return runner.run(isotrain.DataLoader(Points(fault), 12, shuffle=False))
 
@@ -120,6 +157,16 @@ def try_audits():
     endings |= {f"sync {own}": ending_of(own, audit_every=1, sync=True) for own in faults[:2]}
     endings |= {own: ending_of(own) for own in ["nan-once", "nan-on-a-rank", "nan-in-data"]}
     endings |= {"unaudited": ending_of("none"), "sync unaudited": ending_of("none", sync=True)}
+    coupled = {"sync": True, "late_norm": True, "stateful": True, "broadcast_buffers": False}
+    for name, options in {"coupled": coupled, "manual": {"manual_optimization": True}}.items():
+        faults = ["none", "flip-always", "skew-always", "skew-once"]
+        endings |= {f"{name} {own}": ending_of(own, audit_every=1, **options) for own in faults}
+        endings[f"{name} unaudited"] = ending_of("none", **options)
+    for fault in ["nan-on-a-rank", "nan-in-data"]:
+        endings[f"sync {fault}"] = ending_of(
+            fault, sync=True, late_norm=True, broadcast_buffers=False
+        )
+    endings["kept rank"] = ending_of("none", audit_every=1, keeps_rank=True, **coupled)
     isotrain.master_only(print)(json.dumps(endings))
 
 
@@ -127,5 +174,7 @@ if __name__ == "__main__":
     if sys.argv[2] == "audits":
         try_audits()
     else:
+        if sys.argv[2] == "saves":
+            isotrain.DataParallel(nn.Linear(1, 1), 3).save(sys.argv[1] + ".safetensors")
         train(*sys.argv[1:])
         print("the script goes on")

@@ -87,6 +87,16 @@ fn a_run_is_verified_on_other_ranks_and_left_as_it_is() {
         refusal.status.code() == Some(2) && stderr(&refusal).contains("`optimizer.lr` was 0.05")
     );
     assert!(contents(&job.runs()[0]) == before);
+
+    // A run that is still training may prune the checkpoint at which a replay is about to begin.
+    let (run, program) = (job.runs()[0].clone(), job.command.get_program().to_str().unwrap());
+    let script = format!("rm -r {0:?}/checkpoints/*8 && {program:?} train {0:?}/recipe.toml", run);
+    let late = job.then("verify", &["--step=10", "--", "/bin/sh", "-c", &script]);
+    assert!(
+        stderr(&late).contains("meanwhile removed its checkpoint of step 8"),
+        "{}",
+        stderr(&late)
+    );
 }
 
 #[test]
@@ -263,24 +273,32 @@ fn a_resume_and_a_replay_take_the_runs_instruction_sets() {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
-fn a_host_that_rounds_otherwise_is_named() {
-    let port = isotrain_testkit::free_port().to_string();
-    let mut hosts = ["first", "second"].map(|name| {
-        let mut job = brief(1, &[]);
-        job.command.args(["--nnodes=2", "--master", &format!("127.0.0.1:{port}")]);
-        job.command
-            .arg(format!("--node-rank={}", u8::from(name == "second")))
-            .env("ISOTRAIN_HOST", name);
-        job
-    });
-    let mut second = hosts[1].command.env("ONEDNN_MAX_CPU_ISA", "SSE41").spawn().unwrap();
-    let messages = hosts[0].messages();
-    assert!(second.wait().unwrap().success());
-    assert!(
-        messages.contains("rank 0 on first and rank 1 on second may round differently"),
-        "{messages}"
-    );
-    assert!(messages.contains("hint: start every host with ONEDNN_MAX_CPU_ISA=SSE41"));
+fn hosts_take_the_instruction_sets_that_they_share_and_other_differences_are_named() {
+    let on_two_hosts = |(name, value)| {
+        let port = isotrain_testkit::free_port().to_string();
+        let [mut first, mut second] = ["first", "second"].map(|name| {
+            let mut job = brief(1, &[]);
+            job.command.args(["--nnodes=2", "--master", &format!("127.0.0.1:{port}")]);
+            job.command
+                .arg(format!("--node-rank={}", u8::from(name == "second")))
+                .env("ISOTRAIN_HOST", name);
+            job
+        });
+        let mut second = second.command.env(name, value).spawn().unwrap();
+        let messages = first.messages();
+        assert!(second.wait().unwrap().success());
+        (first, messages)
+    };
+    let (limit, mut limited) = (("ATEN_CPU_CAPABILITY", "default"), brief(1, &[]));
+    limited.command.envs([limit]);
+    limited.messages();
+    let (job, messages) = on_two_hosts(limit);
+    assert!(messages.contains("starting again with ATEN_CPU_CAPABILITY=default"), "{messages}");
+    assert!(!messages.contains("warning") && diff(&job, &limited)["equal"] == true, "{messages}");
+
+    let (_, messages) = on_two_hosts(("MKL_CBWR", "COMPATIBLE"));
+    let named = "rank 0 on first and rank 1 on second may round differently";
+    assert!(messages.contains(named) && messages.contains("MKL_CBWR is not set"), "{messages}");
 }
 
 #[test]

@@ -7,6 +7,7 @@
 mod failure;
 mod outer;
 mod rank;
+mod relaunch;
 mod signals;
 mod slurm;
 mod supervisor;
@@ -22,6 +23,7 @@ use std::time::Duration;
 pub use failure::Failure;
 pub use outer::OuterLauncher;
 pub use rank::Rank;
+pub use relaunch::Relaunch;
 pub(crate) use signals::StopState;
 pub use signals::{Reprieve, StopSignals};
 
@@ -56,7 +58,8 @@ pub struct Launcher {
     max_restarts: usize,
     program: Option<PathBuf>,
     args: Option<Vec<OsString>>,
-    env: Vec<(OsString, OsString)>,
+    /// `None` removes a variable.
+    env: Vec<(OsString, Option<OsString>)>,
 }
 
 #[derive(Debug, Clone)]
@@ -145,7 +148,7 @@ impl Launcher {
 
     /// Sets an environment variable for the ranks that are started.
     pub fn env(mut self, key: impl Into<OsString>, value: impl Into<OsString>) -> Self {
-        self.env.push((key.into(), value.into()));
+        self.env.push((key.into(), Some(value.into())));
         self
     }
 

@@ -51,6 +51,10 @@ impl Rank {
             let _ = writeln!(io::stderr(), "error: rank {rank} cannot join its job: {error}");
             std::process::exit(1)
         });
+        super::relaunch::note_supervisor(
+            &segment,
+            place.as_ref().map_or(world_size, |place| place.world_size),
+        );
         if let Some(place) = place {
             return Self::at(&place, network, Some(segment));
         }

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
 use super::rank::PLACE_VARIABLE;
 use super::ticket::Ticket;
-use super::{Failure, Launcher, Reprieve, signals};
+use super::{Failure, Launcher, Relaunch, Reprieve, signals};
 use crate::net::{Master, Meeting, Place, host_name};
 use crate::notice;
 use crate::shm::Segment;
@@ -34,12 +34,24 @@ impl Drop for Ranks {
 }
 
 pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
-    let mut restarts = 1..=launcher.max_restarts;
+    let (mut launcher, mut restarts) = (launcher.clone(), 1..=launcher.max_restarts);
+    let nproc = launcher.nproc;
+    let cannot_start = |error| Failure::new(format!("cannot start {nproc} ranks: {error}"));
     loop {
-        let outcome = start_and_watch(launcher, launcher.first_place()?);
+        let segment = Arc::new(Segment::create(nproc).map_err(cannot_start)?);
+        let outcome = start_and_watch(&launcher, &segment, launcher.first_place()?);
         signals::share_with(None);
-        let cannot_start =
-            |error| Failure::new(format!("cannot start {} ranks: {error}", launcher.nproc));
+        let asked = segment.relaunch().get().filter(|_| !segment.stop_state().is_requested());
+        if let Some(Relaunch { marker, variables, message }) =
+            asked.and_then(|text| serde_json::from_str(&text).ok())
+        {
+            notice::info(&message);
+            let variables = variables.into_iter().chain([(marker, Some("1".into()))]);
+            launcher
+                .env
+                .extend(variables.map(|(name, value)| (name.into(), value.map(Into::into))));
+            continue;
+        }
         match outcome.map_err(cannot_start)? {
             Err(death) if death.is_death() => {
                 let (restart, most) =
@@ -51,9 +63,12 @@ pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
     }
 }
 
-fn start_and_watch(launcher: &Launcher, first: Option<Place>) -> io::Result<Result<(), Failure>> {
-    let segment = Arc::new(Segment::create(launcher.nproc)?);
-    signals::share_with(Some(&segment));
+fn start_and_watch(
+    launcher: &Launcher,
+    segment: &Arc<Segment>,
+    first: Option<Place>,
+) -> io::Result<Result<(), Failure>> {
+    signals::share_with(Some(segment));
     signals::listen()?;
     let (lifeline, _open_while_we_live) = io::pipe()?;
     let mut ranks = Ranks(Vec::new());
@@ -71,7 +86,7 @@ fn start_and_watch(launcher: &Launcher, first: Option<Place>) -> io::Result<Resu
         let place = first.clone().map(|first| Place { rank: first.rank + rank, ..first });
         ranks.0.push(start(launcher, ticket, place, own_port)?);
     }
-    let outcome = watch(&mut ranks, &segment, first.as_ref());
+    let outcome = watch(&mut ranks, segment, first.as_ref());
     // It is the first rank that writes.
     Reprieve::wait(|| matches!(ranks.0[0].try_wait(), Ok(None)));
     if outcome.is_err() && first.is_some() {
@@ -124,7 +139,12 @@ fn start(
         Some(args) => command.args(args),
         None => command.args(std::env::args_os().skip(1)),
     };
-    command.envs(launcher.env.iter().cloned());
+    for (name, value) in &launcher.env {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
     match place {
         Some(place) => command.env(PLACE_VARIABLE, serde_json::to_string(&place)?),
         None => command.env_remove(PLACE_VARIABLE),

@@ -70,6 +70,31 @@ impl FirstCause {
     }
 }
 
+/// A text that the first writer sets for good.
+#[repr(C)]
+pub(crate) struct Request {
+    claimed: AtomicBool,
+    written: AtomicBool,
+    text: Text<{ 4 << 10 }>,
+}
+
+impl Request {
+    pub fn has_room_for(&self, text: &str) -> bool {
+        text.len() <= self.text.bytes.len()
+    }
+
+    pub fn offer(&self, text: &str) {
+        if !self.claimed.swap(true, Acquire) {
+            self.text.set(text);
+            self.written.store(true, Release);
+        }
+    }
+
+    pub fn get(&self) -> Option<String> {
+        self.written.load(Acquire).then(|| self.text.get())
+    }
+}
+
 /// What a rank says about the collective that it is entering.
 #[repr(C)]
 pub(crate) struct Header {
@@ -97,6 +122,7 @@ pub(crate) struct Seat {
 struct Control {
     stop: StopState,
     first_cause: FirstCause,
+    relaunch: Request,
 }
 
 /// A [`Control`], then a [`Seat`] and two windows for each rank.
@@ -148,6 +174,11 @@ impl Segment {
 
     pub fn first_cause(&self) -> &FirstCause {
         &self.control().first_cause
+    }
+
+    /// The JSON of a [`Relaunch`](crate::Relaunch).
+    pub fn relaunch(&self) -> &Request {
+        &self.control().relaunch
     }
 
     pub fn stop_state(&self) -> &StopState {

@@ -61,13 +61,13 @@ impl Difference {
                 "a file has changed, or the data set draws from the clock or from a generator of its own"
             }
             Part::Forward if self.step == 1 => {
-                "the initial weights are not seeded, the model draws from the clock, or the machine rounds otherwise"
+                "the initial weights are not seeded, the model draws from the clock, or the machine rounds differently"
             }
             Part::Forward => {
-                "the last update or a hook differed, the model draws from the clock or keeps state outside itself, or the machine rounds otherwise"
+                "the last update or a hook differed, the model draws from the clock or keeps state outside itself, or the machine rounds differently"
             }
             Part::Gradient => {
-                "some values are rounded otherwise, by too little to show in a loss: through a layer that is not deterministic, another processor, or a faulty one"
+                "some values are rounded differently, by too little to show in a loss: through a layer that is not deterministic, another processor, or a faulty one"
             }
             Part::Checkpoint => {
                 "the last update, a hook or a buffer differed, or a file was changed afterwards"

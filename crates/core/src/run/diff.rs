@@ -25,7 +25,7 @@ pub struct Comparison {
     /// How many checkpoints were found equal.
     pub equal_checkpoints: u64,
     /// The steps whose checkpoints differ, but were saved at different points of the step.
-    pub unlike_moments: Vec<u64>,
+    pub incomparable_checkpoints: Vec<u64>,
     /// The head of both chains, if the runs are equal.
     pub fingerprint: Option<String>,
     /// The settings that differ.
@@ -53,7 +53,7 @@ pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
         difference: None,
         equal_steps: 0,
         equal_checkpoints: 0,
-        unlike_moments: Vec::new(),
+        incomparable_checkpoints: Vec::new(),
         fingerprint: None,
         settings: identities[0].differences(&identities[1]).into_iter().map(unlike).collect(),
         machines: Vec::new(),
@@ -150,7 +150,7 @@ impl Comparison {
                 None => self.equal_checkpoints += 1,
                 // A validation or an epoch's end may have come between the two.
                 Some(_) if own.manifest.moment() != theirs.manifest.moment() => {
-                    self.unlike_moments.push(*step)
+                    self.incomparable_checkpoints.push(*step)
                 }
                 tensor => {
                     self.difference = Some(Difference::in_saved_state(*step, tensor));

@@ -7,10 +7,10 @@ mod control;
 mod diff;
 mod options;
 mod progress;
+mod recorder;
 mod rewind;
 mod starts;
 mod timing;
-mod witness;
 mod work_dir;
 mod workflow;
 

@@ -21,6 +21,7 @@ pub(crate) struct Checks {
     /// Each shard's loss in the last phase.
     pub losses: Vec<f64>,
     pub audit_every: Option<u64>,
+    pub has_warned_of_staying: bool,
     /// What this rank has computed in the audit that is under way.
     pub audited: Vec<ShardResult>,
     pub skipped: SkippedSteps,

@@ -95,6 +95,7 @@ impl StepControl {
         let models = exchange(&self.group, &model.to_owned())?;
         let here = Machine::here(&self.group.host_names()[self.group.rank()], torch_version);
         self.machines = exchange(&self.group, &here)?;
+        Machine::relaunch_to_share(&self.machines, &self.group)?;
         let other = self.machines.iter().position(|own| own.rounding != self.machines[0].rounding);
         if let Some(rank) = other.filter(|_| self.group.rank() == 0) {
             self.warn_of_machine(rank);
@@ -130,6 +131,11 @@ impl StepControl {
             self.name_rank(rank),
             self.machines[0].list_differences(&self.machines[rank], line).concat()
         ));
+    }
+
+    /// True if the hosts may round an update differently, so that their weights would drift apart.
+    pub(crate) fn has_unlike_machines(&self) -> bool {
+        self.machines.iter().any(|own| own.rounding != self.machines[0].rounding)
     }
 
     /// True if a step gives the same bits each time, on any ranks.

@@ -20,7 +20,7 @@ pub struct Evidence {
     /// Of another rank's shard, if [`StepControl::second_opinion`] asked for it.
     pub guest: Option<ShardResult>,
     /// False if the first computation has changed the model's state or the batch.
-    pub is_faithful: bool,
+    pub is_same_step: bool,
 }
 
 fn describe(result: &ShardResult) -> Option<String> {
@@ -30,6 +30,12 @@ fn describe(result: &ShardResult) -> Option<String> {
         None => return None,
     };
     Some(format!("{what} in shard {}, on samples {:?}", result.shard, result.indices))
+}
+
+/// The shards that are not finite, without those that only got that from a collective.
+fn origins(results: &[ShardResult]) -> impl Iterator<Item = &ShardResult> {
+    let earliest = results.iter().filter_map(ShardResult::fails_after).min();
+    results.iter().filter(move |result| earliest.is_some() && result.fails_after() == earliest)
 }
 
 impl StepControl {
@@ -59,9 +65,8 @@ impl StepControl {
 
     /// The first shard that is not finite again, and another rank to try it. Every rank must call it.
     pub fn second_opinion(&self, own: &[ShardResult]) -> Result<Option<Recomputation>> {
-        let first = own.iter().find(|result| !result.is_finite()).map(|result| result.shard);
-        let first = exchange(&self.group, &first)?.into_iter().flatten().next();
-        Ok(first.map(|shard| self.on_another_rank(shard, 0)))
+        let all = exchange(&self.group, &own.to_vec())?.concat();
+        Ok(origins(&all).next().map(|result| self.on_another_rank(result.shard, 0)))
     }
 
     /// Why a machine is to blame, if a shard that was not finite is so when it is computed again.
@@ -71,12 +76,19 @@ impl StepControl {
         guest: Option<&(usize, ShardResult)>,
     ) -> Option<String> {
         let owner = |shard| self.name_rank(self.rank_of(shard));
-        if let Some(fault) = results.iter().find(|result| !result.is_finite()) {
-            let (rank, _) = guest.filter(|(_, result)| result.is_finite())?;
+        if let Some(fault) = origins(results).next() {
+            let gets_further = |at| Some(at) > fault.fails_after();
+            let (rank, _) = guest.filter(|(_, own)| own.fails_after().is_none_or(gets_further))?;
             let (what, other) = (describe(fault)?, self.name_rank(*rank));
             return Some(format!("{what}, on {}, but {other} finds it finite", owner(fault.shard)));
         }
-        match self.checks.losses.iter().enumerate().find(|(_, loss)| !loss.is_finite()) {
+        let mut losses =
+            self.checks.losses.iter().enumerate().filter(|(_, loss)| !loss.is_finite());
+        let may_spread = results.iter().any(|result| !result.sent.is_empty());
+        match losses.next() {
+            Some((_, loss)) if may_spread && losses.next().is_some() => {
+                Some(format!("the loss was {loss}, and is finite when computed again"))
+            }
             Some((shard, loss)) => Some(format!(
                 "the loss was {loss} in shard {shard}, on {}, and is finite when computed again",
                 owner(shard)
@@ -97,11 +109,12 @@ impl StepControl {
         evidence: &Evidence,
     ) -> Result<()> {
         let ranks = exchange(&self.group, evidence)?;
-        let is_faithful = ranks.iter().all(|rank| rank.is_faithful) && self.has_repeatable_kernels;
+        let is_same_step =
+            ranks.iter().all(|rank| rank.is_same_step) && self.has_repeatable_kernels;
         let guest =
             ranks.iter().enumerate().find_map(|(rank, own)| Some((rank, own.guest.clone()?)));
         let mut results = Vec::from_iter(ranks.into_iter().flat_map(|rank| rank.own));
-        let blame = self.blame_machine(&results, guest.as_ref()).filter(|_| is_faithful);
+        let blame = self.blame_machine(&results, guest.as_ref()).filter(|_| is_same_step);
         if let Some(blame) = blame.as_ref().filter(|_| self.always_stops() || self.audits()) {
             return Err(Error::invalid(format!(
                 "{}: {blame}\nhint: so the data is not at fault. A machine has computed wrongly, unless the model \
@@ -112,7 +125,7 @@ impl StepControl {
         for result in &mut results {
             result.loss = self.checks.losses.get(result.shard).copied().unwrap_or(result.loss);
         }
-        let mut finding = match &Vec::from_iter(results.iter().filter_map(describe))[..] {
+        let mut finding = match &Vec::from_iter(origins(&results).filter_map(describe))[..] {
             [] if summary.loss().is_finite() => "the gradient overflows".to_owned(),
             [] => format!("the loss is {}", summary.loss()),
             [only] => only.clone(),
@@ -123,7 +136,7 @@ impl StepControl {
         };
         if let Some(blame) = blame {
             finding = format!("{blame}, so a machine may have computed wrongly");
-        } else if let Some((rank, _)) = guest.filter(|_| is_faithful) {
+        } else if let Some((rank, _)) = guest.filter(|_| is_same_step) {
             finding +=
                 &format!(". Rank {rank} finds the same, so no machine is at fault in this step");
         }

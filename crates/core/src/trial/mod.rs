@@ -2,16 +2,16 @@
 //!
 //! The command makes a scratch folder with a [`Request`], and starts the user's program with that
 //! folder in [`VARIABLE`]. The program's first run then works there, in place of its own folder. It
-//! is steered by a `course`, and leaves an [`Outcome`]. For a replay, `plan` first fills the folder
+//! is steered by its `control`, and leaves an [`Outcome`]. For a replay, `plan` first fills the folder
 //! from the run that is to be verified.
 
-mod course;
+mod control;
 mod plan;
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-pub(crate) use course::Course;
+pub(crate) use control::TrialControl;
 use serde::{Deserialize, Serialize};
 
 use crate::fingerprint::Difference;
@@ -63,7 +63,7 @@ pub struct Outcome {
     /// The last step whose fingerprint or checkpoint matched.
     pub last_compared: u64,
     /// The steps whose checkpoints differ, but were saved at another point of the step.
-    pub unlike_moments: Vec<u64>,
+    pub incomparable_checkpoints: Vec<u64>,
     /// The chain's head.
     pub fingerprint: Option<String>,
     /// The first that was found.

@@ -11,6 +11,7 @@ use isotrain_core::step::SumPlan;
 use isotrain_torch::{Autocast, Pause, TensorExt};
 use tch::Tensor;
 
+use super::transcript::Transcript;
 use crate::{Error, ProcessGroup, Reduce, ReduceOp, Result, Shards};
 
 /// One shard's side of a collective.
@@ -48,6 +49,8 @@ pub(crate) struct RunningShard {
     pause: Option<Pause<Call, Reply>>,
     pub has_crossed_shards: Cell<bool>,
     pub has_taken_group: Cell<bool>,
+    /// Given while the step is audited.
+    pub transcript: RefCell<Option<Transcript>>,
 }
 
 thread_local! {
@@ -76,8 +79,9 @@ impl RunningShard {
                 RUNNING.set(self.0.take());
             }
         }
-        let (has_crossed_shards, has_taken_group) = Default::default();
-        let running = Rc::new(Self { shard, pause, has_crossed_shards, has_taken_group });
+        let (has_crossed_shards, has_taken_group, transcript) = Default::default();
+        let running =
+            Rc::new(Self { shard, pause, has_crossed_shards, has_taken_group, transcript });
         let _leave = Leave(RUNNING.replace(Some(Rc::clone(&running))));
         let result = step();
         if running.has_taken_group.get() && running.shares_ranks() {
@@ -101,9 +105,13 @@ pub(crate) fn call(group: &ProcessGroup, call: Call) -> Result<Reply> {
     running.iter().for_each(|running| running.has_crossed_shards.set(true));
     // Any shard that leaves autocast clears the cache, which must act alike on any ranks.
     Autocast::clear_cache();
-    match running.as_ref().and_then(|running| running.pause.as_ref()) {
+    let meet = |call| match running.as_ref().and_then(|running| running.pause.as_ref()) {
         Some(pause) => pause.ask(call).ok_or_else(|| Error::invalid("another shard has failed")),
         None => complete(group, group.host().shards(group.world_size())?, vec![call]),
+    };
+    match running.as_ref().map(|running| running.transcript.borrow_mut()).as_deref_mut() {
+        Some(Some(transcript)) => transcript.pass_on(group, call, meet),
+        _ => meet(call),
     }
 }
 

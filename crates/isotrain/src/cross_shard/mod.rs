@@ -7,6 +7,7 @@
 mod batch_norm;
 pub(crate) mod calls;
 mod stddev;
+pub(crate) mod transcript;
 
 use std::ops::Range;
 

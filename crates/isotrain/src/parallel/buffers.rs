@@ -113,11 +113,23 @@ impl Buffers {
 
     /// Gives every shard the buffers of shard 0, which rank 0 runs.
     pub fn broadcast(&mut self, group: &ProcessGroup) -> Result<()> {
-        self.live.values.broadcast(group)?;
+        self.live.values.broadcast(group, 0)?;
         if self.starts.len() > 1 {
             self.starts.iter_mut().try_for_each(|start| start.copy_from(&self.live.values))?;
         }
         Ok(())
+    }
+
+    /// Gives every rank a copy of what the shard `index` of rank `owner` began the phase with.
+    pub fn copy_of_start(&self, group: &ProcessGroup, owner: usize, index: usize) -> Result<Flat> {
+        let mut copy = Flat::new(self.live.values.layout());
+        copy.copy_from(self.starts.get(index).unwrap_or(&self.starts[0]))?;
+        copy.broadcast(group, owner).map(|()| copy)
+    }
+
+    /// Gives the model other values, until the phase is discarded.
+    pub fn overwrite(&mut self, values: &Flat) -> Result<()> {
+        self.live.values.copy_from(values)
     }
 
     /// Gives rank 0 a copy of every shard's own buffers, named `SHARD.NAME`.

@@ -39,11 +39,14 @@ fn condensed(tensor: &Tensor) -> Result<Tensor> {
 
 impl PendingDigest {
     pub fn add(&mut self, tensor: &Tensor) -> Result<()> {
-        if !tensor.defined() || tensor.is_sparse() || tensor.numel() == 0 {
+        if !tensor.defined() {
             return Ok(());
         }
         let seed = seed_of(self.tensors, &tensor.size());
         self.tensors += 1;
+        if tensor.is_sparse() || tensor.numel() == 0 {
+            return Ok(());
+        }
         if Device::of(tensor).is_cpu() {
             self.on_host = self.on_host.wrapping_add(hash_whole(tensor, seed)?);
         } else {

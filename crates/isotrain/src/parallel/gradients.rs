@@ -64,7 +64,7 @@ impl GradientTree {
             dense => dense,
         };
         if self.weight != 1.0 {
-            // On its own, since a fused multiply-add would round otherwise than another rank does.
+            // On its own, since a fused multiply-add would round differently from another rank.
             carried = carried.map(|grad| grad.f_mul_scalar(self.weight)).transpose()?;
         }
         for sum in self.sums.iter_mut().rev().take(self.folds + 1) {

@@ -20,7 +20,7 @@ mod values;
 
 use std::path::Path;
 
-pub(crate) use digest::BatchDigests;
+pub(crate) use digest::{BatchDigests, PendingDigest};
 use isotrain_core::agreement::{agree, gather_unreadable, same_batch};
 use isotrain_core::notice;
 use isotrain_core::step::StepControl;

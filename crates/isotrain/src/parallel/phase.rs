@@ -11,6 +11,7 @@ use super::gradients::GradientTree;
 use super::replica::Turn;
 use super::values::ShardValues;
 use super::{Phase, Replica, Work, overlap};
+use crate::cross_shard::transcript::Transcript;
 use crate::nested::scalar;
 use crate::{Error, Model, Parameters, Result, Summary};
 
@@ -136,7 +137,10 @@ impl Replica {
         let overlapped = overlap.as_ref().and_then(|plan| turns.pop().zip(Some(plan)));
 
         let mut values = Vec::new();
-        let step = |batch: &_| runner.train(model, phase, batch);
+        let step = |batch: &_| match is_audited {
+            Some(_) => runner.train_with(Transcript::default(), model, phase, batch),
+            None => runner.train(model, phase, batch),
+        };
         self.take_turns(&turns, Draws::Training, step, |replica, index, trained| {
             let trained = trained.unwrap_or_default();
             tree.begin_shard(placements[index], trained.weight);
@@ -145,7 +149,7 @@ impl Replica {
             if let (shard, Some(batch)) = turns[index]
                 && is_audited.is_some_and(|is_audited| is_audited(shard))
             {
-                replica.control.note_result(replica.result_of(batch, &trained.values, &grads)?);
+                replica.control.note_result(replica.result_of(batch, &trained, &grads)?);
             }
             values.push(trained.values);
             grads.into_iter().enumerate().try_for_each(|(slot, grad)| tree.add(slot, grad))
@@ -188,9 +192,10 @@ impl Replica {
             values,
             totals,
             norm: PendingCopy::start(&norm)?,
-            digest: match self.control.takes_fingerprints() {
-                true => PendingDigest::of_gradient(&self.parameters, &group)?,
-                false => PendingDigest::default(),
+            digest: if self.control.takes_fingerprints() {
+                PendingDigest::of_gradient(&self.parameters, &group)?
+            } else {
+                PendingDigest::default()
             },
         };
         Ok((pending, norm))

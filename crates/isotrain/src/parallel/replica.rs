@@ -60,7 +60,7 @@ impl Replica {
             control.shards.local().len(),
             control.settings.broadcast_buffers,
         );
-        parameters.flat.values.broadcast(group)?;
+        parameters.flat.values.broadcast(group, 0)?;
         buffers.broadcast(group)?;
         let sends_slowly = if device.is_cpu() {
             group.host().uses_network()

@@ -7,6 +7,7 @@ use tch::{Kind, Tensor};
 use super::Phase;
 use super::values::ShardValues;
 use crate::cross_shard::calls::{RunningShard, exchange_numbers};
+use crate::cross_shard::transcript::Transcript;
 use crate::data::ShardBatch;
 use crate::{Device, Error, Model, NamedTensors, Nested, ProcessGroup, Result, StepInfo, nested};
 
@@ -31,6 +32,8 @@ pub(super) struct Trained {
     pub weight: f64,
     /// The phase's unit, if gradients cross shards.
     pub unit: Option<UnitCount>,
+    /// Empty unless the step was audited.
+    pub transcript: Transcript,
     /// What the backward pass starts from, until that has run.
     start: Option<Tensor>,
 }
@@ -44,6 +47,19 @@ impl ShardRunner {
     ) -> Result<Trained> {
         let mut trained = self.forward(model, phase, batch)?;
         trained.backward(model).map(|()| trained)
+    }
+
+    /// [`train`](Self::train), with the step's collectives passing through a `transcript`.
+    pub fn train_with<M: Model>(
+        &self,
+        transcript: Transcript,
+        model: &M,
+        phase: &Phase,
+        batch: &ShardBatch<M::Batch>,
+    ) -> Result<Trained> {
+        let (trained, transcript) =
+            transcript.follow(&self.group, || self.train(model, phase, batch))?;
+        Ok(Trained { transcript, ..trained })
     }
 
     pub fn forward<M: Model>(
@@ -76,7 +92,7 @@ impl ShardRunner {
                 1.0 => Some(loss),
                 scale => Some(loss.f_mul_scalar(scale)?),
             };
-            Ok(Trained { values, weight, unit, start })
+            Ok(Trained { values, weight, unit, start, ..Trained::default() })
         })
     }
 

@@ -2,6 +2,7 @@
 //! checkpoints (`resume`).
 
 mod ahead;
+mod batches;
 mod hook;
 mod resume;
 mod session;

@@ -1,6 +1,5 @@
 //! The training loop, from one start of the program to its end or interruption.
 
-use std::path::Path;
 use std::time::Instant;
 
 use isotrain_core::agreement::gather_unreadable;
@@ -9,21 +8,16 @@ use isotrain_core::logs::Logs;
 use isotrain_core::run::{Action, Point, RunControl};
 use isotrain_core::step::Draws;
 use isotrain_core::trial::{self, Trial};
-use isotrain_torch::TensorExt;
-use tch::Tensor;
 
 use super::ahead::{QueuedStep, may_run_ahead};
+use super::batches::{fetcher, write_batches};
 use super::update::join_phases;
 use super::{Finished, Runner, Update, hook};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Batches, Loader, ShardBatch};
-use crate::nested::{Nested, map_tensors};
+use crate::data::{Batches, ShardBatch};
 use crate::parallel::{BatchDigests, OutputCollector};
 use crate::tensor_bytes::Writable;
-use crate::{
-    DataParallel, Error, Model, NamedTensors, Outputs, Result, RunState, Shards, Summary,
-    WEIGHTS_FILE, files,
-};
+use crate::{DataParallel, Error, Model, Outputs, Result, RunState, Summary, WEIGHTS_FILE};
 
 pub(super) struct Session<M: Model> {
     runner: Runner<M>,
@@ -120,6 +114,10 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         self.call(Point::BeforeTrainStep)?;
         if is_queued { self.queue_step(batch, digests) } else { self.run_step(&batch, digests) }?;
         self.control.end_step(&mut self.runner.state.progress, data_time)?;
+        let RunState { progress, replica, .. } = &self.runner.state;
+        if self.control.compares_weights(progress, &replica.control) {
+            replica.check_ranks_are_equal()?;
+        }
         self.call(Point::AfterTrainStep)?;
         self.agree_on_stopping(true)?;
 
@@ -269,31 +267,4 @@ fn record(
         &mut state.replica.control,
         batches.read()?,
     )?)
-}
-
-fn fetcher<B: Send + 'static>(
-    loader: &Loader<B>,
-    shards: Shards,
-) -> impl Fn(u64, usize) -> Result<Option<ShardBatch<B>>> {
-    move |step, shard| {
-        let alone = Shards::new(shards.count(), shard, shards.count())?;
-        Ok(loader.steps(alone, step..step + 1).next().transpose()?.and_then(|mut own| own.pop()))
-    }
-}
-
-/// For `isotrain verify --write-batches`. The tensors are numbered in the order of the batch.
-fn write_batches<B: Nested>(folder: &Path, step: u64, batches: &[ShardBatch<B>]) -> Result<()> {
-    for batch in batches {
-        let indices = Vec::from_iter(batch.indices.iter().map(|&index| index as i64));
-        let mut named = NamedTensors::from([("indices".into(), Tensor::f_from_slice(&indices)?)]);
-        map_tensors(&batch.data, |tensor| {
-            if tensor.defined() {
-                named.insert(format!("data.{}", named.len() - 1), tensor.host_snapshot()?);
-            }
-            Ok(tensor.shallow_clone())
-        })?;
-        let name = format!("step-{step}-shard-{}.safetensors", batch.shard);
-        files::save_tensors(&folder.join(name), &named)?;
-    }
-    Ok(())
 }

@@ -82,10 +82,10 @@ impl Flat {
         })
     }
 
-    /// Takes the values of rank 0, one bucket at a time.
-    pub fn broadcast(&mut self, group: &ProcessGroup) -> Result<()> {
+    /// Takes the values of rank `root`, one bucket at a time.
+    pub fn broadcast(&mut self, group: &ProcessGroup, root: usize) -> Result<()> {
         (0..self.buckets.len())
-            .try_for_each(|index| Ok(group.broadcast(&mut self.bucket(index)?, 0)?))
+            .try_for_each(|index| Ok(group.broadcast(&mut self.bucket(index)?, root)?))
     }
 }
 

@@ -18,7 +18,7 @@ use crate::tensor::{HostTensor, TensorBytes};
 use crate::{Error, Result, files, notice};
 
 /// Every rank has one, in the same state.
-pub(crate) struct Course {
+pub(crate) struct TrialControl {
     trial: Trial,
     last: u64,
     /// The steps at which to save, each with the folder of any checkpoint to compare with.
@@ -28,7 +28,7 @@ pub(crate) struct Course {
     outcome: Outcome,
 }
 
-impl Course {
+impl TrialControl {
     /// That of this process's trial, if any. It changes the options to suit.
     pub fn of(
         options: &mut RunOptions,
@@ -175,18 +175,15 @@ impl Course {
             outcome.difference =
                 first_unlike_export(&self.trial.folder.join(SOURCE_LINK))?.map(unlike);
         }
-        outcome.unlike_moments = self.saves.iter().map(|(step, _)| *step).collect();
+        outcome.incomparable_checkpoints = self.saves.iter().map(|(step, _)| *step).collect();
         let starts = Starts::read(&self.trial.work_dir());
         let start = outcome.difference.as_ref().and_then(|found| starts.of_step(found.step));
         if let Some((before, now)) =
             start.and_then(|own| own.machines.first()).zip(self.machine.as_ref())
         {
-            let line = |name: &str, before: &str, now: &str| {
-                format!("{name} was {before}, and is now {now}")
-            };
-            outcome.machine = before.list_differences(now, line);
+            outcome.machine = before.list_changes(now);
         } else {
-            outcome.machine = vec!["the run has no record of its machine and versions, which may have rounded otherwise".into()];
+            outcome.machine = vec!["the run has no record of its machine and versions, which may have rounded differently".into()];
         }
         files::write_atomically(&self.trial.folder.join(OUTCOME_FILE), &files::to_json(outcome)?)
     }

@@ -9,11 +9,11 @@ use crate::agreement::exchange;
 use crate::checkpoint::Manifest;
 use crate::fingerprint::{Chain, FinishedStep, ShardDigest, cut_record};
 use crate::identity::Identity;
-use crate::machine::spell_variables;
+use crate::machine::{Machine, spell_variables};
 use crate::step::StepControl;
 use crate::{Result, notice};
 
-pub(super) struct Witness {
+pub(super) struct Recorder {
     /// `None` if fingerprints are turned off.
     chain: Option<Chain>,
     /// On rank 0 only.
@@ -22,7 +22,7 @@ pub(super) struct Witness {
     start: Option<Start>,
 }
 
-impl Witness {
+impl Recorder {
     /// Call it once `run` is at its checkpoint. A replay has another run's record, and keeps none.
     pub fn begin(
         run: &mut RunProgress,
@@ -47,12 +47,20 @@ impl Witness {
             .then(|| Chain::new(run.step(), checkpoint))
             .transpose()?;
         run.fingerprint = chain.as_ref().and_then(Chain::head);
+        let starts = folder.as_deref().map(Starts::read).unwrap_or_default();
+        let earlier = if is_replay {
+            starts.of_step(run.step() + 1)
+        } else {
+            starts.last().filter(|_| checkpoint.is_some() && !run.is_over())
+        };
+        let earlier = earlier.and_then(|start| start.machines.first()).cloned();
+        if let Some(machine) = exchange(&steps.group, &earlier)?.swap_remove(0) {
+            machine.relaunch_to_match(&steps.group)?;
+        }
         let folder = folder.filter(|_| !is_replay);
         if let Some(folder) = &folder {
-            let starts = Starts::read(folder);
-            if let Some(earlier) = starts.last().filter(|_| checkpoint.is_some() && !run.is_over())
-            {
-                compare_machines(earlier, &start);
+            if let Some((before, now)) = earlier.zip(start.machines.first()) {
+                warn_of_other_machine(&before, now);
             }
             let same_until = if steps.is_repeatable() {
                 starts.same_job_until(run.step(), &start.job)
@@ -105,11 +113,9 @@ impl Witness {
     }
 }
 
-fn compare_machines(earlier: &Start, now: &Start) {
-    let Some((before, now)) = earlier.machines.first().zip(now.machines.first()) else { return };
-    let lines = before.list_differences(now, |name, before, now| {
-        format!("\n  {name} was {before}, and is now {now}")
-    });
+fn warn_of_other_machine(before: &Machine, now: &Machine) {
+    let lines =
+        String::from_iter(before.list_changes(now).iter().map(|line| format!("\n  {line}")));
     if lines.is_empty() {
         return;
     }
@@ -118,7 +124,6 @@ fn compare_machines(earlier: &Start, now: &Start) {
         variables => format!("\nhint: stop it, and start it with {}", spell_variables(variables)),
     };
     notice::warn(format!(
-        "this machine may round otherwise than the run's last, so the bits may differ from an uninterrupted run's:{}{hint}",
-        lines.concat()
+        "this machine may round differently from the one that the run was on, so the bits may differ from an uninterrupted run's:{lines}{hint}"
     ));
 }
