@@ -1,7 +1,8 @@
 """Prints the accuracy of a linear probe on ResNet-18: linear_probe.py WEIGHTS ROOT SIZE.
 
 It is logistic regression with scikit-learn's default penalty, C = 1, on the frozen network's
-features under the recipe's validation transform.
+features under the recipe's validation transform. With `same` as a last argument, it checks that
+the head in WEIGHTS is that probe.
 """
 
 import sys
@@ -12,8 +13,9 @@ from safetensors.torch import load_file
 from torchvision import datasets, transforms
 
 weights, root, size = sys.argv[1], sys.argv[2], int(sys.argv[3])
-net = timm.create_model("resnet18").eval()
-net.load_state_dict(load_file(weights))
+saved = load_file(weights)
+net = timm.create_model("resnet18", num_classes=len(saved["fc.bias"])).eval()
+net.load_state_dict(saved)
 net.reset_classifier(0)
 prepare = transforms.Compose(
     [
@@ -46,4 +48,8 @@ def objective():
 
 
 solver.step(objective)
+if sys.argv[4:] == ["same"]:
+    theirs = features @ saved["fc.weight"].double().T + saved["fc.bias"]
+    torch.testing.assert_close(theirs.softmax(1), head(features).softmax(1), atol=0.03, rtol=0)
+    assert (theirs.softmax(1) - 1 / theirs.shape[1]).abs().max() > 0.1
 print((head(val_features).argmax(1) == val_labels).double().mean().item())

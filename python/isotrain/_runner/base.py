@@ -22,8 +22,8 @@ from .._parallel.evaluation import Evaluation
 from .._parallel.metrics import Metrics
 from .._parallel.wrapper import DataParallel
 from .checkpoints import Checkpoints
-from .parts import RunParts
 from .plan import RunOptions, RunPlan
+from .prepared import PreparedRun
 from .signals import stopping_on_signals
 from .tracing import Tracer, show_step
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class BaseRun(RunParts):
+class BaseRun(PreparedRun):
     def __init__(self, net: DataParallel, options: RunOptions) -> None:
         super().__init__(net, options)
         self._scope: AbstractContextManager[None] | None = None

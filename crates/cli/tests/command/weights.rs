@@ -133,3 +133,25 @@ fn a_vit_trains_to_the_same_bits_from_weights_of_another_size() {
     });
     assert!(alone == spread);
 }
+
+#[test]
+fn a_new_head_starts_from_the_linear_probe_on_any_rank_count() {
+    let root = photos();
+    let first = Job::resnet(root.path(), 1, &SHORT).succeed();
+    let weights = first.runs()[0].join("model.safetensors");
+    let start = format!("model.weights={}", weights.display());
+    let [mut one, mut two] = [1, 2].map(|nproc| {
+        let keys = ["model.probe_head=true", "model.freeze_statistics=true", "optimizer.lr=0"];
+        let keys = [&SHORT[..], &keys, &[&start, "load.ignore_prefixes=['fc.']"]].concat();
+        Job::resnet(root.path(), nproc, &keys)
+    });
+    assert!(one.messages().contains("the head starts from a linear probe on"));
+    assert!(
+        two.messages().contains("linear probe")
+            && one.read("model.safetensors") == two.read("model.safetensors")
+    );
+    oracle(
+        "linear_probe.py",
+        &[&one.runs()[0].join("model.safetensors"), &root.path(), &"32", &"same"],
+    );
+}

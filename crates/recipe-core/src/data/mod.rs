@@ -258,6 +258,15 @@ impl Data {
         Ok(if keys.sampler == SamplerName::Group { dataset.group_by_aspect()? } else { dataset })
     }
 
+    /// The training images, with the validation's transforms.
+    pub fn unaugmented_dataset(&self) -> Result<ImageDataset> {
+        let (source, specs) = (&self.splits.train, &self.recipe.data.val_transforms);
+        Ok(self
+            .recipe
+            .dataset(source.clone(), source.channels(), specs)?
+            .cache(self.caches[0].clone()))
+    }
+
     /// The validation images with their transforms, if there are any.
     pub fn val_dataset(&self) -> Result<Option<ImageDataset>> {
         let Some(source) = self.splits.val.clone() else { return Ok(None) };

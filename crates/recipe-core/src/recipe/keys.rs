@@ -34,6 +34,7 @@ section!(ModelKeys, "a [model] section", {
     sync_batch_norm: bool = false,
     freeze: Vec<String> = Vec::new(),
     freeze_statistics: bool = false,
+    probe_head: bool = false,
 });
 
 section!(LoadKeys, "a [load] section", {

@@ -91,11 +91,12 @@ impl TaskName {
     /// The starts of the keys that mean nothing to the task.
     pub(super) fn ignored_keys(self) -> &'static [&'static str] {
         const FREEZE: &str = "model.freeze_statistics";
+        const PROBE: &str = "model.probe_head";
         match self {
             Self::Classification => &["gan."],
-            Self::TextRecognition => &["gan.", "loss.", "val.top_k", "data.classes", FREEZE],
-            Self::Detection => &["gan.", "loss.", "val.top_k", FREEZE],
-            Self::Generation => &["loss.", "val.", "data.val_", "data.drop_last", FREEZE],
+            Self::TextRecognition => &["gan.", "loss.", "val.top_k", "data.classes", FREEZE, PROBE],
+            Self::Detection => &["gan.", "loss.", "val.top_k", FREEZE, PROBE],
+            Self::Generation => &["loss.", "val.", "data.val_", "data.drop_last", FREEZE, PROBE],
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Image classification.
 
 mod details;
+mod probe;
 
 use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, Source};
@@ -9,6 +10,8 @@ use isotrain::metrics::{Metric, PrecisionRecall, TopK};
 use isotrain::nested::to_cpu;
 use isotrain::tch::{Kind, Tensor, nn};
 use isotrain::{Classifier, DataParallel, Device, Outputs, Result};
+
+pub(crate) use probe::LinearProbe;
 
 use crate::models::BuiltIn;
 use crate::task::{Scored, Task};

@@ -29,7 +29,7 @@ impl Run {
     }
 
     /// The model with its initial weights. Unless it `trains`, no layer needs the other shards.
-    pub(super) fn wrap_model<T: Task>(
+    pub(crate) fn wrap_model<T: Task>(
         &self,
         group: &ProcessGroup,
         trains: bool,

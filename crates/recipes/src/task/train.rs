@@ -93,7 +93,7 @@ fn train_as<T: Task>(
     group.master_only(|| announce(&run, group, &data));
     run.info.pinned_weights =
         group.master_only(|| StartingWeights::pin(recipe, stored, resumes)).transpose()?.flatten();
-    let deferred = StartingWeights::load_or_defer(&run, group, net.weights(), resumes)?;
+    let deferred = StartingWeights::load_or_defer(&run, &data, group, net.weights(), resumes)?;
 
     let length = keys
         .steps

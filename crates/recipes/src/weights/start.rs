@@ -10,16 +10,20 @@ use isotrain::weights::{
 use isotrain::{Hook, NamedTensors, ProcessGroup, Result, RunState};
 use serde_json::Value;
 
+use crate::classify::LinearProbe;
 use crate::locate_weights;
 use crate::models::ViT;
-use crate::{Recipe, Run, RunInfo};
+use crate::{Data, Recipe, Run, RunInfo};
 
 /// From MMClassification's ResNets to torchvision's names.
 const OPENMMLAB_RENAMES: [(&str, &str); 2] = [("backbone.", ""), ("head.fc.", "fc.")];
 const FIRST_CONVOLUTIONS: [&str; 2] = ["conv1.weight", "patch_embed.proj.weight"];
 
 /// As a hook, it loads the weights if a run that had checkpoints starts from step 0 after all.
-pub(crate) struct StartingWeights(Run);
+pub(crate) struct StartingWeights {
+    run: Run,
+    probe: Option<LinearProbe>,
+}
 
 impl StartingWeights {
     /// Weights on the hub with their commit: that of the `stored` run if it names the same, or else
@@ -35,6 +39,7 @@ impl StartingWeights {
     /// Loads them now, unless the run is being resumed, which must not need them.
     pub fn load_or_defer(
         run: &Run,
+        data: &Data,
         group: &ProcessGroup,
         variables: &NamedTensors,
         resumes: bool,
@@ -42,15 +47,19 @@ impl StartingWeights {
         if run.recipe.starting_weights().is_none() {
             return Ok(None);
         }
-        let start = Self(run.clone());
+        let start = Self { run: run.clone(), probe: LinearProbe::of(run, data)? };
         if resumes { Ok(Some(start)) } else { start.load(group, variables).map(|()| None) }
     }
 
     fn load(&self, group: &ProcessGroup, variables: &NamedTensors) -> Result<()> {
-        let recipe = &self.0.recipe;
+        let recipe = &self.run.recipe;
         let read = || {
-            let source =
-                self.0.pinned_weights.as_deref().or(recipe.starting_weights()).unwrap_or_default();
+            let source = self
+                .run
+                .pinned_weights
+                .as_deref()
+                .or(recipe.starting_weights())
+                .unwrap_or_default();
             let path = locate_weights(source)?;
             let file = WeightFile::open_section(&path, recipe.load.section.as_deref())?;
             tracing::info!("starting from the weights of {source}");
@@ -78,16 +87,27 @@ impl StartingWeights {
         let is_new_head =
             |entry: &Entry| entry.outcome == Outcome::Mismatched && is_head(&entry.key);
         if group.is_master() && report.entries.iter().any(is_new_head) {
-            tracing::info!("the head starts afresh, for the {} classes here", self.0.classes.len());
+            tracing::info!(
+                "the head starts afresh, for the {} classes here",
+                self.run.classes.len()
+            );
         }
-        Ok(())
+        let is_new = |probe: &&LinearProbe| {
+            let weight = format!("{}.weight", probe.head);
+            !report.entries.iter().any(|entry| entry.key == weight && entry.outcome.is_loaded())
+        };
+        self.probe
+            .as_ref()
+            .filter(is_new)
+            .map_or(Ok(()), |probe| probe.fit(&self.run, group, variables))
     }
 
     /// Warns if a timm model's `config.json` has other values than the recipe.
     fn compare_normalisation(&self, weights: &Path) {
         let folder = if weights.is_dir() { weights } else { weights.parent().unwrap_or(weights) };
         let Ok(config) = read_json::<Value>(&folder.join("config.json")) else { return };
-        for (key, own) in [("mean", &self.0.recipe.data.mean), ("std", &self.0.recipe.data.std)] {
+        for (key, own) in [("mean", &self.run.recipe.data.mean), ("std", &self.run.recipe.data.std)]
+        {
             let theirs = &config["pretrained_cfg"][key];
             let values = theirs.as_array().into_iter().flatten().filter_map(Value::as_f64);
             if values.zip(own.iter().cycle()).any(|(theirs, own)| (theirs - own).abs() > 0.01) {
@@ -99,7 +119,7 @@ impl StartingWeights {
     }
 
     fn options(&self, file: &WeightFile) -> LoadOptions {
-        let RunInfo { recipe, classes, input: [_, height, width], .. } = &self.0.info;
+        let RunInfo { recipe, classes, input: [_, height, width], .. } = &self.run.info;
         let (keys, sides) = (&recipe.load, [*height, *width]);
         let mut options =
             LoadOptions::default().strict(keys.strict).force_matching(keys.force_matching);

@@ -27,7 +27,7 @@ from .plan import IdentityParts, RunOptions, RunPlan, Workflow, stored_choices
 from .schedulers import doubt_length
 
 
-class RunParts:
+class PreparedRun:
     def __init__(self, net: DataParallel, options: RunOptions) -> None:
         self._net, self._options, self._replica = net, options, net._replica
         self._job, self._modes = net._job, Modes(net._steps.variables.module)
