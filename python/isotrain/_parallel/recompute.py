@@ -18,7 +18,7 @@ from .._distributed.group import all_gather_json
 from .._distributed.transcript import Replies, Transcript
 from .._native import Summary
 from .._state.codec import Unsavable
-from .._state.moving import changed_by_steps, encode_shard, standing_in
+from .._state.moving import encode_shard, own_places, standing_in
 from .._state.places import changed_places
 from .passes import Passes, ShardObserver
 from .settings import Phase
@@ -108,7 +108,7 @@ class Recomputing:
         """Gives every rank a shard's batch, with its values of whatever steps have changed."""
         turns, sent, cause = self._turns, b"", None
         turns.between_passes()
-        by_rank = all_gather_json(self._job, changed_by_steps(turns.states))
+        by_rank = all_gather_json(self._job, own_places(turns.states))
         places = list(dict.fromkeys((path, key) for own in by_rank for path, key in own))
         if kept := self._passes.guards.kept_rank:
             cause = f"`{kept}` differs between the ranks"

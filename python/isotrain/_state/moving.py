@@ -11,19 +11,26 @@ from .._base.state import bytes_of, json_as_tensor
 from .cells import ABSENT, is_plain_tensor
 from .codec import Reader, Unsavable, Writer
 from .places import Setter, changed_places, is_set_up, value_at
-from .shards import ShardStates
+from .shards import Place, ShardStates
+from .walk import ATOMS
 
 # A cell's path, with the key if it holds attributes.
 NamedPlace = tuple[str, Hashable]
 CHANGES = "changes"
 
 
-def changed_by_steps(states: ShardStates) -> list[NamedPlace]:
-    """On any of this rank's shards. What a hook has set last is not among them."""
+def may_differ(states: ShardStates, place: Place) -> bool:
+    """Of a changed place. What a hook has set is the same for all, unless steps can fill it."""
+    (cell, key), is_by_step = place, states.by_step.get(place, True)
+    return is_by_step or key is None or type(value_at(cell, key)) not in ATOMS
+
+
+def own_places(states: ShardStates) -> list[NamedPlace]:
+    """Those at which any of this rank's shards may have a value of its own."""
     found: dict[NamedPlace, None] = {}
     for index in range(states.count):
         states.switch_to(index)
-        places = (place for place in changed_places(states) if states.by_step.get(place, True))
+        places = (place for place in changed_places(states) if may_differ(states, place))
         found |= {(cell.path, key): None for cell, key in places}
     states.switch_to(0)
     return list(found)
@@ -41,7 +48,7 @@ def encode_shard(states: ShardStates, index: int, places: list[NamedPlace]) -> d
                 changes.append([path, key] if value is ABSENT else [path, key, writer.write(value)])
             except Unsavable as error:
                 # The other rank has made its own in the same way.
-                if not is_set_up(value):
+                if not is_set_up(value) and states.by_step.get((cells[path], key), True):
                     raise Unsavable(f"`{cells[path].name(key)}` holds a {error}") from None
     finally:
         states.switch_to(0)

@@ -71,6 +71,8 @@ class Remembering(nn.Module):
             self.turns = getattr(self, "turns", 0) + 1
         noise = torch.rand(shard + 1, generator=self.generator).mean()
         y = x - self.mean + sum(self.recent) + noise + getattr(self, "turns", 0) + self.rank
+        self.seen.append(x.detach().std())
+        y = y * self.seen[0]
         self.recent.append(x.detach().mean())
         self.mean.lerp_(x.detach().mean(0), 0.5)
         return y
@@ -92,6 +94,11 @@ class OnOneRank(isotrain.Hook):
     def after_train_iter(self, runner):
         if runner.rank == 0:
             runner.model[2].gain *= 0.9
+
+
+class Emptying(isotrain.Hook):
+    def before_run(self, runner):
+        runner.model[3][1].seen = []
 
 
 class Forgetful(isotrain.Hook):
@@ -118,6 +125,7 @@ def train(folder, fault="none", hooks=(), **options):
     model = nn.Sequential(nn.Linear(5, 8), norm(8), Noise(fault), nn.Dropout(0.2), nn.Linear(8, 3))
     if options.pop("stateful", False):
         model[3] = nn.Sequential(model[3], Remembering(options.pop("keeps_rank", False)))
+        hooks = [*hooks, Emptying()]
     if options.pop("late_norm", False):
         model.insert(4, norm(8))
     if fault.startswith("flip"):
