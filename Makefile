@@ -14,7 +14,7 @@ SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
 
 PYTEST_FLAGS = --quiet --numprocesses auto --maxprocesses 4 --dist loadscope
 
-.PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-long test-fine-tuning \
+.PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-long test-kills test-fine-tuning \
 	test-stock-configs sweep-configs test-gpu-bundle compare bench gpu-bundle lint lint-quickly setup compile python
 .NOTPARALLEL:
 
@@ -71,6 +71,10 @@ test-long: build wheel
 	cargo test $(CARGO_FLAGS) --tests -- --ignored at_length $(if $(ISOTRAIN_TEST_DATA),,--skip real_)
 	$(PYTHON) scripts/try_wheel.py .venv/bin/python $(PYTEST_FLAGS) -m long
 	$(PYTHON) scripts/try_wheel.py torch-2.1 $(PYTEST_FLAGS) -m long -k "not test_examples"
+
+test-kills: build
+	cargo test $(CARGO_FLAGS) --test command -- --ignored --nocapture many_kills
+	ISOTRAIN_TEST_KILLS=1 .venv/bin/python -m pytest --quiet --capture=no tests/python/test_elastic.py -k many_kills
 
 test-fine-tuning: build
 	target/release/isotrain weights fetch hf:timm/resnet18.a1_in1k

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from allreduce import compare_all_reduce
+from elastic import compare_under_kills, costs_without_a_fault
 from hosts import can_make_hosts
 from loading import compare_loading, index_costs
 from long_runs import compare_saving, memory_drift
@@ -25,6 +26,8 @@ PARTS = [
     "python",
     "replicas",
     "verifying",
+    "elastic",
+    "kills",
     *NEED_PHOTOS,
     "allreduce",
     "saving",
@@ -67,6 +70,10 @@ def run_part(part: str, args: argparse.Namespace, scratch: Path) -> Iterator[Com
         case "verifying":
             yield from command_costs(lenet(), *usual)
             yield from python_costs(lenet(), *usual)
+        case "elastic":
+            yield from costs_without_a_fault(lenet(), *usual)
+        case "kills":
+            yield from compare_under_kills(args.nproc, scratch)
         case "verifying-resnet":
             yield from command_costs(resnet(args.photos, 64), *usual)
         case "resnet":

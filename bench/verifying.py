@@ -15,7 +15,7 @@ AUDIT_EVERY = 100
 WITHOUT: dict[str, object] = {"log.fingerprints": "false"}
 
 
-def _costs(name: str, rounds: int, sides: dict[str, Callable[[], float]]) -> Iterator[str]:
+def added_times(name: str, rounds: int, sides: dict[str, Callable[[], float]]) -> Iterator[str]:
     """Of each side over the one before. Every other round runs them in reverse."""
     say(f"{name}: {rounds} rounds")
     orders = ([*sides][:: -1 if turn % 2 else 1] for turn in range(rounds))
@@ -40,7 +40,7 @@ def command_costs(work: Training, nproc: int, rounds: int, scratch: Path) -> Ite
         "fingerprints": lambda: work.samples_per_s(nproc, out),
         f"audits every {AUDIT_EVERY} steps": audited,
     }
-    return _costs(work.name, rounds, sides)
+    return added_times(work.name, rounds, sides)
 
 
 def python_costs(work: Training, nproc: int, rounds: int, scratch: Path) -> Iterator[str]:
@@ -60,4 +60,4 @@ def python_costs(work: Training, nproc: int, rounds: int, scratch: Path) -> Iter
         "fingerprints": lambda: speed("usual"),
         f"audits every {AUDIT_EVERY} steps": lambda: speed("usual", f"--audit-every={AUDIT_EVERY}"),
     }
-    return _costs(f"{work.name}, from Python", rounds, sides)
+    return added_times(f"{work.name}, from Python", rounds, sides)

@@ -55,11 +55,9 @@ class Job:
         self.process = subprocess.Popen(
             [*how, JOBS / script, *map(str, args)],
             env=ENVIRONMENT | (variables or {}),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            **options,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
         )
 
     def wait_for(self, line):

@@ -154,15 +154,20 @@ def test_an_audit_or_a_repeat_tells_the_machine_from_the_model_and_the_data():
     endings, last = json.loads(job.stdout), f"rank 2 on {HOST}"
     assert endings["none"] == endings["unaudited"] == planted.train(None).fingerprint
     assert endings["sync none"] == endings["sync unaudited"] != endings["none"]
-    for kind in ["coupled", "manual"]:
+    for kind in ["coupled", "manual", "teacher"]:
         assert endings[f"{kind} none"] == endings[f"{kind} unaudited"]
-    assert all(len(endings[sound]) == 16 for sound in ["coupled none", "manual none", "kept rank"])
-    assert messages.count("cannot compute a shard on another rank") == 1
+    sound = ["coupled none", "manual none", "teacher none", "kept rank", "rank_noise", "closure"]
+    assert all(len(endings[name]) == 16 for name in sound), endings
+    assert (
+        messages.count("cannot compute a shard on another rank") == 3
+        and "`2.last` holds a function" in messages
+    )
     assert "since `3.1.rank` differs between the ranks" in messages
     for fault, expected in {
         "coupled flip-always": f"step 3: {last} is at fault: it gives shard 2 another gradient",
         "coupled skew-always": f"step 3: {last} is at fault: it gives shard 2 another loss",
         "coupled skew-once": f"step 3: {last} is at fault: it once gave shard 2 a loss",
+        "teacher skew-always": f"step 3: {last} is at fault: it gives shard 2 another loss",
         "manual flip-always": f"step 3: {last} is at fault: it gives shard 2 another gradient",
         "manual skew-once": f"step 3: {last} is at fault: it once gave shard 2 a loss",
         "sync nan-on-a-rank": f"on {last}, but rank 0 on {HOST} finds it finite",

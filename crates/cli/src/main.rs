@@ -21,8 +21,8 @@ use isotrain::{Failure, Launcher, ProcessGroup};
 use isotrain_commands::hosts::{self, Hosts};
 use isotrain_commands::{
     Outcome, completions, cores, data, diff, init, launch, messages, openmmlab, parse_nproc,
-    print_line, print_result, report, require_ending, rewind, show, usage_error, verify, weights,
-    with_hint_at_set,
+    print_line, print_result, report, require_ending, resize, rewind, show, usage_error, verify,
+    weights, with_hint_at_set,
 };
 use isotrain_recipes::{Run, TaskName};
 
@@ -54,6 +54,8 @@ enum Command {
     Diff(diff::Args),
     /// Take a run back to a checkpoint, to go on without some batches
     Rewind(rewind::Args),
+    /// Give a job that is training more or fewer processes
+    Resize(resize::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
     /// Write a run's model for timm, and from there ONNX, or for mmcv
@@ -93,6 +95,7 @@ fn main() -> ExitCode {
         Command::Verify(args) => verify::run(&args),
         Command::Diff(args) => diff::run(&args),
         Command::Rewind(args) => rewind::run(&args),
+        Command::Resize(args) => resize::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Export(args) => export::run(&args),
         Command::Weights(task) => weights::run(&task),

@@ -10,6 +10,7 @@ use isotrain::comm::catch_panic;
 use isotrain::{BEST_WEIGHTS_FILE, Failure, Launcher, ProcessGroup, Shards, WEIGHTS_FILE};
 use isotrain_commands::again::keep_instruction_sets;
 use isotrain_commands::check::VerifyingFlags;
+use isotrain_commands::recovery::RecoveryFlags;
 use isotrain_core::trial::Trial;
 use isotrain_recipes::{Recipe, RunInfo, SAMPLES_FOLDER, TaskName, TrainOptions, Trained};
 
@@ -37,9 +38,8 @@ pub struct Args {
     /// Replace a value of the recipe, as in --set train.epochs=10
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = isotrain_commands::any_text())]
     overrides: Vec<String>,
-    /// Start again from the last checkpoint, up to N times, after a process is killed or crashes
-    #[arg(long, value_name = "N", default_value = "0")]
-    max_restarts: usize,
+    #[command(flatten)]
+    recovery: RecoveryFlags,
     /// Resume although train.shards has changed, which changes the result
     #[arg(long)]
     reshard: bool,
@@ -73,13 +73,12 @@ pub fn run(mut args: Args) -> Outcome {
 fn launch(args: &Args) -> Outcome {
     let launcher = |nproc| {
         let launched = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().to_string();
-        args.hosts.launcher(nproc).max_restarts(args.max_restarts).env(LAUNCHED_VARIABLE, launched)
+        args.recovery.apply_to(args.hosts.launcher(nproc)).env(LAUNCHED_VARIABLE, launched)
     };
-    if let Some(outer) = args.hosts.outer_launcher(args.nproc)?.filter(|_| args.max_restarts > 0) {
-        return Err(usage_error(format!(
-            "--max-restarts is for isotrain's own launcher, and this process is {outer}"
-        )));
-    }
+    args.hosts
+        .outer_launcher(args.nproc)?
+        .iter()
+        .try_for_each(|outer| args.recovery.refuse_under(outer))?;
     let read =
         || args.device.open().and(Recipe::load(&args.recipe, &args.overrides).map_err(usage_error));
     if args.hosts.is_part_of_a_job(args.nproc)? {

@@ -27,6 +27,10 @@ pub enum Error {
         /// The number of shards.
         shards: usize,
     },
+    /// A rank of a job with [`min_nproc`](crate::Launcher::min_nproc) has died. Pass the error on:
+    /// a runner then goes on with the other ranks, or else they are started again.
+    #[error("rank {0} is gone")]
+    Lost(usize),
     /// The job cannot go on: ranks disagree, or one has left. Every later collective fails too.
     #[error("{0}")]
     Broken(String),

@@ -1,11 +1,12 @@
 use std::net::{SocketAddr, TcpListener};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, TryLockError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use crate::activity::Activity;
 use crate::call::{Call, Name, Values};
+use crate::elastic::{Echo, Seat};
 use crate::net::Master;
 use crate::reduction::{Plan, Reduction};
 use crate::transport::{Alone, Transport};
@@ -30,12 +31,28 @@ use crate::{Backend, DType, Element, Error, ReduceOp, Result, Shards, Traffic};
 pub struct Group(Arc<Members>);
 
 struct Members {
+    first: Generation,
+    /// Handles lend out parts of a generation for as long as they live, so none is ever freed.
+    later: RwLock<Option<&'static Generation>>,
+    transport: Mutex<Box<dyn Transport>>,
+    /// Given if ranks may come and go.
+    seat: Option<Seat>,
+    activity: Arc<Activity>,
+    nanoseconds: AtomicU64,
+}
+
+/// The ranks, from one change of them to the next.
+struct Generation {
+    number: u64,
     rank: usize,
     placement: Placement,
     over_ranks: Plan,
-    transport: Mutex<Box<dyn Transport>>,
-    activity: Arc<Activity>,
-    nanoseconds: AtomicU64,
+}
+
+impl Generation {
+    fn new(number: u64, rank: usize, placement: Placement) -> Self {
+        Self { number, rank, over_ranks: Plan::over_ranks(placement.host_names.len()), placement }
+    }
 }
 
 /// Where the ranks are.
@@ -51,6 +68,19 @@ pub(crate) struct Placement {
     pub master: Master,
 }
 
+impl Placement {
+    fn on_one_host(world_size: usize, backend: Backend) -> Self {
+        Self {
+            local_ranks: (0..world_size).collect(),
+            host_names: vec![crate::net::host_name(); world_size],
+            hosts: 1,
+            uses_network: false,
+            backend,
+            master: Master::loopback(),
+        }
+    }
+}
+
 impl Group {
     /// A world of one, in which every collective works and nothing is sent.
     pub fn single() -> Self {
@@ -58,24 +88,17 @@ impl Group {
     }
 
     pub(crate) fn alone(backend: Backend) -> Self {
-        Self::on_one_host(0, 1, backend, Box::new(Alone))
+        Self::on_one_host((0, 1), backend, Box::new(Alone), None)
     }
 
     pub(crate) fn on_one_host(
-        rank: usize,
-        world_size: usize,
+        (rank, world_size): (usize, usize),
         backend: Backend,
         transport: Box<dyn Transport>,
+        seat: Option<Seat>,
     ) -> Self {
-        let placement = Placement {
-            local_ranks: (0..world_size).collect(),
-            host_names: vec![crate::net::host_name(); world_size],
-            hosts: 1,
-            uses_network: false,
-            backend,
-            master: Master::loopback(),
-        };
-        Self::placed(rank, placement, transport, Arc::default())
+        let first = Generation::new(0, rank, Placement::on_one_host(world_size, backend));
+        Self::of(first, transport, seat, Arc::default())
     }
 
     pub(crate) fn placed(
@@ -84,24 +107,62 @@ impl Group {
         transport: Box<dyn Transport>,
         activity: Arc<Activity>,
     ) -> Self {
+        Self::of(Generation::new(0, rank, placement), transport, None, activity)
+    }
+
+    fn of(
+        first: Generation,
+        transport: Box<dyn Transport>,
+        seat: Option<Seat>,
+        activity: Arc<Activity>,
+    ) -> Self {
+        let (later, nanoseconds) = Default::default();
         Self(Arc::new(Members {
-            rank,
-            over_ranks: Plan::over_ranks(placement.host_names.len()),
-            placement,
+            first,
+            later,
             transport: transport.into(),
+            seat,
             activity,
-            nanoseconds: 0.into(),
+            nanoseconds,
         }))
+    }
+
+    fn current(&self) -> &Generation {
+        let later = *self.0.later.read().unwrap_or_else(PoisonError::into_inner);
+        later.unwrap_or(&self.0.first)
+    }
+
+    pub(crate) fn seat(&self) -> Option<&Seat> {
+        self.0.seat.as_ref()
+    }
+
+    pub(crate) fn enter_generation(
+        &self,
+        number: u64,
+        (rank, world_size): (usize, usize),
+        transport: Box<dyn Transport>,
+    ) -> Result<()> {
+        *self.transport()? = transport;
+        let next =
+            Generation::new(number, rank, Placement::on_one_host(world_size, self.backend()));
+        *self.0.later.write().unwrap_or_else(PoisonError::into_inner) =
+            Some(Box::leak(Box::new(next)));
+        Ok(())
+    }
+
+    /// How often the ranks have changed. Only a job with [`min_nproc`](crate::Launcher::min_nproc) gets past 0.
+    pub fn generation(&self) -> u64 {
+        self.current().number
     }
 
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.rank
+        self.current().rank
     }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.0.placement.host_names.len()
+        self.current().placement.host_names.len()
     }
 
     /// This process's number among the ranks of its host.
@@ -111,27 +172,27 @@ impl Group {
 
     /// The ranks of this host, in order.
     pub fn local_ranks(&self) -> &[usize] {
-        &self.0.placement.local_ranks
+        &self.current().placement.local_ranks
     }
 
     /// The number of hosts.
     pub fn hosts(&self) -> usize {
-        self.0.placement.hosts
+        self.current().placement.hosts
     }
 
     /// The name of each rank's host.
     pub fn host_names(&self) -> &[String] {
-        &self.0.placement.host_names
+        &self.current().placement.host_names
     }
 
     /// Whether any data goes through a network library, and not only through shared memory.
     pub fn uses_network(&self) -> bool {
-        self.0.placement.uses_network
+        self.current().placement.uses_network
     }
 
     /// What the launcher was asked for.
     pub fn backend(&self) -> Backend {
-        self.0.placement.backend
+        self.current().placement.backend
     }
 
     /// Gives another library a place to meet. Every rank must call it.
@@ -142,7 +203,7 @@ impl Group {
         &self,
         open: impl Fn(SocketAddr, Option<TcpListener>) -> io::Result<R>,
     ) -> io::Result<R> {
-        let master = &self.0.placement.master;
+        let master = &self.current().placement.master;
         let (mut port, mut served) = ([0], None);
         if self.rank() == 0 {
             let listener = master.listen(0)?;
@@ -347,7 +408,7 @@ impl Group {
         if divisor.is_some() && !dtype.is_float() {
             return Err(Error::MeanOf(dtype));
         }
-        Ok(Reduction { plan: &self.0.over_ranks, dtype, op, divisor })
+        Ok(Reduction { plan: &self.current().over_ranks, dtype, op, divisor })
     }
 
     fn check_root(&self, root: usize) -> Result<()> {
@@ -371,9 +432,16 @@ impl Group {
         call: Call,
         collective: impl FnOnce(&mut dyn Transport, Call) -> Result<R>,
     ) -> Result<R> {
+        if let Some(seat) = self.seat().filter(|seat| seat.is_alone.load(Ordering::Relaxed)) {
+            let is_engines = seat.is_engines_turn.load(Ordering::Relaxed);
+            return collective(&mut Echo { ranks: self.world_size(), is_engines }, call);
+        }
         let (start, mut transport) = (Instant::now(), self.transport()?);
         let result = self.0.activity.during(call, || collective(&mut **transport, call));
         self.0.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        if let (Err(Error::Lost(_)), Some(seat)) = (&result, self.seat()) {
+            seat.has_lost_a_rank.store(true, Ordering::Relaxed);
+        }
         result
     }
 

@@ -25,6 +25,8 @@ pub struct HostMemory {
 impl HostMemory {
     /// Every rank of `group` must call this, with the same number of `words`.
     pub fn new(group: &Group, words: usize) -> io::Result<Self> {
+        // The others made theirs long ago, so a process that joins them has memory of its own.
+        let group = &if group.is_joining() { Group::single() } else { group.clone() };
         let length = words.max(1).saturating_mul(size_of::<AtomicU64>());
         let own = (group.local_rank() == 0).then(crate::unnamed_file).transpose()?;
         own.iter().try_for_each(|(file, _)| file.set_len(length as u64))?;

@@ -13,6 +13,7 @@
 mod activity;
 mod call;
 mod dtype;
+mod elastic;
 mod error;
 mod group;
 mod host_memory;
@@ -30,6 +31,7 @@ mod tree;
 pub mod wording;
 
 pub use dtype::{DType, Element, ReduceOp};
+pub use elastic::{Regrouped, Waiting, resize};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;

@@ -11,6 +11,7 @@ use isotrain_core::run::AUDIT_VARIABLE;
 
 use crate::check::VerifyingFlags;
 use crate::hosts::Hosts;
+use crate::recovery::RecoveryFlags;
 use crate::verify::ReplayFlags;
 use crate::{Outcome, again, parse_nproc, trial, usage_error};
 
@@ -22,9 +23,8 @@ pub struct Args {
     /// Processes to start on this host
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: usize,
-    /// Start the script again, up to N times, after a process is killed or crashes
-    #[arg(long, value_name = "N", default_value = "0")]
-    max_restarts: usize,
+    #[command(flatten)]
+    recovery: RecoveryFlags,
     /// Run SCRIPT as a module, as `python -m` does
     #[arg(short, long)]
     module: bool,
@@ -67,7 +67,7 @@ pub fn run(args: &Args) -> Outcome {
     // Unbuffered, since ranks are killed when one fails.
     let flags = ["-u"].into_iter().chain(args.module.then_some("-m")).map(OsString::from);
     let nproc = trial::nproc(None)?.unwrap_or(args.nproc);
-    let launcher = args.hosts.launcher(nproc).max_restarts(args.max_restarts);
+    let launcher = args.recovery.apply_to(args.hosts.launcher(nproc));
     let audits = args.verifying.audit_every.iter();
     let launcher = audits.fold(launcher, |own, steps| own.env(AUDIT_VARIABLE, steps.to_string()));
     run_python(launcher, flags.chain(args.script.iter().cloned()))

@@ -14,6 +14,7 @@ use serde_json::json;
 
 use crate::check::VerifyingFlags;
 use crate::hosts::{Hosts, parse_time};
+use crate::recovery::RecoveryFlags;
 use crate::{Outcome, again, launch, messages, parse_nproc, trial, usage_error};
 
 #[derive(Parser)]
@@ -80,10 +81,9 @@ struct Train {
     #[command(flatten)]
     #[serde(skip)]
     _without_effect: WithoutEffect,
-    /// Start again from the last checkpoint, up to N times, after a process is killed or crashes
-    #[arg(long, value_name = "N", default_value = "0")]
+    #[command(flatten)]
     #[serde(skip)]
-    max_restarts: usize,
+    recovery: RecoveryFlags,
     #[command(flatten)]
     #[serde(skip)]
     hosts: Hosts,
@@ -218,7 +218,7 @@ fn run(command: &Command) -> Outcome {
         let request = json!({"flags": command, "init": hosts.map(Hosts::python_settings)});
         ["-u", "-m", "isotrain._openmmlab", &request.to_string()].map(OsString::from)
     };
-    let (hosts, nproc, max_restarts) = match command {
+    let (hosts, nproc, recovery) = match command {
         Command::Train(train) if !Path::new(&train.config).is_file() => {
             return Err(usage_error(format!("there is no config {}", train.config)));
         }
@@ -230,18 +230,17 @@ fn run(command: &Command) -> Outcome {
                 .work_dir
                 .iter()
                 .try_for_each(|own| again::keep_instruction_sets(own.as_ref(), &train.hosts))?;
-            (&train.hosts, trial::nproc(train.nproc)?, train.max_restarts)
+            (&train.hosts, trial::nproc(train.nproc)?, &train.recovery)
         }
-        Command::Eval(eval) => (&eval.hosts, eval.nproc, 0),
+        Command::Eval(eval) => (&eval.hosts, eval.nproc, &RecoveryFlags::default()),
         Command::Export(_) => return launch::become_python(python_args(None)),
     };
     match hosts.outer_launcher(nproc)? {
-        Some(outer) if max_restarts > 0 => Err(usage_error(format!(
-            "--max-restarts is for isotrain's own launcher, and this process is {outer}"
-        ))),
-        Some(_) => launch::become_python(python_args(Some(hosts))),
+        Some(outer) => recovery
+            .refuse_under(&outer)
+            .and_then(|()| launch::become_python(python_args(Some(hosts)))),
         None => {
-            let launcher = hosts.launcher(nproc.unwrap_or(1)).max_restarts(max_restarts);
+            let launcher = recovery.apply_to(hosts.launcher(nproc.unwrap_or(1)));
             launch::run_python(launcher, python_args(Some(hosts)))
         }
     }

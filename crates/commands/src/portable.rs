@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::{
-    again, completions, data, diff, doctor, init, launch, messages, openmmlab, report, rewind,
-    show, usage_error, verify, weights, with_hint_at_set,
+    again, completions, data, diff, doctor, init, launch, messages, openmmlab, report, resize,
+    rewind, show, usage_error, verify, weights, with_hint_at_set,
 };
 
 /// The commands that run a built-in model.
@@ -34,6 +34,8 @@ enum Command {
     Diff(diff::Args),
     /// Take a run back to a checkpoint, to go on without some batches
     Rewind(rewind::Args),
+    /// Give a job that is training more or fewer processes
+    Resize(resize::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),
     /// Inspect, convert or fetch weights
@@ -86,6 +88,7 @@ pub fn main(args: &[OsString], without_engine: &str) -> u8 {
         Command::Verify(args) => verify::run(&args),
         Command::Diff(args) => diff::run(&args),
         Command::Rewind(args) => rewind::run(&args),
+        Command::Resize(args) => resize::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Weights(task) => weights::run(&task),
         Command::Data(task) => data::run(&task),

@@ -9,12 +9,14 @@ use std::io::ErrorKind::{NotADirectory, NotFound, StaleNetworkFileHandle};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::time::{Duration, Instant};
 
 use isotrain_comm::wording::shown;
 
 use crate::{Error, Result, notice};
 
 const LOCK_FILE: &str = ".lock";
+const WORKERS_END_WITHIN: Duration = Duration::from_secs(5);
 
 static OWNED: Mutex<Vec<Weak<OwnedFolder>>> = Mutex::new(Vec::new());
 
@@ -65,6 +67,19 @@ impl Lock {
             Err(TryLockError::Error(unsupported)) => Ok(Self(Err(unsupported))),
             Err(TryLockError::WouldBlock) => {
                 Err(Error::invalid(format!("another job is writing to {}", shown(folder))))
+            }
+        }
+    }
+
+    /// The same after the holder's death, which its forked workers may outlive for a moment.
+    pub fn take_over(folder: &Path) -> Result<Self> {
+        let began = Instant::now();
+        loop {
+            match Self::take(folder) {
+                Err(Error::Invalid(_)) if began.elapsed() < WORKERS_END_WITHIN => {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                outcome => return outcome,
             }
         }
     }

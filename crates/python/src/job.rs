@@ -80,6 +80,8 @@ impl Job {
             };
             joined.map_err(wrong_setting)
         })?;
+        // The package itself refuses a script's collectives in a process that joins a running job.
+        rank.group().set_engines_turn(true);
         let timeout = rank.timeout().map_or(timeout, |limit| limit.as_secs_f64());
         Ok(Self { group: rank.group().clone(), rank: Some(rank).into(), timeout })
     }
@@ -103,6 +105,26 @@ impl Job {
     #[getter]
     fn world_size(&self) -> usize {
         self.group.world_size()
+    }
+
+    #[getter]
+    fn generation(&self) -> u64 {
+        self.group.generation()
+    }
+
+    #[getter]
+    fn is_elastic(&self) -> bool {
+        self.group.is_elastic()
+    }
+
+    #[getter]
+    fn is_joining(&self) -> bool {
+        self.group.is_joining()
+    }
+
+    /// Ends this process, and has the launcher start the ranks again.
+    fn start_again(&self, why: &str) {
+        self.group.start_again(why)
     }
 
     #[getter]

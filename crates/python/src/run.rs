@@ -260,7 +260,27 @@ pub struct RunControl {
     progress: Py<Progress>,
 }
 
+/// A shard's number, its batch's digest, and its samples.
+type Digest = (usize, u64, Vec<usize>);
+
+fn shard_digests(batches: Vec<Digest>) -> Vec<ShardDigest> {
+    batches
+        .into_iter()
+        .map(|(shard, digest, samples)| ShardDigest { shard, digest, samples })
+        .collect()
+}
+
 impl RunControl {
+    fn checkpoint_of(
+        &self,
+        py: Python,
+        mut manifest: checkpoint::Manifest,
+        weights: Named<Bound<PyAny>>,
+    ) -> PyResult<Checkpoint> {
+        self.logs.iter().try_for_each(|logs| logs.save(&mut manifest)).map_err(exception)?;
+        Ok(Checkpoint(Some(checkpoint::Checkpoint::new(manifest, copy_all(py, weights)?))))
+    }
+
     /// Runs `work` without the GIL.
     fn with<T: Send>(
         &mut self,
@@ -294,7 +314,7 @@ impl RunControl {
             run.metadata = metadata;
             run.tolerates_missing_values = true;
             run.go_to(plan.start_after);
-            let mut logs = Logs::new(&options, &run, steps.0.shards);
+            let mut logs = Logs::new(&options, &run, &steps.0);
             let (control, files) =
                 run::RunControl::begin(options, identity, &mut run, &mut steps.0)?;
             let checkpoint = files.map(|files| files.decode_own(HostTensor::new)).transpose()?;
@@ -324,6 +344,7 @@ impl RunControl {
             Action::Train => "train",
             Action::Validate => "validate",
             Action::Save => "save",
+            Action::Regroup => "regroup",
             Action::Leave => "leave",
         })
     }
@@ -332,19 +353,66 @@ impl RunControl {
         self.with(py, |control, run| Ok(control.needs_values_now(run, &steps.0)))
     }
 
-    /// Each of `batches` is a shard's number, its batch's digest, and its samples.
     fn take_fingerprint(
         &mut self,
         py: Python,
         steps: &mut StepControl,
-        batches: Vec<(usize, u64, Vec<usize>)>,
+        batches: Vec<Digest>,
     ) -> PyResult<()> {
-        let batches = batches.into_iter().map(|(shard, digest, samples)| ShardDigest {
-            shard,
-            digest,
-            samples,
-        });
-        self.with(py, |control, run| control.take_fingerprint(run, &mut steps.0, batches.collect()))
+        self.with(py, |control, run| {
+            control.take_fingerprint(run, &mut steps.0, shard_digests(batches))
+        })
+    }
+
+    fn share_batches(&mut self, py: Python, own: Vec<Digest>) -> PyResult<Vec<Digest>> {
+        let all = self.with(py, |control, run| control.share_batches(run, shard_digests(own)))?;
+        Ok(all.into_iter().map(|own| (own.shard, own.digest, own.samples)).collect())
+    }
+
+    fn become_elastic(
+        &mut self,
+        py: Python,
+        steps: &mut StepControl,
+        obstacle: Option<&str>,
+    ) -> PyResult<bool> {
+        self.with(py, |control, run| control.become_elastic(run, &mut steps.0, obstacle))
+    }
+
+    fn can_recover(&self) -> bool {
+        self.control.as_ref().is_some_and(run::RunControl::can_recover)
+    }
+
+    /// As `begin_save`, for the checkpoint that newcomers get.
+    fn begin_hand_over(
+        &mut self,
+        py: Python,
+        steps: &StepControl,
+        weights: Named<Bound<PyAny>>,
+    ) -> PyResult<Checkpoint> {
+        let manifest = self.with(py, |control, run| control.begin_hand_over(run, &steps.0))?;
+        self.checkpoint_of(py, manifest, weights)
+    }
+
+    fn end_hand_over(&mut self, py: Python, checkpoint: &mut Checkpoint) -> PyResult<()> {
+        let contents = checkpoint.0.take();
+        self.with(py, |control, _| contents.map_or(Ok(()), |all| control.end_hand_over(&all)))
+    }
+
+    /// Returns whether newcomers have come, and whether rank 0 is another process.
+    fn regroup(&mut self, py: Python, steps: &mut StepControl) -> PyResult<(bool, bool)> {
+        let mut logs = self.logs.take();
+        let change =
+            self.with(py, |control, run| control.regroup(run, &mut steps.0, logs.as_mut()));
+        self.logs = logs;
+        change.map(|change| (change.newcomers > 0, change.has_new_master))
+    }
+
+    fn send_run(&mut self, py: Python, any: bool) -> PyResult<()> {
+        self.with(py, |control, _| control.send_run(any))
+    }
+
+    fn meet_after_pause(&mut self, py: Python) -> PyResult<()> {
+        self.with(py, |control, _| control.meet_after_pause())
     }
 
     fn ends_trial(&mut self, py: Python) -> PyResult<bool> {
@@ -411,9 +479,8 @@ impl RunControl {
         steps: &StepControl,
         weights: Named<Bound<PyAny>>,
     ) -> PyResult<Checkpoint> {
-        let mut manifest = self.with(py, |control, run| control.begin_save(run, &steps.0))?;
-        self.logs.iter().try_for_each(|logs| logs.save(&mut manifest)).map_err(exception)?;
-        Ok(Checkpoint(Some(checkpoint::Checkpoint::new(manifest, copy_all(py, weights)?))))
+        let manifest = self.with(py, |control, run| control.begin_save(run, &steps.0))?;
+        self.checkpoint_of(py, manifest, weights)
     }
 
     fn end_save(
@@ -452,6 +519,7 @@ impl RunControl {
 
     /// Gives up the folder and the signals, which a traceback might otherwise keep.
     fn close(&mut self) {
+        self.control.iter().for_each(run::RunControl::stop_being_elastic);
         self.logs = None;
         self.control = None;
     }

@@ -110,6 +110,10 @@ impl Totals {
     }
 }
 
+/// See the core's `Mark`.
+#[pyclass(module = "isotrain._native", frozen)]
+pub struct Mark(step::Mark);
+
 /// The fields of the core's `ShardResult`.
 type Computed = (usize, Vec<usize>, f64, u64, f64, Option<String>, Vec<Option<u64>>);
 
@@ -256,8 +260,16 @@ impl StepControl {
         self.0.takes_fingerprints()
     }
 
-    fn note_phase(&mut self, totals: &Totals, gradient_share: u64) {
-        self.0.note_phase(&totals.all, gradient_share);
+    fn note_phase(&mut self, py: Python, totals: &Totals, gradient_share: u64) -> PyResult<()> {
+        without_gil(py, || self.0.note_phase(&totals.all, gradient_share))
+    }
+
+    fn mark(&self) -> Mark {
+        Mark(self.0.mark())
+    }
+
+    fn back_to(&mut self, mark: &Mark) {
+        self.0.back_to(mark.0);
     }
 
     fn skips(&self, step: u64) -> bool {

@@ -31,11 +31,17 @@ class Feed:
         self._pending: Encoded | None = None
         self._samples = list(source.findings.samples.items())
         self._tracker = source.tracker
+        self._generation = source.consumer.job.generation
+        self._asked: tuple[int, int] | None = None
 
     def next(self, epoch: int, step: int) -> ShardedBatch | None:
         """`None` at the epoch's end. Every rank must call it."""
         source = self.source
-        self._take_in_changes(step)
+        is_repeated, self._asked = self._asked == (epoch, step), (epoch, step)
+        if self._has_other_ranks():
+            self._deal(epoch, step, is_repeated or step > 0)
+        if not is_repeated:
+            self._take_in_changes(step)
         if self._pending is not None and not source.is_sequential:
             source.go_to(epoch, step)
             self._apply_pending()
@@ -58,6 +64,28 @@ class Feed:
             self._apply_pending()
         return batch
 
+    def _has_other_ranks(self) -> bool:
+        return self._generation != self.source.consumer.job.generation
+
+    def _deal(self, epoch: int, step: int, repeats: bool) -> None:
+        job = self.source.consumer.job
+        if step and self._restarts and self.source.is_sequential:
+            job.start_again(f"the {self.name} has been changed within this epoch")
+        self.close()
+        self.source.deal(epoch, step, repeats)
+        self._generation = job.generation
+
+    def join(self, epoch: int, step: int) -> None:
+        """A newcomer does alone what the other ranks did as the epoch began."""
+        self._generation = -1
+        if step:
+            self.source.go_to(epoch, step)
+
+    def rewind(self) -> None:
+        """Before a validation, whose position begins at 0 again."""
+        self.close()
+        self._asked = None
+
     def _apply_pending(self) -> None:
         if self._tracker and self._pending is not None:
             self._is_stale |= self._tracker.apply(self._pending)
@@ -70,7 +98,7 @@ class Feed:
 
     def whole_pass(self) -> Iterator[ShardedBatch]:
         """A validation's batches."""
-        self.close()
+        self.rewind()
         steps = itertools.count()
         while batch := self.next(0, next(steps)):
             yield batch
@@ -138,6 +166,15 @@ class Feed:
         tracker = self._tracker
         if not tracker:
             return {}
+        is_within_epoch = self.source.order.training and self._position is not None
+        if (
+            self._has_other_ranks()
+            and self.source.is_sequential
+            and is_within_epoch
+            and self._asked
+        ):
+            # The state of a shard's stream comes with its last batch.
+            self.next(*self._asked)
         self._take_in_changes(1, thoroughly=True)
         return {
             "samples": [[index, list(own)] for index, own in self._samples],

@@ -58,12 +58,17 @@ def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 class EpochOrder:
     """One epoch's steps. They are drawn on the main thread, with generators of their own."""
 
-    def __init__(self, epoch: int, steps: Iterator[Step], seed: int, tracker: Tracker) -> None:
+    def __init__(
+        self, epoch: int, steps: Iterator[Step], seed: int, tracker: Tracker, kept: int | None
+    ) -> None:
+        """So many consumed steps are `kept` for going back, or without a number all."""
         self.epoch, self._steps, self._tracker = epoch, steps, tracker
         with keeping_generators():
             seed_globals(seed)
             self._generators = Generators()
         self._ahead: dict[int, Step] = {}
+        self.consumed: deque[tuple[Step | None, int]] = deque(maxlen=kept)
+        """Each with the checksum before it."""
         self._has_ended = False
         self.position = self.checksum = 0
         """The steps that have been consumed, and a hash of their indices."""
@@ -87,11 +92,17 @@ class EpochOrder:
         return self._ahead.get(number)
 
     def consume(self, ahead: int) -> None:
-        self.checksum = zlib.crc32(
-            repr(self._ahead.pop(self.position, None)).encode(), self.checksum
-        )
+        step = self._ahead.pop(self.position, None)
+        self.consumed.append((step, self.checksum))
+        self.checksum = zlib.crc32(repr(step).encode(), self.checksum)
         self.position += 1
         self.draw(ahead)
+
+    def go_back(self) -> None:
+        step, self.checksum = self.consumed.pop()
+        self.position -= 1
+        if step is not None:
+            self._ahead[self.position] = step
 
 
 class SampledSource(IndexedSource):
@@ -131,6 +142,8 @@ class SampledSource(IndexedSource):
         self._given_attributes = dict(getattr(given, "__dict__", {}))
         self.length = self._expected_steps()
         self._order: EpochOrder | None = None
+        self._earlier: deque[Step] = deque()
+        self._keeps_order = False
         self._at_start: Encoded = {}
         self._resumes: dict[str, Any] | None = None
 
@@ -220,7 +233,8 @@ class SampledSource(IndexedSource):
                     own.set_epoch(epoch)
         self._state.look(by_script=False)
         seed = seed_for("sampler", self.order.seed, epoch)
-        order = EpochOrder(epoch, self._steps(), seed, self._state)
+        kept = None if self.is_sequential and self.consumer.job.is_elastic else 1
+        order = self._order = EpochOrder(epoch, self._steps(), seed, self._state, kept)
         order.draw(self._steps_ahead + MARGIN)
         first = zlib.crc32(repr(list(map(order.step, range(MARGIN)))).encode())
         if len(set(all_gather_json(self.consumer.job, first))) > 1:
@@ -239,12 +253,25 @@ class SampledSource(IndexedSource):
             for own in self._samplers if value is not before.get(key) else []:
                 vars(own)[key] = value
 
+    def deal(self, epoch: int, step: int, repeats: bool) -> None:
+        """The sampler has moved on, so the order that it has given must serve again."""
+        if repeats and (order := self._order) and order.epoch == epoch:
+            while order.position > step:
+                order.go_back()
+            self._earlier = deque(own or [] for own, _ in order.consumed if self.is_sequential)
+            self._keeps_order = True
+
     def go_to(self, epoch: int, start: int) -> None:
         order, ahead = self._order, self._steps_ahead + MARGIN
-        if not start or not order or (order.epoch, order.position) != (epoch, start):
+        keeps_order, self._keeps_order = self._keeps_order, False
+        if (
+            not (start or keeps_order)
+            or not order
+            or (order.epoch, order.position) != (epoch, start)
+        ):
             order = self._order = self._begin(epoch)
             # A data set with state reads these batches again.
-            self._earlier: deque[Step] = deque()
+            self._earlier = deque()
             while order.position < start:
                 self._earlier.extend([order.step(order.position) or []] * self.is_sequential)
                 order.consume(ahead)
@@ -306,7 +333,8 @@ class SampledSource(IndexedSource):
 
     def load_state(self, state: dict[str, Any], is_within_epoch: bool) -> None:
         if "checksum" in state:
-            self._state.apply(state["at_start" if is_within_epoch else "at_end"])
+            self._state.apply_as_own(state["at_start" if is_within_epoch else "at_end"])
+            self._state.apply({} if is_within_epoch else state["changes"])
             self._resumes = state if is_within_epoch else None
             is_compared = not is_within_epoch and state["shards"] == self.consumer.shards
             if is_compared and (paths := unlike(state["contents"], self._contents())):

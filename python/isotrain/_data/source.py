@@ -109,6 +109,12 @@ class Source:
     def go_to(self, epoch: int, start: int) -> None:
         """Does what `batches` does before it reads the first sample."""
 
+    def deal(self, epoch: int, step: int, repeats: bool) -> None:
+        """The ranks have changed, and `batches` is about to be called for this position.
+
+        It `repeats` if an earlier call has reached that position, or begun its epoch.
+        """
+
     def outdated(self) -> str | None:
         """A warning, if the script has changed the data in a way that cannot be followed."""
         return None

@@ -11,7 +11,7 @@ from typing import Any
 from .. import _native
 from .._base import packing
 from .._base.errors import Error, count, logger
-from .._distributed.group import all_gather_json
+from .._distributed.group import all_gather_json, gather_parts
 from .._distributed.job import warn
 from .._state import state_dict
 from .batches import ShardBatch, ShardedBatch, Steps
@@ -47,6 +47,10 @@ class StreamedSource(Source):
                 f"batch_size must be at least the {consumer.shards} shards, since each has a stream"
             )
         self._local = consumer.place.local
+        self._position = 0, 0
+        """The epoch, and the steps of it that have been consumed."""
+        self._kept: tuple[tuple[int, int], dict[int, Any]] | None = None
+        """In an elastic job, all streams' last saved states with their position."""
         # The last step that was consumed, and those that have been read since.
         self._last: ShardedBatch | None = None
         self._coming: deque[ShardedBatch | Exception] = deque()
@@ -85,9 +89,15 @@ class StreamedSource(Source):
     def batches(self, epoch: int, start: int = 0, last_step: int | None = None) -> Steps:
         saved, self._resumes = self._resumes, None
         self._last, self._coming = None, deque()
+        self._position = epoch, start
+        if saved:
+            self._kept = self._position, saved.get("shards", {})
         if start:
-            self._resume(epoch, start, (saved or {}).get("shards", {}))
+            (kept_epoch, kept_step), shards = self._kept or ((-1, 0), {})
+            is_usable = kept_epoch == epoch and kept_step <= start
+            self._resume(epoch, start, shards if is_usable else {}, start - kept_step)
         else:
+            self._kept = None
             for shard in self._local:
                 self._open(shard, epoch, None)
         self._steps = self._pinned(self._read())
@@ -98,8 +108,11 @@ class StreamedSource(Source):
                     raise step
                 if self._ends_epoch(step):
                     return
-                self._last = step
+                self._last, self._position = step, (epoch, self._position[1] + 1)
                 yield ShardedBatch([part for part in step._shards if part.data is not None])
+
+    def deal(self, epoch: int, step: int, repeats: bool) -> None:
+        self._local, self._last, self._starts = self.consumer.place.local, None, {}
 
     def _ends_epoch(self, step: ShardedBatch) -> bool:
         own = [(bool(part.indices), not part.is_short) for part in step._shards]
@@ -174,8 +187,10 @@ class StreamedSource(Source):
         if self._resumes:
             return self._resumes
         parts = [_native.encode_tensors(own) for own in self._own_states()]
-        gathered = map(_native.decode_tensors, self.consumer.job.gather_parts(parts))
-        return {"shards": {own["shard"]: own for own in map(state_dict.decode, gathered)}}
+        gathered = map(_native.decode_tensors, gather_parts(self.consumer.job, parts))
+        shards = {own["shard"]: own for own in map(state_dict.decode, gathered)}
+        self._kept = (self._position, shards) if self.consumer.job.is_elastic else None
+        return {"shards": shards}
 
     def _own_states(self) -> Iterator[dict[str, Any]]:
         if not self._last or not self._steps:
@@ -210,7 +225,8 @@ class StreamedSource(Source):
     def load_state(self, state: dict[str, Any], is_within_epoch: bool) -> None:
         self._resumes = state if is_within_epoch else None
 
-    def _resume(self, epoch: int, start: int, saved: dict[int, Any]) -> None:
+    def _resume(self, epoch: int, start: int, saved: dict[int, Any], since: int) -> None:
+        """The streams were `saved` so many steps ago. That is 0 unless the ranks have changed."""
         job, expected = self.consumer.job, {at: saved.get(at, {}) for at in self._local}
         depth = max(len(own.get("coming", [])) for own in expected.values())
         pieces = {at: self._restored(at, epoch, own, depth) for at, own in expected.items()}
@@ -220,12 +236,18 @@ class StreamedSource(Source):
         if job.rank == 0 and (replayed := sum(streams for streams, _ in by_rank)):
             why = ", since their state_dict is not exact" * any(own for _, own in by_rank)
             logger.info("reading %s again up to batch %d%s", count(replayed, "stream"), start, why)
-        replay(job, self._pass_over(behind, epoch, start), start)
-        changed = []
         for shard in behind:
-            own = pieces[shard] = self._first_pieces(shard, depth)
+            self._open(shard, epoch, None)
+        restored = [shard for shard in self._local if shard not in behind]
+        passing = self._pass_over(behind, start), self._pass_over(restored, since - depth)
+        replay(job, itertools.chain(*passing), start)
+        changed = []
+        for shard in self._local:
+            left = (pieces[shard] or [])[since:]
+            own = pieces[shard] = left + self._first_pieces(shard, depth - len(left))
             pairs = zip(map(_digest, own), expected[shard].get("coming", []), strict=False)
-            changed += [shard] * (not all(itertools.starmap(are_close, pairs)))
+            if shard in behind and not since and not all(itertools.starmap(are_close, pairs)):
+                changed.append(shard)
         for shard in itertools.islice(itertools.chain(*all_gather_json(job, changed)), 1):
             problem = f"batch {start + 1} of the stream of shard {shard} is another than it was"
             self.differs(problem, "make the stream repeatable")
@@ -250,9 +272,7 @@ class StreamedSource(Source):
                 return pieces
         return None
 
-    def _pass_over(self, shards: list[int], epoch: int, steps: int) -> Iterator[None]:
-        for shard in shards:
-            self._open(shard, epoch, None)
+    def _pass_over(self, shards: list[int], steps: int) -> Iterator[None]:
         asked: deque[list[Ticket]] = deque()
         for step in range(steps if shards else 0):
             while len(asked) <= self._steps_ahead and step + len(asked) < steps:

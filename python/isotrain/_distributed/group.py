@@ -1,6 +1,7 @@
 """Collectives on the tensors of any device."""
 
 import json
+import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +23,15 @@ def all_gather_json(job: Job, value: object) -> list[Any]:
 
 
 def of_rank_0(job: Job, value: object) -> Any:
-    """Gives every rank rank 0's value."""
-    return all_gather_json(job, value if job.rank == 0 else None)[0]
+    """Gives every rank rank 0's value. A process that is joining a running job keeps its own."""
+    return all_gather_json(job, value if job.rank == 0 or job.is_joining else None)[0]
+
+
+def gather_parts(job: Job, parts: list[bytes]) -> list[bytes]:
+    """Gives rank 0 every rank's parts. In an elastic job all get them: any may become 0."""
+    if not job.is_elastic:
+        return job.gather_parts(parts)
+    return [part for own in job.all_gather_bytes(pickle.dumps(parts)) for part in pickle.loads(own)]
 
 
 def tensors_of_rank_0(job: Job, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

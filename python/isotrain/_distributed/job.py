@@ -120,6 +120,10 @@ def group_for(what: str) -> Group:
 def world_for(what: str) -> World:
     """Those who call a collective together: inside a step the shards, and otherwise the ranks."""
     group = group_for(what)
+    if group.job.is_joining and not InStep.world:
+        raise Error(
+            f"the script calls {what} before its first step, which a new process cannot repeat"
+        )
     return InStep.world or World(group)
 
 

@@ -32,7 +32,7 @@ class ShardWorld(World):
 
     def __init__(self, group: Group, shards: int, device: Device) -> None:
         super().__init__(group, shards)
-        self.local = range(*even_cut(shards, group.job.world_size, group.job.rank))
+        self.deal()
         self._device = device
         self._threads: dict[int, ShardThread] = {}
         self.collectives = 0
@@ -41,6 +41,11 @@ class ShardWorld(World):
         """Given while a pass is audited."""
         self._reply: Any = None
         self._failure: BaseException | None = None
+
+    def deal(self) -> range:
+        """Takes the shards that this rank has among the present ranks."""
+        self.local = range(*even_cut(self.size, self.group.job.world_size, self.group.job.rank))
+        return self.local
 
     @contextmanager
     def taking_turns(

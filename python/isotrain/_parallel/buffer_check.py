@@ -31,14 +31,14 @@ class BufferCheck:
         self._module, self._buffers, self._job = module, buffers, job
         self._slots = {at.name: slot for slot, at in buffers.places if not at.is_statistic}
         self.is_on = self.is_due = False
-        self._passes: Counter[str] = Counter()
+        self.passes: Counter[str] = Counter()
         self._warned: set[str] = set()
 
     def begin_pass(self, phase: str | None) -> None:
         self.is_due = False
         if self.is_on and phase and phase != "val":
-            self._passes[phase] += 1
-            self.is_due = self._passes[phase] <= FIRST or self._passes[phase] % EVERY == 0
+            self.passes[phase] += 1
+            self.is_due = self.passes[phase] <= FIRST or self.passes[phase] % EVERY == 0
             self._shards: list[tuple[int, dict[str, _Finding]]] = []
 
     def note(self, values: Flat | None, samples: int) -> None:

@@ -31,7 +31,8 @@ class Evaluation:
         self._replica, self._metrics, self._job = replica, metrics, replica.group.job
         self._outputs: list[Outputs] = []
         self._of_set = Summary()
-        self._scores: Scores = []
+        self.scores: Scores = []
+        """Those of the sets that have ended. All ranks have rank 0's."""
 
     def add(self, name: str, batch: ShardedBatch) -> Summary:
         """Validates a batch. The values of a named set are called `NAME/VALUE`."""
@@ -46,9 +47,6 @@ class Evaluation:
         if self._metrics:
             with patiently(self._job, "computing the metrics"):
                 scores = self._metrics.compute(self._outputs) if self._job.rank == 0 else []
-            self._scores += [(f"{name}/{key}" if name else key, value) for key, value in scores]
+            named = [(f"{name}/{key}" if name else key, value) for key, value in scores]
+            self.scores += map(tuple, of_rank_0(self._job, named))
         self._outputs, self._of_set = [], Summary()
-
-    def scores(self) -> Scores:
-        """Every rank must call it, and all get rank 0's."""
-        return [(name, value) for name, value in of_rank_0(self._job, self._scores)]

@@ -1,7 +1,8 @@
 """What is changed in torch while a model steps, and what is checked around its steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
 
@@ -26,9 +27,9 @@ class Guards:
         self.is_built_among_shards = False
         """True if `torch.distributed` showed the shards to the model's constructors."""
         self.kept_rank: str | None = None
-        """What has kept its process's rank, if each rank runs one shard."""
+        """What differs between the ranks from the start, if each rank runs one shard."""
         self._passes = 0
-        self._has_looked_for_rank = False
+        self._has_looked_for_rank = self._has_compared_ranks = False
         self._outer: OuterState | None = None
 
     @contextmanager
@@ -39,19 +40,28 @@ class Guards:
             stack.enter_context(self._turns.changes.intercepting())
             if self.torchs_sync_layers:
                 stack.enter_context(synchronising_torchs_layers(self.torchs_sync_layers))
+            if not self._has_compared_ranks:
+                self._compare_ranks()
             if crosses_shards and not self._has_looked_for_rank:
                 self._look_for_cached_rank()
             yield
 
+    def _any_step(self) -> Callable[..., Any] | None:
+        steps = self._steps
+        callee = steps.methods.get(True) or steps.function or steps.methods.get(False)
+        return callee.function if callee else None
+
+    def _compare_ranks(self) -> None:
+        world, self._has_compared_ranks = self._turns.world, True
+        if (step := self._any_step()) and 1 < world.size == world.group.job.world_size:
+            self.kept_rank = name_kept_rank(self._turns.states, step, world.group.job)
+
     def _look_for_cached_rank(self) -> None:
         """Before any step or resume, after which the shards' own numbers rightly differ."""
-        world, steps = self._turns.world, self._steps
-        callee = steps.methods.get(True) or steps.function or steps.methods.get(False)
+        world, step = self._turns.world, self._any_step()
         objects, job = self._turns.states.objects, world.group.job
-        if callee and world.size != job.world_size:
-            world.cached_rank = find_cached_rank(objects, callee.function, job, world.size)
-        elif callee and world.size > 1:
-            self.kept_rank = name_kept_rank(objects, callee.function, job)
+        if step and world.size != job.world_size:
+            world.cached_rank = find_cached_rank(objects, step, job, world.size)
         self._has_looked_for_rank = True
         is_ddps_world = has_torch_group() and world.size == world.group.job.world_size
         if world.size > 1 and not (is_ddps_world or self.is_built_among_shards):

@@ -7,6 +7,7 @@ which the rank's first shard carries out for all.
 import functools
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -18,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._base.compiler import never_compiled
 from .._base.context import Now
+from .._base.errors import add_note
 from .._base.patching import patched
 from .._distributed.averaging import average_gradients
 from .._distributed.group import Group
@@ -66,6 +68,17 @@ class ManualOptimization:
                 functools.update_wrapper(step, optimizer.step)
                 stack.enter_context(patched(optimizer, {"step": step}))
             yield
+
+    @contextmanager
+    def auditing(self) -> Iterator[None]:
+        """Around a rehearsal whose gradients are compared."""
+        try:
+            with patched(self, {"audited": {}}), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                yield
+        except Exception as error:
+            add_note(error, "this was an audit's trial of the step, in which optimizers do nothing")
+            raise
 
     def optimized(self) -> list[Tensor]:
         """The parameters that any of the optimizers has, in the model's order."""
@@ -216,9 +229,8 @@ class ManualOptimization:
         if any(is_raw or norms != shards[0][1] for is_raw, norms, _ in shards):
             self._average(list(gradients))
         changed = sorted({slot for _, _, slots in shards for slot in slots})
-        if changed and self._world.is_replaying:
-            raise ValueError("the step changes a parameter before an optimizer's step")
-        if self._world.rank == self._turns.local[0]:
+        # In an audit each shard keeps its own changes, since one may be computed alone.
+        if self._world.rank == self._turns.local[0] and self.audited is None:
             self._turns.changes.share(changed, self._group)
 
     def _refuse_strangers(self, optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -38,8 +38,9 @@ _version, _requires_grad = attrgetter("_version"), attrgetter("requires_grad")
 
 
 class ParameterChanges:
-    def __init__(self, layout: Layout, local_shards: int, ranks: int) -> None:
-        self._layout, self._is_shared, self._ranks = layout, local_shards > 1, ranks
+    def __init__(self, layout: Layout, is_shared: bool, group: Group) -> None:
+        """It `is_shared` if the rank has, or may get, several shards."""
+        self._layout, self._is_shared, self._job = layout, is_shared, group.job
         self._cells = [TensorCell(tensor, "") for tensor in layout.tensors]
         self._slots = {id(tensor): slot for slot, tensor in enumerate(layout.tensors)}
         self._is_in_pass = self._undoes = self._compares = False
@@ -49,6 +50,8 @@ class ParameterChanges:
         self._own: dict[int, dict[int, TensorContents]] = {}
         self._own_flags: dict[int, list[bool]] = {}
         self._aside = SetAside()
+        self.may_be_discarded = False
+        """True while a pass is audited."""
         self.changed: set[int] = set()
         """The parameters that one of this rank's shards may have changed in this pass."""
 
@@ -65,7 +68,7 @@ class ParameterChanges:
                 self._unannounced.add(slot)
 
     def intercepting(self) -> AbstractContextManager[None]:
-        if not self._is_shared and self._ranks == 1:
+        if not self._is_shared and self._job.world_size == 1:
             return nullcontext()
         return patched(nn.Parameter, self._interceptors)
 
@@ -108,6 +111,7 @@ class ParameterChanges:
     def begin_pass(self, is_first: bool, is_trial: bool) -> None:
         """A trial's changes must be undone, so it too copies all parameters."""
         self._is_in_pass = True
+        is_trial |= self.may_be_discarded
         self._undoes = self._is_shared or is_trial
         self._compares = self._undoes and (is_first or is_trial)
         self._flags = list(map(_requires_grad, self._layout.tensors)) if self._undoes else []
@@ -209,7 +213,7 @@ class ParameterChanges:
     def share(self, slots: Iterable[int], group: Group) -> None:
         """Gives every rank rank 0's values of the parameters that any shard has changed."""
         self._layout.copy_assigned_data()
-        if self._ranks > 1:
+        if self._job.world_size > 1:
             in_one_piece([self._layout.homes[slot] for slot in slots], group.broadcast)
 
     def pending(self) -> list[int]:

@@ -91,7 +91,7 @@ class Recomputing:
         with ExitStack() as stack:
             stack.enter_context(patched(turns.world, {"transcript": transcript}))
             if passes.manual:
-                stack.enter_context(patched(passes.manual, {"audited": {}}))
+                stack.enter_context(passes.manual.auditing())
             with passes.training(phase, batches, None) as run:
                 for turn in turns.local:
                     if (values := run(turn)) and values.samples:
@@ -141,7 +141,8 @@ class Recomputing:
                 results = self._compute(phase, guests, Transcript(replies)) if guests else []
         except Exception as error:  # noqa: BLE001
             # The shard's own rank will show whether the fault is the step's.
-            cause = f"shard {shard} fails there: {error!r}"
+            reason, *_ = str(error).splitlines() or [type(error).__name__]
+            cause = f"its step fails when it runs alone, as with a subgroup or `send`: {reason}"
             turns.discard_pass(before)
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
@@ -180,6 +181,7 @@ class Recomputing:
             with (
                 patched(passes, {"observers": observers}),
                 patched(turns.world, {"transcript": Transcript()}),
+                patched(turns.changes, {"may_be_discarded": True}),
             ):
                 yield
         if self._control.disputed_shard() is not None:

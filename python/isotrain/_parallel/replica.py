@@ -22,12 +22,13 @@ from .._data.hashing import PendingDigest
 from .._data.source import Place
 from .._device.device import Device, PendingValues
 from .._device.kernels import prepare_kernels
-from .._distributed.group import Group, all_gather_json, divide
+from .._distributed.group import Group, all_gather_json, divide, gather_parts
 from .._distributed.job import patiently
 from .._native import Summary
 from .._state.shards import Snapshot
 from .flat import Flat, Layout, Span, broadcast_variables
 from .gradients import Gradient, GradientTree
+from .mirror import Mirror
 from .outputs import Outputs
 from .overlap import BucketQueue
 from .passes import Passes
@@ -103,6 +104,9 @@ class Replica:
         self._may_overlap = is_sent_slowly or (
             not self.device.is_cpu and group.is_connected(self.device.torch)
         )
+        self.mirror: Mirror | None = None
+        """Given in a run that survives a lost rank."""
+        self._unfinished: _native.Mark | None = None
         self.go_to(0)
 
     def _prepare_device(self) -> None:
@@ -116,6 +120,44 @@ class Replica:
             warnings.append(f"gradients travel through the host's memory, which is slower: {why}")
         for warning in warnings if self.place.rank == 0 else []:
             logger.warning("%s", warning)
+
+    @contextmanager
+    def _repeatable(self) -> Iterator[None]:
+        """Around a phase or a validation batch, which `settle` can undo until it has ended."""
+        if self.group.job.is_joining:
+            raise Error("the script takes steps before its run, which a new process cannot repeat")
+        if not self.mirror:
+            yield
+            return
+        self.turns.has_begun_pass = self.turns.has_kept_changes = False
+        self.mirror.before_pass()
+        self._unfinished = self.control.mark()
+        yield
+        self.mirror.after_pass()
+        self._unfinished = None
+
+    def settle(self) -> str | None:
+        """Undoes what a lost rank has cut short. Returns why the run cannot go on from memory."""
+        mark, self._unfinished, turns = self._unfinished, None, self.turns
+        is_in_pass = bool(mark) and turns.has_begun_pass
+        if mark:
+            self.control.back_to(mark)
+        if is_in_pass and turns.has_kept_changes:
+            return "the step has changed a parameter or a buffer's shape"
+        if is_in_pass:
+            turns.discard_pass()
+            self._clear_gradient()
+            self._spare.clear()
+        return self.mirror.obstacle(is_in_pass) if self.mirror else None
+
+    def deal(self) -> None:
+        """Takes the shards that this rank has among the present ranks."""
+        job = self.group.job
+        self.place = Place(self.settings.shards, job.rank, job.world_size)
+        self._sum_plan = self.control.sum_plan()
+        self.turns.deal()
+        if self.mirror:
+            self.mirror.deal()
 
     def go_to(self, step: int, phases: int = 0) -> None:
         """Continues after so many steps, with the random draws of a run that got there."""
@@ -133,7 +175,7 @@ class Replica:
 
     def train(self, phase: Phase, batches: list[ShardBatch]) -> Summary:
         """Leaves a phase's gradient in the parameters, unless it is not finite."""
-        with self._training(phase):
+        with self._repeatable(), self._training(phase):
             summary = self.control.skipped_phase() or self._train(phase, batches)
         self._end_phase()
         return summary
@@ -380,10 +422,22 @@ class Replica:
         name: str | None = None,
     ) -> Summary:
         """If all ranks pass `outputs`, rank 0's gets those of every shard's step, in order."""
+        own_outputs = None if outputs is None else dict[int, bytes]()
+        with self._repeatable():
+            summary = self._validate(batches, own_outputs, name)
+            own = [part for _, part in sorted((own_outputs or {}).items())]
+            parts = [] if outputs is None else gather_parts(self.group.job, own)
+        if outputs is not None:
+            outputs.extend(map(packing.loads, parts))
+        self.device.seed(self.control.seed_between())
+        return summary
+
+    def _validate(
+        self, batches: list[ShardBatch], own_outputs: dict[int, bytes] | None, name: str | None
+    ) -> Summary:
         if not self.settings.broadcast_buffers:
             self.turns.share_statistics()
         self.passes.val_set = name
-        own_outputs = None if outputs is None else dict[int, bytes]()
         gradients = [parameter.grad for parameter in self.parameters.tensors]
         with self.passes.validation(batches, own_outputs) as run:
             values = list(map(run, self.turns.local))
@@ -392,12 +446,6 @@ class Replica:
         position, changed = self.control.end_validation_batch(), self.turns.changed()
         totals = self.control.total(position, reports(values, waits=True), [], changed)
         self.turns.end_pass(totals.changed, keeps_buffers=False)
-        if outputs is not None and own_outputs is not None:
-            parts = self.group.job.gather_parts(
-                [own_outputs[shard] for shard in sorted(own_outputs)]
-            )
-            outputs.extend(map(packing.loads, parts))
-        self.device.seed(self.control.seed_between())
         return totals.summary
 
     def run_on_each_shard(self, name: str, work: Callable[[int], object]) -> None:

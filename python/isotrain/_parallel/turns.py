@@ -57,16 +57,24 @@ class Turns:
         self.torch_world = TorchWorld(self.world, device.type)
         self.local = self.world.local
         self.buffers = Buffers(buffers, buffer_places(self._module))
-        self.changes = ParameterChanges(parameters, len(self.local), group.job.world_size)
-        self.states = ShardStates({"": self._module}, len(self.local), self._is_engines)
+        is_elastic = group.job.is_elastic
+        self.changes = ParameterChanges(parameters, len(self.local) > 1 or is_elastic, group)
+        self.states = ShardStates({"": self._module}, len(self.local), self._is_engines, is_elastic)
         self.changes.expect_writes_through(self.states.objects.values())
-        self._check = BufferCheck(self._module, self.buffers, group.job)
-        self._check.is_on = settings.shards > 1 and settings.broadcast_buffers
+        self.buffer_check = BufferCheck(self._module, self.buffers, group.job)
+        self.buffer_check.is_on = settings.shards > 1 and settings.broadcast_buffers
         self.ranks_may_differ = True
         """False if no code of the user's runs between passes, so that buffers stay equal."""
         self.is_updating = self._repeats = False
         self._seen: set[str] = set()
         self._paused: dict[int, _Paused] = {}
+        self.has_begun_pass = self.has_kept_changes = False
+        """Since these were last cleared. A pass that has kept changes cannot be discarded."""
+
+    def deal(self) -> None:
+        """Between passes, takes the shards that the rank has now. All get the first one's state."""
+        self.local = self.world.deal()
+        self.states.recount(len(self.local))
 
     def _is_engines(self, value: Any) -> bool:
         if isinstance(value, torch.optim.Optimizer):
@@ -110,7 +118,8 @@ class Turns:
         self.buffers.begin_pass(self._group if shares_buffers else None)
         self.states.begin_pass()
         self.changes.begin_pass(self.is_first(phase), is_trial)
-        self._check.begin_pass(None if is_trial or self._repeats else phase)
+        self.has_begun_pass = True
+        self.buffer_check.begin_pass(None if is_trial or self._repeats else phase)
         self._running, self._has_ended, self.world.collectives = self.local[0], False, 0
         takes_turns = crosses_shards and not self.world.is_replaying
 
@@ -138,7 +147,7 @@ class Turns:
             raise
         if not is_trial:
             self._seen.add(phase)
-        self._check.end_pass(self.has_crossed_shards)
+        self.buffer_check.end_pass(self.has_crossed_shards)
 
     def share_buffers(self) -> None:
         """Does what `repeating` leaves out of a pass's start. Every rank must call it."""
@@ -180,10 +189,13 @@ class Turns:
 
     def _end_shard(self, samples: int) -> None:
         """Only after the backward pass, which may need a buffer's old values."""
-        is_first, is_inspected = self._running == self.local[0], self._check.is_due and samples > 0
+        is_first, is_inspected = (
+            self._running == self.local[0],
+            self.buffer_check.is_due and samples > 0,
+        )
         values = self.buffers.end_shard(is_first, is_inspected)
         if is_inspected:
-            self._check.note(values, samples)
+            self.buffer_check.note(values, samples)
         self.changes.leave(self._running, keeps=is_first, is_done=True)
         self.states.end_turn()
         self._has_ended = True
@@ -202,6 +214,7 @@ class Turns:
 
     def end_pass(self, changed: list[int], keeps_buffers: bool, hold: Tensor | None = None) -> None:
         """`changed` is what any rank has `changed`. See `Buffers.end_pass` too."""
+        self.has_kept_changes |= bool(changed)
         has_reshaped = len(self._parameters.tensors) in changed[-1:]
         changed, reshaped = changed[: len(changed) - has_reshaped], self.buffers.reshaped
         self.states.end_pass()

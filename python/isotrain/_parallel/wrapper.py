@@ -256,7 +256,7 @@ class DataParallel(nn.Module):
                     for batch in batches:
                         summary.absorb(evaluation.add(name, batch))
                 evaluation.end_set(name)
-            return dict(summary.values()) | dict(evaluation.scores())
+            return dict(summary.values()) | dict(evaluation.scores)
 
     def predict(self, loader: AnyLoader, step: Callable[..., Any] | None = None) -> list[Any]:
         """Each sample's output, once and in order, on the CPU. All ranks get the whole list.

@@ -4,12 +4,13 @@ The core says what comes next, and this does it. `Run` and the runner's `Loop` a
 `crates/isotrain/src/runner/session.rs` is the same in Rust.
 """
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _native
 from .._base.context import follow_torch, keeping_generators
@@ -22,6 +23,7 @@ from .._parallel.evaluation import Evaluation
 from .._parallel.metrics import Metrics
 from .._parallel.wrapper import DataParallel
 from .checkpoints import Checkpoints
+from .elastic import Elastic
 from .plan import RunOptions, RunPlan
 from .prepared import PreparedRun
 from .signals import stopping_on_signals
@@ -29,6 +31,8 @@ from .tracing import Tracer, show_step
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+T = TypeVar("T")
 
 
 class BaseRun(PreparedRun):
@@ -43,6 +47,11 @@ class BaseRun(PreparedRun):
         """If `isotrain verify` or `--check` has started the script."""
         self._shards: list[ShardBatch] = []
         """This rank's batches of the current training step."""
+        self._elastic: Elastic | None = None
+        self._digests: list[tuple[int, int, list[int]]] = []
+        """In an elastic run, those of all shards' batches."""
+        self._loaded_for = 0
+        """The generation of ranks that the batches are for."""
 
     def __enter__(self) -> "Self":
         if self._scope or self._net._is_in_run:
@@ -88,6 +97,7 @@ class BaseRun(PreparedRun):
                 stack.enter_context(Tracer(self._replica, self._trial.traces).watching())
             with self._controlled(plan):
                 self._start()
+                self._become_elastic()
                 yield
                 self._finish()
 
@@ -100,6 +110,8 @@ class BaseRun(PreparedRun):
         )
         self._net._is_in_run = True
         try:
+            if self._job.is_joining:
+                replica.deal()
             yield
         except NonFiniteError:
             # All ranks find this one together, so the others can wait for the last checkpoint.
@@ -112,7 +124,7 @@ class BaseRun(PreparedRun):
                 self._control.wait_for_writer()
             self._control.close()
             self._net._is_in_run, self._net._phases, self._checkpoint = False, None, None
-            self._checkpoints = None
+            self._checkpoints = self._elastic = replica.mirror = None
             self._shards = []
             replica.control.leave_run()
             replica.stop_running_ahead()
@@ -125,6 +137,27 @@ class BaseRun(PreparedRun):
     def _start(self) -> None:
         """Calls `before_run`. `_load` and `_finish_loading` must come before the first batch."""
         raise NotImplementedError
+
+    def _obstacle_to_going_on(self) -> str | None:
+        """Why the ranks cannot go on from memory when one is lost."""
+        return "the loop is not a Runner's"
+
+    def _become_elastic(self) -> None:
+        is_newcomer, replica = self._job.is_joining, self._replica
+        if is_newcomer:
+            self._train.join(*self._progress.data_position())
+        if self._control.become_elastic(replica.control, self._obstacle_to_going_on()):
+            self._elastic = Elastic(
+                self._control, replica, self._checkpoints, self._hooks, is_newcomer
+            )
+            self._elastic.begin()
+
+    def _surviving(self, work: Callable[..., T], *args: Any) -> T:
+        """For work with collectives that can be repeated after a lost rank."""
+        return self._elastic.surviving(lambda: work(*args)) if self._elastic else work(*args)
+
+    def _agree_on_stopping(self, after_step: bool) -> None:
+        self._surviving(self._control.agree_on_stopping, after_step)
 
     def _read_checkpoint(self) -> None:
         self._replica.go_to(self._replica.control.step)
@@ -162,7 +195,7 @@ class BaseRun(PreparedRun):
         if not self._net._is_in_run or self._has_begun:
             raise Error("a run's epochs are gone through once, within its `with` block")
         self._has_begun = True
-        self._control.agree_on_stopping(False)
+        self._agree_on_stopping(False)
         self._control.start_clock()
         while self._advance():
             self._begin_epoch()
@@ -186,7 +219,7 @@ class BaseRun(PreparedRun):
             yield batch
             if self._net._phases is None:
                 # A validation has ended the step, and a rank may have asked to stop since.
-                self._control.agree_on_stopping(True)
+                self._agree_on_stopping(True)
             self._end_step()
             if self._progress.ends_epoch():
                 return
@@ -199,12 +232,15 @@ class BaseRun(PreparedRun):
     def _advance(self) -> bool:
         """Saves and validates as far as that is due. Returns whether a training step comes next."""
         control = self._control
-        while (action := control.next(self._has_queued_step())) in ("save", "validate"):
+        while (action := control.next(self._has_queued_step())) not in ("train", "leave"):
             if action == "validate":
                 self._validate(self._val, self._metrics, may_abandon=True)
+                continue
+            if action == "regroup" and self._elastic:
+                self._elastic.pause_for_other_ranks()
             elif self._checkpoints:
-                self._checkpoints.save(control)
-                control.agree_on_stopping(False)
+                self._surviving(self._checkpoints.save, control)
+            self._agree_on_stopping(False)
         return action == "train"
 
     def _has_queued_step(self) -> bool:
@@ -224,7 +260,7 @@ class BaseRun(PreparedRun):
     def _begin_step(self) -> ShardedBatch | None:
         progress, asked = self._progress, time.perf_counter()
         epoch, step = progress.data_position()
-        batch = self._train.next(epoch, step)
+        batch = self._surviving(self._load_batch)
         self._data_seconds = time.perf_counter() - asked
         if batch is None:
             if not step:
@@ -241,14 +277,21 @@ class BaseRun(PreparedRun):
         self._is_seeded = False
         if self._checkpoints:
             self._checkpoints.model.weights.forget_best()
-        self._unreadable = progress.gather_unreadable(self._job, batch._unreadable)
         self._net._phases = []
-        if self._options.fingerprints:
-            batch._shards = [part.with_digest(self._replica.device) for part in batch._shards]
-        self._shards = batch._shards
         if self._trial:
             show_step(self._trial, self._replica, batch._shards)
         self._call("before_train_step")
+        return batch
+
+    def _load_batch(self) -> ShardedBatch | None:
+        """That of the coming step, for this rank's present shards."""
+        if batch := self._train.next(*self._progress.data_position()):
+            self._unreadable = self._progress.gather_unreadable(self._job, batch._unreadable)
+            if self._options.fingerprints:
+                batch._shards = [part.with_digest(self._replica.device) for part in batch._shards]
+            if self._elastic:
+                self._digests = self._control.share_batches(_digests_of(batch._shards))
+            self._shards, self._loaded_for = batch._shards, self._job.generation
         return batch
 
     def _end_step(self) -> None:
@@ -258,14 +301,14 @@ class BaseRun(PreparedRun):
         self._progress.count_step()
         self._replica.go_to(self._replica.control.step + 1)
         self._record(phases)
-        self._control.end_step(self._data_seconds)
+        self._surviving(self._control.end_step, self._data_seconds)
         self._replica.unused.report(at_once=False)
         if self._checkpoints and self._replica.control.step == 1:
             self._checkpoints.check_optimizers()
         if self._control.compares_weights(self._replica.control):
             self._replica.check_ranks_are_equal()
         self._call("after_train_step")
-        self._control.agree_on_stopping(True)
+        self._agree_on_stopping(True)
 
     def _record(self, phases: list[tuple[str, Summary]]) -> None:
         by_name: dict[str, Summary] = {}
@@ -278,12 +321,12 @@ class BaseRun(PreparedRun):
     def _record_step(self, values: Summary, unreadable: int, shards: list[ShardBatch]) -> None:
         """Records a training step's values, and takes its fingerprint."""
         self._progress.record(values, unreadable)
-        digests = [(own.shard, own.digest.read(), own.indices) for own in shards if own.digest]
+        digests = self._digests if self._elastic else _digests_of(shards)
         self._control.take_fingerprint(self._replica.control, digests)
 
     def _end_epoch(self) -> None:
         self._end_step()
-        self._control.agree_on_stopping(False)
+        self._agree_on_stopping(False)
         self._is_in_epoch, progress = False, self._progress
         # A run that is made longer goes on within the epoch that its last step was in.
         if self._has_open_epochs and (self._has_run_out or not progress.is_over()):
@@ -293,7 +336,7 @@ class BaseRun(PreparedRun):
         if self._ends_epoch:
             self._replica.unused.report(at_once=True)
             self._call("after_train_epoch")
-            self._control.agree_on_stopping(True)
+            self._agree_on_stopping(True)
 
     def _validate(self, feeds: dict[str, Feed], metrics: Metrics, may_abandon: bool) -> None:
         control, progress, replica = self._control, self._progress, self._replica
@@ -309,33 +352,61 @@ class BaseRun(PreparedRun):
             for name, feed in feeds.items():
                 self._val_set = name
                 stack.enter_context(closing(feed))
-                for batch in feed.whole_pass():
-                    unreadable = progress.gather_unreadable(self._job, batch._unreadable)
-                    if may_abandon and control.abandons_validation():
-                        self._has_abandoned = True
-                        replica.go_to(replica.control.step)
-                        return
-                    self._call("before_val_step")
-                    summary = evaluation.add(name, batch)
-                    progress.count_step()
-                    progress.record(summary, unreadable)
-                    self._call("after_val_step")
-                follow_torch()
-                evaluation.end_set(name)
-            control.score(replica.control, evaluation.scores())
+                if not self._validate_set(feed, evaluation, may_abandon):
+                    self._has_abandoned = True
+                    replica.go_to(replica.control.step)
+                    return
+            self._surviving(control.score, replica.control, evaluation.scores)
             is_swapped = self._may_swap_weights or any(hook.swaps_weights for hook in self._hooks)
             if self._checkpoints and is_swapped and progress.best() != best:
                 control.wait_for_writer()
-                self._checkpoints.model.weights.keep_as_best(replica.control.step)
+                self._surviving(self._checkpoints.model.weights.keep_as_best, replica.control.step)
         self._call("after_val_epoch")
         replica.go_to(replica.control.step)
-        control.end_validation()
+        self._surviving(control.end_validation)
+
+    def _validate_set(self, feed: Feed, evaluation: Evaluation, may_abandon: bool) -> bool:
+        """Returns False if a signal has ended the validation."""
+        progress, name = self._progress, self._val_set
+        loaded: dict[tuple[int, int], tuple[ShardedBatch | None, int]] = {}
+
+        def load(step: int) -> tuple[ShardedBatch | None, int]:
+            """Also returns the unreadable samples. It loads again if the ranks have changed."""
+            if (key := (step, self._job.generation)) not in loaded:
+                loaded.clear()
+                batch = feed.next(0, step)
+                unreadable = (
+                    progress.gather_unreadable(self._job, batch._unreadable) if batch else 0
+                )
+                loaded[key] = batch, unreadable
+            return loaded[key]
+
+        def validate(step: int) -> Summary:
+            batch, _ = load(step)
+            assert batch
+            return evaluation.add(name, batch)
+
+        feed.rewind()
+        for step in itertools.count():
+            batch, unreadable = self._surviving(load, step)
+            if not batch:
+                break
+            if may_abandon and self._surviving(self._control.abandons_validation):
+                return False
+            self._call("before_val_step")
+            summary = self._surviving(validate, step)
+            progress.count_step()
+            progress.record(summary, unreadable)
+            self._call("after_val_step")
+        follow_torch()
+        self._surviving(evaluation.end_set, name)
+        return True
 
     def _finish(self) -> None:
         """The script has left the `with` block, maybe before its loop had ended."""
         if self._has_begun and not self._has_left:
             self._end_step()
-            self._control.agree_on_stopping(False)
+            self._agree_on_stopping(False)
             if not self._progress.is_over():
                 self._progress.stop()
             if self._is_in_epoch:
@@ -351,14 +422,18 @@ class BaseRun(PreparedRun):
             # What the script does after its run would overwrite the real one's results.
             raise SystemExit
         if not work_dir:
-            self._replica.check_ranks_are_equal()
+            self._surviving(self._replica.check_ranks_are_equal)
         elif self._has_abandoned and self._may_swap_weights:
-            self._control.export_newest()
-            self._job.barrier()
+            self._surviving(self._export_newest)
         else:
-            self._replica.save(str(Path(work_dir, _native.WEIGHTS_FILE)))
+            self._surviving(self._replica.save, str(Path(work_dir, _native.WEIGHTS_FILE)))
         self._control.leave()
+        self._elastic = None
         self._call("after_run")
+
+    def _export_newest(self) -> None:
+        self._control.export_newest()
+        self._job.barrier()
 
     def _note_rates(self) -> None:
         self._control.set_rates([(update.phase.name, update.get("lr")) for update in self._updates])
@@ -373,3 +448,9 @@ class BaseRun(PreparedRun):
             self._control.log(point)
             for hook in self._hooks[self._before_logs :]:
                 hook.call(point)
+        if self._elastic:
+            self._elastic.after_hooks(point)
+
+
+def _digests_of(shards: list[ShardBatch]) -> list[tuple[int, int, list[int]]]:
+    return [(own.shard, own.digest.read(), own.indices) for own in shards if own.digest]

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from .. import _native
 from .._data.feed import Feed
 from .._optim.torch_adapter import Adapter
@@ -14,6 +16,7 @@ from .._state.reach import helpers_of
 from .._state.tracker import Tracker
 from .hooks import LoopHook
 from .model_state import ModelState
+from .stored_weights import Split
 
 # The files beside the model's. See `docs/checkpoints.md`.
 DATA, ACCUMULATED = "data", "accumulated"
@@ -43,6 +46,26 @@ class Checkpoints:
 
     def save(self, control: _native.RunControl) -> None:
         """Rank 0 copies the state, and a thread of the core writes it."""
+
+        def split() -> Split:
+            # Only one copy of the weights is to be in memory, and the writer removes unused files.
+            control.wait_for_writer()
+            return self.model.weights.split(self._net.iter)
+
+        checkpoint, may_be_infinite = self._take(split, control.begin_save)
+        control.end_save(checkpoint, may_be_infinite, self.model.weights.non_finite)
+
+    def hand_over(self, control: _native.RunControl) -> None:
+        """Rank 0 copies the state for newcomers."""
+        checkpoint, _ = self._take(self.model.weights.as_last_split, control.begin_hand_over)
+        control.end_hand_over(checkpoint)
+
+    def _take(
+        self,
+        split: Callable[[], Split],
+        begin: Callable[[_native.StepControl, dict[str, Tensor]], _native.Checkpoint],
+    ) -> tuple[_native.Checkpoint, list[str]]:
+        """Also returns the tensors that may be infinite."""
         net, model = self._net, self.model
         model.prepare_to_save()
         self._helpers.look(by_script=True, thoroughly=True)
@@ -53,10 +76,8 @@ class Checkpoints:
             },
             ACCUMULATED: net._accumulation.state(),
         }
-        # Only one copy of the weights is to be in memory, and the writer removes unused files.
-        control.wait_for_writer()
-        weights, frozen, tied = model.weights.split(net.iter)
-        checkpoint = control.begin_save(net._replica.control, weights)
+        weights, frozen, tied = split()
+        checkpoint = begin(net._replica.control, weights if net._job.rank == 0 else {})
         checkpoint.refer_to(frozen, tied)
         model.save(checkpoint)
         may_be_infinite = model.buffer_names()
@@ -70,7 +91,7 @@ class Checkpoints:
                     checkpoint.put_tensors(name, state_dict.encode(contents, "the loader"))
         for hook in self._hooks:
             hook.save(checkpoint)
-        control.end_save(checkpoint, may_be_infinite, model.weights.non_finite)
+        return checkpoint, may_be_infinite
 
     def load(self, checkpoint: _native.Checkpoint) -> None:
         """After `model.read`. `finish_loading` must follow, once the hooks have set the run up."""

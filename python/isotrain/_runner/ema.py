@@ -26,7 +26,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class Averaging(LoopHook):
-    """The average starts as the initial weights, and lives on rank 0.
+    """The average starts as the initial weights, and lives on any rank that is or may become 0.
 
     A parameter joins it once it is trained, so a frozen base model takes no memory or time.
     """
@@ -35,7 +35,8 @@ class Averaging(LoopHook):
         self, decay: float, validates: bool, replica: Replica, work_dir: str | None
     ) -> None:
         self._decay, self._replica, self._work_dir = decay, replica, work_dir
-        self._variables, self._is_master = replica.steps.variables, replica.place.rank == 0
+        self._variables, self._job = replica.steps.variables, replica.group.job
+        self._keeps_average = self._job.rank == 0 or self._job.is_elastic
         self.swaps_weights = validates
         own = {"type": "ema", "decay": decay} | ({"validate": True} if validates else {})
         self.settings = json.dumps(own)
@@ -68,13 +69,13 @@ class Averaging(LoopHook):
 
     @torch.no_grad()
     def call(self, point: str) -> None:
-        if not self._is_master:
+        if not self._keeps_average:
             return
         if point in ("before_run", "before_train_step"):
             self._admit()
         elif point == "after_train_step":
             self._blend()
-        elif point == "after_run" and self._work_dir:
+        elif point == "after_run" and self._work_dir and self._job.rank == 0:
             weights = self._variables.weights()
             by_id = {id(weights[name]): own for name, own in self._average.items()}
             whole = {name: by_id.get(id(own), own).to(own.dtype) for name, own in weights.items()}
@@ -122,13 +123,14 @@ class Averaging(LoopHook):
             or name in self._statistics
             if name in self._average and own.shape == self._average[name].shape
         ]
-        names = of_rank_0(replica.group.job, names)
+        is_sent = not self._job.is_elastic
+        names = of_rank_0(self._job, names) if is_sent else names
         kept = {
             name: data_of(own).clone() for name, own in self._weights().items() if name in names
         }
-        self._write({name: self._average[name] for name in names if self._is_master})
+        self._write({name: self._average[name] for name in names if self._keeps_average})
         weights = self._weights()
-        in_one_piece([weights[name] for name in names], replica.group.broadcast)
+        in_one_piece([weights[name] for name in names if is_sent], replica.group.broadcast)
         try:
             yield
         finally:
@@ -142,17 +144,17 @@ class Averaging(LoopHook):
     @torch.no_grad()
     def start_from(self, averages: dict[str, Tensor]) -> None:
         """Takes those of another program's checkpoint."""
-        for name, own in self._weights().items() if self._is_master else []:
+        for name, own in self._weights().items() if self._keeps_average else []:
             if name in averages:
                 self._join(name, own, averages[name])
 
     def save(self, checkpoint: _native.Checkpoint) -> None:
-        if self._is_master:
+        if self._job.rank == 0:
             checkpoint.put_tensors(FILE, storable(self._average))
 
     @torch.no_grad()
     def load(self, checkpoint: _native.Checkpoint) -> None:
-        if not self._is_master:
+        if not self._keeps_average:
             return
         saved, weights = restored(checkpoint.take_tensors(FILE)), self._weights()
         if not saved and any(own.requires_grad for own in weights.values()):

@@ -19,7 +19,7 @@ STAGES = [
     for mode in ["train", "val"]
     for what in ["epoch", "iter"]
 ]
-POINTS = ["before_run", "after_run", *STAGES]
+POINTS = ["before_run", "after_run", "after_ranks_changed", *STAGES]
 # The method that serves a point in both modes, such as `before_iter`.
 GENERAL = {point: re.sub("_(train|val)_", "_", point) for point in POINTS}
 # mmcv's hooks that do what the engine does, and the runner's argument for it.
@@ -83,6 +83,12 @@ class HookAdapter(LoopHook):
         if not _acts_at_training_steps(hook):
             # Seeding the generators for a method that does nothing would slow every step.
             self.methods |= {"before_train_step": None, "after_train_step": None}
+        self.points = {
+            point.replace("_iter", "_step")
+            for point in STAGES
+            if _has_own(hook, [point, GENERAL[point]])
+        }
+        """Those within a run at which it does something."""
         self.has_state = hasattr(hook, "state_dict") and hasattr(hook, "load_state_dict")
 
     def call(self, point: str) -> None:

@@ -37,7 +37,7 @@ def _is_numbers(value: object) -> bool:
     return value is None or isinstance(value, Number)
 
 
-def _numbers_of(hook: object) -> dict[str, Any]:
+def numbers_of(hook: object) -> dict[str, Any]:
     return copy.deepcopy({key: own for key, own in vars(hook).items() if _is_numbers(own)})
 
 
@@ -55,12 +55,12 @@ class HookStates:
 
     def __init__(self, hooks: Iterable[object]) -> None:
         """Call it before any of their methods."""
-        self._built = {name: _numbers_of(hook) for name, hook in names_of(hooks).items()}
+        self._built = {name: numbers_of(hook) for name, hook in names_of(hooks).items()}
         self._others: dict[str, Any] = {}
 
     def add(self, name: str, owner: object) -> None:
         """Also saves the numbers that hooks go on to set in another object, such as the runner."""
-        self._others[name], self._built[name] = owner, _numbers_of(owner)
+        self._others[name], self._built[name] = owner, numbers_of(owner)
 
     def begin(
         self,
@@ -103,7 +103,7 @@ class HookStates:
         numbers = {
             name: {
                 key: value
-                for key, value in _numbers_of(hook).items()
+                for key, value in numbers_of(hook).items()
                 if key not in (built := self._built.get(name, {})) or built[key] != value
             }
             for name, hook in self._hooks.items()
@@ -125,7 +125,7 @@ class HookStates:
     def load(self, state: dict[str, Any]) -> None:
         for name, numbers in state["numbers"].items():
             if hook := self._hooks.get(name):
-                now = _numbers_of(hook)
+                now = numbers_of(hook)
                 # In a notebook the hook may have had these from the start of this run.
                 built = self._built.get(name, {}).items()
                 self._built[name] = {key: own for key, own in built if key not in numbers}

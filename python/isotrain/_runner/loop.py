@@ -5,10 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from .._data.batches import ShardedBatch
+from .._data.hashing import digest_of
 from .._device.device import PendingValues
 from .._distributed.group import all_gather_json
+from .._distributed.link import has_torch_group
 from .._native import Summary
 from .._parallel.replica import PendingPhase
+from .._parallel.settings import Phase
 from .._parallel.wrapper import DataParallel
 from .base import BaseRun
 from .hook_adapter import HookAdapter
@@ -41,17 +44,41 @@ class Loop(BaseRun):
                 if self._runs_ahead and not control.skips(control.step + 1):
                     self._queue_step(batch)
                 else:
-                    self._train_step(batch)
+                    self._train_step()
                 self._replica.turns.ranks_may_differ = self._runs_users_code
 
-    def _train_step(self, batch: ShardedBatch) -> None:
-        phases = []
+    def _train_step(self) -> None:
+        phases: list[tuple[str, Summary]] = []
         for update in self._updates:
-            summary = self._replica.train(update.phase, batch._shards)
+            is_changed = bool(phases and self._elastic) and self._is_batch_changed()
+            summary = self._surviving(self._train_phase, update.phase, is_changed)
             if not summary.is_skipped and (norm := update.apply(self._replica)) is not None:
                 summary.set("grad_norm", float(norm))
             phases.append((update.phase.name, summary))
         self._net._phases = phases
+
+    def _is_batch_changed(self) -> bool:
+        device, shards = self._replica.device, self._shards
+        return any(
+            own.digest and own.digest.read() != digest_of(own.data, device).read() for own in shards
+        )
+
+    def _train_phase(self, phase: Phase, is_batch_changed: bool) -> Summary:
+        if self._loaded_for != self._job.generation:
+            if is_batch_changed:
+                self._job.start_again("an earlier phase of the step has changed its batch")
+            self._load_batch()
+        return self._replica.train(phase, self._shards)
+
+    def _obstacle_to_going_on(self) -> str | None:
+        passes = self._replica.passes
+        causes = {
+            "the model is not on the CPU": not self._replica.device.is_cpu,
+            "the script has a process group of its own": has_torch_group(),
+            "the step runs its own optimizers": passes.manual,
+            f"`{passes.guards.kept_rank}` differs between the ranks": passes.guards.kept_rank,
+        }
+        return next((cause for cause, holds in causes.items() if holds), None)
 
     def _queue_step(self, batch: ShardedBatch) -> None:
         """Queues this step on the device. Only then are the last one's values read."""

@@ -29,7 +29,9 @@ class ModelState:
         """What cannot be saved does not wait for the first checkpoint to say so."""
         self._replica, self._modes, self._job = replica, modes, replica.group.job
         self._variables, self._module = replica.steps.variables, modes.module
-        self._saver = StateSaver(replica.turns.states, replica.turns.local, replica.device.torch)
+        self._saver = StateSaver(
+            replica.turns.states, lambda: replica.turns.local, replica.device.torch
+        )
         self._checksums = {name: checksum(own) for name, own in self._unlisted().items()}
         self._built = layers_of(self._module)
         self._variables.check_unchanged()
@@ -80,6 +82,7 @@ class ModelState:
     def save(self, checkpoint: Checkpoint) -> None:
         own = self._saver.encode()
         by_rank = self._job.gather_parts([_native.encode_tensors(own)] if own else [])
+        self.weights.put_best(checkpoint)
         if self._job.rank != 0:
             return
         layout = self._replica.parameters
@@ -108,7 +111,6 @@ class ModelState:
         for name, tensors in files.items():
             if tensors:
                 checkpoint.put_tensors(name, storable(tensors))
-        self.weights.put_best(checkpoint)
 
     def read(self, checkpoint: Checkpoint, allows_new_model: bool) -> None:
         """`load` must follow."""

@@ -76,7 +76,9 @@ class StoredChoices(NamedTuple):
 
 
 def stored_choices(job: _native.Job, work_dir: str | None) -> StoredChoices:
-    found = _native.choices_of_run(work_dir) if work_dir and job.rank == 0 else None
+    found = (
+        _native.choices_of_run(work_dir) if work_dir and (job.rank == 0 or job.is_joining) else None
+    )
     return StoredChoices(*of_rank_0(job, found) or ())
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .. import _native
 from .._base.errors import Error
 from .._base.storable import is_storable, overwrite, restored, storable
-from .._distributed.group import all_gather_json, tensors_of_rank_0
+from .._distributed.group import all_gather_json, of_rank_0, tensors_of_rank_0
 from .._distributed.job import patiently, warn
 from .._parallel.variables import Variables
 from .._state.cells import place_of, set_data
@@ -16,6 +16,15 @@ from .._state.cells import place_of, set_data
 # For less than this, each checkpoint had better be whole.
 LEAST_FROZEN_BYTES = 1 << 20
 UNDO = "hint: undo the change to the model, or choose another folder"
+
+
+# Each frozen weight's file and checksum.
+Places = dict[str, tuple[str, str]]
+Split = tuple[dict[str, Tensor], Places, dict[str, str]]
+
+
+def _as_places(listed: dict[str, list[str]]) -> Places:
+    return {name: (file, checksum) for name, (file, checksum) in listed.items()}
 
 
 def _checksum(tensor: Tensor) -> str:
@@ -48,13 +57,15 @@ class StoredWeights:
         weights = variables.weights()
         storable(weights)
         self._frozen: dict[str, tuple[str, str]] = {}
-        self._checksums = self._checksums_of(_untied(weights)[0]) if job.rank == 0 else {}
+        self._may_write = job.rank == 0 or job.is_elastic
+        """Any rank of an elastic job may become rank 0."""
+        self._checksums = self._checksums_of(_untied(weights)[0]) if self._may_write else {}
         self._step: int | None = None
         self._scored: _Scored | None = None
         self._is_scored_saved = False
         self._saved: dict[str, Tensor] = {}
         self._saved_tied: dict[str, str] = {}
-        self.non_finite = _non_finite(weights) if job.rank == 0 else []
+        self.non_finite = _non_finite(weights) if self._may_write else []
         """The weights that are so as the script builds them, such as a mask."""
 
     @staticmethod
@@ -62,30 +73,42 @@ class StoredWeights:
         constants = (name for name, own in weights.items() if not own.requires_grad)
         return {name: _checksum(weights[name]) for name in constants if is_storable(weights[name])}
 
-    def _freeze(self, weights: dict[str, Tensor], step: int) -> None:
+    def _freeze(self, weights: dict[str, Tensor], now: dict[str, str], step: int) -> Places:
         """Writes what has not changed since a look at an earlier step, and forgets what has."""
-        before, now = self._checksums if step != self._step else {}, self._checksums_of(weights)
-        self._frozen = {name: at for name, at in self._frozen.items() if now.get(name) == at[1]}
+        before = self._checksums if step != self._step else {}
+        frozen = {name: at for name, at in self._frozen.items() if now.get(name) == at[1]}
         new = {
             name: weights[name]
             for name in now
-            if now[name] == before.get(name) and name not in self._frozen
+            if now[name] == before.get(name) and name not in frozen
         }
         if sum(tensor.nbytes for tensor in new.values()) >= LEAST_FROZEN_BYTES:
-            self._frozen |= _native.store_frozen(self._work_dir, new)
-        self._checksums, self._step = now, step
+            frozen |= _native.store_frozen(self._work_dir, new)
+        return frozen
 
-    def split(
-        self, step: int
-    ) -> tuple[dict[str, Tensor], dict[str, tuple[str, str]], dict[str, str]]:
+    def split(self, step: int) -> Split:
         """A checkpoint's own weights, the frozen and the tied ones. The writer must be idle."""
-        with patiently(self._job, "writing the frozen weights"):
-            if self._job.rank != 0:
-                return {}, {}, {}
-            weights, tied = _untied(self._variables.weights())
-            self._freeze(weights, step)
+        job = self._job
+        with patiently(job, "writing the frozen weights"):
+            weights, _ = _untied(self._variables.weights() if self._may_write else {})
+            now = self._checksums_of(weights)
+            frozen = self._freeze(weights, now, step) if job.rank == 0 else {}
+        if job.is_elastic:
+            frozen = _as_places(of_rank_0(job, frozen))
+        self._frozen, self._checksums, self._step = frozen, now, step
+        return self.as_last_split()
+
+    def as_last_split(self) -> Split:
+        """The same without writing. A newcomer gets a frozen weight that differs in another way."""
+        weights, tied = _untied(self._variables.weights() if self._may_write else {})
         own = {name: tensor for name, tensor in weights.items() if name not in self._frozen}
         return storable(own), self._frozen, tied
+
+    def copy_from_rank_0(self) -> None:
+        """For newcomers. Every rank must call it."""
+        own = [self._frozen, self._checksums, self._step]
+        frozen, self._checksums, self._step = of_rank_0(self._job, own)
+        self._frozen = _as_places(frozen)
 
     def keep_as_best(self, step: int) -> None:
         """Copies the weights, since the script may change them before they are saved."""
@@ -100,7 +123,10 @@ class StoredWeights:
 
     def put_best(self, checkpoint: _native.Checkpoint) -> None:
         """After `split`, adds those weights of the best validation that the checkpoint lacks."""
-        if not self._scored or self._job.rank != 0 or not checkpoint.holds_best():
+        if not self._scored or not checkpoint.holds_best():
+            return
+        self._is_scored_saved = True
+        if self._job.rank != 0:
             return
         tensors, frozen = self._scored
         thawed = {name: at for name, at in frozen.items() if self._frozen.get(name) != at}
@@ -117,14 +143,13 @@ class StoredWeights:
         }
         if changed:
             checkpoint.put_tensors(_native.SCORED, changed)
-        self._is_scored_saved = True
 
     def read(self, checkpoint: _native.Checkpoint) -> None:
         """`load` follows, once or more."""
         self._saved, self._frozen, self._saved_tied = checkpoint.take_weights()
         self._saved_frozen = dict(self._frozen)
         scored = checkpoint.take_tensors(_native.SCORED)
-        if checkpoint.holds_best() and self._job.rank == 0:
+        if checkpoint.holds_best() and self._may_write:
             self._scored, self._is_scored_saved = (
                 _Scored(self._saved | scored, dict(self._frozen)),
                 True,
@@ -150,14 +175,14 @@ class StoredWeights:
                 raise _misfit(name, own[name], own[source])
             if place_of(own[name]) != place_of(own[source]):
                 overwrite(own[name], own[source].detach())
-        if self._job.rank == 0:
+        if self._may_write:
             self._checksums = self._checksums_of(_untied(own)[0])
         if not keeps:
             self._saved = {}
 
     def _load_frozen(self, own: dict[str, Tensor], frozen: dict[str, tuple[str, str]]) -> None:
         """The script has usually built the same ones, and their file is then only checked."""
-        if not frozen:
+        if not frozen or self._job.is_joining:
             return
         job = self._job
         unlike = [

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
@@ -15,7 +16,8 @@ from .._base.errors import Error, count
 from .._distributed.group import all_gather_json
 from .._distributed.job import warn
 from .._native import Job
-from .cells import GeneratorCell, leaf_cell
+from .cells import ArrayCell, Cell, GeneratorCell, TensorCell, leaf_cell
+from .shards import ShardStates
 from .walk import is_ordinary
 
 RANK = re.compile(r"_*((global|process|dist|ddp|world)_)?rank", re.IGNORECASE)
@@ -87,10 +89,25 @@ def _integers_by_rank(
     ]
 
 
-def name_kept_rank(objects: dict[str, Any], step: Callable[..., Any], job: Job) -> str | None:
-    """An integer in which the ranks differ. With one shard a rank, a model may have one."""
-    found = _integers_by_rank(objects, step, job)
-    return next((name for name, _, values in found if len(set(values)) > 1), None)
+def name_kept_rank(states: ShardStates, step: Callable[..., Any], job: Job) -> str | None:
+    """Before any step, a value in which the ranks differ. One shard a rank allows that."""
+    integers = _integers_by_rank(states.objects, step, job)
+    names = [name for name, _, values in integers if len(set(values)) > 1]
+    own = {
+        cell.path: repr(initial) if isinstance(cell, TensorCell) else _digest_of(cell)
+        for cell, initial in states.initial.items()
+        if isinstance(cell, TensorCell | ArrayCell | GeneratorCell)
+    }
+    first, *others = all_gather_json(job, own)
+    names += [
+        path for path in first if any(own.get(path, first[path]) != first[path] for own in others)
+    ]
+    return next(iter(names), None)
+
+
+def _digest_of(cell: Cell) -> int:
+    is_array = isinstance(cell, ArrayCell)
+    return zlib.crc32(cell.target.tobytes() if is_array else repr(_trace(cell.target)).encode())
 
 
 def find_cached_rank(

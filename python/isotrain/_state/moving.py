@@ -1,4 +1,4 @@
-"""Lends one shard's state to another rank, which then computes that shard in an audit."""
+"""Moves one shard's state to another rank: for an audit, or since the ranks have changed."""
 
 import json
 from collections.abc import Hashable, Iterator
@@ -10,9 +10,9 @@ from torch import Tensor
 from .._base.state import bytes_of, json_as_tensor
 from .cells import ABSENT, is_plain_tensor
 from .codec import Reader, Unsavable, Writer
-from .places import Setter, changed_places, is_set_up, value_at
+from .places import Setter, changed_places, value_at
 from .shards import Place, ShardStates
-from .walk import ATOMS
+from .walk import ATOMS, MembersCell
 
 # A cell's path, with the key if it holds attributes.
 NamedPlace = tuple[str, Hashable]
@@ -44,34 +44,40 @@ def encode_shard(states: ShardStates, index: int, places: list[NamedPlace]) -> d
     try:
         for path, key in (place for place in places if place[0] in cells):
             value = value_at(cells[path], key)
+            if isinstance(cells[path], MembersCell) and states.is_engines(value):
+                continue
             try:
                 changes.append([path, key] if value is ABSENT else [path, key, writer.write(value)])
             except Unsavable as error:
-                # The other rank has made its own in the same way.
-                if not is_set_up(value) and states.by_step.get((cells[path], key), True):
+                # What a hook has set, all ranks have.
+                if states.by_step.get((cells[path], key), True):
                     raise Unsavable(f"`{cells[path].name(key)}` holds a {error}") from None
     finally:
         states.switch_to(0)
     return tensors | {CHANGES: json_as_tensor([changes, writer.nodes])}
 
 
+def decode_shard(
+    states: ShardStates, shard: dict[str, Tensor], device: torch.device, refills: bool
+) -> None:
+    """Gives the live shard what `encode_shard` has made. See `Setter` for `refills`."""
+    changes, nodes = json.loads(bytes_of(shard[CHANGES]))
+    reader, setter = Reader(nodes, states.objects, shard, device), Setter(states, refills)
+    cells = {cell.path: cell for cell in states.initial}
+    for path, key, *value in changes:
+        if path in cells:
+            setter.set(cells[path], key, reader.read(value[0]) if value else ABSENT)
+    states.end_turn()
+
+
 @contextmanager
 def standing_in(
     states: ShardStates, shard: dict[str, Tensor], device: torch.device
 ) -> Iterator[None]:
-    """Gives this rank's first shard what `encode_shard` has made, and afterwards its own again."""
-    changes, nodes = json.loads(bytes_of(shard[CHANGES]))
-    reader, setter = Reader(nodes, states.objects, shard, device), Setter(states, refills=True)
-    cells, before, by_step = (
-        {cell.path: cell for cell in states.initial},
-        states.snapshot(),
-        dict(states.by_step),
-    )
+    """Gives this rank's first shard another's state, and afterwards its own again."""
+    before, by_step = states.snapshot(), dict(states.by_step)
     try:
-        for path, key, *value in changes:
-            if path in cells:
-                setter.set(cells[path], key, reader.read(value[0]) if value else ABSENT)
-        states.end_turn()
+        decode_shard(states, shard, device, refills=True)
         states.end_pass()
         yield
     finally:

@@ -4,7 +4,6 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from .cells import (
     ABSENT,
@@ -108,10 +107,3 @@ class Setter:
                 cell.target.data = value
         else:
             cell.write(value)
-
-
-def is_set_up(value: Any) -> bool:
-    """True for functions and hooks' handles, which have no state that a rehearsal would lose."""
-    if isinstance(value, list | tuple | dict):
-        return all(map(is_set_up, value.values() if isinstance(value, dict) else value))
-    return callable(value) or isinstance(value, RemovableHandle)

@@ -6,11 +6,12 @@ forward hooks that a model installs on first use. The flag that records it must 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .._base.errors import Error, logger
 from .._base.state import bytes_of, json_as_tensor
@@ -22,7 +23,7 @@ from .cells import (
     is_plain_tensor,
 )
 from .codec import Reader, Unsavable, Writer
-from .places import Setter, changed_in, is_set_up, value_at
+from .places import Setter, changed_in, value_at
 from .shards import ShardStates, Snapshot
 
 # A change is `[path, key, by_step, kind, value]`. The key is null but for an attribute.
@@ -31,8 +32,11 @@ Change = list[Any]
 
 
 class StateSaver:
-    def __init__(self, states: ShardStates, local: range, device: torch.device) -> None:
-        self._states, self._local, self._device = states, local, device
+    def __init__(
+        self, states: ShardStates, local: Callable[[], range], device: torch.device
+    ) -> None:
+        """`local` gives this rank's shards, which may change."""
+        self._states, self._shards, self._device = states, local, device
         self._warned: set[str] = set()
         self._tensors: dict[str, Tensor] = {}
         self._loaded: list[tuple[Reader, list[Change]]] = []
@@ -44,7 +48,7 @@ class StateSaver:
         states, tensors = self._states, dict[str, Tensor]()
         states.begin_pass()
         bases = list(filter(is_plain_tensor, states.objects.values()))
-        for index, shard in enumerate(self._local):
+        for index, shard in enumerate(self._shards()):
             states.switch_to(index)
             writer = Writer(states.paths, tensors, bases)
             changes = [change for cell in states.initial for change in self._changes(cell, writer)]
@@ -71,7 +75,7 @@ class StateSaver:
         try:
             return [cell.path, key, by_step, SET, writer.write(value)]
         except Unsavable as error:
-            if by_step and not is_set_up(value):
+            if by_step and not _is_set_up(value):
                 self._warn(
                     cell.name(key),
                     f"holds a {error}, which no checkpoint can. A resumed run will make it anew,"
@@ -80,14 +84,14 @@ class StateSaver:
             return [cell.path, key, by_step, UNSAVED, str(error)]
 
     def _warn(self, name: str, problem: str) -> None:
-        if name not in self._warned and self._local[0] == 0:
+        if name not in self._warned and self._shards()[0] == 0:
             self._warned.add(name)
             logger.warning("the model's `%s` %s", name.removesuffix("[]"), problem)
 
     def load(self, tensors: dict[str, Tensor], saved_shards: int) -> None:
         """Sets what hooks had set. `finish` must follow."""
         self._loaded = []
-        for shard in self._local:
+        for shard in self._shards():
             text = tensors.get(f"shard-{shard % saved_shards}")
             changes, nodes = ([], []) if text is None else json.loads(bytes_of(text))
             reader = Reader(nodes, self._states.objects, tensors, self._device)
@@ -102,7 +106,7 @@ class StateSaver:
             for owner, key, value in attributes
         ]
         self._may_lack_set_up = self._keeps_hooks = any(change[2] for change in changes)
-        self._loaded = [(Reader([], {}, {}, self._device), changes)] * len(self._local)
+        self._loaded = [(Reader([], {}, {}, self._device), changes)] * len(self._shards())
         self._states.begin_pass()
         self._apply(by_step=False)
 
@@ -175,7 +179,7 @@ class StateSaver:
                 if was_by_step != by_step or kind not in (SET, DELETED):
                     continue
                 # Rank 0 alone may have an object, such as a meter, and have run this shard before.
-                if path not in cells and self._local[0] != 0:
+                if path not in cells and self._shards()[0] != 0:
                     continue
                 if path not in cells:
                     raise Error(
@@ -186,3 +190,10 @@ class StateSaver:
                 states.by_step[cells[path], key] = by_step
             states.end_turn(by_step)
         states.end_pass()
+
+
+def _is_set_up(value: Any) -> bool:
+    """True for functions and hooks' handles, which have no state that a rehearsal would lose."""
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_set_up, value.values() if isinstance(value, dict) else value))
+    return callable(value) or isinstance(value, RemovableHandle)

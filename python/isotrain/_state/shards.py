@@ -43,10 +43,18 @@ Snapshot = list[list[tuple[Cell, Any]]]
 
 class ShardStates:
     def __init__(
-        self, roots: dict[str, Any], count: int, is_engines: Callable[[Any], bool]
+        self,
+        roots: dict[str, Any],
+        count: int,
+        is_engines: Callable[[Any], bool],
+        may_grow: bool = False,
     ) -> None:
-        """`is_engines` is true for the tensors that the engine looks after in other ways."""
+        """`is_engines` is true for the tensors that the engine looks after in other ways.
+
+        It `may_grow` if the rank may get further shards.
+        """
         self.count, self.is_engines = count, is_engines
+        self._may_swap = count > 1 or may_grow
         self.live = 0
         """The shard, counted on this rank, whose contents the objects hold."""
         self.paths: dict[int, str] = {}
@@ -68,7 +76,7 @@ class ShardStates:
         if self.initial:
             self.begin_pass()
         graph = self._walk(roots.items())
-        warn_of_limits(graph, is_swapped=self.count > 1)
+        warn_of_limits(graph, is_swapped=self._may_swap)
         parameters = {
             path: value
             for path, value in graph.objects.items()
@@ -94,7 +102,7 @@ class ShardStates:
 
     def _is_watched(self, cell: Cell) -> bool:
         """With one shard nothing is swapped. A checkpoint only needs to know who wrote what."""
-        if self.count > 1 or isinstance(cell, HooksCell):
+        if self._may_swap or isinstance(cell, HooksCell):
             return True
         # What lies within containers may be a whole data set's records.
         is_small = isinstance(cell, AttributesCell) or (cell.is_bulk and len(cell.target) <= LONG)
@@ -113,6 +121,13 @@ class ShardStates:
             changed = [cell for cell in cells if not cell.holds(cell.known)]
             if changed and (place[1] is None or self._value(place, 0) is value):
                 self._share_private(place, changed)
+
+    def recount(self, count: int) -> None:
+        """Between passes, takes another number of shards. All have the first one's contents."""
+        for cell in self._watch.changed():
+            before, cell.known = cell.known, cell.read()
+            self._note(cell, before, by_step=False)
+        self.count, self._own, self._private = count, {}, []
 
     def first_change(self) -> str | None:
         """Names something that has changed since `begin_pass`, other than a module's mode."""

@@ -241,6 +241,14 @@ class Tracker:
             self.look(by_script=True, thoroughly=True)
         return has_changed
 
+    def apply_as_own(self, encoded: Encoded) -> None:
+        """The same for what the objects had changed themselves."""
+        self.look(by_script=True)
+        by_script = dict(self.by_script)
+        self.apply(encoded)
+        self.by_itself |= {place: None for place in self.by_script if place not in by_script}
+        self.by_script = by_script
+
     def _is_alike(self, own: Any, saved: Any) -> bool:
         try:
             Writer(self._paths, {}).write([own, saved])

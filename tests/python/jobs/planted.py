@@ -126,6 +126,15 @@ def train(folder, fault="none", hooks=(), **options):
     if options.pop("stateful", False):
         model[3] = nn.Sequential(model[3], Remembering(options.pop("keeps_rank", False)))
         hooks = [*hooks, Emptying()]
+    if options.pop("teacher", False):
+        model[2].scale = nn.Parameter(torch.ones(8), requires_grad=False)
+        model[2].register_forward_hook(lambda own, _, y: y * own.scale.mul_(0.9).clone())
+    if options.pop("rank_noise", False):
+        model[2].gain = torch.rand(
+            8, generator=torch.Generator().manual_seed(isotrain.get_dist_info()[0])
+        )
+    if options.pop("closure", False):
+        model[2].register_forward_hook(lambda own, _, y: setattr(own, "last", lambda: y))
     if options.pop("late_norm", False):
         model.insert(4, norm(8))
     if fault.startswith("flip"):
@@ -166,7 +175,12 @@ def try_audits():
     endings |= {own: ending_of(own) for own in ["nan-once", "nan-on-a-rank", "nan-in-data"]}
     endings |= {"unaudited": ending_of("none"), "sync unaudited": ending_of("none", sync=True)}
     coupled = {"sync": True, "late_norm": True, "stateful": True, "broadcast_buffers": False}
-    for name, options in {"coupled": coupled, "manual": {"manual_optimization": True}}.items():
+    manual = {"manual_optimization": True, "teacher": True}
+    for name, options in {
+        "coupled": coupled,
+        "manual": manual,
+        "teacher": {"teacher": True},
+    }.items():
         faults = ["none", "flip-always", "skew-always", "skew-once"]
         endings |= {f"{name} {own}": ending_of(own, audit_every=1, **options) for own in faults}
         endings[f"{name} unaudited"] = ending_of("none", **options)
@@ -175,6 +189,9 @@ def try_audits():
             fault, sync=True, late_norm=True, broadcast_buffers=False
         )
     endings["kept rank"] = ending_of("none", audit_every=1, keeps_rank=True, **coupled)
+    endings |= {
+        own: ending_of("none", audit_every=1, **{own: True}) for own in ["rank_noise", "closure"]
+    }
     isotrain.master_only(print)(json.dumps(endings))
 
 

@@ -5,6 +5,7 @@ mod bits;
 mod completions;
 mod data;
 mod detection;
+mod elastic;
 mod faults;
 mod fine_tuning;
 mod folder;

@@ -4,6 +4,7 @@
 //! each copy the same call finds a `ticket` in the environment, and becomes a `rank`. A process
 //! that an `outer` launcher has started is a rank already.
 
+mod elastic_supervisor;
 mod failure;
 mod outer;
 mod rank;
@@ -56,6 +57,7 @@ pub struct Launcher {
     link_timeout: Duration,
     timeout: Duration,
     max_restarts: usize,
+    min_nproc: Option<usize>,
     program: Option<PathBuf>,
     args: Option<Vec<OsString>>,
     /// `None` removes a variable.
@@ -81,6 +83,7 @@ impl Launcher {
             link_timeout: Duration::from_secs(10),
             timeout: Duration::from_secs(30 * 60),
             max_restarts: 0,
+            min_nproc: None,
             program: None,
             args: None,
             env: Vec::new(),
@@ -137,6 +140,13 @@ impl Launcher {
         self
     }
 
+    /// Has the job go on while this many ranks live. See `docs/elastic.md`.
+    ///
+    /// Each of the [`max_restarts`](Self::max_restarts) then replaces one rank. It is for one host.
+    pub fn min_nproc(self, min_nproc: impl Into<Option<usize>>) -> Self {
+        Self { min_nproc: min_nproc.into(), ..self }
+    }
+
     /// Gives the ranks these arguments in place of this process's own.
     ///
     /// They must lead the program to this launch before any other. A test passes `--exact` and
@@ -179,7 +189,7 @@ impl Launcher {
         let nodes = self.nodes.as_ref().map_or(1, |nodes| nodes.count);
         let is_alone = match &outer {
             Some(outer) => outer.world_size == 1,
-            None => (self.nproc, nodes, self.max_restarts) == (1, 1, 0),
+            None => (self.nproc, nodes, self.max_restarts, self.min_nproc) == (1, 1, 0, None),
         };
         match (outer, self.nproc) {
             _ if is_alone => Rank::alone(self.backend).run(work),
@@ -188,7 +198,7 @@ impl Launcher {
                 "this program has launched before, and new ranks would repeat that first launch\n\
                  hint: do all the work inside one launch, or set Launcher::args",
             )),
-            (None, _) => supervisor::supervise(self),
+            (None, _) => self.check_nproc().and_then(|()| supervisor::supervise(self)),
             (Some(outer), _) => {
                 self.join_under(&outer)?.run(work)?;
                 if outer.rank == 0 { Ok(()) } else { std::process::exit(0) }
@@ -230,9 +240,19 @@ impl Launcher {
     }
 
     fn check_nproc(&self) -> Result<(), Failure> {
-        match self.nproc {
-            1..=MAX_RANKS => Ok(()),
-            nproc => Err(Failure::new(format!("nproc must be from 1 to {MAX_RANKS}, not {nproc}"))),
+        let (nproc, nodes) = (self.nproc, self.nodes.as_ref().map_or(1, |nodes| nodes.count));
+        let wrong = |problem: String| Err(Failure::new(problem).with_exit_code(2));
+        match self.min_nproc {
+            _ if !(1..=MAX_RANKS).contains(&nproc) => {
+                Err(Failure::new(format!("nproc must be from 1 to {MAX_RANKS}, not {nproc}")))
+            }
+            Some(least) if !(1..=nproc).contains(&least) => {
+                wrong(format!("--min-nproc must be from 1 to the job's {nproc}, not {least}"))
+            }
+            Some(_) if nodes > 1 => wrong(
+                "--min-nproc is for a job on one host\nhint: on several, use --max-restarts".into(),
+            ),
+            _ => Ok(()),
         }
     }
 

@@ -9,6 +9,7 @@ use rustix::process::{Signal, getpid, kill_process};
 
 use super::Failure;
 use super::ticket::Ticket;
+use crate::elastic::{CANNOT_JOIN, Seat};
 use crate::net::{Member, Place};
 use crate::shm::{Segment, SharedMemory};
 use crate::{Backend, Group, Network, catch_panic, notice};
@@ -58,8 +59,12 @@ impl Rank {
         if let Some(place) = place {
             return Self::at(&place, network, Some(segment));
         }
-        let transport = SharedMemory::new(Arc::clone(&segment), rank, Some(timeout));
-        let group = Group::on_one_host(rank, world_size, backend, Box::new(transport));
+        let transport =
+            SharedMemory::among(Arc::clone(&segment), (rank, world_size), Some(timeout));
+        let seat = ticket
+            .elastic
+            .map(|own| Seat::new(Arc::clone(&segment), own.post, timeout, own.is_newcomer));
+        let group = Group::on_one_host((rank, world_size), backend, Box::new(transport), seat);
         Self { group, tie: Tie::Supervisor(segment), timeout: Some(timeout) }
     }
 
@@ -80,11 +85,20 @@ impl Rank {
     pub fn leave(self, outcome: Result<(), Failure>) -> Result<(), Failure> {
         let _ = io::stdout().flush();
         let rank = self.group.rank();
+        if self.group.is_joining() {
+            let why = outcome
+                .map_or_else(|failure| failure.to_string(), |()| "it has started no run".into());
+            notice::warn(format!(
+                "a new process cannot join the job, which goes on without it: {why}"
+            ));
+            signal_hook::low_level::exit(CANNOT_JOIN)
+        }
         match (self.tie, outcome) {
             (Tie::Alone, outcome) => return outcome,
             (Tie::Hub(member), outcome) => member.leave(&self.group, outcome),
             (Tie::Supervisor(segment), Ok(())) => {
                 segment.seats()[rank].left.store(true, Ordering::Release);
+                self.group.seat().into_iter().for_each(Seat::leave);
             }
             (Tie::Supervisor(segment), Err(failure)) => {
                 segment.first_cause().offer(&failure.found_by(&format!("rank {rank}"), false));
@@ -106,7 +120,10 @@ impl Rank {
 
 fn join(ticket: Ticket) -> io::Result<(Arc<Segment>, Option<Place>)> {
     let [segment, lifeline] = ticket.redeem()?;
-    let segment = Arc::new(Segment::open(segment, ticket.world_size)?);
+    let segment = Arc::new(Segment::open(
+        segment,
+        ticket.elastic.map_or(ticket.world_size, |own| own.seats),
+    )?);
     super::signals::share_with(Some(&segment));
     let watched = Arc::clone(&segment);
     std::thread::Builder::new()

@@ -36,7 +36,7 @@ impl Relaunch {
         let text =
             serde_json::to_string(self).map_err(|error| Error::Argument(error.to_string()))?;
         let supervisor = SUPERVISOR.get().filter(|(segment, ranks)| {
-            *ranks == group.world_size()
+            (*ranks == group.world_size() && !group.is_joining())
                 && segment.relaunch().has_room_for(&text)
                 && std::env::var_os(&self.marker).is_none()
         });

@@ -34,6 +34,9 @@ impl Drop for Ranks {
 }
 
 pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
+    if let Some(least) = launcher.min_nproc {
+        return super::elastic_supervisor::supervise(launcher, least);
+    }
     let (mut launcher, mut restarts) = (launcher.clone(), 1..=launcher.max_restarts);
     let nproc = launcher.nproc;
     let cannot_start = |error| Failure::new(format!("cannot start {nproc} ranks: {error}"));
@@ -41,15 +44,7 @@ pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
         let segment = Arc::new(Segment::create(nproc).map_err(cannot_start)?);
         let outcome = start_and_watch(&launcher, &segment, launcher.first_place()?);
         signals::share_with(None);
-        let asked = segment.relaunch().get().filter(|_| !segment.stop_state().is_requested());
-        if let Some(Relaunch { marker, variables, message }) =
-            asked.and_then(|text| serde_json::from_str(&text).ok())
-        {
-            notice::info(&message);
-            let variables = variables.into_iter().chain([(marker, Some("1".into()))]);
-            launcher
-                .env
-                .extend(variables.map(|(name, value)| (name.into(), value.map(Into::into))));
+        if take_relaunch(&segment, &mut launcher) {
             continue;
         }
         match outcome.map_err(cannot_start)? {
@@ -61,6 +56,20 @@ pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
             outcome => return outcome,
         }
     }
+}
+
+/// Returns whether the ranks have asked to be started again, and gives `launcher` their variables.
+pub(super) fn take_relaunch(segment: &Segment, launcher: &mut Launcher) -> bool {
+    let asked = segment.relaunch().get().filter(|_| !segment.stop_state().is_requested());
+    let Some(Relaunch { marker, variables, message }) =
+        asked.and_then(|text| serde_json::from_str(&text).ok())
+    else {
+        return false;
+    };
+    notice::info(&message);
+    let variables = variables.into_iter().chain([(marker, Some("1".into()))]);
+    launcher.env.extend(variables.map(|(name, value)| (name.into(), value.map(Into::into))));
+    true
 }
 
 fn start_and_watch(
@@ -82,6 +91,7 @@ fn start_and_watch(
             lifeline: lifeline.as_raw_fd(),
             backend: launcher.backend,
             timeout: launcher.timeout,
+            elastic: None,
         };
         let place = first.clone().map(|first| Place { rank: first.rank + rank, ..first });
         ranks.0.push(start(launcher, ticket, place, own_port)?);
@@ -125,7 +135,7 @@ fn torch_variables(
 }
 
 /// `own_port` is a free one, if the ranks are another program.
-fn start(
+pub(super) fn start(
     launcher: &Launcher,
     ticket: Ticket,
     place: Option<Place>,
@@ -207,7 +217,7 @@ fn is_stopped(process: Pid) -> bool {
     waitid(WaitId::Pid(process), options).is_ok_and(|status| status.is_some())
 }
 
-fn describe_death(who: &str, status: ExitStatus) -> String {
+pub(super) fn describe_death(who: &str, status: ExitStatus) -> String {
     let Some(signal) = status.signal() else {
         return format!("{who} exited with status {}", status.code().unwrap_or(-1));
     };

@@ -27,6 +27,17 @@ pub(super) struct Ticket {
     pub lifeline: RawFd,
     pub backend: Backend,
     pub timeout: Duration,
+    pub elastic: Option<ElasticPlace>,
+}
+
+/// What a process needs to know of a job whose ranks come and go.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) struct ElasticPlace {
+    /// The ranks that the segment has room for.
+    pub seats: usize,
+    /// The process's own on the board.
+    pub post: usize,
+    pub is_newcomer: bool,
 }
 
 impl Ticket {

@@ -25,8 +25,14 @@ pub(crate) struct SharedMemory {
 impl SharedMemory {
     /// Without a `timeout`, it waits in silence until the segment has a first cause.
     pub fn new(segment: Arc<Segment>, rank: usize, timeout: Option<Duration>) -> Self {
+        let ranks = segment.seats().len();
+        Self::among(segment, (rank, ranks), timeout)
+    }
+
+    /// The same for a rank and a world size that need not fill the segment.
+    pub fn among(segment: Arc<Segment>, place: (usize, usize), timeout: Option<Duration>) -> Self {
         Self {
-            rounds: Rounds::new(segment, rank, timeout),
+            rounds: Rounds::new(segment, place, timeout),
             spare: SpareBlocks::default(),
             own_block: vec![0; BLOCK],
         }

@@ -26,6 +26,7 @@ const NAP: Duration = Duration::from_millis(50);
 pub(super) struct Rounds {
     segment: Arc<Segment>,
     rank: usize,
+    ranks: usize,
     timeout: Option<Duration>,
     /// The last round that all ranks have finished.
     round: u32,
@@ -39,6 +40,7 @@ pub(super) struct Rounds {
 #[derive(Clone, Copy)]
 pub(super) struct Received<'a> {
     segment: &'a Segment,
+    ranks: usize,
     round: u32,
 }
 
@@ -46,7 +48,7 @@ impl<'a> Received<'a> {
     pub fn from(self, rank: usize) -> &'a [u8] {
         // SAFETY: `rank` finished this round, and the window is written again only after this rank
         // has finished the next, which takes the `&mut Rounds` that `self` borrows.
-        unsafe { self.segment.window(rank, self.round).as_ref() }
+        unsafe { self.segment.window((rank, self.ranks), self.round).as_ref() }
     }
 
     /// The length that `rank` gave to `begin`. Valid after a collective's first round.
@@ -61,11 +63,16 @@ fn header(seat: &Seat, round: u32) -> &Header {
 
 impl Rounds {
     /// There must be only one `Rounds` for each rank of a segment.
-    pub fn new(segment: Arc<Segment>, rank: usize, timeout: Option<Duration>) -> Self {
+    pub fn new(
+        segment: Arc<Segment>,
+        (rank, ranks): (usize, usize),
+        timeout: Option<Duration>,
+    ) -> Self {
         let call = Call::Barrier;
         Self {
             segment,
             rank,
+            ranks,
             timeout,
             round: 0,
             call,
@@ -80,7 +87,7 @@ impl Rounds {
     }
 
     pub fn world_size(&self) -> usize {
-        self.segment.seats().len()
+        self.ranks
     }
 
     /// Starts a collective. Its first round checks that all ranks started the same one.
@@ -103,26 +110,32 @@ impl Rounds {
         if let Some(error) = &self.broken {
             return Err(error.clone());
         }
-        let mut window = self.segment.window(self.rank, self.round.wrapping_add(1));
+        let mut window = self.segment.window((self.rank, self.ranks), self.round.wrapping_add(1));
         // SAFETY: the window is this rank's for the round. All have finished `self.round`, so none
         // still reads this window's old contents, and none reads the new before `finish_round`.
         write(unsafe { window.as_mut() }, self.received());
-        if let Err(problem) = self.finish_round().and_then(|()| self.check_call()) {
-            self.segment.first_cause().offer(&Failure::new(&problem));
-            return Err(self.broken.insert(Error::Broken(problem)).clone());
+        if let Err(error) = self.finish_round().and_then(|()| self.check_call()) {
+            if let Error::Broken(problem) = &error {
+                self.segment.first_cause().offer(&Failure::new(problem));
+            }
+            return Err(self.broken.insert(error).clone());
         }
         Ok(self.received())
     }
 
     fn received(&self) -> Received<'_> {
-        Received { segment: &self.segment, round: self.round }
+        Received { segment: &self.segment, ranks: self.ranks, round: self.round }
+    }
+
+    fn seats(&self) -> &[Seat] {
+        &self.segment.seats()[..self.ranks]
     }
 
     fn seat(&self) -> &Seat {
         &self.segment.seats()[self.rank]
     }
 
-    fn finish_round(&mut self) -> std::result::Result<(), String> {
+    fn finish_round(&mut self) -> Result<()> {
         let seat = self.seat();
         // Sequential consistency with `sleep_on`: it sees the new round, or is counted here.
         seat.round.store(self.round.wrapping_add(1), SeqCst);
@@ -138,7 +151,7 @@ impl Rounds {
         self.segment.seats()[rank].round.load(Acquire) == self.round
     }
 
-    fn wait_for(&self, peer: usize) -> std::result::Result<(), String> {
+    fn wait_for(&self, peer: usize) -> Result<()> {
         for _ in 0..SPINS {
             if !self.is_behind(peer) {
                 return Ok(());
@@ -152,9 +165,13 @@ impl Rounds {
         // Counting naps, not the clock, keeps a suspended and resumed job from timing out.
         let (mut waited, mut reminders) = (Duration::ZERO, Reminders::default());
         while self.is_behind(peer) {
-            if self.sleep_on(&self.segment.seats()[peer]) {
+            // A rank that has died after finishing this round fails only the next, on all alike.
+            if self.seats()[peer].is_lost.load(SeqCst) && self.is_behind(peer) {
+                return Err(Error::Lost(peer));
+            }
+            if self.sleep_on(&self.seats()[peer]) {
                 waited += NAP;
-                self.check_job(waited, &mut reminders)?;
+                self.check_job(waited, &mut reminders).map_err(Error::Broken)?;
             }
         }
         Ok(())
@@ -177,7 +194,7 @@ impl Rounds {
             return Err(cause.to_string());
         }
         let waiting = format!("rank {} waits for it in {}", self.rank, self.call);
-        let seats = self.segment.seats();
+        let seats = self.seats();
         // `left` is read first: a rank may finish this round and leave between the two loads.
         let gone = |&rank: &usize| seats[rank].left.load(Acquire) && self.is_behind(rank);
         if let Some(rank) = (0..seats.len()).find(gone) {
@@ -195,7 +212,7 @@ impl Rounds {
         Ok(())
     }
 
-    fn check_call(&mut self) -> std::result::Result<(), String> {
+    fn check_call(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.call_checked, true) {
             return Ok(());
         }
@@ -203,13 +220,13 @@ impl Rounds {
         let agrees = |seat: &Seat| {
             header(seat, self.round).signature.each_ref().map(|cell| cell.load(Relaxed)) == ours
         };
-        if self.segment.seats().iter().all(agrees) {
+        if self.seats().iter().all(agrees) {
             return Ok(());
         }
         // Every rank sees a difference, so all of them come to this extra round.
         self.seat().call.set(&self.call.to_string());
         self.finish_round()?;
-        let calls: Vec<_> = self.segment.seats().iter().map(|seat| seat.call.get()).collect();
-        Err(describe_mismatch(self.calls_made, &calls))
+        let calls: Vec<_> = self.seats().iter().map(|seat| seat.call.get()).collect();
+        Err(Error::Broken(describe_mismatch(self.calls_made, &calls)))
     }
 }

@@ -5,13 +5,14 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{fstat, ftruncate};
 
 use crate::Failure;
+use crate::elastic::Board;
 use crate::launch::StopState;
 
 /// Bytes in a window: room for a block of `f64` from each of a rank's partial sums (fewer than
@@ -112,6 +113,8 @@ pub(crate) struct Seat {
     pub sleepers: AtomicU32,
     /// Set once the rank will join no more collectives.
     pub left: AtomicBool,
+    /// Set if the rank has died, and the others may go on without it.
+    pub is_lost: AtomicBool,
     /// Used in turn, like the windows.
     pub headers: [Header; 2],
     /// The rank's call in words, written only after a mismatch.
@@ -123,6 +126,7 @@ struct Control {
     stop: StopState,
     first_cause: FirstCause,
     relaunch: Request,
+    board: Board,
 }
 
 /// A [`Control`], then a [`Seat`] and two windows for each rank.
@@ -181,6 +185,24 @@ impl Segment {
         &self.control().relaunch
     }
 
+    pub fn board(&self) -> &Board {
+        &self.control().board
+    }
+
+    /// Makes the round that a dead rank has not finished fail on the others.
+    pub fn mark_lost(&self, rank: usize) {
+        self.seats()[rank].is_lost.store(true, SeqCst);
+        crate::os::wake_all(&self.seats()[rank].round);
+    }
+
+    /// For a new generation. No process may be in a collective.
+    pub fn clear_seats(&self) {
+        for seat in self.seats() {
+            [&seat.round, &seat.sleepers].iter().for_each(|count| count.store(0, SeqCst));
+            [&seat.left, &seat.is_lost].iter().for_each(|flag| flag.store(false, SeqCst));
+        }
+    }
+
     pub fn stop_state(&self) -> &StopState {
         &self.control().stop
     }
@@ -197,10 +219,11 @@ impl Segment {
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(seats_at).cast(), ranks) }
     }
 
-    /// The page-aligned window that `rank` writes for `round`. `Rounds` says who may touch it when.
-    pub fn window(&self, rank: usize, round: u32) -> NonNull<[u8]> {
-        let Layout { ranks, windows_at, .. } = self.layout;
-        assert!(rank < ranks);
+    /// The page-aligned window that `rank` of `ranks` writes for `round`. `Rounds` says who may touch
+    /// it when.
+    pub fn window(&self, (rank, ranks): (usize, usize), round: u32) -> NonNull<[u8]> {
+        let windows_at = self.layout.windows_at;
+        assert!(rank < ranks && ranks <= self.layout.ranks);
         // The windows go round the ranks, so that each of two writes the one that it last read.
         // Overwriting what the other has read is six times slower if they share no cache.
         let (set, turn) = (round as usize % 2, round as usize / 2);

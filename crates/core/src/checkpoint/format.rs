@@ -184,6 +184,17 @@ impl CheckpointFiles {
         (!frozen.is_empty() || !tied.is_empty()).then_some(folder)
     }
 
+    /// A checkpoint that is never written.
+    pub(crate) fn in_memory(checkpoint: &Checkpoint<impl TensorBytes>) -> Result<Self> {
+        let mut files =
+            BTreeMap::from([(STATE_FILE.into(), files::to_json(&checkpoint.manifest)?)]);
+        for (name, tensors) in &checkpoint.tensors {
+            let bytes = files.entry(format!("{name}{TENSORS_ENDING}")).or_default();
+            tensor_file::write(bytes, tensors, &[])?;
+        }
+        Ok(Self(files, PathBuf::new()))
+    }
+
     /// Gives every rank what rank 0 has read, so that only it needs the files.
     pub(crate) fn share(files: Option<Self>, group: &Group) -> Result<Option<Self>> {
         let Self(mut files, folder) = files.unwrap_or_default();

@@ -18,7 +18,7 @@ use crate::{Result, notice};
 const KEY: &str = "fingerprint";
 
 /// What a loop knows of the batch of one of its shards.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ShardDigest {
     /// The shard's number.
     pub shard: usize,
@@ -52,6 +52,8 @@ pub(crate) struct Chain {
     step: u64,
     head: u64,
     file: Option<RecordFile>,
+    /// The last step, and the head before it. A lost rank 0 may not have written that one.
+    last: Option<(Fingerprint, u64)>,
 }
 
 impl Chain {
@@ -59,7 +61,7 @@ impl Chain {
     pub fn new(step: u64, checkpoint: Option<&Manifest>) -> Result<Self> {
         let saved = checkpoint.map(|manifest| manifest.get::<String>(KEY)).transpose()?.flatten();
         let head = saved.and_then(|head| u64::from_str_radix(&head, 16).ok()).unwrap_or(0);
-        Ok(Self { step, head, file: None })
+        Ok(Self { step, head, file: None, last: None })
     }
 
     /// Has this rank keep the record. Later steps in it are expected again up to `same_until`, and
@@ -86,9 +88,21 @@ impl Chain {
             length: last.map_or(0, |entry| entry.end),
             expected: entries.take_while(|entry| entry.fingerprint.step <= same_until).collect(),
             repeated: 0,
+            reports_repeats: true,
             appending: None,
         });
         Ok(())
+    }
+
+    /// [`keep_in`](Self::keep_in), in place of a rank that is gone.
+    pub fn take_over(&mut self, folder: &Path, same_until: u64) -> Result<()> {
+        let Some((fingerprint, earlier_head)) = self.last.take() else {
+            return self.keep_in(folder, same_until);
+        };
+        (self.step, self.head) = (self.step - 1, earlier_head);
+        self.keep_in(folder, same_until)?;
+        self.file.iter_mut().for_each(|file| file.reports_repeats = false);
+        self.add(&FinishedStep { fingerprint, batches: Vec::new() }).map(drop)
     }
 
     /// `None` before the first step.
@@ -130,6 +144,7 @@ impl Chain {
 
     /// Returns how the step differs from its record, if a resume has repeated it.
     pub fn add(&mut self, step: &FinishedStep) -> Result<Option<Difference>> {
+        self.last = Some((step.fingerprint.clone(), self.head));
         let bytes;
         (bytes, self.head) = link(&step.fingerprint, self.head)?;
         self.step += 1;
@@ -144,6 +159,7 @@ struct RecordFile {
     /// The steps that follow there. They stay in the file as long as they come again.
     expected: VecDeque<Entry>,
     repeated: u64,
+    reports_repeats: bool,
     appending: Option<fs_err::File>,
 }
 
@@ -153,7 +169,7 @@ impl RecordFile {
         let recorded = self.expected.pop_front().filter(|entry| entry.fingerprint.step == number);
         if let Some(same) = recorded.as_ref().filter(|entry| entry.head == head) {
             (self.length, self.repeated) = (same.end, self.repeated + 1);
-            if self.expected.is_empty() {
+            if self.expected.is_empty() && self.reports_repeats {
                 notice::info(match self.repeated {
                     1 => format!("step {number} was repeated, and matches its record"),
                     count => format!(

@@ -48,6 +48,11 @@ impl ProgressDisplay {
         }
     }
 
+    /// The times so far are those of other ranks.
+    pub fn regroup(&mut self, shards: Shards) {
+        (self.shards, self.time) = (shards, TimeSplit::default());
+    }
+
     fn print(&self, line: &str) {
         // A closed standard error is no reason to end a run.
         self.bar.suspend(|| {
@@ -125,7 +130,7 @@ impl ProgressDisplay {
                 }
                 self.bar.set_position(run.step());
             }
-            Point::AfterRun if run.step() > self.start.1 => {
+            Point::AfterRun if run.step() > self.start.1 && self.time.seconds() > 0.0 => {
                 self.print(&format!("time in training: {}", self.time));
             }
             Point::BeforeTrainEpoch => {

@@ -1,5 +1,6 @@
 //! `log.jsonl`, one JSON object a line, and its copy for TensorBoard.
 
+use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -15,12 +16,16 @@ use crate::run::{Point, RunProgress, TimeSplit};
 use crate::{Result, Summary};
 
 const KEY: &str = "log";
+/// More than a run writes between two collectives.
+const MOST_UNWRITTEN: usize = 4;
 
 pub struct JsonLog {
     work_dir: PathBuf,
     every: u64,
     files: Option<(fs_err::File, Events)>,
     state: State,
+    /// The last lines of a rank that has no files.
+    unwritten: VecDeque<Value>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -39,7 +44,13 @@ fn now() -> f64 {
 
 impl JsonLog {
     pub fn new(work_dir: &Path, every: u64) -> Self {
-        Self { work_dir: work_dir.into(), every, files: None, state: State::default() }
+        Self {
+            work_dir: work_dir.into(),
+            every,
+            files: None,
+            state: State::default(),
+            unwritten: VecDeque::new(),
+        }
     }
 
     fn write(
@@ -60,7 +71,15 @@ impl JsonLog {
         }
         own.into_iter().for_each(|(name, value)| line[name] = value);
         line["wall_time"] = now().into();
-        let Some((file, events)) = &mut self.files else { return Ok(()) };
+        self.append(line)
+    }
+
+    fn append(&mut self, line: Value) -> Result<()> {
+        let Some((file, events)) = &mut self.files else {
+            self.unwritten.push_back(line);
+            self.unwritten.drain(..self.unwritten.len().saturating_sub(MOST_UNWRITTEN));
+            return Ok(());
+        };
         // One write a line, so that a killed run leaves whole lines.
         let text = format!("{line}\n");
         file.write_all(text.as_bytes())?;
@@ -91,8 +110,24 @@ impl JsonLog {
         own.extend(run.fingerprint.map(|head| ("fingerprint".into(), spelled(head).into())));
         self.write(run, "train", &window, own)
     }
+
     /// Opens the files, and drops the lines that came after the checkpoint.
-    fn open(&mut self) -> Result<()> {
+    pub fn open(&mut self) -> Result<()> {
+        self.open_and_read().map(drop)
+    }
+
+    /// Opens the files of a rank 0 that is gone, and adds the lines that it has not written.
+    pub fn take_over(&mut self) -> Result<()> {
+        self.state.bytes = u64::MAX;
+        let place = |line: &Value| (line["step"].as_u64(), line["mode"] == "val");
+        let last = place(&self.open_and_read()?);
+        let mut missing =
+            std::mem::take(&mut self.unwritten).into_iter().filter(|line| place(line) > last);
+        missing.try_for_each(|line| self.append(line))
+    }
+
+    /// Returns the last line that stays.
+    fn open_and_read(&mut self) -> Result<Value> {
         crate::ownership::check(&self.work_dir)?;
         let mut file = fs_err::OpenOptions::new()
             .read(true)
@@ -105,13 +140,15 @@ impl JsonLog {
         self.state.bytes = kept.len() as u64;
         file.set_len(self.state.bytes)?;
         let mut events = Events::create(&self.work_dir, now())?;
+        let mut last = Value::Null;
         for line in
             kept.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok())
         {
             events.add(&line)?;
+            last = line;
         }
         self.files = Some((file, events));
-        Ok(())
+        Ok(last)
     }
 
     pub fn set_rates<'a>(&mut self, rates: impl IntoIterator<Item = (&'a str, f64)>) {
@@ -127,7 +164,6 @@ impl JsonLog {
 
     pub fn at(&mut self, point: Point, run: &RunProgress) -> Result<()> {
         match point {
-            Point::BeforeRun => self.open(),
             Point::AfterTrainStep => {
                 self.state.window.absorb(run.step_summary());
                 self.state.time.absorb(run.step_time());

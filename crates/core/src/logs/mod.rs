@@ -14,12 +14,16 @@ use unreadable::UnreadableLog;
 use crate::Result;
 use crate::checkpoint::Manifest;
 use crate::run::{Point, RunOptions, RunProgress};
+use crate::step::StepControl;
 
 /// All of a run's logs. A loop calls them as one hook, at every point.
 pub struct Logs {
     json: Option<JsonLog>,
     unreadable: UnreadableLog,
     display: Option<ProgressDisplay>,
+    shows_progress: bool,
+    /// False on a rank that only follows along, in case it becomes rank 0.
+    is_master: bool,
 }
 
 impl Logs {
@@ -27,12 +31,29 @@ impl Logs {
     pub const PRIORITY: u8 = 90;
 
     /// The logs of a run, if this rank keeps them. No file is touched before the first point.
-    pub fn new(options: &RunOptions, run: &RunProgress, shards: Shards) -> Option<Self> {
-        run.is_master().then(|| Self {
+    pub fn new(options: &RunOptions, run: &RunProgress, steps: &StepControl) -> Option<Self> {
+        let is_master = run.is_master();
+        (is_master || steps.group.is_elastic()).then(|| Self {
             json: run.work_dir().map(|folder| JsonLog::new(folder, options.log_every)),
             unreadable: UnreadableLog::default(),
-            display: options.shows_progress.then(|| ProgressDisplay::new(shards)),
+            display: (is_master && options.shows_progress)
+                .then(|| ProgressDisplay::new(steps.shards)),
+            shows_progress: options.shows_progress,
+            is_master,
         })
+    }
+
+    /// Follows a change of the ranks. A new rank 0 writes what the last one had not got to.
+    pub(crate) fn regroup(&mut self, run: &RunProgress, shards: Shards) -> Result<()> {
+        if run.is_master() && !std::mem::replace(&mut self.is_master, true) {
+            self.json.iter_mut().try_for_each(JsonLog::take_over)?;
+            self.unreadable.at(Point::BeforeRun, run)?;
+            self.unreadable.at(Point::AfterTrainStep, run)?;
+            self.display = self.shows_progress.then(|| ProgressDisplay::new(shards));
+            self.display.iter_mut().for_each(|display| display.at(Point::BeforeRun, run));
+        }
+        self.display.iter_mut().for_each(|display| display.regroup(shards));
+        Ok(())
     }
 
     /// Notes each phase's learning rate, before a training step.
@@ -44,8 +65,13 @@ impl Logs {
 
     /// Writes and shows whatever is due at `point`.
     pub fn at(&mut self, point: Point, run: &RunProgress) -> Result<()> {
+        if self.is_master && point == Point::BeforeRun {
+            self.json.iter_mut().try_for_each(JsonLog::open)?;
+        }
         self.json.iter_mut().try_for_each(|json| json.at(point, run))?;
-        self.unreadable.at(point, run)?;
+        if self.is_master {
+            self.unreadable.at(point, run)?;
+        }
         self.display.iter_mut().for_each(|display| display.at(point, run));
         Ok(())
     }

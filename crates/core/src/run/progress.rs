@@ -67,7 +67,7 @@ pub struct RunProgress {
     pub wants_checkpoint: bool,
     /// The head of the chain of fingerprints, after the last step whose values have been read.
     pub fingerprint: Option<u64>,
-    is_master: bool,
+    pub(super) is_master: bool,
     pub(super) started: u64,
     pub(super) open: Option<OpenEpochs>,
     /// True between two open epochs.

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use isotrain_comm::Group;
+
 use super::starts::{Event, Start, Starts};
 use super::{RunProgress, rewind};
 use crate::agreement::exchange;
@@ -18,8 +20,10 @@ pub(super) struct Recorder {
     chain: Option<Chain>,
     /// On rank 0 only.
     folder: Option<PathBuf>,
-    /// Until its first step, so that a start which trains nothing writes nothing.
-    start: Option<Start>,
+    alone: Group,
+    start: Start,
+    /// A start that trains nothing writes nothing.
+    has_trained: bool,
 }
 
 impl Recorder {
@@ -62,18 +66,14 @@ impl Recorder {
             if let Some((before, now)) = earlier.zip(start.machines.first()) {
                 warn_of_other_machine(&before, now);
             }
-            let same_until = if steps.is_repeatable() {
-                starts.same_job_until(run.step(), &start.job)
-            } else {
-                0
-            };
+            let same_until = repeats_until(&starts, run, steps, &start);
             match &mut chain {
                 Some(chain) => chain.keep_in(folder, same_until)?,
                 None if run.is_over() => {}
                 None => cut_record(folder, run.step())?,
             }
         }
-        Ok(Self { chain, folder, start: Some(start) })
+        Ok(Self { chain, folder, alone: Group::single(), start, has_trained: false })
     }
 
     /// Takes the fingerprint of the oldest step that has none. Every rank must call it.
@@ -87,7 +87,9 @@ impl Recorder {
             return self.write_start().map(|()| None);
         };
         let phases = std::mem::take(&mut steps.checks.phases);
-        let step = chain.gather(&steps.group, steps.shards.count(), batches, phases)?;
+        // An elastic run has exchanged all digests already.
+        let group = if steps.is_elastic() { &self.alone } else { &steps.group };
+        let step = chain.gather(group, steps.shards.count(), batches, phases)?;
         let difference = chain.add(&step)?;
         run.fingerprint = chain.head();
         // Only now, so that another job's record is never taken for this start's.
@@ -104,13 +106,37 @@ impl Recorder {
     }
 
     fn write_start(&mut self) -> Result<()> {
-        let start = self.start.take().zip(self.folder.as_ref());
-        start.map_or(Ok(()), |(start, folder)| Event::Start(start).append_to(folder))
+        let is_first = !std::mem::replace(&mut self.has_trained, true);
+        let folder = self.folder.as_ref().filter(|_| is_first);
+        folder.map_or(Ok(()), |folder| Event::Start(self.start.clone()).append_to(folder))
+    }
+
+    /// For a process that has joined a run, whose start is another's.
+    pub fn join(&mut self) {
+        self.has_trained = true;
+    }
+
+    /// Goes on with the files of a rank 0 that is gone.
+    pub fn take_over(&mut self, run: &RunProgress, steps: &StepControl) -> Result<()> {
+        self.folder.clone_from(&run.work_dir);
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let starts = Starts::read(folder);
+        let same_until = repeats_until(&starts, run, steps, &self.start);
+        self.chain.iter_mut().try_for_each(|chain| chain.take_over(folder, same_until))?;
+        if self.has_trained && starts.last().is_none_or(|last| last.job != self.start.job) {
+            Event::Start(self.start.clone()).append_to(folder)?;
+        }
+        Ok(())
     }
 
     pub fn save(&self, manifest: &mut Manifest) -> Result<()> {
         self.chain.iter().try_for_each(|chain| chain.save(manifest))
     }
+}
+
+/// The last recorded step that this start should compute again to the same bits.
+fn repeats_until(starts: &Starts, run: &RunProgress, steps: &StepControl, start: &Start) -> u64 {
+    if steps.is_repeatable() { starts.same_job_until(run.step(), &start.job) } else { 0 }
 }
 
 fn warn_of_other_machine(before: &Machine, now: &Machine) {

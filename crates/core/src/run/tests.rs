@@ -36,6 +36,7 @@ fn drive_run(
     let mut actions = String::new();
     loop {
         match control.next(&run, false) {
+            Action::Regroup => unreachable!("no launcher asks for it"),
             Action::Train
                 if run.open.is_some() && run.data_position().1 > run.data_position().0 =>
             {

@@ -10,7 +10,7 @@ use crate::file_names::{
     BEST_WEIGHTS_FILE, CHECKPOINTS_FOLDER, EMA_WEIGHTS_FILE, LOG_FILE, RUN_FILE, WEIGHTS_FILE,
 };
 use crate::identity::{AllowedChanges, Identity};
-use crate::ownership::{Lock, OwnedFolder};
+use crate::ownership::{Lock, OwnedFolder, file_id, lost};
 use crate::{Error, Result, files};
 
 const VERSION: u64 = 1;
@@ -119,4 +119,22 @@ pub(super) fn claim(
     owned.needs(run_file);
     let files = newest.map(|(id, files)| store.set_aside_after(id).map(|()| files)).transpose()?;
     Ok((Claim { folder: owned, started }, files))
+}
+
+/// What tells a run's folder from any other that is given its name.
+pub(super) fn id_of(folder: &Path) -> Option<(u64, u64)> {
+    folder.metadata().ok().as_ref().map(file_id)
+}
+
+/// Takes the folder of a rank 0 that is gone, if it is still the one with that `id`.
+pub(super) fn take_over(folder: &Path, id: Option<(u64, u64)>, started: u64) -> Result<Claim> {
+    let run_file = folder.join(RUN_FILE);
+    let is_same_run = files::read_json(&run_file).is_ok_and(|run: RunFile| run.started == started);
+    if id_of(folder) != id || !is_same_run {
+        return Err(lost(folder));
+    }
+    let owned = Lock::take_over(folder)?.own(folder)?;
+    owned.needs(run_file);
+    files::remove_partial_files(folder).and(CheckpointStore::new(folder).remove_partial_files())?;
+    Ok(Claim { folder: owned, started })
 }

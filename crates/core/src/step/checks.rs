@@ -1,8 +1,9 @@
 //! What a run asks of its steps beside training: digests, audits, and batches to skip.
 
 use super::{ShardResult, StepControl, Totals};
-use crate::Summary;
+use crate::agreement::exchange;
 use crate::run::SkippedSteps;
+use crate::{Result, Summary};
 
 /// This rank's part of a phase's fingerprint.
 #[derive(Debug)]
@@ -16,6 +17,7 @@ pub(crate) struct PhaseDigests {
 #[derive(Debug, Default)]
 pub(crate) struct Checks {
     pub takes_fingerprints: bool,
+    pub is_elastic: bool,
     /// Those of the step whose values are being read.
     pub phases: Vec<PhaseDigests>,
     /// Each shard's loss in the last phase.
@@ -37,12 +39,18 @@ impl StepControl {
     ///
     /// `gradient_share` is this rank's part of the gradient's digest. It is 0 for a gradient that is
     /// not finite, since the bits of a NaN depend on the order of the sum.
-    pub fn note_phase(&mut self, totals: &Totals, gradient_share: u64) {
+    pub fn note_phase(&mut self, totals: &Totals, mut gradient_share: u64) -> Result<()> {
         self.checks.losses = totals.losses.iter().map(|loss| loss.value).collect();
         if self.checks.takes_fingerprints {
+            // At once, since a rank that is lost later would take its share with it.
+            if self.is_elastic() {
+                gradient_share =
+                    exchange(&self.group, &gradient_share)?.into_iter().fold(0, u64::wrapping_add);
+            }
             let losses = totals.losses.iter().map(|loss| loss.digest).collect();
             self.checks.phases.push(PhaseDigests { losses, gradient_share });
         }
+        Ok(())
     }
 
     /// The values of the current phase, if a rewind has asked to skip its step's batch.

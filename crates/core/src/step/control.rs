@@ -24,6 +24,15 @@ pub enum Draws {
     BeforeValidation,
 }
 
+/// See [`StepControl::mark`].
+#[derive(Debug, Clone, Copy)]
+pub struct Mark {
+    scaler: Option<Scaler>,
+    skips_in_a_row: u32,
+    counts: (u64, u64),
+    digests: usize,
+}
+
 /// A wrapped model's place in its run, and the seeds and the loss scale that follow from it.
 #[derive(Debug)]
 pub struct StepControl {
@@ -35,7 +44,7 @@ pub struct StepControl {
     pub settings: StepSettings,
     /// The loss scale, with fp16.
     pub scaler: Option<Scaler>,
-    pub(super) skips_in_a_row: u32,
+    pub(crate) skips_in_a_row: u32,
     pub(crate) checks: Checks,
     /// The job's, without repeats. Rank 0's comes first.
     pub(crate) machines: Vec<Machine>,
@@ -177,6 +186,30 @@ impl StepControl {
     pub fn go_to(&mut self, position: (u64, u64)) {
         (self.step, self.phases) = position;
         self.val_batches = 0;
+        self.group.announce_step(self.step);
+    }
+
+    /// True if the run goes on when it loses a rank. Every rank then keeps what rank 0 does.
+    pub fn is_elastic(&self) -> bool {
+        self.checks.is_elastic
+    }
+
+    /// What to go back to if a phase or a validation batch is cut short by a lost rank.
+    pub fn mark(&self) -> Mark {
+        Mark {
+            scaler: self.scaler,
+            skips_in_a_row: self.skips_in_a_row,
+            counts: (self.phases, self.val_batches),
+            digests: self.checks.phases.len(),
+        }
+    }
+
+    /// Forgets what has been noted since.
+    pub fn back_to(&mut self, mark: Mark) {
+        (self.scaler, self.skips_in_a_row) = (mark.scaler, mark.skips_in_a_row);
+        (self.phases, self.val_batches) = mark.counts;
+        self.checks.phases.truncate(mark.digests);
+        self.checks.audited.clear();
     }
 
     /// Counts a phase.

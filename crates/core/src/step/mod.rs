@@ -18,7 +18,7 @@ mod weights;
 
 pub use audit::{Recomputation, ShardResult};
 pub(crate) use checks::PhaseDigests;
-pub use control::{Draws, StepControl};
+pub use control::{Draws, Mark, StepControl};
 pub use layout::{Bucket, CPU_PIECE, Layout, OverlapBucket, Slot, Span, TensorSpec};
 pub use non_finite::Evidence;
 pub use scaler::Scaler;

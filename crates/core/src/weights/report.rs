@@ -68,7 +68,7 @@ pub struct Entry {
 }
 
 /// What loading did. It prints as a count, and a table for each outcome.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoadReport {
     /// The model's keys, then those that only the file has.
     pub entries: Vec<Entry>,

@@ -25,6 +25,11 @@ impl Ema {
     }
 }
 
+/// Any rank of an elastic job may become rank 0.
+fn keeps_average(run: &RunState) -> bool {
+    run.group().is_master() || run.group().host().is_elastic()
+}
+
 impl Hook for Ema {
     super::identified_by!(|hook| json!({"type": "ema", "decay": number(hook.decay)}));
 
@@ -35,7 +40,7 @@ impl Hook for Ema {
                 self.decay
             )));
         }
-        if run.group().is_master() && run.average.is_none() {
+        if keeps_average(run) && run.average.is_none() {
             run.average = Some(copy_of(run.weights(), Tensor::snapshot)?);
         }
         Ok(())
@@ -55,12 +60,14 @@ impl Hook for Ema {
     }
 
     fn on_save(&mut self, run: &mut RunState, checkpoint: &mut Checkpoint) -> Result<()> {
-        let Some(average) = &run.average else { return Ok(()) };
+        let Some(average) = run.average.as_ref().filter(|_| run.group().is_master()) else {
+            return Ok(());
+        };
         checkpoint.put_tensors(Self::TENSORS, copy_of(average, Tensor::host_snapshot)?)
     }
 
     fn on_load(&mut self, run: &mut RunState, checkpoint: &Checkpoint) -> Result<()> {
-        if !run.group().is_master() {
+        if !keeps_average(run) {
             return Ok(());
         }
         let saved = checkpoint
@@ -72,7 +79,7 @@ impl Hook for Ema {
     }
 
     fn after_run(&mut self, run: &mut RunState) -> Result<()> {
-        match run.work_dir().zip(run.ema_weights()) {
+        match run.work_dir().filter(|_| run.group().is_master()).zip(run.ema_weights()) {
             Some((folder, average)) => files::save_tensors(&folder.join(EMA_WEIGHTS_FILE), average),
             None => Ok(()),
         }

@@ -9,7 +9,7 @@ use isotrain_torch::TensorExt;
 use tch::{Kind, Tensor};
 
 use crate::variables::{Flat, FlatParams, Span};
-use crate::{Error, NamedTensors, ProcessGroup, Result};
+use crate::{Error, NamedTensors, ProcessGroup, Result, Shards};
 
 /// Shards are counted on this rank. Between phases, the model has the first one's buffers.
 #[derive(Debug)]
@@ -22,6 +22,10 @@ pub(super) struct Buffers {
     has_result: Vec<bool>,
     /// True while the live values are still those that the phase began with.
     is_untouched: bool,
+    are_shared: bool,
+    /// In an elastic run, what `starts` would be if this rank had all shards. It is changed only
+    /// once a phase can no longer fail.
+    mirror: Vec<Flat>,
 }
 
 impl Buffers {
@@ -32,6 +36,8 @@ impl Buffers {
             results: flats(shards),
             has_result: vec![false; shards],
             is_untouched: true,
+            are_shared,
+            mirror: Vec::new(),
             live,
         }
     }
@@ -54,6 +60,8 @@ impl Buffers {
         self.has_result.fill(false);
         self.is_untouched = true;
         let (first, others) = self.starts.split_at_mut(1);
+        let mirrored = if self.are_shared { &[][..] } else { &self.mirror };
+        let others = Vec::from_iter(others.iter().chain(mirrored));
         for slot in first[0].layout().slots.iter().filter(|_| !others.is_empty()) {
             // As bytes, in which NaN equals itself.
             let span = Span { bucket: slot.bucket, elements: slot.elements.clone() };
@@ -63,7 +71,38 @@ impl Buffers {
                 others.iter().try_for_each(|own| Ok::<_, Error>(bytes(own)?.f_copy_(&now)?))?;
             }
         }
+        if let Some(shared) = self.mirror.first_mut().filter(|_| self.are_shared) {
+            shared.copy_from(&self.live.values)?;
+        }
         first[0].copy_from(&self.live.values)
+    }
+
+    /// Between phases, gives this rank a copy of every shard's. Every rank must call it.
+    pub fn mirror(&mut self, group: &ProcessGroup, shards: Shards) -> Result<()> {
+        let layout = self.live.values.layout();
+        if self.are_shared {
+            self.mirror.resize_with(1, || Flat::new(layout));
+            return self.mirror[0].copy_from(&self.live.values);
+        }
+        let copy = |(rank, index)| self.copy_of_start(group, rank, index);
+        let places = (0..group.world_size())
+            .flat_map(|rank| repeat(rank).zip(0..shards.of_rank(rank).len()));
+        self.mirror = places.map(copy).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Takes these `shards` in place of the last ones, with the values that were mirrored.
+    pub fn deal(&mut self, shards: Range<usize>) -> Result<()> {
+        let flats =
+            |count| Vec::from_iter((0..count).map(|_| Flat::new(self.live.values.layout())));
+        self.starts = flats(if self.are_shared { 1 } else { shards.len() });
+        (self.results, self.has_result) = (flats(shards.len()), vec![false; shards.len()]);
+        let mirrored = self.mirror.iter().skip(if self.are_shared { 0 } else { shards.start });
+        self.starts.iter_mut().zip(mirrored).try_for_each(|(own, values)| own.copy_from(values))?;
+        if self.mirror.is_empty() {
+            self.starts.iter_mut().try_for_each(|own| own.copy_from(&self.live.values))?;
+        }
+        self.discard_phase()
     }
 
     /// Gives the model a shard's buffers, whether that starts or goes on.
@@ -114,8 +153,9 @@ impl Buffers {
     /// Gives every shard the buffers of shard 0, which rank 0 runs.
     pub fn broadcast(&mut self, group: &ProcessGroup) -> Result<()> {
         self.live.values.broadcast(group, 0)?;
-        if self.starts.len() > 1 {
-            self.starts.iter_mut().try_for_each(|start| start.copy_from(&self.live.values))?;
+        if !self.are_shared {
+            let mut all = self.starts.iter_mut().chain(&mut self.mirror);
+            all.try_for_each(|start| start.copy_from(&self.live.values))?;
         }
         Ok(())
     }
@@ -151,9 +191,13 @@ impl Buffers {
     }
 
     /// Takes back what [`gather`](Self::gather) gave. A shard that it lacks keeps the model's.
-    pub fn restore(&mut self, saved: &NamedTensors, shards: Range<usize>) -> Result<()> {
+    ///
+    /// A rank that joins a job `mirrors` all of them, since it may lose a rank before its first step.
+    pub fn restore(&mut self, saved: &NamedTensors, shards: Shards, mirrors: bool) -> Result<()> {
+        let all = 0..if mirrors { shards.count() } else { 0 };
+        self.mirror = all.clone().map(|_| Flat::new(self.live.values.layout())).collect();
         self.begin_phase()?;
-        for (shard, start) in shards.zip(&self.starts) {
+        for (shard, start) in shards.local().zip(&self.starts).chain(all.zip(&self.mirror)) {
             for (index, slot) in self.slots().iter().enumerate() {
                 if let Some(values) = saved.get(&format!("{shard}.{}", slot.name())) {
                     start.slot(index)?.f_copy_(values)?;

@@ -89,8 +89,16 @@ impl PendingDigest {
 }
 
 /// The digests of a step's batches, taken before a model can change those.
-#[derive(Default)]
-pub(crate) struct BatchDigests(Vec<(usize, Vec<usize>, PendingDigest)>);
+pub(crate) enum BatchDigests {
+    Pending(Vec<(usize, Vec<usize>, PendingDigest)>),
+    Known(Vec<ShardDigest>),
+}
+
+impl Default for BatchDigests {
+    fn default() -> Self {
+        Self::Known(Vec::new())
+    }
+}
 
 impl BatchDigests {
     pub fn of<B: Nested>(batches: &[ShardBatch<B>]) -> Result<Self> {
@@ -100,13 +108,16 @@ impl BatchDigests {
             Ok((batch.shard, batch.indices.clone(), digest))
         };
         let with_samples = batches.iter().filter(|batch| !batch.indices.is_empty());
-        with_samples.map(of_shard).collect::<Result<_>>().map(Self)
+        with_samples.map(of_shard).collect::<Result<_>>().map(Self::Pending)
     }
 
     pub fn read(self) -> Result<Vec<ShardDigest>> {
         let read = |(shard, samples, digest): (_, _, PendingDigest)| {
             Ok(ShardDigest { shard, digest: digest.read()?, samples })
         };
-        self.0.into_iter().map(read).collect()
+        match self {
+            Self::Pending(own) => own.into_iter().map(read).collect(),
+            Self::Known(all) => Ok(all),
+        }
     }
 }

@@ -46,20 +46,25 @@ pub(crate) struct OutputCollector {
 }
 
 impl OutputCollector {
-    /// Appends the outputs that every rank's shards gave for one batch.
+    /// Appends the outputs that every rank's shards gave for one batch: on rank 0, or `to_all`.
     pub(super) fn gather(
         &mut self,
         group: &ProcessGroup,
         local: &[(&[usize], NamedTensors)],
+        to_all: bool,
     ) -> Result<()> {
         let encoded = local
             .iter()
             .map(|(indices, tensors)| Ok((indices, tensor_bytes::encode_tensors(tensors)?)))
             .collect::<Result<Vec<_>>>()?;
         let message = postcard::to_stdvec(&encoded).map_err(Error::other)?;
-        for message in group.host().gather_bytes(&message, 0)?.unwrap_or_default() {
-            self.waiting.extend(message);
-        }
+        let host = group.host();
+        let all = if to_all {
+            Some(host.all_gather_bytes(&message)?)
+        } else {
+            host.gather_bytes(&message, 0)?
+        };
+        self.waiting.extend(all.into_iter().flatten().flatten());
         if self.waiting.len() >= WAITING_BYTES {
             self.decode()?;
         }

@@ -86,6 +86,7 @@ impl Replica {
         self.buffers.rebind()?;
         self.spare_gradients.extend(self.parameters.clear_gradient()?);
         self.buffers.begin_phase()?;
+        self.unfinished = Some(self.control.mark());
         FreezeGuard::except(phase, &self.parameters)
     }
 
@@ -93,6 +94,8 @@ impl Replica {
         if self.control.settings.broadcast_buffers {
             self.buffers.broadcast(&self.group)?;
         }
+        self.mirror_buffers()?;
+        self.unfinished = None;
         self.control.end_phase();
         self.seed(Draws::Between);
         Ok(())
@@ -103,7 +106,7 @@ impl Replica {
         let PendingPhase { name, values, totals, norm, digest, .. } = pending;
         let totals = if self.device.is_cpu() { totals } else { self.total(name, &values)? };
         let is_finite = totals.summary.loss().is_finite() && scalar(&norm.finish()?)?.is_finite();
-        self.control.note_phase(&totals, if is_finite { digest.read()? } else { 0 });
+        self.control.note_phase(&totals, if is_finite { digest.read()? } else { 0 })?;
         Ok((totals.summary, is_finite))
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use isotrain_core::agreement::same_weights;
 use isotrain_core::identity::Keys;
 use isotrain_core::notice;
-use isotrain_core::step::{Draws, RankReport, StepControl, Totals, UnitCount};
+use isotrain_core::step::{Draws, Mark, RankReport, StepControl, Totals, UnitCount};
 use isotrain_torch::{Autocast, libtorch_version};
 use tch::nn::{VarStore, Variables};
 use tch::{Kind, Tensor};
@@ -36,6 +36,8 @@ pub(crate) struct Replica {
 
     pub(super) buffers: Buffers,
     pub(super) spare_gradients: Vec<Flat>,
+    /// Given while a phase or a validation batch is under way.
+    pub(super) unfinished: Option<Mark>,
 }
 
 /// A shard's number, and its batch if it has samples.
@@ -43,6 +45,10 @@ pub(super) type Turn<'b, B> = (usize, Option<&'b ShardBatch<B>>);
 
 impl Replica {
     pub fn new(vs: &VarStore, group: &ProcessGroup, options: ParallelOptions) -> Result<Self> {
+        group.host().setting_up(|| Self::set_up(vs, group, options))
+    }
+
+    fn set_up(vs: &VarStore, group: &ProcessGroup, options: ParallelOptions) -> Result<Self> {
         let drawn =
             Tensor::f_randint(i64::MAX, [], (Kind::Int64, tch::Device::Cpu))?.f_int64_value(&[])?;
         let mut control = StepControl::new(group.host(), options.settings, drawn as u64)?;
@@ -79,6 +85,7 @@ impl Replica {
             keeps_placeholders: options.keeps_placeholders,
             buffers,
             spare_gradients: Vec::new(),
+            unfinished: None,
         };
         replica.seed(Draws::Between);
         Ok(replica)
@@ -133,7 +140,7 @@ impl Replica {
 
     /// Takes back what [`gather_own_buffers`](Self::gather_own_buffers) gave.
     pub fn restore_own_buffers(&mut self, saved: &NamedTensors) -> Result<()> {
-        self.buffers.restore(saved, self.control.shards.local())
+        self.buffers.restore(saved, self.control.shards, self.group.host().is_joining())
     }
 
     /// The settings that decide the result, apart from the number of shards.
@@ -193,10 +200,11 @@ impl Replica {
         batches: &[ShardBatch<M::Batch>],
         outputs: Option<&mut OutputCollector>,
     ) -> Result<Summary> {
+        self.buffers.begin_phase()?;
+        self.unfinished = Some(self.control.mark());
         if !self.control.settings.broadcast_buffers {
             self.buffers.broadcast(&self.group)?;
         }
-        self.buffers.begin_phase()?;
         let (turns, runner) = (self.line_up(batches)?, self.shard_runner(UnitCount::default()));
         let (mut values, mut local_outputs) = (Vec::new(), Vec::new());
         let step = |batch: &_| runner.validate(model, batch);
@@ -207,10 +215,36 @@ impl Replica {
             Ok(())
         })?;
         self.buffers.discard_phase()?;
-        outputs.map(|outputs| outputs.gather(&self.group, &local_outputs)).transpose()?;
         let position = self.control.end_validation_batch();
+        let summary = self.total(position, &values)?.summary;
+        // Last, so that a batch which a lost rank cuts short leaves none.
+        let to_all = self.control.is_elastic();
+        outputs.map(|outputs| outputs.gather(&self.group, &local_outputs, to_all)).transpose()?;
         self.seed(Draws::Between);
-        Ok(self.total(position, &values)?.summary)
+        self.unfinished = None;
+        Ok(summary)
+    }
+
+    /// Keeps every shard's buffers on this rank too, if the run is elastic. Every rank must call it.
+    pub fn mirror_buffers(&mut self) -> Result<()> {
+        if self.control.is_elastic() {
+            self.buffers.mirror(&self.group, self.control.shards)?;
+        }
+        Ok(())
+    }
+
+    /// Before the ranks change: undoes what a loss has cut short, or else takes in hooks' changes.
+    pub fn settle(&mut self) -> Result<()> {
+        let Some(mark) = self.unfinished.take() else { return self.buffers.begin_phase() };
+        self.control.back_to(mark);
+        self.buffers.rebind()?;
+        self.spare_gradients.clear();
+        self.parameters.clear_gradient().map(drop)
+    }
+
+    /// After that, takes the shards that `control` now has.
+    pub fn deal(&mut self) -> Result<()> {
+        self.buffers.deal(self.control.shards.local())
     }
 
     /// Waits for the values of this rank's shards, and adds up all ranks'.

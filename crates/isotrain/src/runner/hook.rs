@@ -68,6 +68,14 @@ pub trait Hook {
         Ok(())
     }
 
+    /// Follows a change of the ranks, under [`min_nproc`](crate::Launcher::min_nproc).
+    ///
+    /// This process may have become rank 0. The call can come between any two others, and more than
+    /// once for one change. A process that joins gets `on_load` and `before_run` first.
+    fn after_ranks_changed(&mut self, run: &mut RunState) -> Result<()> {
+        Ok(())
+    }
+
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {
         Ok(())
     }

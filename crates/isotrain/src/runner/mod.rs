@@ -3,6 +3,7 @@
 
 mod ahead;
 mod batches;
+mod elastic;
 mod hook;
 mod resume;
 mod session;

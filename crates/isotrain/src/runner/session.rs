@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use isotrain_core::agreement::gather_unreadable;
+use isotrain_core::checkpoint::Manifest;
 use isotrain_core::fingerprint::spelled;
 use isotrain_core::logs::Logs;
 use isotrain_core::run::{Action, Point, RunControl};
@@ -10,20 +10,21 @@ use isotrain_core::step::Draws;
 use isotrain_core::trial::{self, Trial};
 
 use super::ahead::{QueuedStep, may_run_ahead};
-use super::batches::{fetcher, write_batches};
+use super::batches::{Feed, fetcher, write_batches};
 use super::update::join_phases;
-use super::{Finished, Runner, Update, hook};
+use super::{Finished, Runner, hook};
 use crate::checkpoint::Checkpoint;
-use crate::data::{Batches, ShardBatch};
+use crate::data::ShardBatch;
 use crate::parallel::{BatchDigests, OutputCollector};
 use crate::tensor_bytes::Writable;
 use crate::{DataParallel, Error, Model, Outputs, Result, RunState, Summary, WEIGHTS_FILE};
 
 pub(super) struct Session<M: Model> {
-    runner: Runner<M>,
-    control: RunControl,
-    /// On rank 0 only.
-    logs: Option<Logs>,
+    pub runner: Runner<M>,
+    pub control: RunControl,
+    /// On rank 0, and on any rank that may become that.
+    pub logs: Option<Logs>,
+    pub has_masters_hook_state: bool,
     runs_ahead: bool,
     queued: Option<(QueuedStep<M::Batch>, BatchDigests)>,
     trial: Option<Trial>,
@@ -36,21 +37,35 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         runner.hooks.sort_by_key(|hook| hook.priority());
         let RunState { progress, replica, .. } = &mut runner.state;
         progress.work_dir = trial::work_dir_for(progress.work_dir())?;
-        let mut logs = Logs::new(&runner.options, progress, replica.control.shards);
+        let mut logs = Logs::new(&runner.options, progress, &replica.control);
         let (mut control, files) =
             RunControl::begin(runner.options.clone(), identity, progress, &mut replica.control)?;
         replica.seed(Draws::Between);
+        let group = replica.group.host().clone();
+        if group.is_joining() {
+            replica.deal()?;
+        }
         if let Some(checkpoint) = files.map(Checkpoint::decode).transpose()? {
             runner.restore(&checkpoint)?;
             logs.iter_mut().try_for_each(|logs| logs.load(&checkpoint.0.manifest))?;
             control.finish_resume(&runner.state.progress)?;
         }
-        let runs_ahead = control.on_all_ranks(may_run_ahead(&runner.state, &runner.hooks))?;
-        Ok(Self { runner, control, logs, runs_ahead, queued: None, trial: Trial::current()? })
+        let runs_ahead = group
+            .setting_up(|| control.on_all_ranks(may_run_ahead(&runner.state, &runner.hooks)))?;
+        Ok(Self {
+            runner,
+            control,
+            logs,
+            has_masters_hook_state: false,
+            runs_ahead,
+            queued: None,
+            trial: Trial::current()?,
+        })
     }
 
     pub fn run(mut self) -> Result<Finished<M>> {
         let outcome = self.train_to_the_end();
+        self.control.stop_being_elastic();
         // An error must not cut short the checkpoint that came before it.
         let written = self.control.wait_for_writer();
         // All ranks find this one together, so the others can wait for as long as that takes.
@@ -71,18 +86,20 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
 
     fn train_to_the_end(&mut self) -> Result<()> {
         self.call(Point::BeforeRun)?;
+        self.become_elastic()?;
         self.agree_on_stopping(false)?;
-        let Runner { train, state, .. } = &self.runner;
-        let mut batches = train
-            .steps(state.shards(), state.step()..state.max_steps())
-            .fill_empty_shards(state.replica.crosses_shards());
+        let mut feed = Feed::default();
         self.control.start_clock();
         loop {
             match self.control.next(&self.runner.state.progress, self.queued.is_some()) {
-                Action::Train => self.train_step(&mut batches)?,
+                Action::Train => self.train_step(&mut feed)?,
                 Action::Validate => self.validate()?,
                 Action::Save => {
-                    self.save()?;
+                    self.surviving(Self::save)?;
+                    self.agree_on_stopping(false)?;
+                }
+                Action::Regroup => {
+                    self.pause_for_other_ranks()?;
                     self.agree_on_stopping(false)?;
                 }
                 Action::Leave => return self.leave(),
@@ -90,30 +107,25 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         }
     }
 
-    fn train_step(&mut self, batches: &mut Batches<M::Batch>) -> Result<()> {
+    fn train_step(&mut self, feed: &mut Feed<M::Batch>) -> Result<()> {
         self.runner.state.replica.seed(Draws::BeforeStep);
         if self.runner.state.progress.begin_epoch_if_due() {
             self.call(Point::BeforeTrainEpoch)?;
         }
         let asked = Instant::now();
-        let batch = batches.next().ok_or_else(|| Error::invalid("the loader ended early"))??;
+        self.surviving(|own| own.load_training_batch(feed))?;
         let data_time = asked.elapsed();
-        self.note_unreadable(batches)?;
-
         let (step, control) = (self.runner.state.step() + 1, &self.runner.state.replica.control);
-        let digests = if control.takes_fingerprints() {
-            BatchDigests::of(&batch)?
-        } else {
-            BatchDigests::default()
-        };
         let is_queued = self.runs_ahead && !control.skips(step);
         if let Some(folder) = self.trial.as_ref().and_then(|trial| trial.batches_of(step)) {
-            write_batches(&folder, step, &batch)?;
+            write_batches(&folder, step, &feed.batch)?;
         }
 
         self.call(Point::BeforeTrainStep)?;
-        if is_queued { self.queue_step(batch, digests) } else { self.run_step(&batch, digests) }?;
-        self.control.end_step(&mut self.runner.state.progress, data_time)?;
+        if is_queued { self.queue_step(feed.take()) } else { self.run_step(feed) }?;
+        self.surviving(|own| {
+            Ok(own.control.end_step(&mut own.runner.state.progress, data_time)?)
+        })?;
         let RunState { progress, replica, .. } = &self.runner.state;
         if self.control.compares_weights(progress, &replica.control) {
             replica.check_ranks_are_equal()?;
@@ -129,20 +141,48 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         Ok(())
     }
 
-    fn run_step(&mut self, batch: &[ShardBatch<M::Batch>], digests: BatchDigests) -> Result<()> {
-        let Runner { state, model, train, .. } = &mut self.runner;
-        let fetch = fetcher(train, state.shards());
-        let run = |update: &mut Update| update.run(&mut state.replica, (&*model, batch, &fetch));
-        let phases = state.updates.iter_mut().map(run).collect::<Result<_>>()?;
+    /// Gives `feed` this rank's batch of the current step, unless it has that.
+    fn load_training_batch(&mut self, feed: &mut Feed<M::Batch>) -> Result<()> {
+        let Runner { train, state, .. } = &mut self.runner;
+        let steps = state.step()..state.max_steps();
+        if !feed.load(train, state, steps)? {
+            return Ok(());
+        }
+        if state.replica.control.takes_fingerprints() {
+            feed.digests = BatchDigests::of(&feed.batch)?;
+        }
+        if state.replica.control.is_elastic() {
+            let own = std::mem::take(&mut feed.digests).read()?;
+            feed.digests = BatchDigests::Known(self.control.share_batches(&state.progress, own)?);
+        }
+        Ok(())
+    }
+
+    fn run_step(&mut self, feed: &mut Feed<M::Batch>) -> Result<()> {
+        let mut phases = Vec::new();
+        for index in 0..self.runner.state.updates.len() {
+            let group = self.runner.state.group().host().clone();
+            let is_changed = index > 0 && feed.is_changed(&self.runner.state)?;
+            let generation = group.generation();
+            phases.push(self.surviving(|own| {
+                if is_changed && group.generation() != generation {
+                    group.start_again("an earlier phase of the step has changed its batch");
+                }
+                own.load_training_batch(feed)?;
+                let Runner { state, model, train, .. } = &mut own.runner;
+                let fetch = fetcher(train, state.shards());
+                state.updates[index].run(&mut state.replica, (&*model, &feed.batch, &fetch))
+            })?);
+        }
+        let state = &mut self.runner.state;
         let summary = join_phases(&state.updates, phases, state.unreadable().len());
         state.count_training_step();
-        record(&mut self.control, state, summary, digests)
+        record(&mut self.control, state, summary, feed.take().1)
     }
 
     fn queue_step(
         &mut self,
-        batch: Vec<ShardBatch<M::Batch>>,
-        digests: BatchDigests,
+        (batch, digests): (Vec<ShardBatch<M::Batch>>, BatchDigests),
     ) -> Result<()> {
         let Runner { state, model, train, .. } = &mut self.runner;
         let step = QueuedStep::queue(state, model, batch, &fetcher(train, state.shards()))?;
@@ -165,31 +205,42 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
 
     fn validate(&mut self) -> Result<()> {
         let Runner { val: Some(val), state, options, .. } = &mut self.runner else { return Ok(()) };
-        self.control.begin_validation(&mut state.progress, val.steps_per_epoch());
-        let mut batches =
-            val.epoch(state.shards(), 0).fill_empty_shards(state.replica.crosses_shards());
+        let (batches, mut feed) = (val.steps_per_epoch(), Feed::default());
+        self.control.begin_validation(&mut state.progress, batches);
         let mut outputs = options.has_metrics.then(OutputCollector::default);
         state.replica.seed(Draws::BeforeValidation);
         self.call(Point::BeforeValEpoch)?;
-        while let Some(batch) = batches.next().transpose()? {
-            self.note_unreadable(&batches)?;
-            if self.control.abandons_validation(&mut self.runner.state.progress)? {
+        for number in 0..batches {
+            let load = |own: &mut Self, feed: &mut Feed<M::Batch>| {
+                let Runner { val, state, .. } = &mut own.runner;
+                val.iter().try_for_each(|val| feed.load(val, state, number..batches).map(drop))
+            };
+            let is_abandoned = self.surviving(|own| {
+                load(own, &mut feed)?;
+                Ok(own.control.abandons_validation(&mut own.runner.state.progress)?)
+            })?;
+            if is_abandoned {
                 self.runner.state.replica.set_step(self.runner.state.step());
                 return Ok(());
             }
             self.call(Point::BeforeValStep)?;
-            let Runner { state, model, .. } = &mut self.runner;
-            let mut summary = state.replica.validate(model, &batch, outputs.as_mut())?;
+            let mut summary = self.surviving(|own| {
+                load(own, &mut feed)?;
+                let Runner { state, model, .. } = &mut own.runner;
+                state.replica.validate(model, &feed.batch, outputs.as_mut())
+            })?;
+            let state = &mut self.runner.state;
             summary.set_unreadable(state.unreadable().len());
             state.progress.count_step();
             state.progress.record(summary);
             self.call(Point::AfterValStep)?;
         }
-        self.score(&outputs.unwrap_or_default().finish()?)?;
+        let outputs = outputs.unwrap_or_default().finish()?;
+        self.surviving(|own| own.score(&outputs))?;
         self.call(Point::AfterValEpoch)?;
         let state = &mut self.runner.state;
         state.replica.set_step(state.step());
-        Ok(self.control.end_validation(&mut state.progress)?)
+        self.surviving(|own| Ok(own.control.end_validation(&mut own.runner.state.progress)?))
     }
 
     fn score(&mut self, outputs: &Outputs) -> Result<()> {
@@ -205,10 +256,16 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     fn save(&mut self) -> Result<()> {
         let RunState { progress, replica, .. } = &mut self.runner.state;
         replica.check_ranks_are_equal()?;
-        let mut manifest = self.control.begin_save(progress, &replica.control)?;
-        self.logs.iter().try_for_each(|logs| logs.save(&mut manifest))?;
-        let checkpoint = self.runner.snapshot(manifest)?.0.map(Writable);
+        let manifest = self.control.begin_save(progress, &replica.control)?;
+        let checkpoint = self.snapshot(manifest)?.0.map(Writable);
         Ok(self.control.end_save(checkpoint, self.runner.state.replica.buffer_names())?)
+    }
+
+    pub fn snapshot(&mut self, mut manifest: Manifest) -> Result<Checkpoint> {
+        self.logs.iter().try_for_each(|logs| logs.save(&mut manifest))?;
+        let engines = Vec::from_iter(manifest.hooks.keys().cloned());
+        let checkpoint = self.runner.snapshot(manifest)?;
+        self.compare_hooks(&checkpoint, &engines).map(|()| checkpoint)
     }
 
     fn leave(&mut self) -> Result<()> {
@@ -219,22 +276,18 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
                 state.step()
             )));
         }
-        match state.work_dir() {
-            Some(folder) => state.replica.save(&folder.join(WEIGHTS_FILE))?,
-            None => state.replica.check_ranks_are_equal()?,
-        }
-        self.control.leave(&state.progress)?;
+        self.surviving(|Self { runner: Runner { state, .. }, .. }| match state.work_dir() {
+            Some(folder) => state.replica.save(&folder.join(WEIGHTS_FILE)),
+            None => state.replica.check_ranks_are_equal(),
+        })?;
+        self.control.leave(&self.runner.state.progress)?;
         self.call(Point::AfterRun)
     }
 
-    fn note_unreadable(&mut self, batches: &Batches<M::Batch>) -> Result<()> {
-        let state = &mut self.runner.state;
-        state.progress.unreadable = gather_unreadable(state.group().host(), batches)?;
-        Ok(())
-    }
-
     fn agree_on_stopping(&mut self, after_step: bool) -> Result<()> {
-        Ok(self.control.agree_on_stopping(&mut self.runner.state.progress, after_step)?)
+        self.surviving(|own| {
+            Ok(own.control.agree_on_stopping(&mut own.runner.state.progress, after_step)?)
+        })
     }
 
     /// Calls the hooks in their order, with the logs among them.

@@ -77,6 +77,10 @@ pub fn load_on_all_ranks(
     variables: &NamedTensors,
     read: impl FnOnce() -> Result<(NamedTensors, LoadOptions)>,
 ) -> Result<LoadReport> {
+    // The run's state will replace the weights of a process that joins a running job.
+    if group.host().is_joining() {
+        return Ok(LoadReport::default());
+    }
     let outcome = group.master_only(|| {
         let report = read().and_then(|(saved, options)| load(variables, &saved, &options));
         report.map_err(|error| (matches!(error, Error::Setting(_)), error.to_string()))

@@ -3,6 +3,7 @@
 mod audit;
 mod collate;
 mod cross_shard;
+mod elastic;
 mod group;
 mod nested;
 mod network;

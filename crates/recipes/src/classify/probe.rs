@@ -8,7 +8,7 @@ use isotrain::data::{Dataset, Loader, class_tensors_on};
 use isotrain::files::copy_tensors;
 use isotrain::nested::to_cpu;
 use isotrain::tch::{self, Kind, Tensor};
-use isotrain::{NamedTensors, ProcessGroup, ReduceOp, Result, Shards};
+use isotrain::{Error, NamedTensors, ProcessGroup, ReduceOp, Result, Shards};
 use isotrain_recipe_core::data::loader;
 
 use super::Classification;
@@ -36,7 +36,8 @@ impl LinearProbe {
         }
         let dataset = data.unaugmented_dataset()?;
         recipe.check_input(run.input, recipe.input_shape(&dataset)?)?;
-        let mut options = recipe.val_loading().shuffle(true);
+        // A mere sample of many images would miss rare classes.
+        let mut options = recipe.val_loading().shuffle(true).balanced(dataset.len() > MOST_IMAGES);
         // One shard's batch is known to fit in memory.
         options.batch_size = (options.batch_size / recipe.shards().unwrap_or(1)).clamp(1, 32);
         let head = match recipe.model.name {
@@ -92,7 +93,9 @@ impl LinearProbe {
         let own = isotrain_comm::even_cut(batches as usize, group.world_size(), group.rank());
         let loaded = self.images.steps(Shards::new(1, 0, 1)?, own.start as u64..own.end as u64);
         for (number, step) in own.zip(loaded) {
-            for batch in step?.into_iter().filter(|batch| !batch.indices.is_empty()) {
+            for batch in
+                step.map_err(in_probe)?.into_iter().filter(|batch| !batch.indices.is_empty())
+            {
                 let (images, classes) = &batch.data;
                 let parts = [net.forward(images)?, classes.f_add_scalar(1)?.f_unsqueeze(1)?];
                 let parts = parts.iter().map(|part| Ok(to_cpu(part)?.f_to_kind(Kind::Float)?));
@@ -105,6 +108,15 @@ impl LinearProbe {
         let labels = rows.f_select(1, width)?.f_to_kind(Kind::Int64)?.f_sub_scalar(1)?;
         // Adding zero gives a negative zero the sign that a sum over several ranks gives it.
         Ok((rows.f_narrow(1, 0, width)?.f_add_scalar(0)?, labels))
+    }
+}
+
+fn in_probe(error: isotrain::data::Error) -> Error {
+    match error {
+        isotrain::data::Error::Unreadable { .. } => error.into(),
+        _ => Error::Setting(format!(
+            "`model.probe_head` reads the training images with `data.val_transforms`: {error}"
+        )),
     }
 }
 

@@ -40,6 +40,8 @@ pub(super) struct SampleGrids {
     variables: NamedTensors,
     latent_size: usize,
     image: [usize; 3],
+    /// The step after which the last grid was due.
+    due_at: Option<u64>,
 }
 
 impl SampleGrids {
@@ -50,6 +52,7 @@ impl SampleGrids {
             variables: vs.variables().into_iter().collect(),
             latent_size: run.recipe.gan.latent_size,
             image: run.input.map(|side| side as usize),
+            due_at: None,
         })
     }
 
@@ -95,7 +98,14 @@ impl Hook for SampleGrids {
         false
     }
 
+    /// A lost rank 0 may not have drawn its grid. That shows before the next step changes anything.
+    fn after_ranks_changed(&mut self, run: &mut RunState) -> Result<()> {
+        let is_due = self.due_at == Some(run.step()) && run.step_in_epoch() > 0;
+        if is_due { self.after_train_epoch(run) } else { Ok(()) }
+    }
+
     fn after_train_epoch(&mut self, run: &mut RunState) -> Result<()> {
+        self.due_at = Some(run.step());
         let Some(folder) = run.work_dir().filter(|_| run.group().is_master()) else {
             return Ok(());
         };

@@ -1,6 +1,4 @@
-use std::cell::Cell;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::path::Path;
 use std::time::SystemTime;
 
 use isotrain::checkpoint::Best;
@@ -14,7 +12,7 @@ use isotrain::{
 use super::loaders::{batches, val_loader};
 use super::{Scored, Task, with_task};
 use crate::weights::StartingWeights;
-use crate::{Data, Details, Recipe, Run, RunInfo, TaskName};
+use crate::{Data, Recipe, Run, RunInfo, TaskName};
 use isotrain_comm::wording::on_one_line;
 use isotrain_recipe_core::data::unset;
 use isotrain_recipe_core::recipe::{OptimizerName, TimeUnit};
@@ -52,8 +50,10 @@ pub fn train(
     out: &Path,
     options: TrainOptions,
 ) -> Result<Trained> {
-    let recipe = &recipe.agreed(group.host())?;
-    with_task!(recipe, train_as(recipe, group, out, options))
+    group.host().setting_up(|| {
+        let recipe = &recipe.agreed(group.host())?;
+        with_task!(recipe, train_as(recipe, group, out, options))
+    })
 }
 
 fn train_as<T: Task>(
@@ -63,8 +63,9 @@ fn train_as<T: Task>(
     options: TrainOptions,
 ) -> Result<Trained> {
     let Recipe { train: keys, val: val_keys, checkpoint, .. } = recipe;
-    let stored = group.master_only(|| RunInfo::open(out, &[]).ok()).flatten();
-    let resumes = has_checkpoint(out, group)?;
+    let reads_folder = group.is_master() || group.host().is_joining();
+    let stored = reads_folder.then(|| RunInfo::open(out, &[]).ok()).flatten();
+    let resumes = has_checkpoint(out, group)? || group.host().is_joining();
     let mut data = match stored_classes(stored.as_ref().filter(|_| resumes), group)? {
         Some(classes) => Data::to_resume(recipe, &classes)?,
         None => Data::open(recipe)?,
@@ -141,11 +142,10 @@ fn train_as<T: Task>(
         let stopping = val_keys.patience.map(|patience| {
             EarlyStopping::new(goal.clone(), patience).with_min_delta(val_keys.min_delta)
         });
-        let latest = Rc::new(Cell::new(None));
-        let details = RecordDetails { folder: out.into(), latest: Rc::clone(&latest) };
+        // Rank 0 writes the details before it shares the values, so that they cannot be lost with it.
         let score = move |outputs: &Outputs| {
             let Scored { values, details } = T::score(&run, &*source, outputs)?;
-            latest.set(Some(details));
+            details.write(&run.folder)?;
             Ok(values)
         };
         runner = stopping
@@ -153,7 +153,6 @@ fn train_as<T: Task>(
             .fold(runner, Runner::hook)
             .validate_on(val)
             .metric(score)
-            .hook(details)
             .keep_best(goal);
     }
     let finished = runner.run()?;
@@ -262,22 +261,5 @@ impl Hook for Record {
 
     fn before_run(&mut self, run: &mut RunState) -> Result<()> {
         Ok(run.group().master_only(|| self.0.write()).unwrap_or(Ok(()))?)
-    }
-}
-
-/// Writes each validation's details.
-struct RecordDetails {
-    folder: PathBuf,
-    /// From the metric, which runs on rank 0.
-    latest: Rc<Cell<Option<Details>>>,
-}
-
-impl Hook for RecordDetails {
-    fn waits_for_steps(&self) -> bool {
-        false
-    }
-
-    fn after_val_epoch(&mut self, _: &mut RunState) -> Result<()> {
-        Ok(self.latest.take().map_or(Ok(()), |details| details.write(&self.folder))?)
     }
 }

@@ -1,5 +1,6 @@
 //! Steers a run. This file begins and ends it, and counts its steps.
 
+mod elastic;
 mod next;
 mod saving;
 mod validation;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use isotrain_comm::{Group, ReduceOp, StopSignals};
 pub use next::Action;
 
+use self::elastic::Elastic;
 use super::recorder::Recorder;
 use super::timing::Stopwatch;
 use super::work_dir::{self, Claim};
@@ -21,6 +23,8 @@ use crate::identity::Identity;
 use crate::step::StepControl;
 use crate::trial::TrialControl;
 use crate::{Error, Result, notice};
+
+type Folder = (CheckpointWriter, Claim);
 
 /// Steers a run from one start of the program to its end or interruption.
 ///
@@ -48,10 +52,11 @@ pub struct RunControl {
     /// True if the best validation so far came after the last checkpoint.
     has_new_best: bool,
     /// On rank 0 only.
-    folder: Option<(CheckpointWriter, Claim)>,
+    folder: Option<Folder>,
     recorder: Recorder,
     /// If the program was started by `isotrain verify`, or with `--check`.
     trial: Option<TrialControl>,
+    elastic: Elastic,
 }
 
 impl RunControl {
@@ -76,20 +81,14 @@ impl RunControl {
         let epoch = if workflow_counts_epochs { 1 } else { run.train.steps };
         let workflow = Workflow::new(&options.workflow, epoch)?;
         options.goal.iter().for_each(|goal| identity.set_goal(goal));
-        options.compare_ranks(&group, &identity, run)?;
+        group.setting_up(|| options.compare_ranks(&group, &identity, run))?;
         let mut trial = TrialControl::of(&mut options, &identity, run, steps)?;
 
-        let mut started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        let (mut folder, mut files) = (None, None);
-        if let Some(path) = run.work_dir().filter(|_| run.is_master()) {
-            let claim;
-            (claim, files) = work_dir::claim(path, &identity, started, options.allowed)?;
-            started = claim.started;
-            let writer = CheckpointWriter::new(CheckpointStore::new(path), options.keep_last);
-            folder = Some((writer, claim));
-        }
-        run.started = exchange(&group, &started)?[0];
-        let files = CheckpointFiles::share(files, &group)?;
+        let (folder, files) = if group.is_joining() {
+            (None, Some(elastic::receive_run(&identity, run, steps)?))
+        } else {
+            claim_folder(&options, &identity, run, &group)?
+        };
         let manifest = files.as_ref().map(CheckpointFiles::manifest).transpose()?;
         if let Some(manifest) = &manifest {
             steps.scaler = manifest.scaler;
@@ -101,7 +100,8 @@ impl RunControl {
         steps.checks.audit_every = options.audit_every;
         trial.iter_mut().try_for_each(|trial| trial.start(run))?;
         let is_replay = trial.as_ref().is_some_and(TrialControl::is_replay);
-        let recorder = Recorder::begin(run, steps, &identity, manifest.as_ref(), is_replay)?;
+        let recorder = group
+            .setting_up(|| Recorder::begin(run, steps, &identity, manifest.as_ref(), is_replay))?;
 
         let mut control = Self {
             signals: None,
@@ -121,7 +121,11 @@ impl RunControl {
             folder,
             recorder,
             trial,
+            elastic: Elastic::default(),
         };
+        if let Some(manifest) = manifest.filter(|_| control.group.is_joining()) {
+            control.take_hand_over(&manifest, steps)?;
+        }
         if files.is_none() {
             control.catch_signals(run)?;
         }
@@ -209,10 +213,13 @@ impl RunControl {
         }
         let is_signalled = self.signals.as_ref().is_some_and(StopSignals::received);
         let is_late = self.options.time_limit.is_some_and(|limit| self.began.elapsed() >= limit);
-        let mut wishes = [run.stop, is_signalled, after_step && is_late, run.wants_checkpoint];
+        let pauses = self.elastic.is_on && self.group.is_asked_to_pause();
+        let mut wishes =
+            [run.stop, is_signalled, after_step && is_late, run.wants_checkpoint, pauses];
         self.group.all_reduce(&mut wishes, ReduceOp::Max)?;
         run.stop = wishes[0];
         run.wants_checkpoint = wishes[3];
+        self.elastic.pauses = wishes[4];
         self.interruption = self
             .interruption
             .or(wishes[1].then_some("a signal"))
@@ -233,6 +240,7 @@ impl RunControl {
 
     /// Fails with [`Error::Interrupted`] if the run leaves before its end.
     pub fn leave(&self, run: &RunProgress) -> Result<()> {
+        self.stop_being_elastic();
         if let Some(head) = run.fingerprint.filter(|_| self.folder.is_some()) {
             notice::info(format!("fingerprint after step {}: {}", run.step(), spelled(head)));
         }
@@ -246,4 +254,24 @@ impl RunControl {
             ))),
         }
     }
+}
+
+/// Has rank 0 take the run's folder, and gives all ranks its newest checkpoint.
+fn claim_folder(
+    options: &RunOptions,
+    identity: &Identity,
+    run: &mut RunProgress,
+    group: &Group,
+) -> Result<(Option<Folder>, Option<CheckpointFiles>)> {
+    let mut started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let (mut folder, mut files) = (None, None);
+    if let Some(path) = run.work_dir().filter(|_| run.is_master()) {
+        let claim;
+        (claim, files) = work_dir::claim(path, identity, started, options.allowed)?;
+        started = claim.started;
+        folder =
+            Some((CheckpointWriter::new(CheckpointStore::new(path), options.keep_last), claim));
+    }
+    run.started = exchange(group, &started)?[0];
+    Ok((folder, CheckpointFiles::share(files, group)?))
 }

@@ -16,6 +16,8 @@ pub enum Action {
     Validate,
     /// A checkpoint.
     Save,
+    /// A [change of the ranks](RunControl::regroup) that the launcher has asked for.
+    Regroup,
     /// Write the weights, and then call [`RunControl::leave`].
     Leave,
 }
@@ -43,7 +45,15 @@ impl RunControl {
         if can_save && (leaves || self.has_new_best) {
             return Action::Save;
         }
-        if leaves { Action::Leave } else { Action::Train }
+        // A newcomer's hooks would take step 0 for a new run.
+        let pauses = self.elastic.pauses && run.step() > 0;
+        if leaves {
+            Action::Leave
+        } else if pauses {
+            Action::Regroup
+        } else {
+            Action::Train
+        }
     }
 
     fn validation_is_due(&self, run: &RunProgress) -> bool {

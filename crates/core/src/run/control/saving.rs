@@ -18,6 +18,10 @@ impl RunControl {
         run.wants_checkpoint = false;
         self.pause = Stopwatch::start(&self.group);
         self.wait_for_writer()?;
+        self.manifest(run, steps)
+    }
+
+    pub(super) fn manifest(&self, run: &RunProgress, steps: &StepControl) -> Result<Manifest> {
         let mut manifest = Manifest {
             step: run.step(),
             epoch: run.epoch(),
@@ -54,6 +58,11 @@ impl RunControl {
         let is_replay = self.trial.as_ref().is_some_and(TrialControl::is_replay);
         if let Some((writer, _)) = self.folder.as_mut().filter(|_| !is_replay) {
             writer.start(checkpoint, allowed.into())?;
+        }
+        // If rank 0 were lost while the others train on, none could write this one in its place.
+        if self.elastic.is_on {
+            self.wait_for_writer()?;
+            self.group.barrier()?;
         }
         self.stopwatch.save += self.pause.elapsed();
         (self.unsaved, self.has_trained, self.has_new_best) = (false, false, false);

@@ -66,6 +66,7 @@ impl RunControl {
         // No training has happened since the checkpoint that a loop's validation begins with.
         run.wants_checkpoint = false;
         self.stopwatch.leave_out(&self.pause, &self.group);
+        self.pause = Stopwatch::start(&self.group);
         self.agree_on_stopping(run, false)
     }
 }

@@ -1,0 +1,105 @@
+"""What a lost process costs with `--min-nproc`, beside DDP under torchrun's restarts."""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from processes import ENVIRONMENT, KEEP_FREED_MEMORY, ROOT, Command, run, torchrun
+from results import Comparison, say
+from training import Training
+from verifying import added_times
+
+KILL_EVERY, KILLS = 30, 3
+# The peer's steps between checkpoints, of which it gets the best.
+INTERVALS = [10, 30]
+LAUNCH = [str(Path(sys.executable).with_name("isotrain")), "launch"]
+
+
+class Job:
+    """Each of its ranks appends a line with the step, the time and its process to a file."""
+
+    def __init__(self, steps: Path) -> None:
+        self._steps = steps
+
+    def lines(self) -> list[tuple[int, float, int]]:
+        rows = map(str.split, self._steps.read_text().split("\n")[:-1])
+        return [(int(step), float(at), int(pid)) for step, at, pid in rows]
+
+    def wait_for_step(self, step: int) -> None:
+        while not any(own >= step for own, _, _ in self.lines()):
+            time.sleep(0.05)
+
+    def kill_a_rank(self) -> float:
+        os.kill(self.lines()[-1][2], signal.SIGKILL)
+        return time.time()
+
+
+@contextmanager
+def running(command: Command, scratch: Path) -> Iterator[Job]:
+    folder = scratch / str(time.time_ns())
+    folder.mkdir()
+    (folder / "steps").touch()
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen([*command, folder], env=ENVIRONMENT, stdout=quiet, stderr=quiet)
+    try:
+        yield Job(folder / "steps")
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _ours(nproc: int) -> Command:
+    flags = [f"--nproc={nproc}", "--min-nproc=1", "--max-restarts=99"]
+    return [*LAUNCH, *flags, str(ROOT / "bench/python_resnet18.py"), str(nproc)]
+
+
+def _steps_under_kills(command: Command, scratch: Path) -> tuple[float, list[float]]:
+    """The steps a minute that last, and the seconds from each kill to the next finished step."""
+    with running(command, scratch) as job:
+        job.wait_for_step(3)
+        began, kills = time.time(), []
+        for number in range(KILLS):
+            time.sleep(max(0, began + (number + 0.5) * KILL_EVERY - time.time()))
+            kills.append(job.kill_a_rank())
+        time.sleep(max(0, began + KILLS * KILL_EVERY - time.time()))
+        lines = job.lines()
+    # A step that ends just after a kill had all that it needed of that rank.
+    pauses = [min(at for _, at, _ in lines if at > kill + 0.05) - kill for kill in kills]
+    return (lines[-1][0] - 3) * 60 / (KILLS * KILL_EVERY), pauses
+
+
+def compare_under_kills(nproc: int, scratch: Path) -> Iterator[Comparison | str]:
+    work = f"Python ResNet-18, 64 px, a kill every {KILL_EVERY} s"
+    say(work)
+    ours, pauses = _steps_under_kills(_ours(nproc), scratch)
+    restarting = torchrun(nproc, "ddp_restarts")
+    restarting.insert(restarting.index("--rdzv-backend=c10d"), "--max-restarts=99")
+    peers = [[*KEEP_FREED_MEMORY, *restarting, str(interval)] for interval in INTERVALS]
+    best, waits = max(_steps_under_kills(peer, scratch) for peer in peers)
+    yield Comparison(work, "steps/min", True, [(ours, best)])
+    yield (
+        f"From a kill to the next finished step: {statistics.median(pauses):.2f} s at the median"
+        f" and {max(pauses):.2f} s at most, and {statistics.median(waits):.1f} s under torchrun"
+    )
+
+
+def costs_without_a_fault(work: Training, nproc: int, rounds: int, scratch: Path) -> Iterator[str]:
+    out, flags = scratch / "run", ["--min-nproc=1", "--max-restarts=9"]
+    run(work.command(nproc, scratch / "recipe"))
+    script = [str(ROOT / "bench/python_lenet.py"), str(scratch / "recipe/recipe.toml"), str(out)]
+
+    def speed(from_python: bool, flags: list[str]) -> float:
+        command = work.command(nproc, out)
+        run([*LAUNCH, f"--nproc={nproc}", *flags, *script] if from_python else [*command, *flags])
+        return work.logged_speed(out)
+
+    sides = {"plain": lambda: speed(False, []), "the flags": lambda: speed(False, flags)}
+    yield from added_times(work.name, rounds, sides)
+    sides = {"plain": lambda: speed(True, []), "the flags": lambda: speed(True, flags)}
+    yield from added_times(f"{work.name}, from Python", rounds, sides)

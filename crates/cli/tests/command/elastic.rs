@@ -1,0 +1,190 @@
+//! `--min-nproc` and `isotrain resize`, for recipes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+
+use isotrain::data::SampleKey;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::job::{Job, only_error, stderr};
+
+/// The launcher's children, oldest first.
+fn processes(launcher: &Child) -> Vec<Pid> {
+    let listed = fs::read_to_string(format!("/proc/{0}/task/{0}/children", launcher.id()));
+    let pid = |number: &str| Pid::from_raw(number.parse().ok()?);
+    listed.unwrap_or_default().split_whitespace().filter_map(pid).collect()
+}
+
+/// A job in the background, whose messages go to a file.
+struct Running {
+    job: Job,
+    launcher: Child,
+}
+
+impl Running {
+    fn start(mut job: Job, flags: &str) -> Self {
+        let messages = fs::File::create(job.path("messages")).unwrap();
+        job.command.args(flags.split(' ')).args(["--out", "runs/a"]);
+        let launcher = job.command.stdout(Stdio::null()).stderr(messages).spawn().unwrap();
+        Self { job, launcher }
+    }
+
+    fn messages(&self) -> String {
+        fs::read_to_string(self.job.path("messages")).unwrap()
+    }
+
+    /// Returns false if the job ends before it has taken `steps` further steps, or about so many.
+    fn wait_for_steps(&mut self, steps: u64) -> bool {
+        let record = self.job.path("runs/a/fingerprints.bin");
+        let length = || record.metadata().map_or(0, |file| file.len());
+        let (before, began) = (length(), Instant::now());
+        while length() < before + 40 * steps {
+            assert!(began.elapsed() < Duration::from_secs(120), "{}", self.messages());
+            if self.launcher.try_wait().unwrap().is_some() {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        true
+    }
+
+    fn finish(mut self) -> (Job, String) {
+        let (status, messages) = (self.launcher.wait().unwrap(), self.messages());
+        assert!(status.success(), "{messages}");
+        (self.job, messages)
+    }
+}
+
+/// Every file of a run, apart from those with times in them.
+fn outputs(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let timed =
+        ["log.jsonl", "starts.jsonl", "run.json", "state.json", "index.json", "tensorboard"];
+    let mut found = BTreeMap::new();
+    for entry in folder.read_dir().unwrap().map(Result::unwrap) {
+        let (name, path) = (PathBuf::from(entry.file_name()), entry.path());
+        if timed.iter().any(|own| name.ends_with(own)) {
+            found.insert(name, Vec::new());
+        } else if path.is_dir() {
+            found
+                .extend(outputs(&path).into_iter().map(|(inner, bytes)| (name.join(inner), bytes)));
+        } else {
+            found.insert(name, fs::read(path).unwrap());
+        }
+    }
+    found
+}
+
+fn assert_same_outputs(job: &Job, unbroken: &Job, messages: &str) {
+    let [own, expected] = [job, unbroken].map(|own| outputs(&own.runs()[0]));
+    assert_eq!(Vec::from_iter(own.keys()), Vec::from_iter(expected.keys()), "{messages}");
+    for (name, bytes) in &own {
+        assert!(*bytes == expected[name], "{name:?} differs:\n{messages}");
+    }
+    assert_eq!(job.log_without_timings(), unbroken.log_without_timings(), "{messages}");
+}
+
+/// Much of its time goes on validating and saving.
+fn lenet(nproc: usize, steps: u64) -> Job {
+    let keys =
+        ["train.shards=5", "train.batch_size=20", "train.ema_decay=0.9", "log.every_steps=3"];
+    let steps = format!("train.steps={steps}");
+    Job::lenet(
+        nproc,
+        &[&keys[..], &["val.every_steps=40", "checkpoint.every_steps=7", &steps]].concat(),
+    )
+}
+
+/// Kills processes at random moments, some in pairs. Returns how many, and how many new starts followed.
+fn kill_at_random(job: Job, unbroken: &Job, seed: usize) -> (usize, usize) {
+    let mut running = Running::start(job, "--min-nproc 1 --max-restarts 999");
+    let (mut random, mut kills) = (SampleKey::new(seed).rng(), 0);
+    while running.wait_for_steps(4) {
+        std::thread::sleep(Duration::from_micros(random.below(150_000) as u64));
+        // The youngest may not have joined yet, so one of the two oldest is spared.
+        let mut all = processes(&running.launcher);
+        let trained =
+            running.messages().rsplit(", on ").next().is_none_or(|last| !last.starts_with('1'));
+        if all.len() < 2 || !trained {
+            continue;
+        }
+        all.remove(random.below(2));
+        for _ in 0..all.len().min(1 + random.below(4) / 3) {
+            kills += usize::from(
+                kill_process(all.remove(random.below(all.len())), Signal::KILL).is_ok(),
+            );
+            std::thread::sleep(Duration::from_micros(random.below(30_000) as u64));
+        }
+    }
+    let (job, messages) = running.finish();
+    assert_same_outputs(&job, unbroken, &messages);
+    (kills, messages.matches("again, from the last checkpoint").count())
+}
+
+#[test]
+fn a_job_that_loses_and_gains_ranks_writes_the_files_of_an_unbroken_one() {
+    let (kills, new_starts) = kill_at_random(lenet(4, 200), &lenet(2, 200).succeed(), 0);
+    // Only a kill after the last step needs a new start.
+    assert!(kills >= 3 && new_starts <= 1, "{kills} kills and {new_starts} new starts");
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn many_kills_leave_the_files_of_a_classifier_and_a_gan_as_they_would_be() {
+    let keys = [
+        "train.shards=4",
+        "train.batch_size=8",
+        "train.steps=150",
+        "gan.sync_groups=2",
+        "train.broadcast_buffers=false",
+    ];
+    let jobs: [(&dyn Fn(usize) -> Job, usize); 2] =
+        [(&|nproc| lenet(nproc, 600), 250), (&|nproc| Job::new("gan", nproc, &keys), 50)];
+    for (make, wanted) in jobs {
+        let (unbroken, mut totals, mut runs) = (make(2).succeed(), (0, 0), 0);
+        while totals.0 < wanted {
+            let (kills, new_starts) = kill_at_random(make(4), &unbroken, runs);
+            (totals, runs) = ((totals.0 + kills, totals.1 + new_starts), runs + 1);
+        }
+        println!("{} kills in {runs} runs, and {} new starts", totals.0, totals.1);
+        assert!(totals.1 <= runs);
+    }
+}
+
+#[test]
+fn a_job_is_resized_and_ends_when_too_few_are_left() {
+    let mut running = Running::start(lenet(3, 1_000_000), "--min-nproc 2");
+    assert!(running.wait_for_steps(2));
+    let first = processes(&running.launcher);
+    let resize = |job: &Job, nproc: usize| job.then("resize", &[&format!("--nproc={nproc}")]);
+    for (nproc, refusal) in [(1, "started with --min-nproc 2"), (6, "has 5 shards")] {
+        assert!(only_error(&resize(&running.job, nproc)).contains(refusal));
+    }
+    for nproc in [5, 2] {
+        let output = resize(&running.job, nproc);
+        assert!(output.status.success(), "{}", stderr(&output));
+        let now = processes(&running.launcher);
+        assert!(now.len() == nproc && now[..2] == first[..2] && running.wait_for_steps(3));
+    }
+    kill_process(first[0], Signal::KILL).unwrap();
+    assert_eq!(running.launcher.wait().unwrap().code(), Some(1));
+    assert!(
+        running.messages().contains("error: too few are left for --min-nproc 2: rank 0 was killed")
+    );
+    assert!(only_error(&resize(&running.job, 2)).contains("no job of yours"));
+    let verified = running.job.then("verify", &["--nproc=1"]);
+    assert!(verified.status.success(), "{}", stderr(&verified));
+}
+
+#[test]
+fn flags_that_cannot_work_are_refused() {
+    let on_two_hosts = "--min-nproc=1 --nnodes=2 --node-rank=0 --master=127.0.0.1";
+    for (flags, refusal) in
+        [("--min-nproc=3", "from 1 to the job's 2"), (on_two_hosts, "on one host")]
+    {
+        let output = lenet(2, 1).command.args(flags.split(' ')).output().unwrap();
+        assert!(output.status.code() == Some(2) && only_error(&output).contains(refusal));
+    }
+}
