@@ -85,6 +85,16 @@ def test_a_users_config_trains_as_its_name_says_on_any_processes_and_is_scored(t
         assert json.loads(output)["metrics"] == {"toy/acc": expected, "toy/samples": 11}
 
 
+@pytest.mark.long
+def test_a_config_that_loses_a_process_goes_on_with_the_rest_from_its_checkpoint(tmp_path):
+    write_config(tmp_path / "toy_3xb4.py", custom_hooks=HOOKS)
+    command(tmp_path, "train", "toy_3xb4.py", "--work-dir", "whole")
+    words = "train", "toy_3xb4.py", "--work-dir", "run", "--nproc", 3, "--min-nproc", 2
+    _, messages = command(tmp_path, *words, KILL_AT="4", KILL_AMONG="3")
+    assert "starting 2 processes again, from the last checkpoint" in messages, messages
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+
+
 def test_mistakes_end_with_one_message_and_status_2(tmp_path):
     write_config(tmp_path / "toy_2xb4.py")
     (tmp_path / "broken.py").write_text("model = dict(")

@@ -101,6 +101,15 @@ def test_state_that_is_too_large_to_mirror_sends_the_survivors_back_to_the_check
 
 
 @pytest.mark.long
+def test_the_average_of_buffers_that_each_shard_has_its_own_of_stays_shard_0s(tmp_path):
+    how, kills = launcher(4, "--min-nproc", "1"), ["val:6:1", "step:9:0"]
+    messages = run(how, "elastic.py", tmp_path / "run", "own buffers", 14, *kills)
+    assert "the moving average of shard 0's own `6.running_mean` is gone" in messages
+    assert messages.count(NEW_START) == 1
+    assert_as_unbroken(tmp_path / "run", "own buffers", 14, messages)
+
+
+@pytest.mark.long
 def test_an_error_is_not_retried_and_deaths_at_one_step_are_diagnosed(tmp_path):
     how = launcher(4, "--min-nproc", "1")
     messages = run(how, "elastic.py", tmp_path / "a", "stream", 8, "error:2:1", status=1)

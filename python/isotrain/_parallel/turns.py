@@ -284,6 +284,17 @@ class Turns:
         self.changes.end_update()
         self.states.share_changes(by_step=True)
 
+    def buffer_of_each_shard(self) -> str | None:
+        """The name of a saved buffer that may differ between the shards."""
+        layers = (own for own in self._module.modules() if isinstance(own, torch.nn.SyncBatchNorm))
+        alike = {id(buffer) for layer in layers for buffer in layer.buffers()}
+        alike |= set(map(id, self.buffers.layout.tensors))
+        places = (at for at in buffer_places(self._module) if at.is_persistent)
+        return next(
+            (at.name for at in places if (own := at.get()) is not None and id(own) not in alike),
+            None,
+        )
+
     def share_statistics(self) -> None:
         """Gives every shard shard 0's running statistics, which training does not read."""
         places = buffer_places(self._module)

@@ -17,6 +17,7 @@ from .._parallel.mirror import Mirror
 from .._parallel.replica import Replica
 from .._state.cells import checksum, is_plain_tensor
 from .checkpoints import Checkpoints
+from .ema import Averaging
 from .hook_adapter import HookAdapter
 from .hook_mirror import HookMirror
 from .hooks import LoopHook
@@ -37,6 +38,7 @@ class Elastic:
         self._control, self._replica, self._checkpoints = control, replica, checkpoints
         self._job, self._is_newcomer = replica.group.job, is_newcomer
         self._hooks = [hook for hook in hooks if isinstance(hook, HookAdapter)]
+        self._has_average = any(isinstance(hook, Averaging) for hook in hooks)
         self._hook_mirror = HookMirror(hooks, self._job)
         self._mirror = replica.mirror = Mirror(replica.turns, self._job, replica.device.torch)
         # What is left to do of a change of the ranks, which a further loss may cut short.
@@ -124,7 +126,7 @@ class Elastic:
     def _deal(self) -> None:
         job = self._job
         if self._has_new_master and not self._is_newcomer:
-            self._obstacle = self._obstacle or self._hook_mirror.take_over()
+            self._obstacle = self._obstacle or self._lost_copy() or self._hook_mirror.take_over()
             self._has_new_master = False
         ranks = all_gather_json(job, [self._is_newcomer, self._obstacle])
         lacks_state = "only processes that had just joined are left" if ranks[0][0] else None
@@ -134,6 +136,15 @@ class Elastic:
             self._serve_newcomers()
         self._replica.deal()
         self._is_newcomer, self._is_dealt, self._has_new_master = False, True, False
+
+    def _lost_copy(self) -> str | None:
+        """Each rank has copied the buffers of its first shard, and only shard 0's count."""
+        has_best = self._checkpoints and self._checkpoints.model.weights.holds_best
+        turns = self._replica.turns
+        if (self._has_average or has_best) and (name := turns.buffer_of_each_shard()):
+            copy = "the moving average of" if self._has_average else "the best validation's"
+            return f"{copy} shard 0's own `{name}` is gone with rank 0"
+        return None
 
     def _serve_newcomers(self) -> None:
         """Gives them what no checkpoint has, such as the base model that rank 0 has loaded."""

@@ -116,6 +116,10 @@ class StoredWeights:
         copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in own.items()}
         self._scored, self._is_scored_saved = _Scored(copies, dict(frozen)), False
 
+    @property
+    def holds_best(self) -> bool:
+        return self._scored is not None
+
     def forget_best(self) -> None:
         """When training goes on. Until then, the best step may be saved again."""
         if self._is_scored_saved:

@@ -1,8 +1,8 @@
 """A config's `custom_imports` names this, and variables say what it does to an isotrain run.
 
 RECORD is a folder for each shard's batches and generators, for upstream's runner to replay.
-KILL_AT is the step before which the last process is killed, and SIGNAL_IN a method after which it
-is asked to stop.
+KILL_AT is the step before which the last process is killed, if there are KILL_AMONG or more, and
+SIGNAL_IN a method after which it is asked to stop.
 """
 
 import json
@@ -70,7 +70,8 @@ def _watch_steps():
 
     def killing(self, batch, info, trains):
         is_last = info.shard == self.settings.shards - 1
-        if is_last and trains and os.environ.get("KILL_AT") == str(info.step):
+        may_die = is_last and isotrain.get_dist_info()[1] >= int(os.environ.get("KILL_AMONG", "1"))
+        if may_die and trains and os.environ.get("KILL_AT") == str(info.step):
             # The checkpoint before this step is written on another thread.
             time.sleep(1)
             os.kill(os.getpid(), signal.SIGKILL)

@@ -132,6 +132,8 @@ frozen = nn.Embedding(300_000, 1).requires_grad_(False)
 layers = [nn.Linear(5, 8), nn.SyncBatchNorm(8), Remembering(), nn.Dropout(0.2), nn.Linear(8, 3)]
 model = nn.Sequential(*layers, Saving())
 model[0].base = frozen
+if kind == "own buffers":
+    model.append(nn.BatchNorm1d(3))
 if kind == "sampled":
     data = Counting()
     sampler = torch.utils.data.RandomSampler(data, generator=torch.Generator().manual_seed(1))
@@ -154,5 +156,5 @@ isotrain.Runner(
     checkpoint_every=4,
     log_every=3,
     progress=False,
-    broadcast_buffers=kind != "sampled",
+    broadcast_buffers=kind not in ("sampled", "own buffers"),
 ).run([train, val], [("train", 6), ("val", 1)])

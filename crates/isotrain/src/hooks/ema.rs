@@ -47,9 +47,10 @@ impl Hook for Ema {
     }
 
     fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
+        let buffers = run.buffers_of_rank_0()?;
         for (name, average) in run.average.iter().flatten() {
             let mut average = average.shallow_clone();
-            let weight = run.weights()[name].f_detach()?;
+            let weight = buffers.get(name).unwrap_or(&run.weights()[name]).f_detach()?;
             if weight.f_is_floating_point()? {
                 let _ = average.f_lerp_(&weight, 1.0 - self.decay)?;
             } else {

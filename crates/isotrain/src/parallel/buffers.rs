@@ -91,6 +91,21 @@ impl Buffers {
         Ok(())
     }
 
+    /// Between phases, shard 0's by name, if this rank's first shard may have others.
+    pub fn mirrored_of_shard_0(&mut self) -> Result<NamedTensors> {
+        let mut named = NamedTensors::new();
+        if self.are_shared || self.mirror.is_empty() {
+            return Ok(named);
+        }
+        self.begin_phase()?;
+        for (index, slot) in self.slots().iter().enumerate() {
+            for name in &slot.names {
+                named.insert(name.clone(), self.mirror[0].slot(index)?);
+            }
+        }
+        Ok(named)
+    }
+
     /// Takes these `shards` in place of the last ones, with the values that were mirrored.
     pub fn deal(&mut self, shards: Range<usize>) -> Result<()> {
         let flats =

@@ -138,6 +138,11 @@ impl Replica {
         self.buffers.gather(&self.group)
     }
 
+    /// The buffers that rank 0 has in place of this rank's, which an elastic run knows.
+    pub fn buffers_of_rank_0(&mut self) -> Result<NamedTensors> {
+        self.buffers.mirrored_of_shard_0()
+    }
+
     /// Takes back what [`gather_own_buffers`](Self::gather_own_buffers) gave.
     pub fn restore_own_buffers(&mut self, saved: &NamedTensors) -> Result<()> {
         self.buffers.restore(saved, self.control.shards, self.group.host().is_joining())
