@@ -13,8 +13,7 @@ TRAIN = "isotrain train fashion-mnist"
 KILL_AT = "epoch 4/5  train"
 # Each with its comment.
 COMMANDS = [
-    (f"{TRAIN} --nproc 2 --out runs/crashed", "one process gets a kill -9"),
-    (f"{TRAIN} --nproc 1 --out runs/crashed", "go on, with half the processes"),
+    (f"{TRAIN} --nproc 2 --min-nproc 1 --out runs/killed", "rank 0 gets a kill -9"),
     (f"{TRAIN} --nproc 2 --out runs/unbroken >/dev/null 2>&1", ""),
     ("sha256sum runs/*/model.safetensors", ""),
 ]
@@ -22,7 +21,7 @@ FONT, LINE, MARGIN = 13, 17, 16
 STYLE = f"""
 text {{ font: {FONT}px ui-monospace, Menlo, Consolas, monospace; fill: #aab2c0; white-space: pre }}
 .command {{ fill: #fff; font-weight: bold }} .comment {{ fill: #7cb7ff; font-weight: normal }}
-.error {{ fill: #ff8a80 }} .sum {{ fill: #8be09a }}"""
+.warning {{ fill: #ffcc66 }} .sum {{ fill: #8be09a }}"""
 
 
 def output_of(command: str, folder: str, kills_a_rank: bool) -> Iterator[str]:
@@ -38,8 +37,8 @@ def output_of(command: str, folder: str, kills_a_rank: bool) -> Iterator[str]:
             yield line.rstrip()
             if kills_a_rank and line.startswith(KILL_AT):
                 ranks = subprocess.check_output(["pgrep", "-P", str(process.pid)]).split()
-                os.kill(int(ranks[-1]), signal.SIGKILL)
-    if process.returncode != int(kills_a_rank):
+                os.kill(int(ranks[0]), signal.SIGKILL)
+    if process.returncode:
         raise SystemExit(f"error: `{command}` exited with status {process.returncode}")
 
 
@@ -49,8 +48,8 @@ def main() -> None:
         for command, comment in COMMANDS:
             rows.append(("command", f"$ {command}", comment and f"    # {comment}"))
             for line in output_of(command, folder, kills_a_rank="kill" in comment):
-                kind = "sum" if "sum" in command else "error" if line.startswith("error") else ""
-                rows.append((kind, line, ""))
+                kind = "warning" if line.startswith("warning") else ""
+                rows.append(("sum" if "sum" in command else kind, line, ""))
     columns = max(len(text + comment) for _, text, comment in rows)
     width, height = round(0.61 * FONT * columns) + 2 * MARGIN, LINE * len(rows) + 2 * MARGIN
     texts = [

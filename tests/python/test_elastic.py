@@ -81,7 +81,8 @@ def test_a_job_grows_and_shrinks_and_only_the_newcomers_stay(kind, tmp_path):
     assert wait_for_steps(job, folder, 2)
     first = children(job)
     for nproc in [4, 3]:
-        subprocess.run([COMMAND, "resize", folder, f"--nproc={nproc}"], check=True, timeout=200)
+        words = [COMMAND, "resize", folder, f"--nproc={nproc}"]
+        assert not subprocess.run(words, check=False, timeout=200).returncode, job.end()
         assert wait_for_steps(job, folder, 3) and len(children(job)) == nproc
     for pid in [] if kind == "heavy" else first:
         os.kill(pid, signal.SIGKILL)
@@ -105,7 +106,7 @@ def test_the_average_of_buffers_that_each_shard_has_its_own_of_stays_shard_0s(tm
     how, kills = launcher(4, "--min-nproc", "1"), ["val:6:1", "step:9:0"]
     messages = run(how, "elastic.py", tmp_path / "run", "own buffers", 14, *kills)
     assert "the moving average of shard 0's own `6.running_mean` is gone" in messages
-    assert messages.count(NEW_START) == 1
+    assert messages.count(NEW_START) == 1 and "changed between steps" not in messages
     assert_as_unbroken(tmp_path / "run", "own buffers", 14, messages)
 
 

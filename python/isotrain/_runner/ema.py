@@ -114,6 +114,9 @@ class Averaging(LoopHook):
             return
         replica = self._replica
         replica.turns.between_passes()
+        if not replica.settings.broadcast_buffers and replica.turns.buffer_of_each_shard():
+            # The validation would do so too, but only after these values have been put aside.
+            replica.turns.share_statistics()
         # Without broadcast_buffers, a shard keeps its own buffers, other than a norm's statistics.
         names = [
             name

@@ -50,8 +50,11 @@ class Loop(BaseRun):
     def _train_step(self) -> None:
         phases: list[tuple[str, Summary]] = []
         for update in self._updates:
-            is_changed = bool(phases and self._elastic) and self._is_batch_changed()
-            summary = self._surviving(self._train_phase, update.phase, is_changed)
+            if self._elastic:
+                is_changed = bool(phases) and self._is_batch_changed()
+                summary = self._surviving(self._train_phase, update.phase, is_changed)
+            else:
+                summary = self._replica.train(update.phase, self._shards)
             if not summary.is_skipped and (norm := update.apply(self._replica)) is not None:
                 summary.set("grad_norm", float(norm))
             phases.append((update.phase.name, summary))
