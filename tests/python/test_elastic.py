@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, Job, launcher, log, run
+from helpers import COMMAND, Job, launcher, log, run, weights
 
 pytestmark = pytest.mark.slow
 TIMED = {"log.jsonl", "starts.jsonl", "run.json", "state.json", "index.json"}
@@ -90,6 +90,20 @@ def test_a_job_grows_and_shrinks_and_only_the_newcomers_stay(kind, tmp_path):
     messages = job.end()
     assert NEW_START not in messages and job.stdout.count("started") == 4, messages
     assert_as_unbroken(folder, kind, 120, messages)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["stream", "sampled"])
+def test_a_job_saves_before_a_newcomer_has_loaded_a_batch(kind, tmp_path):
+    folder, variables = tmp_path / "run", {"STEP_SECONDS": "0.25", "STOP_AT_CHANGE": "1"}
+    how = launcher(1, "--min-nproc", "1")
+    job = Job(how, "elastic.py", folder, kind, 120, variables=variables)
+    assert wait_for_steps(job, folder, 2)
+    subprocess.run([COMMAND, "resize", folder, "--nproc=2"], check=False, timeout=200)
+    assert "on 2 processes" in job.end(75)
+    for out in [folder, tmp_path / "unbroken"]:
+        run(launcher(1), "elastic.py", out, kind, 120)
+    assert weights(folder) == weights(tmp_path / "unbroken")
 
 
 @pytest.mark.long

@@ -33,10 +33,12 @@ class Feed:
         self._tracker = source.tracker
         self._generation = source.consumer.job.generation
         self._asked: tuple[int, int] | None = None
+        # The source's state, if no batch has been loaded since it was saved or handed over.
+        self._order_state: dict[str, Any] | None = None
 
     def next(self, epoch: int, step: int) -> ShardedBatch | None:
         """`None` at the epoch's end. Every rank must call it."""
-        source = self.source
+        source, self._order_state = self.source, None
         is_repeated, self._asked = self._asked == (epoch, step), (epoch, step)
         if self._has_other_ranks():
             self._deal(epoch, step, is_repeated or step > 0)
@@ -166,21 +168,19 @@ class Feed:
         tracker = self._tracker
         if not tracker:
             return {}
-        is_within_epoch = self.source.order.training and self._position is not None
-        if (
-            self._has_other_ranks()
-            and self.source.is_sequential
-            and is_within_epoch
-            and self._asked
-        ):
-            # The state of a shard's stream comes with its last batch.
+        source = self.source
+        # The state of a shard's stream comes with its last batch, which its new rank lacks.
+        has_moved = self._has_other_ranks() and source.is_sequential and source.order.training
+        if has_moved and self._order_state is None and self._position and self._asked:
             self.next(*self._asked)
         self._take_in_changes(1, thoroughly=True)
+        if not has_moved or self._order_state is None:
+            self._order_state = source.state()
         return {
             "samples": [[index, list(own)] for index, own in self._samples],
             "changes": tracker.encode() if self._pending is None else self._pending,
             "at_start": self._at_start,
-            "order": self.source.state(),
+            "order": self._order_state,
         }
 
     def load_state(self, state: dict[str, Any], is_within_epoch: bool) -> None:
@@ -193,6 +193,7 @@ class Feed:
         self._is_stale, self._at_start = True, state["at_start"]
         self._pending = state["changes"] if starts_earlier else None
         source.load_state(state["order"], is_within_epoch)
+        self._order_state = state["order"] if source.consumer.job.is_joining else None
         if is_changed_already:
             # The objects may be those that the run has changed, as in a notebook.
             self._samples = state["samples"]

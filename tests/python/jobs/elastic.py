@@ -105,6 +105,8 @@ class Watching(isotrain.Hook):
 
     def after_ranks_changed(self, runner):
         pass_by("change")
+        if "STOP_AT_CHANGE" in os.environ and runner.rank == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
         print("rank", runner.rank, "of", runner.world_size, flush=True)
 
     def state_dict(self):
@@ -153,7 +155,7 @@ isotrain.Runner(
     hooks=[Watching(), Deadly(), isotrain.Ema(0.5, validate=True)],
     metrics=[spread],
     keep_best="loss",
-    checkpoint_every=4,
+    checkpoint_every=1000 if "STOP_AT_CHANGE" in os.environ else 4,
     log_every=3,
     progress=False,
     broadcast_buffers=kind not in ("sampled", "own buffers"),
