@@ -180,6 +180,7 @@ def test_upstreams_tools_train_with_the_runner_type_and_read_the_folder(data, tm
     assert "('person', 'bicycle'," in output
 
 
+@pytest.mark.long
 @with_new
 def test_hooks_that_combine_the_gpus_values_do_as_under_ddp(tmp_path):
     precise = {"type": "mmpretrain.PreciseBNHook", "num_samples": 24, "interval": 2}

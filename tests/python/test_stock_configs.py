@@ -12,7 +12,7 @@ from helpers import COMMAND, log, weights
 from safetensors.torch import load_file
 from stock import STOCK, data_folder, start, train, train_under_ddp, with_new, with_old  # noqa: F401
 
-QUICK = ["atss", "pspnet", "retinanet"]
+QUICK = ["pspnet", "retinanet"]
 NAMES = list(STOCK) if os.environ.get("ISOTRAIN_TEST_ALL_CONFIGS") else QUICK
 pytestmark = pytest.mark.slow
 
