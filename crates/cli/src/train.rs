@@ -1,8 +1,6 @@
 //! `isotrain train`.
 
 use std::env;
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -139,12 +137,9 @@ fn settle(
 fn train_on_any_host(args: &Args, mut recipe: Recipe, group: &ProcessGroup) -> Outcome {
     let settled =
         group.master_only(|| settle(args, &mut recipe, Some(group.world_size()))).transpose()?;
-    let mut out = settled
-        .as_ref()
-        .map(|(out, _)| out.path.clone().into_os_string().into_vec())
-        .unwrap_or_default();
-    group.host().broadcast_bytes(&mut out, 0).map_err(isotrain::Error::from)?;
-    train(args, &recipe, group, Path::new(&OsString::from_vec(out)))
+    let out = settled.as_ref().map(|(out, _)| out.path.clone().into_os_string());
+    let out = group.host().settle("folder", out).map_err(isotrain::Error::from)?;
+    train(args, &recipe, group, Path::new(&out.unwrap_or_default()))
 }
 
 fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outcome {

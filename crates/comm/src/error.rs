@@ -27,7 +27,7 @@ pub enum Error {
         /// The number of shards.
         shards: usize,
     },
-    /// A rank of a job with [`min_nproc`](crate::Launcher::min_nproc) has died. Pass the error on:
+    /// A rank of an [elastic](crate::Launcher::min_nproc) job is gone. Pass the error on:
     /// a runner then goes on with the other ranks, or else they are started again.
     #[error("rank {0} is gone")]
     Lost(usize),

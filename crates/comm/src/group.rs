@@ -69,7 +69,7 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    fn on_one_host(world_size: usize, backend: Backend) -> Self {
+    pub fn on_one_host(world_size: usize, backend: Backend) -> Self {
         Self {
             local_ranks: (0..world_size).collect(),
             host_names: vec![crate::net::host_name(); world_size],
@@ -99,6 +99,18 @@ impl Group {
     ) -> Self {
         let first = Generation::new(0, rank, Placement::on_one_host(world_size, backend));
         Self::of(first, transport, seat, Arc::default())
+    }
+
+    /// For a process that is yet to meet the others over a network. Its host has `local` ranks.
+    pub(crate) fn before_seating(
+        (rank, world_size): (usize, usize),
+        local: usize,
+        backend: Backend,
+        seat: Option<Seat>,
+    ) -> Self {
+        let local_ranks = (world_size.saturating_sub(local)..world_size).collect();
+        let placement = Placement { local_ranks, ..Placement::on_one_host(world_size, backend) };
+        Self::of(Generation::new(0, rank, placement), Box::new(Alone), seat, Arc::default())
     }
 
     pub(crate) fn placed(
@@ -139,18 +151,18 @@ impl Group {
     pub(crate) fn enter_generation(
         &self,
         number: u64,
-        (rank, world_size): (usize, usize),
+        rank: usize,
+        placement: Placement,
         transport: Box<dyn Transport>,
     ) -> Result<()> {
         *self.transport()? = transport;
-        let next =
-            Generation::new(number, rank, Placement::on_one_host(world_size, self.backend()));
+        let next = Generation::new(number, rank, placement);
         *self.0.later.write().unwrap_or_else(PoisonError::into_inner) =
             Some(Box::leak(Box::new(next)));
         Ok(())
     }
 
-    /// How often the ranks have changed. Only a job with [`min_nproc`](crate::Launcher::min_nproc) gets past 0.
+    /// How often the ranks have changed. Only an [elastic](crate::Launcher::min_nproc) job gets past 0.
     pub fn generation(&self) -> u64 {
         self.current().number
     }
@@ -432,15 +444,15 @@ impl Group {
         call: Call,
         collective: impl FnOnce(&mut dyn Transport, Call) -> Result<R>,
     ) -> Result<R> {
-        if let Some(seat) = self.seat().filter(|seat| seat.is_alone.load(Ordering::Relaxed)) {
-            let is_engines = seat.is_engines_turn.load(Ordering::Relaxed);
+        if let Some(seat) = self.seat().filter(|seat| seat.state.is_alone.load(Ordering::Relaxed)) {
+            let is_engines = seat.state.is_engines_turn.load(Ordering::Relaxed);
             return collective(&mut Echo { ranks: self.world_size(), is_engines }, call);
         }
         let (start, mut transport) = (Instant::now(), self.transport()?);
         let result = self.0.activity.during(call, || collective(&mut **transport, call));
         self.0.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
         if let (Err(Error::Lost(_)), Some(seat)) = (&result, self.seat()) {
-            seat.has_lost_a_rank.store(true, Ordering::Relaxed);
+            seat.state.has_lost_a_rank.store(true, Ordering::Relaxed);
         }
         result
     }

@@ -38,7 +38,7 @@ pub use host_memory::HostMemory;
 pub use launch::{
     Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Relaunch, Reprieve, StopSignals,
 };
-pub use net::{Backend, Network, Store, Traffic, Wire};
+pub use net::{Backend, Cutter, Network, Store, Traffic, Wire};
 pub use os::{keep_freed_memory, memory_of_host, unnamed_file};
 pub use panics::catch_panic;
 pub use shards::{Shards, even_cut};

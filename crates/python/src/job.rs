@@ -118,6 +118,16 @@ impl Job {
     }
 
     #[getter]
+    fn keeps_masters_state(&self) -> bool {
+        self.group.keeps_masters_state()
+    }
+
+    /// Gives every rank rank 0's text, and so any process that joins later.
+    fn settle(&self, py: Python, key: &str, text: String) -> PyResult<String> {
+        without_gil(py, || Ok(self.group.settle(key, text)?))
+    }
+
+    #[getter]
     fn is_joining(&self) -> bool {
         self.group.is_joining()
     }

@@ -6,12 +6,15 @@ use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::IntoRawFd;
+use std::sync::Arc;
 
-use isotrain_comm::{DType, Network, Store, Wire};
+use isotrain_comm::{Cutter, DType, Network, Store, Wire};
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::tensors::lend;
+
+const GLOO: &str = "isotrain._distributed.gloo";
 
 #[derive(Debug)]
 pub struct TorchDistributed;
@@ -22,7 +25,7 @@ pub struct PythonStore(pub Py<PyAny>);
 /// A `ProcessGroupGloo`. Its methods are called from here, because in a Python frame a signal's
 /// handler could raise an exception while a message is on its way to lent memory.
 struct PythonWire {
-    gloo: Py<PyAny>,
+    gloo: Arc<Py<PyAny>>,
     for_ever: Py<PyAny>,
     sum_options: Py<PyAny>,
 }
@@ -54,8 +57,7 @@ fn call<T>(work: impl FnOnce(Python) -> PyResult<T>) -> io::Result<T> {
 /// With a `listener`, this is the store's server, and its own first client.
 pub fn open_store(address: SocketAddr, listener: Option<TcpListener>) -> io::Result<PythonStore> {
     let args = (address.ip().to_string(), address.port(), listener.map(IntoRawFd::into_raw_fd));
-    call(|py| Ok(py.import("isotrain._distributed.gloo")?.call_method1("Store", args)?.unbind()))
-        .map(PythonStore)
+    call(|py| Ok(py.import(GLOO)?.call_method1("Store", args)?.unbind())).map(PythonStore)
 }
 
 impl Network for TorchDistributed {
@@ -87,7 +89,7 @@ impl Store for PythonStore {
         let args = (prefix, peer, count, address.to_string());
         let (gloo, for_ever, sum_options) =
             call(|py| self.0.bind(py).call_method1("connect", args)?.extract())?;
-        Ok(Box::new(PythonWire { gloo, for_ever, sum_options }))
+        Ok(Box::new(PythonWire { gloo: Arc::new(gloo), for_ever, sum_options }))
     }
 }
 
@@ -128,5 +130,11 @@ impl Wire for PythonWire {
                 self.gloo.call_method1(py, "allreduce", (vec![values], &self.sum_options))?;
             work.call_method0(py, "wait").map(drop)
         })
+    }
+
+    fn cutter(&self) -> Cutter {
+        let gloo = Arc::clone(&self.gloo);
+        let cut = move |py: Python| py.import(GLOO)?.call_method1("cut", (&*gloo,)).map(drop);
+        Box::new(|| drop(call(cut)))
     }
 }

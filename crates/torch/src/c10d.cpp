@@ -103,6 +103,15 @@ const char* isotrain_exchange(const Backend* backend, const Message* messages, s
   });
 }
 
+// Gloo has no call that ends another thread's waits, but it closes all connections when one wait times out.
+const char* isotrain_time_out(const Backend* backend, int peer) noexcept {
+  return guarded([&] {
+    constexpr int kUnusedTag = 1;
+    std::vector tensors{at::empty({1}, at::kByte)};
+    (*backend)->recv(tensors, peer, kUnusedTag)->wait(std::chrono::milliseconds(1));
+  });
+}
+
 const char* isotrain_native_sum(const Backend* backend, void* values, int64_t count, int type) noexcept {
   return guarded([&] {
     std::vector tensors{at::from_blob(values, {count}, static_cast<at::ScalarType>(type))};

@@ -5,8 +5,9 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::IntoRawFd;
 use std::ptr;
+use std::sync::Arc;
 
-use isotrain_comm::{DType, Network, Store, Wire};
+use isotrain_comm::{Cutter, DType, Network, Store, Wire};
 use tch::Kind;
 
 #[repr(C)]
@@ -49,6 +50,7 @@ unsafe extern "C" {
         count: usize,
         receives: usize,
     ) -> *const c_char;
+    fn isotrain_time_out(backend: *const c_void, peer: c_int) -> *const c_char;
     fn isotrain_native_sum(
         backend: *const c_void,
         values: *mut c_void,
@@ -63,8 +65,10 @@ pub struct C10d;
 
 pub(crate) struct TcpStore(pub *mut c_void);
 
+struct Backend(*mut c_void);
+
 struct Gloo {
-    backend: *mut c_void,
+    backend: Arc<Backend>,
     peer: usize,
     count: usize,
 }
@@ -72,7 +76,9 @@ struct Gloo {
 // SAFETY: each owns its C++ object, which is tied to no thread.
 unsafe impl Send for TcpStore {}
 // SAFETY: as above.
-unsafe impl Send for Gloo {}
+unsafe impl Send for Backend {}
+// SAFETY: Gloo locks each connection, so several threads may send and receive.
+unsafe impl Sync for Backend {}
 
 /// # Safety
 ///
@@ -138,7 +144,7 @@ impl Store for TcpStore {
                 &mut backend,
             ))
         }?;
-        Ok(Box::new(Gloo { backend, peer, count }))
+        Ok(Box::new(Gloo { backend: Arc::new(Backend(backend)), peer, count }))
     }
 }
 
@@ -163,7 +169,7 @@ impl Wire for Gloo {
         // Gloo lets go of a buffer before its work is destroyed, also after an error.
         unsafe {
             checked(isotrain_exchange(
-                self.backend,
+                self.backend.0,
                 messages.as_ptr(),
                 messages.len(),
                 receives.len(),
@@ -187,8 +193,19 @@ impl Wire for Gloo {
         let count = (values.len() / dtype.size()) as i64;
         // SAFETY: the slice is aligned, holds `count` values, and is borrowed until the work ends.
         unsafe {
-            checked(isotrain_native_sum(self.backend, values.as_mut_ptr().cast(), count, kind))
+            checked(isotrain_native_sum(self.backend.0, values.as_mut_ptr().cast(), count, kind))
         }
+    }
+
+    fn cutter(&self) -> Cutter {
+        let (backend, own, count) = (Arc::clone(&self.backend), self.peer, self.count);
+        // A connection that has failed already gives its error at once, and closes no other.
+        Box::new(move || {
+            for peer in (0..count).filter(|&peer| peer != own) {
+                // SAFETY: the back end is live, and has that peer.
+                let _ = unsafe { checked(isotrain_time_out(backend.0, peer as c_int)) };
+            }
+        })
     }
 }
 
@@ -199,9 +216,9 @@ impl Drop for TcpStore {
     }
 }
 
-impl Drop for Gloo {
+impl Drop for Backend {
     fn drop(&mut self) {
         // SAFETY: this value owns the back end, and no work is in flight.
-        unsafe { isotrain_backend_close(self.backend) }
+        unsafe { isotrain_backend_close(self.0) }
     }
 }

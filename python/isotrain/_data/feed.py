@@ -31,7 +31,8 @@ class Feed:
         self._pending: Encoded | None = None
         self._samples = list(source.findings.samples.items())
         self._tracker = source.tracker
-        self._generation = source.consumer.job.generation
+        # The ranks for which the source has been dealt its shards. A newcomer's has not been.
+        self._generation: int | None = source.consumer.job.generation
         self._asked: tuple[int, int] | None = None
         # The source's state, if no batch has been loaded since it was saved or handed over.
         self._order_state: dict[str, Any] | None = None
@@ -40,7 +41,7 @@ class Feed:
         """`None` at the epoch's end. Every rank must call it."""
         source, self._order_state = self.source, None
         is_repeated, self._asked = self._asked == (epoch, step), (epoch, step)
-        if self._has_other_ranks():
+        if self._have_ranks_changed():
             self._deal(epoch, step, is_repeated or step > 0)
         if not is_repeated:
             self._take_in_changes(step)
@@ -66,7 +67,7 @@ class Feed:
             self._apply_pending()
         return batch
 
-    def _has_other_ranks(self) -> bool:
+    def _have_ranks_changed(self) -> bool:
         return self._generation != self.source.consumer.job.generation
 
     def _deal(self, epoch: int, step: int, repeats: bool) -> None:
@@ -79,7 +80,7 @@ class Feed:
 
     def join(self, epoch: int, step: int) -> None:
         """A newcomer does alone what the other ranks did as the epoch began."""
-        self._generation = -1
+        self._generation = None
         if step:
             self.source.go_to(epoch, step)
 
@@ -170,7 +171,7 @@ class Feed:
             return {}
         source = self.source
         # The state of a shard's stream comes with its last batch, which its new rank lacks.
-        has_moved = self._has_other_ranks() and source.is_sequential and source.order.training
+        has_moved = self._have_ranks_changed() and source.is_sequential and source.order.training
         if has_moved and self._order_state is None and self._position and self._asked:
             self.next(*self._asked)
         self._take_in_changes(1, thoroughly=True)

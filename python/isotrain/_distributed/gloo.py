@@ -4,9 +4,11 @@ They are separate from any default group that the script makes.
 """
 
 import os
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 # Its stores are public, but not to a type checker.
@@ -54,3 +56,12 @@ class Store:
         sum_options = dist.AllreduceOptions()
         sum_options.timeout = FOR_EVER
         return group, FOR_EVER, sum_options
+
+
+def cut(group: Any) -> None:
+    """Ends another thread's waits: Gloo closes all connections when one wait times out."""
+    unused_tag = 1
+    # A connection that has failed already gives its error at once, and closes no other.
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):
+            group.recv([torch.empty(1)], peer, unused_tag).wait(timedelta(milliseconds=1))

@@ -27,6 +27,11 @@ def of_rank_0(job: Job, value: object) -> Any:
     return all_gather_json(job, value if job.rank == 0 or job.is_joining else None)[0]
 
 
+def settled(job: Job, key: str, value: object) -> Any:
+    """Gives every rank rank 0's value, and so a process that joins the job later."""
+    return json.loads(job.settle(key, json.dumps(value)))
+
+
 def gather_parts(job: Job, parts: list[bytes]) -> list[bytes]:
     """Gives rank 0 every rank's parts. In an elastic job all get them: any may become 0."""
     if not job.is_elastic:

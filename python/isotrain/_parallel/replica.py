@@ -100,14 +100,16 @@ class Replica:
         self._spare: list[Flat] = []
         self.sparse = SparseRows(self.parameters.tensors, group.job)
         self.unused = UnusedParameters(self.parameters)
-        is_sent_slowly = group.job.uses_network if self.device.is_cpu else self.place.ranks > 1
-        self._may_overlap = is_sent_slowly or (
-            not self.device.is_cpu and group.is_connected(self.device.torch)
-        )
+        self._may_overlap = self._is_sent_slowly()
         self.mirror: Mirror | None = None
         """Given in a run that survives a lost rank."""
         self._unfinished: _native.Mark | None = None
         self.go_to(0)
+
+    def _is_sent_slowly(self) -> bool:
+        if self.device.is_cpu:
+            return self.group.job.uses_network
+        return self.place.ranks > 1 or self.group.is_connected(self.device.torch)
 
     def _prepare_device(self) -> None:
         device, settings = self.device, self.settings
@@ -155,6 +157,7 @@ class Replica:
         job = self.group.job
         self.place = Place(self.settings.shards, job.rank, job.world_size)
         self._sum_plan = self.control.sum_plan()
+        self._may_overlap = self._is_sent_slowly()
         self.turns.deal()
         if self.mirror:
             self.mirror.deal()

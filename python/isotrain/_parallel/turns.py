@@ -75,6 +75,7 @@ class Turns:
         """Between passes, takes the shards that the rank has now. All get the first one's state."""
         self.local = self.world.deal()
         self.states.recount(len(self.local))
+        self._seen.clear()
 
     def _is_engines(self, value: Any) -> bool:
         if isinstance(value, torch.optim.Optimizer):
@@ -93,7 +94,7 @@ class Turns:
         return self.world.collectives > 0
 
     def is_first(self, phase: str) -> bool:
-        """True if this process has not run that phase yet."""
+        """True if this process has not run that phase on its present shards yet."""
         return phase not in self._seen
 
     @contextmanager

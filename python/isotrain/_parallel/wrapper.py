@@ -24,7 +24,7 @@ from .._data.torch_loader import AnyLoader, as_loader
 from .._device.choice import choose_device
 from .._device.kernels import choosing_kernels
 from .._distributed.averaging import average_gradients, in_one_piece
-from .._distributed.group import Group, all_gather_json, of_rank_0
+from .._distributed.group import Group, all_gather_json, settled
 from .._distributed.job import ending_the_job_on_error, group_for, warn
 from .._distributed.layers import name_cross_shard_layers
 from .._distributed.world import World
@@ -86,7 +86,7 @@ class DataParallel(nn.Module):
         group = group_for("DataParallel") if distributed else Group(_native.Job.single())
         self._job = group.job
         self.shards = self._job.world_size if shards is None else check.whole("shards", shards)
-        scripts = of_rank_0(self._job, script_seed())
+        scripts = settled(self._job, "script's seed", script_seed())
         # The script's seed if that counts, which loaders without their own then take too.
         self._script_seed: int | None = scripts if seed is None else None
         settings = StepSettings(

@@ -306,7 +306,7 @@ class BaseRun(PreparedRun):
         if self._checkpoints and self._replica.control.step == 1:
             self._checkpoints.check_optimizers()
         if self._control.compares_weights(self._replica.control):
-            self._replica.check_ranks_are_equal()
+            self._surviving(self._replica.check_ranks_are_equal)
         self._call("after_train_step")
         self._agree_on_stopping(True)
 

@@ -134,6 +134,7 @@ class Elastic:
             job.start_again(obstacle)
         if any(is_newcomer for is_newcomer, _ in ranks):
             self._serve_newcomers()
+        self._control.compare_machines(self._replica.control)
         self._replica.deal()
         self._is_newcomer, self._is_dealt, self._has_new_master = False, True, False
 

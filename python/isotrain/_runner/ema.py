@@ -36,7 +36,7 @@ class Averaging(LoopHook):
     ) -> None:
         self._decay, self._replica, self._work_dir = decay, replica, work_dir
         self._variables, self._job = replica.steps.variables, replica.group.job
-        self._keeps_average = self._job.rank == 0 or self._job.is_elastic
+        self._keeps_average = self._job.keeps_masters_state
         self.swaps_weights = validates
         own = {"type": "ema", "decay": decay} | ({"validate": True} if validates else {})
         self.settings = json.dumps(own)
@@ -126,14 +126,15 @@ class Averaging(LoopHook):
             or name in self._statistics
             if name in self._average and own.shape == self._average[name].shape
         ]
-        is_sent = not self._job.is_elastic
-        names = of_rank_0(self._job, names) if is_sent else names
+        only_rank_0_has_it = not self._job.is_elastic
+        names = of_rank_0(self._job, names) if only_rank_0_has_it else names
         kept = {
             name: data_of(own).clone() for name, own in self._weights().items() if name in names
         }
         self._write({name: self._average[name] for name in names if self._keeps_average})
-        weights = self._weights()
-        in_one_piece([weights[name] for name in names if is_sent], replica.group.broadcast)
+        if only_rank_0_has_it:
+            weights = self._weights()
+            in_one_piece([weights[name] for name in names], replica.group.broadcast)
         try:
             yield
         finally:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._base import checks as check
-from .._distributed.group import of_rank_0
+from .._distributed.group import settled
 from .builtin_hooks import goal
 
 
@@ -76,10 +76,8 @@ class StoredChoices(NamedTuple):
 
 
 def stored_choices(job: _native.Job, work_dir: str | None) -> StoredChoices:
-    found = (
-        _native.choices_of_run(work_dir) if work_dir and (job.rank == 0 or job.is_joining) else None
-    )
-    return StoredChoices(*of_rank_0(job, found) or ())
+    found = _native.choices_of_run(work_dir) if work_dir and job.rank == 0 else None
+    return StoredChoices(*settled(job, "choices", found) or ())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from .._base.context import keeping_generators
 from .._base.errors import Error, logger
 from .._base.upstream import base_named
 from .._data.torch_loader import AnyLoader, original_of
-from .._distributed.group import of_rank_0
+from .._distributed.group import settled
 from .._distributed.job import job
 from .._optim import optim_wrapper
 from .._optim.builtin import Optimizer
@@ -388,7 +388,7 @@ class Runner(RunState):
         shards = self._wrapping["shards"] or loaders_shards
         if shards is None:
             saved = _native.shards_of_run(self.work_dir) if self.work_dir else None
-            shards = of_rank_0(self._job, saved)
+            shards = settled(self._job, "shards", saved)
         options: dict[str, Any] = self._wrapping | {"shards": shards}
         return DataParallel(self._stepped, **options)
 

@@ -57,7 +57,7 @@ class StoredWeights:
         weights = variables.weights()
         storable(weights)
         self._frozen: dict[str, tuple[str, str]] = {}
-        self._may_write = job.rank == 0 or job.is_elastic
+        self._may_write = job.keeps_masters_state
         """Any rank of an elastic job may become rank 0."""
         self._checksums = self._checksums_of(_untied(weights)[0]) if self._may_write else {}
         self._step: int | None = None

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
@@ -12,32 +13,60 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::job::{Job, only_error, stderr};
 
 /// The launcher's children, oldest first.
-fn processes(launcher: &Child) -> Vec<Pid> {
+pub fn processes(launcher: &Child) -> Vec<Pid> {
     let listed = fs::read_to_string(format!("/proc/{0}/task/{0}/children", launcher.id()));
     let pid = |number: &str| Pid::from_raw(number.parse().ok()?);
     listed.unwrap_or_default().split_whitespace().filter_map(pid).collect()
 }
 
 /// A job in the background, whose messages go to a file.
-struct Running {
-    job: Job,
-    launcher: Child,
+pub struct Running {
+    pub job: Job,
+    pub launcher: Launcher,
+}
+
+/// A test that fails leaves no job running.
+pub struct Launcher(Child);
+
+impl Drop for Launcher {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+impl Deref for Launcher {
+    type Target = Child;
+
+    fn deref(&self) -> &Child {
+        &self.0
+    }
+}
+
+impl DerefMut for Launcher {
+    fn deref_mut(&mut self) -> &mut Child {
+        &mut self.0
+    }
 }
 
 impl Running {
-    fn start(mut job: Job, flags: &str) -> Self {
-        let messages = fs::File::create(job.path("messages")).unwrap();
+    pub fn start(mut job: Job, flags: &str) -> Self {
         job.command.args(flags.split(' ')).args(["--out", "runs/a"]);
-        let launcher = job.command.stdout(Stdio::null()).stderr(messages).spawn().unwrap();
-        Self { job, launcher }
+        Self::again(job)
     }
 
-    fn messages(&self) -> String {
+    /// Runs the command of a job that has been started before.
+    pub fn again(mut job: Job) -> Self {
+        let messages = fs::File::create(job.path("messages")).unwrap();
+        let launcher = job.command.stdout(Stdio::null()).stderr(messages).spawn().unwrap();
+        Self { job, launcher: Launcher(launcher) }
+    }
+
+    pub fn messages(&self) -> String {
         fs::read_to_string(self.job.path("messages")).unwrap()
     }
 
     /// Returns false if the job ends before it has taken `steps` further steps, or about so many.
-    fn wait_for_steps(&mut self, steps: u64) -> bool {
+    pub fn wait_for_steps(&mut self, steps: u64) -> bool {
         let record = self.job.path("runs/a/fingerprints.bin");
         let length = || record.metadata().map_or(0, |file| file.len());
         let (before, began) = (length(), Instant::now());
@@ -51,7 +80,7 @@ impl Running {
         true
     }
 
-    fn finish(mut self) -> (Job, String) {
+    pub fn finish(mut self) -> (Job, String) {
         let (status, messages) = (self.launcher.wait().unwrap(), self.messages());
         assert!(status.success(), "{messages}");
         (self.job, messages)
@@ -77,7 +106,7 @@ fn outputs(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     found
 }
 
-fn assert_same_outputs(job: &Job, unbroken: &Job, messages: &str) {
+pub fn assert_same_outputs(job: &Job, unbroken: &Job, messages: &str) {
     let [own, expected] = [job, unbroken].map(|own| outputs(&own.runs()[0]));
     assert_eq!(Vec::from_iter(own.keys()), Vec::from_iter(expected.keys()), "{messages}");
     for (name, bytes) in &own {
@@ -87,7 +116,7 @@ fn assert_same_outputs(job: &Job, unbroken: &Job, messages: &str) {
 }
 
 /// Much of its time goes on validating and saving.
-fn lenet(nproc: usize, steps: u64) -> Job {
+pub fn lenet(nproc: usize, steps: u64) -> Job {
     let keys =
         ["train.shards=5", "train.batch_size=20", "train.ema_decay=0.9", "log.every_steps=3"];
     let steps = format!("train.steps={steps}");
@@ -98,7 +127,8 @@ fn lenet(nproc: usize, steps: u64) -> Job {
 }
 
 /// Kills processes at random moments, some in pairs. Returns how many, and how many new starts followed.
-fn kill_at_random(job: Job, unbroken: &Job, seed: usize) -> (usize, usize) {
+fn kill_at_random(mut job: Job, unbroken: &Job, seed: usize) -> (usize, usize) {
+    job.command.args((seed % 4 == 3).then_some("--backend=gloo"));
     let mut running = Running::start(job, "--min-nproc 1 --max-restarts 999");
     let (mut random, mut kills) = (SampleKey::new(seed).rng(), 0);
     while running.wait_for_steps(4) {
@@ -180,10 +210,11 @@ fn a_job_is_resized_and_ends_when_too_few_are_left() {
 
 #[test]
 fn flags_that_cannot_work_are_refused() {
-    let on_two_hosts = "--min-nproc=1 --nnodes=2 --node-rank=0 --master=127.0.0.1";
-    for (flags, refusal) in
-        [("--min-nproc=3", "from 1 to the job's 2"), (on_two_hosts, "on one host")]
-    {
+    let on_two_hosts = "--min-nnodes=3 --nnodes=2 --node-rank=0 --master=127.0.0.1";
+    for (flags, refusal) in [
+        ("--min-nproc=3", "from 1 to the job's 2"),
+        (on_two_hosts, "--min-nnodes must be from 1 to the job's 2"),
+    ] {
         let output = lenet(2, 1).command.args(flags.split(' ')).output().unwrap();
         assert!(output.status.code() == Some(2) && only_error(&output).contains(refusal));
     }

@@ -14,7 +14,7 @@ use crate::resume::{logged_step, wait_until};
 const DEADLINE: Duration = Duration::from_secs(15);
 const NAMES: [&str; 2] = ["alpha", "beta"];
 
-struct Hosts([String; 2]);
+pub struct Hosts([String; 2]);
 
 fn ip(command: &str) {
     assert!(
@@ -24,7 +24,7 @@ fn ip(command: &str) {
 }
 
 impl Hosts {
-    fn new() -> Self {
+    pub fn new() -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let number = MADE.fetch_add(1, Ordering::Relaxed);
         let hosts =
@@ -37,7 +37,7 @@ impl Hosts {
         hosts
     }
 
-    fn link(&self, name: &str, network: u8) {
+    pub fn link(&self, name: &str, network: u8) {
         let [first, second] = &self.0;
         ip(&format!("link add {name} netns {first} type veth peer name {name} netns {second}"));
         for (host, number) in self.0.iter().zip(1..) {
@@ -48,8 +48,23 @@ impl Hosts {
 
     /// A job with a folder of its own, so that the hosts share no file but the recipe and the data.
     fn job(&self, host: usize, nproc: usize, flags: &[&str], overrides: &[&str]) -> Job {
-        let (mut job, mut inside) = (Job::lenet(nproc, overrides), Command::new("ip"));
-        job.command.args(flags).env("ISOTRAIN_HOST", NAMES[host]);
+        let mut job = Job::lenet(nproc, overrides);
+        job.command.args(flags);
+        self.place(host, job)
+    }
+
+    /// Packets then vanish, and neither side sees its link go down.
+    pub fn cut(&self, link: &str) {
+        ip(&format!("-n {} address flush dev {link}", self.0[1]));
+    }
+
+    pub fn mend(&self) {
+        ip(&format!("-n {} address add 10.0.0.2/24 dev eth0", self.0[1]));
+    }
+
+    pub fn place(&self, host: usize, mut job: Job) -> Job {
+        let mut inside = Command::new("ip");
+        job.command.env("ISOTRAIN_HOST", NAMES[host]);
         inside.args(["netns", "exec", &self.0[host]]);
         job.run_under(inside);
         job
@@ -186,8 +201,7 @@ fn a_killed_rank_0_or_a_cut_link_ends_both_hosts_with_namespaces() {
 
     let mut jobs = hosts.two_of_two(&[], &ENDLESS);
     let children = start_and_train(&mut jobs, 1);
-    // Packets then vanish, and neither side sees its link go down.
-    ip(&format!("-n {} address flush dev eth0", hosts.0[1]));
+    hosts.cut("eth0");
     let [first, second] = errors_within_the_deadline(children);
     assert!(first.starts_with("lost contact with rank") && first.contains("on beta"), "{first}");
     assert!(second.starts_with("lost contact with rank 0 on alpha"), "{second}");
@@ -201,7 +215,7 @@ fn a_cut_link_that_only_the_data_takes_names_both_hosts_with_namespaces() {
     let mut jobs = hosts.two_of_two(&[], &ENDLESS);
     jobs.iter_mut().for_each(|job| _ = job.command.env("GLOO_SOCKET_IFNAME", "fast"));
     let children = start_and_train(&mut jobs, 1);
-    ip(&format!("-n {} address flush dev fast", hosts.0[1]));
+    hosts.cut("fast");
     assert_eq!(
         errors_within_the_deadline(children),
         ["the link between rank 0 on alpha and rank 2 on beta is cut"; 2]

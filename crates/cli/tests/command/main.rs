@@ -6,6 +6,7 @@ mod completions;
 mod data;
 mod detection;
 mod elastic;
+mod elastic_hosts;
 mod faults;
 mod fine_tuning;
 mod folder;

@@ -1,81 +1,120 @@
 //! The part of the shared memory through which a launcher and its ranks change the group.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use super::Waiting;
+use serde::{Deserialize, Serialize};
+
+use super::{Host, Id, Waiting};
 use crate::os;
+use crate::shm::{Request, Text};
 
 /// One for each process that may live at once.
 pub(crate) const POSTS: usize = 2 * crate::MAX_RANKS;
 
-/// All zeros are a board on which no run has begun.
+/// All zeros are a board on which no run has begun. Pages that are never touched cost nothing.
 #[repr(C)]
 pub(crate) struct Board {
-    /// The run's shards, while it can go on without a rank. Otherwise 0.
+    /// The run's shards, from its first step to its last. Otherwise 0.
     pub shards: AtomicUsize,
+    /// True if that run can go on without a rank. Otherwise any change needs a new start.
+    pub goes_on_live: AtomicBool,
     /// The steps that the run has finished.
     pub step: AtomicU64,
-    /// A hash of the run's identity.
-    pub job: AtomicU64,
     /// The device and the inode of the run's folder, or zeros.
     pub folder: [AtomicU64; 2],
     pub wants_a_pause: AtomicBool,
+    /// Over a network, the first rank that this generation has lost.
+    pub lost: Slot,
+    /// After that, how many of its collectives have succeeded on all survivors.
+    pub confirmed: Slot,
+    /// A host that the data of this one no longer reaches.
+    pub cut_off: Slot,
+    /// The JSON of the [`Relaunch`](crate::Relaunch) that this host's newcomers ask for.
+    pub relaunch: Request,
+    /// What rank 0 has settled for all ranks, as a JSON object.
+    pub settled: Text<{ 16 << 20 }>,
+    /// The JSON of the current [`Lineup`].
+    pub lineup: Text<{ 4 << 20 }>,
     pub posts: [Post; POSTS],
 }
 
-/// A process's place in a generation.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Seating {
+/// An optional number.
+#[repr(C)]
+pub(crate) struct Slot(AtomicU64);
+
+impl Slot {
+    pub fn set(&self, number: u64) {
+        self.0.store(number.saturating_add(1), SeqCst);
+    }
+
+    pub fn get(&self) -> Option<u64> {
+        self.0.load(SeqCst).checked_sub(1)
+    }
+
+    pub fn take(&self) -> Option<u64> {
+        self.0.swap(0, SeqCst).checked_sub(1)
+    }
+}
+
+/// Who forms a generation, and where they meet.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Lineup {
     pub generation: u64,
-    pub rank: usize,
-    pub world_size: usize,
+    pub ranks: Vec<Id>,
+    /// How many of the last ranks need the run's state.
     pub newcomers: usize,
     pub has_new_master: bool,
+    pub host_names: BTreeMap<Host, String>,
+    /// Where rank 0 serves this generation's store.
+    pub store_port: u16,
+    /// By which the other hosts reach this one.
+    pub address: IpAddr,
 }
 
 /// Where one process says that it waits, and gets its answer.
 #[repr(C)]
 pub(crate) struct Post {
     waiting: AtomicU8,
+    /// The port on which it would serve a store, if it became rank 0.
+    port: AtomicU16,
     /// The number of answers so far. The process sleeps on this word.
     answers: AtomicU32,
-    seating: [AtomicU64; 5],
+    /// The collectives whose results it had when a loss reached it.
+    pub interrupted: Slot,
+    /// For how long it has been in one collective over a network.
+    pub seconds_in_collective: AtomicU64,
     /// True once the process has finished its work in good order.
     pub has_left: AtomicBool,
 }
 
 impl Post {
-    /// Returns what to give to [`answer_after`](Self::answer_after).
-    pub fn wait(&self, why: Waiting) -> u32 {
+    /// Returns what to give to [`is_answered`](Self::is_answered).
+    pub fn wait(&self, why: Waiting, port: u16) -> u32 {
         let answers = self.answers.load(SeqCst);
+        self.port.store(port, SeqCst);
         self.waiting.store(why as u8, SeqCst);
         answers
     }
 
     /// Sleeps for at most `time`, unless there has been a further answer.
-    pub fn answer_after(&self, answers: u32, time: Duration) -> Option<Seating> {
+    pub fn is_answered(&self, answers: u32, time: Duration) -> bool {
         os::sleep_on(&self.answers, answers, time);
-        (self.answers.load(Acquire) != answers).then(|| {
-            let [generation, numbers @ ..] = self.seating.each_ref().map(|word| word.load(Relaxed));
-            let [rank, world_size, newcomers, has_new_master] = numbers.map(|word| word as usize);
-            Seating { generation, rank, world_size, newcomers, has_new_master: has_new_master != 0 }
-        })
+        self.answers.load(Acquire) != answers
     }
 
-    /// The launcher's side. It gives each wait once.
-    pub fn take_waiting(&self) -> Option<Waiting> {
+    /// The launcher's side. It gives each wait once, with its port.
+    pub fn take_waiting(&self) -> Option<(Waiting, u16)> {
+        use Waiting::{AfterLoss, AtEnd, AtStart, BetweenSteps, Newcomer};
         let said = self.waiting.swap(0, SeqCst);
-        let all = [Waiting::AfterLoss, Waiting::BetweenSteps, Waiting::Newcomer];
-        all.into_iter().find(|&why| why as u8 == said)
+        let all = [AfterLoss, BetweenSteps, Newcomer, AtStart, AtEnd];
+        all.into_iter().find(|&why| why as u8 == said).map(|why| (why, self.port.load(SeqCst)))
     }
 
-    pub fn answer(&self, seating: Seating) {
-        let Seating { generation, rank, world_size, newcomers, has_new_master } = seating;
-        let words =
-            [generation, rank as u64, world_size as u64, newcomers as u64, has_new_master.into()];
-        self.seating.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
+    pub fn answer(&self) {
         self.answers.fetch_add(1, Release);
         os::wake_all(&self.answers);
     }
@@ -83,6 +122,8 @@ impl Post {
     /// For the next process that gets this post.
     pub fn clear(&self) {
         self.waiting.store(0, SeqCst);
+        self.interrupted.take();
+        self.seconds_in_collective.store(0, SeqCst);
         self.has_left.store(false, SeqCst);
     }
 }

@@ -2,14 +2,58 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// A process. No number is used twice.
-pub(crate) type Id = usize;
+use serde::{Deserialize, Serialize};
+
+/// A host's `--node-rank`.
+pub(crate) type Host = usize;
+
+/// The host that has the run's folder, and so rank 0.
+pub(crate) const MASTER: Host = 0;
 
 /// After so many losses at one step, the cause is taken to be in the job.
 const MOST_LOSSES_AT_A_STEP: usize = 3;
 
-/// Why a process waits for the next generation.
+/// A process. No number is used twice.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Id {
+    pub host: Host,
+    number: usize,
+}
+
+/// What a job needs in order to go on.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Minimum {
+    pub ranks: usize,
+    pub hosts: usize,
+}
+
+/// Why a job has less than that.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shortage {
+    OnMaster,
+    Hosts,
+    Ranks,
+}
+
+impl Minimum {
+    /// Takes each process's host.
+    fn shortage(self, processes: impl IntoIterator<Item = Host>) -> Option<Shortage> {
+        let processes = Vec::from_iter(processes);
+        let hosts = BTreeSet::from_iter(&processes);
+        match () {
+            () if processes.len() < self.ranks => Some(Shortage::Ranks),
+            () if !hosts.contains(&MASTER) => Some(Shortage::OnMaster),
+            () => (hosts.len() < self.hosts).then_some(Shortage::Hosts),
+        }
+    }
+
+    fn is_met_by(self, ranks: &[Id]) -> bool {
+        self.shortage(ranks.iter().map(|id| id.host)).is_none()
+    }
+}
+
+/// Why a process waits for the next generation.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum Waiting {
     /// A collective has failed, since a rank is gone.
@@ -18,16 +62,27 @@ pub enum Waiting {
     BetweenSteps = 2,
     /// It does not have the run's state yet.
     Newcomer = 3,
+    /// It is to meet the others over a network, for the first time.
+    AtStart = 4,
+    /// It has done its work, and its exit would close connections that others may still read.
+    AtEnd = 5,
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Event {
     Waits(Id, Waiting),
+    /// A loss has reached it over a network, when it had the results of so many collectives.
+    Interrupted(Id, u64),
     /// It was killed or has crashed, while the run was at this step.
     Died(Id, u64),
     /// A newcomer has ended with an error, which another would only repeat.
     CannotJoin(Id),
-    Resize(usize),
+    /// A host is to have so many processes.
+    Resize(Host, usize),
+    /// A host has been told to stop.
+    Leaves(Host),
+    /// A host is down or cut off, while the run was at this step.
+    HostLost(Host, u64),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -36,66 +91,110 @@ pub(crate) enum Order {
     Stop(Id),
     /// Makes the collectives that wait for this rank fail.
     MarkLost(usize),
+    /// So many of this generation's collectives have succeeded on all survivors, and no others.
+    Confirm(u64),
     /// These form the next generation, in this order. The last `newcomers` need the run's state.
     Seat {
         ranks: Vec<Id>,
         newcomers: usize,
         has_new_master: bool,
     },
+    /// All ranks have done their work, and may exit.
+    Dismiss,
+    /// Too few would be left without a host that has been told to stop.
+    SaveAndStop,
     /// The ranks cannot go on as they are. See [`Membership::start_again`].
     GiveUp,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct Membership {
-    least: usize,
-    /// The number of ranks that the job is to have.
-    wanted: usize,
+    minimum: Minimum,
+    /// The number of ranks that each host is to have.
+    wanted: BTreeMap<Host, usize>,
     restarts_left: usize,
-    /// The current generation, with the longest-serving first.
+    /// The current generation. Of a host's ranks, the longest-serving come first.
     ranks: Vec<Id>,
     dead: BTreeSet<Id>,
     /// Processes that are starting, or wait to be let in.
     outside: Vec<Id>,
     waiting: BTreeMap<Id, Waiting>,
-    next_id: Id,
+    interrupted: BTreeMap<Id, u64>,
+    next_number: usize,
     /// The step of the last loss, and how many generations have ended there.
     losses: (u64, usize),
 }
 
 impl Membership {
-    /// [`start_again`](Self::start_again) gives the first ranks.
-    pub fn new(ranks: usize, least: usize, restarts: usize) -> Self {
+    /// The master's host has so many `ranks`. [`start_again`](Self::start_again) gives the first.
+    pub fn new(ranks: usize, minimum: Minimum, restarts: usize) -> Self {
         Self {
-            least,
-            wanted: ranks,
+            minimum,
+            wanted: [(MASTER, ranks)].into(),
             restarts_left: restarts,
             ranks: Vec::new(),
             dead: BTreeSet::new(),
             outside: Vec::new(),
             waiting: BTreeMap::new(),
-            next_id: 0,
+            interrupted: BTreeMap::new(),
+            next_number: 0,
             losses: (0, 0),
         }
     }
 
     /// Forgets all processes, and returns the new ones with which the job goes on, if it may.
     pub fn start_again(&mut self) -> Option<Vec<Id>> {
-        if self.wanted < self.least || self.losses.1 >= MOST_LOSSES_AT_A_STEP {
+        if self.shortage().is_some() || self.is_hopeless() {
             return None;
         }
-        self.ranks = (0..self.wanted).map(|_| self.new_id()).collect();
-        (self.dead, self.outside, self.waiting) = Default::default();
+        self.ranks = self.wanted_hosts().into_iter().map(|host| self.new_id(host)).collect();
+        (self.dead, self.outside, self.waiting, self.interrupted) = Default::default();
         Some(self.ranks.clone())
     }
 
-    fn new_id(&mut self) -> Id {
-        self.next_id += 1;
-        self.next_id
+    /// Sets a host's processes for the next [`start_again`](Self::start_again).
+    pub fn expect(&mut self, host: Host, ranks: usize) {
+        self.wanted.insert(host, ranks);
+    }
+
+    /// Returns false if none is left.
+    pub fn use_a_restart(&mut self) -> bool {
+        let has_one = self.restarts_left > 0;
+        self.restarts_left -= usize::from(has_one);
+        has_one
+    }
+
+    fn new_id(&mut self, host: Host) -> Id {
+        self.next_number += 1;
+        Id { host, number: self.next_number }
+    }
+
+    /// The host of each process that the job is to have.
+    fn wanted_hosts(&self) -> Vec<Host> {
+        self.wanted.iter().flat_map(|(&host, &ranks)| std::iter::repeat_n(host, ranks)).collect()
+    }
+
+    pub fn wanted_on(&self, host: Host) -> usize {
+        self.wanted.get(&host).copied().unwrap_or(0)
     }
 
     pub fn wanted(&self) -> usize {
-        self.wanted
+        self.wanted.values().sum()
+    }
+
+    /// What a new start would lack.
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.minimum.shortage(self.wanted_hosts())
+    }
+
+    /// True if ranks have died so often at one step that they would again.
+    pub fn is_hopeless(&self) -> bool {
+        self.losses.1 >= MOST_LOSSES_AT_A_STEP
+    }
+
+    /// The step of the last loss, and how often ranks have died there.
+    pub fn losses(&self) -> (u64, usize) {
+        self.losses
     }
 
     pub fn rank_of(&self, id: Id) -> Option<usize> {
@@ -107,18 +206,39 @@ impl Membership {
         self.ranks.iter().copied().filter(|id| !self.dead.contains(id)).collect()
     }
 
+    fn processes_on(&self, host: Host) -> Vec<Id> {
+        let all = self.survivors().into_iter().chain(self.outside.iter().copied());
+        all.filter(|id| id.host == host).collect()
+    }
+
+    /// True if a host has no process, and is to get none.
+    pub fn is_idle(&self, host: Host) -> bool {
+        self.wanted_on(host) == 0 && self.processes_on(host).is_empty()
+    }
+
     pub fn has_loss(&self) -> bool {
         !self.dead.is_empty()
     }
 
-    /// The step at which ranks have died again and again, and how often.
-    pub fn repeated_losses(&self) -> Option<(u64, usize)> {
-        Some(self.losses).filter(|(_, times)| *times > 1)
+    /// True if the ranks are those that the job is to have.
+    pub fn is_settled(&self) -> bool {
+        self.outside.is_empty() && self.survivors().len() == self.wanted()
     }
 
     /// True if the ranks are to wait after their current step.
     pub fn wants_a_pause(&self) -> bool {
-        self.ranks.len() > self.wanted || !self.ready().is_empty()
+        !self.surplus(&self.survivors()).is_empty() || !self.ready().is_empty()
+    }
+
+    /// The youngest of each host that has more than it is to have.
+    fn surplus(&self, processes: &[Id]) -> Vec<Id> {
+        let mut counts = BTreeMap::new();
+        let mut is_surplus = |id: &Id| {
+            let count = counts.entry(id.host).or_insert(0);
+            *count += 1;
+            *count > self.wanted_on(id.host)
+        };
+        processes.iter().copied().filter(|id| is_surplus(id)).collect()
     }
 
     fn ready(&self) -> Vec<Id> {
@@ -127,26 +247,22 @@ impl Membership {
 
     pub fn on(&mut self, event: Event) -> Vec<Order> {
         let mut orders = Vec::new();
-        match event {
-            Event::Waits(id, why) => drop(self.waiting.insert(id, why)),
-            Event::Died(id, step) => {
-                if self.rank_of(id).is_some() && !self.has_loss() {
-                    self.losses = (step, if self.losses.0 == step { self.losses.1 + 1 } else { 1 });
-                }
-                let is_replaced = self.restarts_left > 0;
-                if self.remove(id, &mut orders) {
-                    self.restarts_left -= usize::from(is_replaced);
-                    self.wanted -= usize::from(!is_replaced);
-                }
-            }
-            Event::CannotJoin(id) => self.wanted -= usize::from(self.remove(id, &mut orders)),
-            Event::Resize(ranks) => self.wanted = ranks,
-        }
+        self.note(event, &mut orders);
         let survivors = self.survivors();
-        if survivors.len() < self.least || self.losses.1 >= MOST_LOSSES_AT_A_STEP {
+        if !self.minimum.is_met_by(&survivors) || self.is_hopeless() {
             return vec![Order::GiveUp];
         }
-        if survivors.iter().all(|id| self.waiting.contains_key(id)) {
+        // One that waits has seen its last collective confirmed, so all have that one's result.
+        let has_stopped = |id| self.interrupted.contains_key(id) || self.waiting.contains_key(id);
+        if survivors.iter().all(has_stopped) {
+            orders.extend(
+                std::mem::take(&mut self.interrupted).into_values().min().map(Order::Confirm),
+            );
+        }
+        if survivors.iter().all(|id| self.waiting.get(id) == Some(&Waiting::AtEnd)) {
+            self.waiting.retain(|id, _| !survivors.contains(id));
+            orders.push(Order::Dismiss);
+        } else if survivors.iter().all(|id| self.waiting.contains_key(id)) {
             let Some(seating) = self.seat(&survivors, &mut orders) else {
                 return vec![Order::GiveUp];
             };
@@ -156,15 +272,67 @@ impl Membership {
         orders
     }
 
-    /// Returns whether the job has one process fewer than it wants because of that.
+    fn note(&mut self, event: Event, orders: &mut Vec<Order>) {
+        match event {
+            // Another host's report may cross the order that has ended its process.
+            Event::Waits(id, _)
+            | Event::Interrupted(id, _)
+            | Event::Died(id, _)
+            | Event::CannotJoin(id)
+                if !self.is_alive(id) => {}
+            Event::Waits(id, why) => drop(self.waiting.insert(id, why)),
+            Event::Interrupted(id, collectives) => drop(self.interrupted.insert(id, collectives)),
+            Event::Died(id, step) => {
+                self.count_loss(id, step);
+                if self.remove(id, orders) && !self.use_a_restart() {
+                    self.expect(id.host, self.wanted_on(id.host) - 1);
+                }
+            }
+            Event::CannotJoin(id) => {
+                if self.remove(id, orders) {
+                    self.expect(id.host, self.wanted_on(id.host) - 1);
+                }
+            }
+            Event::Resize(host, ranks) => self.expect(host, ranks),
+            Event::Leaves(host) => {
+                let mut staying = self.survivors();
+                staying.retain(|id| id.host != host && self.wanted_on(id.host) > 0);
+                match self.minimum.is_met_by(&staying) {
+                    true => self.expect(host, 0),
+                    false => orders.push(Order::SaveAndStop),
+                }
+            }
+            Event::HostLost(host, step) => {
+                for id in self.processes_on(host) {
+                    self.count_loss(id, step);
+                    self.remove(id, orders);
+                }
+                self.expect(host, 0);
+            }
+        }
+    }
+
+    /// True until it has died, or has been stopped.
+    pub fn is_alive(&self, id: Id) -> bool {
+        (self.ranks.contains(&id) && !self.dead.contains(&id)) || self.outside.contains(&id)
+    }
+
+    fn count_loss(&mut self, id: Id, step: u64) {
+        if self.rank_of(id).is_some() && !self.has_loss() {
+            self.losses = (step, if self.losses.0 == step { self.losses.1 + 1 } else { 1 });
+        }
+    }
+
+    /// Returns whether its host has one process fewer than it is to have because of that.
     fn remove(&mut self, id: Id, orders: &mut Vec<Order>) -> bool {
         self.waiting.remove(&id);
+        self.interrupted.remove(&id);
         self.outside.retain(|&own| own != id);
         if let Some(rank) = self.rank_of(id) {
             self.dead.insert(id);
             orders.push(Order::MarkLost(rank));
         }
-        self.survivors().len() + self.outside.len() < self.wanted
+        self.processes_on(id.host).len() < self.wanted_on(id.host)
     }
 
     /// Once all `survivors` wait. It fails if too few of them have the run's state.
@@ -173,21 +341,19 @@ impl Membership {
         let has_state = |id: &Id| self.waiting[id] != Waiting::Newcomer;
         let (mut ranks, unserved): (Vec<Id>, Vec<Id>) =
             survivors.iter().copied().partition(has_state);
-        if ranks.len() < self.least {
-            return None;
-        }
         let is_pause =
             !self.has_loss() && ranks.iter().all(|id| self.waiting[id] == Waiting::BetweenSteps);
-        self.outside.extend(unserved);
-        let mut newcomers = Vec::new();
-        if is_pause {
-            for id in ranks.split_off(self.wanted.min(ranks.len())) {
-                self.waiting.remove(&id);
-                orders.push(Order::Stop(id));
-            }
-            newcomers = self.ready();
-            self.outside.retain(|id| !newcomers.contains(id));
+        let leaving = if is_pause { self.surplus(&ranks) } else { Vec::new() };
+        ranks.retain(|id| !leaving.contains(id));
+        if !self.minimum.is_met_by(&ranks) {
+            return None;
         }
+        self.stop(leaving, orders);
+        self.outside.extend(unserved);
+        let newcomers = if is_pause { self.ready() } else { Vec::new() };
+        self.outside.retain(|id| !newcomers.contains(id));
+        // The master's come first, and neighbours add their shards without the network.
+        ranks.sort_by_key(|id| id.host);
         let has_new_master = ranks.first() != self.ranks.first();
         ranks.extend(&newcomers);
         self.waiting.retain(|id, _| !ranks.contains(id));
@@ -196,15 +362,24 @@ impl Membership {
         Some(Order::Seat { ranks, newcomers: newcomers.len(), has_new_master })
     }
 
-    /// Starts or stops newcomers, until the job has as many processes as it wants.
+    fn stop(&mut self, processes: Vec<Id>, orders: &mut Vec<Order>) {
+        self.waiting.retain(|id, _| !processes.contains(id));
+        self.outside.retain(|id| !processes.contains(id));
+        orders.extend(processes.into_iter().map(Order::Stop));
+    }
+
+    /// Starts or stops newcomers, until each host has as many processes as it is to have.
     fn balance(&mut self, orders: &mut Vec<Order>) {
-        let room = self.wanted.saturating_sub(self.survivors().len());
-        for id in self.outside.split_off(room.min(self.outside.len())) {
-            self.waiting.remove(&id);
-            orders.push(Order::Stop(id));
+        let all = [self.survivors(), self.outside.clone()].concat();
+        let mut surplus = self.surplus(&all);
+        surplus.retain(|id| self.outside.contains(id));
+        self.stop(surplus, orders);
+        let mut lacking = self.wanted.clone();
+        for id in all {
+            lacking.entry(id.host).and_modify(|ranks| *ranks = ranks.saturating_sub(1));
         }
-        while self.outside.len() < room {
-            let id = self.new_id();
+        for host in lacking.into_iter().flat_map(|(host, ranks)| std::iter::repeat_n(host, ranks)) {
+            let id = self.new_id(host);
             self.outside.push(id);
             orders.push(Order::Start(id));
         }

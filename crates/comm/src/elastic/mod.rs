@@ -1,29 +1,31 @@
-//! Jobs whose ranks come and go, on one host.
+//! Jobs whose ranks come and go.
 //!
 //! A rank that dies never finishes its round, so all survivors fail in the same collective, with
-//! [`Error::Lost`](crate::Error::Lost). They then wait at the `board`, a part of the launcher's
-//! shared memory. The launcher's `membership` decides who forms the next **generation** of the
-//! group, and each rank's `seat` takes its new place there.
+//! [`Error::Lost`](crate::Error::Lost). Over a network, [`Confirming`](crate::net::Confirming) sees
+//! to that. They then wait at the `board`, a part of their launcher's shared memory. The master's
+//! `membership` decides who forms the next **generation** of the group, and each rank's `seat`
+//! takes its new place there. `engine` has the calls that a training loop makes.
 //!
 //! A **newcomer** sets itself up alone, on the `echo` transport, and is let in between two steps.
 //! `resize` is how a user asks for another number of ranks.
 
 mod board;
 mod echo;
+mod engine;
 mod membership;
 mod resize;
 mod seat;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use board::{Board, POSTS, Seating};
+pub(crate) use board::{Board, Lineup, POSTS, Post};
 pub(crate) use echo::Echo;
+pub use engine::Regrouped;
 pub use membership::Waiting;
-pub(crate) use membership::{Event, Id, Membership, Order};
+pub(crate) use membership::{Event, Host, Id, MASTER, Membership, Minimum, Order, Shortage};
 pub(crate) use resize::ResizeRequests;
 pub use resize::resize;
-pub use seat::Regrouped;
-pub(crate) use seat::{CANNOT_JOIN, Seat};
+pub(crate) use seat::{CANNOT_JOIN, Networking, Seat, SeatState};
 
-/// The most ranks that a job can grow to, unless it starts with more.
+/// The most ranks that a host can grow to, unless it starts with more.
 pub(crate) const MOST_GROWN: usize = 256;

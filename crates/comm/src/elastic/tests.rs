@@ -1,10 +1,12 @@
 //! Runs the membership against simulated processes, under seeded schedules of faults.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use proptest::prelude::*;
 
-use super::{Event, Id, Membership, Order, Waiting};
+use super::{Event, Host, Id, MASTER, Membership, Minimum, Order, Waiting};
+
+const HOSTS: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Process {
@@ -12,6 +14,8 @@ enum Process {
     Training,
     /// A newcomer that has been let in, and is being given the state.
     Receiving,
+    /// A loss has reached it, and it has asked what counts. It has the run's state, or not.
+    Asking(bool),
     Waits(Waiting),
 }
 
@@ -20,35 +24,62 @@ enum Move {
     /// One of the processes does what it would do next.
     Advance(usize),
     Kill(usize),
-    Resize(usize),
+    Resize(Host, usize),
+    Stop(Host),
+    Cut(Host),
 }
 
 struct Job {
     membership: Membership,
-    least: usize,
+    minimum: Minimum,
     processes: BTreeMap<Id, Process>,
     ranks: Vec<Id>,
     is_broken: bool,
+    /// The results that each asking process has said it has, and the answer.
+    asked: BTreeMap<Id, u64>,
+    confirmed: Option<u64>,
     step: u64,
-    /// The processes that the job should end up with, and the restarts that are left.
-    expected: (usize, usize),
+    /// The processes that each host should end up with.
+    expected: [usize; HOSTS],
+    restarts: usize,
     has_given_up: bool,
+    has_stopped: bool,
+}
+
+fn is_enough(minimum: Minimum, processes: impl IntoIterator<Item = Id>) -> bool {
+    let hosts = Vec::from_iter(processes.into_iter().map(|id| id.host));
+    hosts.len() >= minimum.ranks
+        && hosts.contains(&MASTER)
+        && BTreeSet::from_iter(&hosts).len() >= minimum.hosts
 }
 
 impl Job {
-    fn new(ranks: usize, least: usize, restarts: usize) -> Self {
-        let mut membership = Membership::new(ranks, least, restarts);
+    fn new(hosts: usize, nproc: usize, minimum: Minimum, restarts: usize) -> Self {
+        let mut membership = Membership::new(nproc, minimum, restarts);
+        (1..hosts).for_each(|host| membership.expect(host, nproc));
         let ids = membership.start_again().unwrap();
         Self {
             membership,
-            least,
+            minimum,
             processes: ids.iter().map(|&id| (id, Process::Training)).collect(),
             ranks: ids,
             is_broken: false,
+            asked: BTreeMap::new(),
+            confirmed: None,
             step: 0,
-            expected: (ranks, restarts),
+            expected: std::array::from_fn(|host| if host < hosts { nproc } else { 0 }),
+            restarts,
             has_given_up: false,
+            has_stopped: false,
         }
+    }
+
+    fn on_host(&self, host: Host) -> usize {
+        self.processes.keys().filter(|id| id.host == host).count()
+    }
+
+    fn is_anyone_busy(&self) -> bool {
+        self.processes.values().any(|own| matches!(own, Process::Training | Process::Receiving))
     }
 
     fn tell(&mut self, event: Event) {
@@ -56,10 +87,11 @@ impl Job {
             match order {
                 Order::Start(id) => assert!(self.processes.insert(id, Process::Starting).is_none()),
                 Order::Stop(id) => {
+                    use Waiting::{BetweenSteps, Newcomer};
                     let stopped = self.processes.remove(&id).unwrap();
-                    assert!(!matches!(
+                    assert!(matches!(
                         stopped,
-                        Process::Training | Process::Waits(Waiting::AfterLoss)
+                        Process::Starting | Process::Waits(BetweenSteps | Newcomer)
                     ));
                     assert_ne!(id, self.ranks[0], "rank 0 has the folder");
                 }
@@ -67,9 +99,17 @@ impl Job {
                     assert!(!self.processes.contains_key(&self.ranks[rank]));
                     self.is_broken = true;
                 }
+                Order::Confirm(collectives) => {
+                    self.asked.retain(|id, _| self.processes.contains_key(id));
+                    assert!(!self.is_anyone_busy(), "it may yet turn out to lack a result");
+                    assert_eq!(Some(&collectives), self.asked.values().min());
+                    assert_eq!(self.confirmed.replace(collectives), None);
+                }
                 Order::Seat { ranks, newcomers, has_new_master } => {
                     self.seat(ranks, newcomers, has_new_master)
                 }
+                Order::Dismiss => panic!("no rank has finished"),
+                Order::SaveAndStop => self.has_stopped = true,
                 Order::GiveUp => self.has_given_up = true,
             }
         }
@@ -77,40 +117,42 @@ impl Job {
 
     fn seat(&mut self, ranks: Vec<Id>, newcomers: usize, has_new_master: bool) {
         // The segment is about to be used anew, so no process may still be in a collective.
-        let is_busy = |own: &Process| matches!(own, Process::Training | Process::Receiving);
-        assert!(!self.processes.values().any(is_busy));
-        assert!(ranks.len() - newcomers >= self.least);
+        assert!(!self.is_anyone_busy());
+        assert!(is_enough(self.minimum, ranks[..ranks.len() - newcomers].iter().copied()));
+        assert_eq!(ranks[0].host, MASTER, "only that host has the folder");
         assert_eq!(has_new_master, ranks[0] != self.ranks[0]);
         assert!(newcomers == 0 || !(has_new_master || self.is_broken), "rank 0 has no snapshot");
         for (rank, id) in ranks.iter().enumerate() {
             let is_new = rank >= ranks.len() - newcomers;
             let next = if is_new { Process::Receiving } else { Process::Training };
             let Some(Process::Waits(why)) = self.processes.insert(*id, next) else {
-                panic!("{id} did not wait")
+                panic!("{id:?} did not wait")
             };
             assert_eq!(is_new, why == Waiting::Newcomer);
         }
-        (self.ranks, self.is_broken) = (ranks, false);
+        (self.ranks, self.is_broken, self.asked, self.confirmed) =
+            (ranks, false, BTreeMap::new(), None);
     }
 
-    fn advance(&mut self, id: Id) {
+    fn advance(&mut self, id: Id, draw: u64) {
+        let has = |wanted| self.processes.values().any(|own| *own == wanted);
         let why = match self.processes[&id] {
-            Process::Starting => Waiting::Newcomer,
-            Process::Receiving if self.is_broken => Waiting::Newcomer,
+            own @ (Process::Training | Process::Receiving) if self.is_broken => {
+                self.processes.insert(id, Process::Asking(own == Process::Training));
+                self.asked.insert(id, self.step + draw % 2);
+                return self.tell(Event::Interrupted(id, self.asked[&id]));
+            }
+            Process::Asking(_) if self.confirmed.is_none() => return,
+            Process::Asking(true) => Waiting::AfterLoss,
+            Process::Starting | Process::Asking(false) => Waiting::Newcomer,
             Process::Receiving => {
                 self.processes.insert(id, Process::Training);
                 return;
             }
-            Process::Training if self.is_broken => Waiting::AfterLoss,
-            Process::Training if self.processes.values().any(|own| *own == Process::Receiving) => {
-                return;
-            }
+            Process::Training if has(Process::Receiving) => return,
             Process::Training => {
                 // The ranks agree on a pause, so once one waits, all will.
-                let has_begun = self
-                    .processes
-                    .values()
-                    .any(|own| *own == Process::Waits(Waiting::BetweenSteps));
+                let has_begun = has(Process::Waits(Waiting::BetweenSteps));
                 self.step += 1;
                 if !has_begun && !self.membership.wants_a_pause() {
                     return;
@@ -126,32 +168,65 @@ impl Job {
     fn play(&mut self, next: Move) {
         let ids = Vec::from_iter(self.processes.keys().copied());
         match next {
-            Move::Advance(which) => self.advance(ids[which % ids.len()]),
+            Move::Advance(which) => {
+                self.advance(ids[which % ids.len()], (which / ids.len()) as u64)
+            }
             Move::Kill(which) => {
                 let id = ids[which % ids.len()];
                 self.processes.remove(&id);
-                match &mut self.expected {
-                    (wanted, _) if self.processes.len() >= *wanted => {}
-                    (wanted, 0) => *wanted -= 1,
-                    (_, restarts) => *restarts -= 1,
+                match self.restarts {
+                    _ if self.on_host(id.host) >= self.expected[id.host] => {}
+                    0 => self.expected[id.host] -= 1,
+                    _ => self.restarts -= 1,
                 }
                 self.tell(Event::Died(id, self.step));
+                // A late word of the dead changes nothing.
+                self.tell(Event::Waits(id, Waiting::Newcomer));
             }
-            Move::Resize(more) => {
-                self.expected.0 = self.least + more;
-                self.tell(Event::Resize(self.least + more));
+            Move::Resize(host, more) => {
+                self.expected[host] = self.minimum.ranks + more;
+                self.tell(Event::Resize(host, self.expected[host]));
+            }
+            Move::Stop(host) => {
+                self.expected[host] = 0;
+                self.tell(Event::Leaves(host));
+            }
+            Move::Cut(host) => {
+                self.expected[host] = 0;
+                self.processes.retain(|id, _| id.host != host);
+                self.tell(Event::HostLost(host, self.step));
             }
         }
+    }
+
+    /// The processes that have the run's state, on the hosts that are to stay.
+    fn staying(&self) -> impl Iterator<Item = Id> {
+        use Waiting::{AfterLoss, BetweenSteps};
+        let has_state = |own| {
+            matches!(
+                own,
+                Process::Training
+                    | Process::Asking(true)
+                    | Process::Waits(AfterLoss | BetweenSteps)
+            )
+        };
+        let all = self
+            .processes
+            .iter()
+            .filter(move |(id, own)| has_state(**own) && self.expected[id.host] > 0);
+        all.map(|(&id, _)| id)
     }
 }
 
 fn moves() -> impl Strategy<Value = Vec<Move>> {
     let one = prop_oneof![
-        24 => (0..64_usize).prop_map(Move::Advance),
-        3 => (0..64_usize).prop_map(Move::Kill),
-        1 => (0..6_usize).prop_map(Move::Resize),
+        60 => (0..640_usize).prop_map(Move::Advance),
+        4 => (0..64_usize).prop_map(Move::Kill),
+        2 => (0..HOSTS, 0..4_usize).prop_map(|(host, more)| Move::Resize(host, more)),
+        1 => (1..HOSTS).prop_map(Move::Stop),
+        1 => (1..HOSTS).prop_map(Move::Cut),
     ];
-    prop::collection::vec(one, 0..120)
+    prop::collection::vec(one, 0..200)
 }
 
 proptest! {
@@ -163,46 +238,56 @@ proptest! {
 
     #[test]
     fn any_schedule_keeps_the_rules_and_settles_on_the_wanted_ranks(
-        (least, more, restarts) in (1..3_usize, 0..6_usize, 0..12_usize),
+        (ranks, more, restarts) in (1..3_usize, 0..4_usize, 0..12_usize),
+        (hosts, more_hosts) in (1..3_usize, 0..2_usize),
         moves in moves(),
     ) {
-        let mut job = Job::new(least + more, least, restarts);
+        let minimum = Minimum { ranks, hosts };
+        let mut job = Job::new(hosts + more_hosts, ranks + more, minimum, restarts);
         let calm = (0..400).map(Move::Advance);
         for next in moves.into_iter().chain(calm) {
             job.play(next);
-            if job.has_given_up {
-                let has_state = |own: &&Process| {
-                    matches!(own, Process::Training | Process::Waits(Waiting::AfterLoss | Waiting::BetweenSteps))
-                };
-                let are_too_few = job.processes.values().filter(has_state).count() < least;
-                prop_assert!(are_too_few || job.membership.repeated_losses().is_some_and(|(_, times)| times == 3));
+            if job.has_given_up || job.has_stopped {
+                prop_assert!(!is_enough(minimum, job.staying()) || job.membership.losses().1 == 3);
                 return Ok(());
             }
         }
         prop_assert!(job.processes.values().all(|own| *own == Process::Training));
-        prop_assert_eq!((job.ranks.len(), job.processes.len()), (job.expected.0, job.expected.0));
+        prop_assert!(job.membership.is_settled() && job.ranks.len() == job.processes.len());
+        prop_assert_eq!(std::array::from_fn(|host| job.on_host(host)), job.expected);
     }
+}
+
+fn on_one_host(ranks: usize, least: usize, restarts: usize) -> Membership {
+    Membership::new(ranks, Minimum { ranks: least, hosts: 1 }, restarts)
 }
 
 #[test]
 fn losses_at_one_step_end_the_job_and_those_of_one_generation_count_once() {
-    let mut membership = Membership::new(4, 1, 99);
+    let mut membership = on_one_host(4, 1, 99);
     for generation in 1..=3 {
         let ranks = membership.start_again().unwrap();
         membership.on(Event::Died(ranks[0], 7));
         let orders = membership.on(Event::Died(ranks[1], 7));
         assert_eq!(orders == [Order::GiveUp], generation == 3);
     }
-    assert_eq!((membership.start_again(), membership.repeated_losses()), (None, Some((7, 3))));
+    assert_eq!((membership.start_again(), membership.losses()), (None, (7, 3)));
 }
 
 #[test]
 fn a_job_starts_again_on_those_that_are_left_or_replaced() {
-    let mut membership = Membership::new(3, 2, 1);
+    let mut membership = on_one_host(3, 2, 1);
     for (step, left) in [(1, Some(3)), (2, Some(2)), (3, None)] {
-        let ranks = membership.clone().start_again().unwrap();
-        membership.start_again();
+        let ranks = membership.start_again().unwrap();
         membership.on(Event::Died(ranks[0], step));
         assert_eq!(membership.clone().start_again().map(|ranks| ranks.len()), left);
     }
+}
+
+#[test]
+fn no_rank_exits_before_all_have_done_their_work() {
+    let mut membership = on_one_host(2, 1, 0);
+    let ranks = membership.start_again().unwrap();
+    assert_eq!(membership.on(Event::Waits(ranks[1], Waiting::AtEnd)), []);
+    assert_eq!(membership.on(Event::Waits(ranks[0], Waiting::AtEnd)), [Order::Dismiss]);
 }

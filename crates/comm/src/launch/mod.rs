@@ -4,7 +4,7 @@
 //! each copy the same call finds a `ticket` in the environment, and becomes a `rank`. A process
 //! that an `outer` launcher has started is a rank already.
 
-mod elastic_supervisor;
+mod elastic;
 mod failure;
 mod outer;
 mod rank;
@@ -28,6 +28,7 @@ pub use relaunch::Relaunch;
 pub(crate) use signals::StopState;
 pub use signals::{Reprieve, StopSignals};
 
+use crate::elastic::Minimum;
 use crate::net::{Master, Meeting, Place};
 use crate::{Backend, Group, Network};
 use ticket::Ticket;
@@ -58,6 +59,7 @@ pub struct Launcher {
     timeout: Duration,
     max_restarts: usize,
     min_nproc: Option<usize>,
+    min_nodes: Option<usize>,
     program: Option<PathBuf>,
     args: Option<Vec<OsString>>,
     /// `None` removes a variable.
@@ -84,6 +86,7 @@ impl Launcher {
             timeout: Duration::from_secs(30 * 60),
             max_restarts: 0,
             min_nproc: None,
+            min_nodes: None,
             program: None,
             args: None,
             env: Vec::new(),
@@ -142,9 +145,16 @@ impl Launcher {
 
     /// Has the job go on while this many ranks live. See `docs/elastic.md`.
     ///
-    /// Each of the [`max_restarts`](Self::max_restarts) then replaces one rank. It is for one host.
+    /// Each of the [`max_restarts`](Self::max_restarts) then replaces one rank.
     pub fn min_nproc(self, min_nproc: impl Into<Option<usize>>) -> Self {
         Self { min_nproc: min_nproc.into(), ..self }
+    }
+
+    /// Has the job go on while this many of its [`nodes`](Self::nodes) have a rank, the first among them.
+    ///
+    /// A host joins again when it launches again. See `docs/elastic.md`.
+    pub fn min_nodes(self, min_nodes: impl Into<Option<usize>>) -> Self {
+        Self { min_nodes: min_nodes.into(), ..self }
     }
 
     /// Gives the ranks these arguments in place of this process's own.
@@ -186,10 +196,12 @@ impl Launcher {
         static LAUNCHED: AtomicBool = AtomicBool::new(false);
         let launched_before = self.args.is_none() && LAUNCHED.swap(true, Ordering::Relaxed);
         let outer = if self.joins_outer { OuterLauncher::detect()? } else { None };
-        let nodes = self.nodes.as_ref().map_or(1, |nodes| nodes.count);
         let is_alone = match &outer {
             Some(outer) => outer.world_size == 1,
-            None => (self.nproc, nodes, self.max_restarts, self.min_nproc) == (1, 1, 0, None),
+            None => {
+                (self.nproc, self.node_count(), self.max_restarts) == (1, 1, 0)
+                    && self.minimum().is_none()
+            }
         };
         match (outer, self.nproc) {
             _ if is_alone => Rank::alone(self.backend).run(work),
@@ -239,19 +251,35 @@ impl Launcher {
         Ok(Rank::at(&place, self.network, None))
     }
 
+    fn node_count(&self) -> usize {
+        self.nodes.as_ref().map_or(1, |nodes| nodes.count)
+    }
+
+    /// Given if the job is to go on without a rank or a host.
+    fn minimum(&self) -> Option<Minimum> {
+        self.min_nproc.or(self.min_nodes).map(|_| Minimum {
+            ranks: self.min_nproc.unwrap_or(1),
+            hosts: self.min_nodes.unwrap_or(self.node_count()),
+        })
+    }
+
     fn check_nproc(&self) -> Result<(), Failure> {
-        let (nproc, nodes) = (self.nproc, self.nodes.as_ref().map_or(1, |nodes| nodes.count));
+        let (nproc, nodes) = (self.nproc, self.node_count());
+        if !(1..=MAX_RANKS).contains(&nproc) {
+            return Err(Failure::new(format!("nproc must be from 1 to {MAX_RANKS}, not {nproc}")));
+        }
         let wrong = |problem: String| Err(Failure::new(problem).with_exit_code(2));
-        match self.min_nproc {
-            _ if !(1..=MAX_RANKS).contains(&nproc) => {
-                Err(Failure::new(format!("nproc must be from 1 to {MAX_RANKS}, not {nproc}")))
+        let ranks = nproc.saturating_mul(nodes);
+        match (self.min_nproc, self.min_nodes) {
+            (Some(least), _) if !(1..=ranks).contains(&least) => {
+                wrong(format!("--min-nproc must be from 1 to the job's {ranks}, not {least}"))
             }
-            Some(least) if !(1..=nproc).contains(&least) => {
-                wrong(format!("--min-nproc must be from 1 to the job's {nproc}, not {least}"))
+            (_, Some(least)) if !(1..=nodes).contains(&least) => {
+                wrong(format!("--min-nnodes must be from 1 to the job's {nodes}, not {least}"))
             }
-            Some(_) if nodes > 1 => wrong(
-                "--min-nproc is for a job on one host\nhint: on several, use --max-restarts".into(),
-            ),
+            _ if self.minimum().is_some() && nodes > 1 && self.backend == Backend::Shm => {
+                wrong("several hosts cannot share memory\nhint: leave out --backend".into())
+            }
             _ => Ok(()),
         }
     }

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering;
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::Failure;
-use super::ticket::Ticket;
-use crate::elastic::{CANNOT_JOIN, Seat};
+use super::ticket::{ElasticPlace, Ticket};
+use crate::elastic::{CANNOT_JOIN, Networking, Seat, SeatState};
 use crate::net::{Member, Place};
 use crate::shm::{Segment, SharedMemory};
 use crate::{Backend, Group, Network, catch_panic, notice};
@@ -56,15 +56,28 @@ impl Rank {
             &segment,
             place.as_ref().map_or(world_size, |place| place.world_size),
         );
-        if let Some(place) = place {
-            return Self::at(&place, network, Some(segment));
+        if let Some(place) = place.as_ref().filter(|_| ticket.elastic.is_none()) {
+            return Self::at(place, network, Some(segment));
         }
-        let transport =
-            SharedMemory::among(Arc::clone(&segment), (rank, world_size), Some(timeout));
-        let seat = ticket
-            .elastic
-            .map(|own| Seat::new(Arc::clone(&segment), own.post, timeout, own.is_newcomer));
-        let group = Group::on_one_host((rank, world_size), backend, Box::new(transport), seat);
+        let networking = place.clone().map(|place| Networking { place, library: network });
+        let seat = ticket.elastic.map(|ElasticPlace { id, post, is_newcomer, .. }| {
+            let (segment, state) = (Arc::clone(&segment), SeatState::new(is_newcomer));
+            Seat { segment, id, post, timeout, networking, state }
+        });
+        let group = match place {
+            Some(place) => {
+                Group::before_seating((place.rank, place.world_size), world_size, backend, seat)
+            }
+            None => {
+                let transport =
+                    SharedMemory::among(Arc::clone(&segment), (rank, world_size), Some(timeout));
+                Group::on_one_host((rank, world_size), backend, Box::new(transport), seat)
+            }
+        };
+        if let Err(error) = group.start_together() {
+            segment.first_cause().offer(&Failure::new(error.to_string()));
+            signal_hook::low_level::exit(1)
+        }
         Self { group, tie: Tie::Supervisor(segment), timeout: Some(timeout) }
     }
 
@@ -93,15 +106,26 @@ impl Rank {
             ));
             signal_hook::low_level::exit(CANNOT_JOIN)
         }
+        let together =
+            |()| self.group.finish_together().map_err(|error| Failure::new(error.to_string()));
+        let outcome = outcome.and_then(together);
         match (self.tie, outcome) {
             (Tie::Alone, outcome) => return outcome,
             (Tie::Hub(member), outcome) => member.leave(&self.group, outcome),
             (Tie::Supervisor(segment), Ok(())) => {
-                segment.seats()[rank].left.store(true, Ordering::Release);
+                segment.seats()[self.group.local_rank()].left.store(true, Ordering::Release);
                 self.group.seat().into_iter().for_each(Seat::leave);
             }
             (Tie::Supervisor(segment), Err(failure)) => {
-                segment.first_cause().offer(&failure.found_by(&format!("rank {rank}"), false));
+                let has_hosts = self.group.hosts() > 1;
+                let host = if has_hosts {
+                    format!(" on {}", self.group.host_names()[rank])
+                } else {
+                    String::new()
+                };
+                segment
+                    .first_cause()
+                    .offer(&failure.found_by(&format!("rank {rank}{host}"), has_hosts));
                 // `exit` would run C++ destructors under threads that may still be computing.
                 signal_hook::low_level::exit(1)
             }

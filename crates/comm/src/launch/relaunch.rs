@@ -29,20 +29,25 @@ pub struct Relaunch {
 }
 
 impl Relaunch {
-    /// Ends all ranks, and has them started again. Every rank must call it.
+    /// Ends all ranks, and has them started again. Every rank must call it. A process that is
+    /// joining a job ends alone.
     ///
     /// It returns if that cannot be done, as under another launcher than isotrain's.
     pub fn ask(&self, group: &Group) -> Result<()> {
         let text =
             serde_json::to_string(self).map_err(|error| Error::Argument(error.to_string()))?;
         let supervisor = SUPERVISOR.get().filter(|(segment, ranks)| {
-            (*ranks == group.world_size() && !group.is_joining())
+            (*ranks == group.world_size() || group.is_joining())
                 && segment.relaunch().has_room_for(&text)
                 && std::env::var_os(&self.marker).is_none()
         });
         let mut all_can = [supervisor.is_some()];
         group.all_reduce(&mut all_can, ReduceOp::Min)?;
         let Some((segment, _)) = supervisor.filter(|_| all_can[0]) else { return Ok(()) };
+        if group.is_joining() {
+            segment.board().relaunch.offer(&text);
+            signal_hook::low_level::exit(crate::elastic::CANNOT_JOIN)
+        }
         // Each launcher must have its request before any rank ends, which it would take for a death.
         segment.relaunch().offer(&text);
         let _ = (io::stdout().flush(), group.barrier());

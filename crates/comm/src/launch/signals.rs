@@ -25,11 +25,36 @@ pub(crate) struct StopState {
     listeners: AtomicUsize,
     requested: AtomicBool,
     reprieves: AtomicUsize,
+    /// True if a request makes only this host leave, which its launcher sees to.
+    is_for_this_host: AtomicBool,
+    /// True if the launcher itself wants the job to stop, in order to start other ranks.
+    is_for_a_change: AtomicBool,
 }
 
 impl StopState {
     pub fn is_requested(&self) -> bool {
         self.requested.load(Relaxed)
+    }
+
+    pub fn set_requested(&self, is_requested: bool) {
+        self.requested.store(is_requested, Relaxed);
+    }
+
+    pub fn keep_requests_to_this_host(&self) {
+        self.is_for_this_host.store(true, Relaxed);
+    }
+
+    /// Returns whether that is a new request, and one that some code is ready for.
+    pub fn request_for_a_change(&self) -> bool {
+        self.listeners.load(Relaxed) > 0 && !self.is_for_a_change.swap(true, Relaxed)
+    }
+
+    pub fn is_for_a_change(&self) -> bool {
+        self.is_for_a_change.load(Relaxed)
+    }
+
+    fn stops_the_job(&self) -> bool {
+        (self.is_requested() && !self.is_for_this_host.load(Relaxed)) || self.is_for_a_change()
     }
 }
 
@@ -39,6 +64,8 @@ static ALONE: StopState = StopState {
     listeners: AtomicUsize::new(0),
     requested: AtomicBool::new(false),
     reprieves: AtomicUsize::new(0),
+    is_for_this_host: AtomicBool::new(false),
+    is_for_a_change: AtomicBool::new(false),
 };
 
 static LEFT_TO_THE_PROGRAM: AtomicBool = AtomicBool::new(false);
@@ -79,7 +106,7 @@ fn handle(mut alarm: io::PipeReader, latest: &AtomicUsize) {
         if insists || with_state(|state| state.listeners.load(Relaxed) == 0) {
             let _ = signal_hook::low_level::emulate_default_handler(signal);
         }
-        with_state(|state| state.requested.store(true, Relaxed));
+        with_state(|state| state.set_requested(true));
     }
 }
 
@@ -109,12 +136,12 @@ impl StopSignals {
 
     /// Asks the job to stop, or forgets a request that has been met.
     pub fn set_received(received: bool) {
-        with_state(|state| state.requested.store(received, Relaxed));
+        with_state(|state| state.set_requested(received));
     }
 
     /// [`received`](Self::received), for code that only waits while another part catches them.
     pub fn is_pending() -> bool {
-        with_state(StopState::is_requested)
+        with_state(StopState::stops_the_job)
     }
 
     /// Whether one has come. Ranks may see it at different steps, and must agree before they act.

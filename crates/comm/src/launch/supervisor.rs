@@ -34,8 +34,8 @@ impl Drop for Ranks {
 }
 
 pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
-    if let Some(least) = launcher.min_nproc {
-        return super::elastic_supervisor::supervise(launcher, least);
+    if let Some(minimum) = launcher.minimum() {
+        return super::elastic::supervise(launcher, minimum);
     }
     let (mut launcher, mut restarts) = (launcher.clone(), 1..=launcher.max_restarts);
     let nproc = launcher.nproc;
@@ -61,9 +61,12 @@ pub(super) fn supervise(launcher: &Launcher) -> Result<(), Failure> {
 /// Returns whether the ranks have asked to be started again, and gives `launcher` their variables.
 pub(super) fn take_relaunch(segment: &Segment, launcher: &mut Launcher) -> bool {
     let asked = segment.relaunch().get().filter(|_| !segment.stop_state().is_requested());
-    let Some(Relaunch { marker, variables, message }) =
-        asked.and_then(|text| serde_json::from_str(&text).ok())
-    else {
+    asked.is_some_and(|text| apply_relaunch(&text, launcher))
+}
+
+/// Returns false if `text` is not the JSON of a [`Relaunch`].
+pub(super) fn apply_relaunch(text: &str, launcher: &mut Launcher) -> bool {
+    let Ok(Relaunch { marker, variables, message }) = serde_json::from_str(text) else {
         return false;
     };
     notice::info(&message);

@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal, getppid};
 use serde::{Deserialize, Serialize};
 
 use crate::Backend;
+use crate::elastic::Id;
 
 const VARIABLE: &str = "ISOTRAIN_TICKET";
 
@@ -33,6 +34,7 @@ pub(super) struct Ticket {
 /// What a process needs to know of a job whose ranks come and go.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(super) struct ElasticPlace {
+    pub id: Id,
     /// The ranks that the segment has room for.
     pub seats: usize,
     /// The process's own on the board.

@@ -13,8 +13,9 @@ use super::hosts::Hosts;
 use super::line::{Note, VERSION, describe_loss};
 use super::rendezvous::{Contact, find_hub};
 use super::roster::{Card, Roster};
+use super::tripwire::{self, Tripwire};
 use super::watch::{Exit, Watch};
-use super::{Backend, Master, Meeting, Network, tripwire};
+use super::{Backend, Meeting, Network};
 use crate::group::Placement;
 use crate::shm::{Segment, SharedMemory};
 use crate::transport::{Alone, Transport};
@@ -36,11 +37,11 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    pub(super) fn join_limit(&self) -> Duration {
+    pub fn join_limit(&self) -> Duration {
         self.timeout.min(LONGEST_JOIN)
     }
 
-    pub(super) fn cannot_reach(&self, why: impl Display) -> Failure {
+    pub fn cannot_reach(&self, why: impl Display) -> Failure {
         let (rank, host, limit) = (self.rank, super::host_name(), self.join_limit());
         Failure::new(format!(
             "rank {rank} on {host} could not reach {} within {limit:?}: {why}",
@@ -55,6 +56,7 @@ impl Place {
 pub(crate) struct Member {
     watch: Watch,
     who: String,
+    _tripwire: Option<Tripwire>,
 }
 
 impl Member {
@@ -91,10 +93,7 @@ impl Member {
             hosts: hosts.len(),
             uses_network: nodes.len() > 1,
             backend: place.backend,
-            master: match &place.meeting {
-                Meeting::At(master) => master.clone(),
-                Meeting::OnHost(_) => Master::loopback(),
-            },
+            master: place.meeting.master(),
         };
         let outer_address = roster.outer_address;
         let leaders = Vec::from_iter(hosts.iter().map(|ranks| roster.name(&ranks[..1])));
@@ -108,6 +107,7 @@ impl Member {
             }
             _ => Box::new(Alone),
         };
+        let mut tripwire = None;
         let connect = || -> io::Result<Box<dyn Transport>> {
             let Some((store, own)) = store.filter(|_| nodes.len() > 1) else {
                 return if nodes.len() == 1 {
@@ -122,11 +122,7 @@ impl Member {
             if hosts.len() > 1 {
                 super::interface::pass_on_to_nccl(address);
             }
-            let hint = |error| {
-                io::Error::other(format!(
-                    "{error}\nhint: the other hosts must reach this one at {address}, or else on the interface that GLOO_SOCKET_IFNAME names"
-                ))
-            };
+            let hint = |error| super::with_address_hint(&error, address);
             let wire = (nodes[node][0] == rank)
                 .then(|| store.connect(&token, node, nodes.len(), address).map_err(hint));
             let wire = wire.transpose()?;
@@ -134,7 +130,13 @@ impl Member {
                 hosts.iter().position(|ranks| ranks[0] == rank).filter(|_| hosts.len() > 1)
             {
                 let own = tripwire::End { store: &*store, token: &token, host, address };
-                own.lay(leaders, place.link_timeout, Arc::clone(&segment)).map_err(hint)?;
+                let segment = Arc::clone(&segment);
+                let on_cut = move |other: usize| {
+                    let (first, second) = (&leaders[host.min(other)], &leaders[host.max(other)]);
+                    let cause = format!("the link between {first} and {second} is cut");
+                    segment.first_cause().offer(&Failure::death(cause));
+                };
+                tripwire = Some(own.lay(hosts.len(), place.link_timeout, on_cut).map_err(hint)?);
             }
             Ok(Box::new(Hosts::new(rank, nodes, local, wire, Arc::clone(&segment))))
         };
@@ -146,7 +148,7 @@ impl Member {
             watch.fail(&cause)
         }
         drop((server, memory));
-        (Self { watch, who }, group)
+        (Self { watch, who, _tripwire: tripwire }, group)
     }
 
     /// Returns once all ranks have succeeded.

@@ -1,4 +1,4 @@
-//! A connection between a rank and the hub, which carries a few lines of JSON.
+//! A connection between a rank and the hub, or between two launchers, which carries a few lines of JSON.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::roster::Roster;
 use crate::Failure;
 
-pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Far above any roster.
 const LONGEST_NOTE: usize = 64 << 20;
 
@@ -41,7 +42,7 @@ pub(super) enum Note {
     },
 }
 
-pub(super) struct Line {
+pub(crate) struct Line {
     socket: File,
     unread: Vec<u8>,
 }
@@ -63,14 +64,14 @@ impl Line {
         Ok(Self::new(socket))
     }
 
-    pub fn send(&mut self, note: &Note) -> io::Result<()> {
+    pub fn send(&mut self, note: &impl Serialize) -> io::Result<()> {
         let mut text = serde_json::to_vec(note)?;
         text.push(b'\n');
         self.socket.write_all(&text)
     }
 
     /// The next note, if it comes within about `time`. It is an error once the line has ended.
-    pub fn receive(&mut self, time: Duration) -> io::Result<Option<Note>> {
+    pub fn receive<T: DeserializeOwned>(&mut self, time: Duration) -> io::Result<Option<T>> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
                 let note = serde_json::from_slice(&self.unread[..end])?;
@@ -89,6 +90,11 @@ impl Line {
                 count => self.unread.extend(&more[..count]),
             }
         }
+    }
+
+    /// With anything unread, the kernel would reset the connection, and drop what is yet to be sent.
+    pub fn close(mut self) {
+        while let Ok(Some(IgnoredAny)) = self.receive(Duration::ZERO) {}
     }
 }
 
@@ -116,7 +122,7 @@ pub(super) fn is_closed(error: &io::Error) -> bool {
 }
 
 /// What it means that the line to `who` has ended with `error`.
-pub(super) fn describe_loss(who: &str, error: &io::Error) -> Failure {
+pub(crate) fn describe_loss(who: &str, error: &io::Error) -> Failure {
     Failure::death(match is_closed(error) {
         true => format!("{who} was killed, or crashed"),
         false => format!("lost contact with {who}: its host is down, or the link to it is cut"),

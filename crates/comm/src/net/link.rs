@@ -2,15 +2,15 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Traffic, Wire};
 use crate::reduction::{Partial, Reduction, SpareBlocks, Split};
 use crate::shm::Segment;
 use crate::{DType, Error, Failure, Result};
 
-/// How long a network error waits for the hub to name the dead rank behind it.
-const DEATH_IS_NAMED_WITHIN: Duration = Duration::from_secs(5);
+/// How long a network error waits for the hub or the master to name the dead rank behind it.
+pub(super) const DEATH_IS_NAMED_WITHIN: Duration = Duration::from_secs(5);
 
 /// Bytes that are aligned for every element type, and kept for the next collective.
 #[derive(Default)]
@@ -30,6 +30,24 @@ pub(super) fn cut(mut bytes: &mut [u8], lengths: impl Iterator<Item = usize>) ->
 pub(super) fn break_job(segment: &Segment, problem: String) -> Error {
     segment.first_cause().offer(&Failure::new(&problem));
     Error::Broken(problem)
+}
+
+/// Why this host's ranks should wait no longer, if there is a reason.
+pub(super) fn interruption(segment: &Segment) -> Option<Error> {
+    let lost = segment.board().lost.get().map(|rank| Error::Lost(rank as usize));
+    lost.or_else(|| segment.first_cause().get().map(|cause| Error::Broken(cause.to_string())))
+}
+
+/// A network's `error` ends the job, unless it turns out to have a cause within `patience`.
+pub(super) fn await_loss(segment: &Segment, patience: Duration, error: io::Error) -> Error {
+    let began = Instant::now();
+    while began.elapsed() < patience {
+        if let Some(cause) = interruption(segment) {
+            return cause;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    break_job(segment, format!("the network failed on {}: {error}", super::host_name()))
 }
 
 /// A leader's end of the wire, on which the peers are the nodes.
@@ -65,13 +83,7 @@ impl Link {
     }
 
     fn checked(&self, outcome: io::Result<()>) -> Result<()> {
-        outcome.map_err(|error| {
-            std::thread::sleep(DEATH_IS_NAMED_WITHIN);
-            break_job(
-                &self.segment,
-                format!("the network failed on {}: {error}", super::host_name()),
-            )
-        })
+        outcome.map_err(|error| await_loss(&self.segment, DEATH_IS_NAMED_WITHIN, error))
     }
 
     /// In each round, all leaders that have the data of node `source` pass it on.

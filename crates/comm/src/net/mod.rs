@@ -7,7 +7,10 @@
 //!
 //! Data never travels on a line. `hosts` moves it through shared memory within a host, and
 //! between hosts over a `link`: the [`Wire`] that a [`Network`] gives.
+//!
+//! An elastic job has no hub, since its launchers watch the ranks. It moves data by `confirming`.
 
+mod confirming;
 mod hosts;
 mod hub;
 mod interface;
@@ -20,7 +23,17 @@ mod roster;
 mod tripwire;
 mod watch;
 
+pub(crate) use confirming::Confirming;
 pub(crate) use join::{Member, Place};
-pub use network::{Backend, Network, Store, Traffic, Wire};
+pub(crate) use line::{Line, VERSION, describe_loss};
+pub use network::{Backend, Cutter, Network, Store, Traffic, Wire};
 pub(crate) use rendezvous::{Master, Meeting};
 pub(crate) use roster::host_name;
+
+const NEEDS_A_LIBRARY: &str = "several hosts need a network library: use `isotrain::launch_with`";
+
+fn with_address_hint(error: &std::io::Error, address: std::net::IpAddr) -> std::io::Error {
+    std::io::Error::other(format!(
+        "{error}\nhint: the other hosts must reach this one at {address}, or else on the interface that GLOO_SOCKET_IFNAME names"
+    ))
+}

@@ -70,6 +70,9 @@ pub trait Store: Send {
     ) -> io::Result<Box<dyn Wire>>;
 }
 
+/// Closes a [`Wire`] from another thread. Its waits then fail, as do all later calls.
+pub type Cutter = Box<dyn FnOnce() + Send>;
+
 /// Carries bytes between numbered peers. It waits for a live peer however long that takes.
 pub trait Wire: Send {
     /// Sends and receives all at once. Messages between two peers keep their order, and one may be
@@ -82,4 +85,7 @@ pub trait Wire: Send {
 
     /// Adds floating-point values over all peers, in the library's own order.
     fn sum(&mut self, dtype: DType, values: &mut [u8]) -> io::Result<()>;
+
+    /// For when a peer is known to be out of reach.
+    fn cutter(&self) -> Cutter;
 }

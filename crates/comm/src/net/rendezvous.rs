@@ -79,6 +79,34 @@ impl Master {
         }
         outcome
     }
+
+    pub fn cannot_listen(&self, error: &io::Error) -> Failure {
+        let (host, port) = (super::host_name(), self.port);
+        Failure::new(match error.kind() {
+            io::ErrorKind::AddrInUse => format!(
+                "port {port} is in use on {host}\nhint: choose another, in --master HOST:PORT or MASTER_PORT"
+            ),
+            _ => format!("rank 0 cannot listen on port {port} of {host}: {error}"),
+        })
+    }
+
+    /// For rank 0's host, when this address does not lead back to it.
+    pub fn is_elsewhere(&self, error: &io::Error) -> Failure {
+        let (Self { host: address, port, .. }, host) = (self, super::host_name());
+        Failure::new(format!(
+            "rank 0 cannot reach itself at {address}, port {port}: {error}\nhint: the master's address must be that of {host}, where rank 0 runs, and no other host may have --node-rank 0"
+        ))
+    }
+}
+
+impl Meeting {
+    /// Where rank 0's host is reached.
+    pub fn master(&self) -> Master {
+        match self {
+            Self::At(master) => master.clone(),
+            Self::OnHost(_) => Master::loopback(),
+        }
+    }
 }
 
 impl fmt::Display for Meeting {
@@ -135,8 +163,7 @@ pub(super) struct Contact {
 }
 
 pub(super) fn find_hub(place: &Place, network: Option<&dyn Network>) -> Result<Contact, Failure> {
-    let no_network =
-        || Failure::new("several hosts need a network library: use `isotrain::launch_with`");
+    let no_network = || Failure::new(super::NEEDS_A_LIBRARY);
     match (&place.meeting, place.rank) {
         (Meeting::OnHost(job), 0) => {
             let door = os::listen_for(job).map_err(|error| {
@@ -176,16 +203,8 @@ fn open_store(master: &Master, network: &dyn Network) -> io::Result<(Box<dyn Sto
 }
 
 fn host_at(master: &Master, place: &Place, network: &dyn Network) -> Result<Contact, Failure> {
-    let (host, port) = (super::host_name(), master.port);
-    let cannot_listen = |error: io::Error| {
-        Failure::new(match error.kind() {
-            io::ErrorKind::AddrInUse => format!(
-                "port {port} is in use on {host}\nhint: choose another, in --master HOST:PORT or MASTER_PORT"
-            ),
-            _ => format!("rank 0 cannot listen on port {port} of {host}: {error}"),
-        })
-    };
-    let serve = || network.serve_store(master.listen(port)?);
+    let cannot_listen = |error| master.cannot_listen(&error);
+    let serve = || network.serve_store(master.listen(master.port)?);
     let server = (!master.is_served).then(serve).transpose().map_err(cannot_listen)?;
     let door = master.listen(0).map_err(cannot_listen)?;
     let token =
@@ -202,12 +221,7 @@ fn host_at(master: &Master, place: &Place, network: &dyn Network) -> Result<Cont
         store.set(HUB_KEY, &format!("{} {token}", door.local_addr()?.port()))?;
         Ok((store, address))
     };
-    let store = announce().map_err(|error: io::Error| {
-        Failure::new(format!(
-            "rank 0 cannot reach itself at {}, port {port}: {error}\nhint: the master's address must be that of {host}, where rank 0 runs, and no other host may have --node-rank 0",
-            master.host
-        ))
-    })?;
+    let store = announce().map_err(|error| master.is_elsewhere(&error))?;
     Ok(Contact {
         line: start_hub(Door::Tcp(door), &token, place)?,
         token,

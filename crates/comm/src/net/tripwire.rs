@@ -3,20 +3,26 @@
 //! Gloo would wait for ever on a cut link, and the hub's lines cross only those to rank 0's host.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Store;
 use super::line::{Line, is_closed, ready};
-use crate::Failure;
-use crate::shm::Segment;
 
 /// By how much the hub's lines break first, since they can tell a lost host from a lost link.
 const MARGIN: Duration = Duration::from_secs(2);
 /// Gloo has just connected the same hosts.
 const CONNECT_WITHIN: Duration = Duration::from_secs(60);
+
+/// The connections last as long as this value.
+pub(super) struct Tripwire(Vec<TcpStream>);
+
+impl Drop for Tripwire {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    }
+}
 
 /// A host's first rank.
 pub(super) struct End<'a> {
@@ -28,15 +34,16 @@ pub(super) struct End<'a> {
 }
 
 impl End<'_> {
-    /// `names` has each host's first rank in words. A cut link becomes a cause in `segment`.
+    /// `on_cut` gets the other end of a link that has been cut, as one of the `hosts`.
     pub fn lay(
         &self,
-        names: Vec<String>,
+        hosts: usize,
         limit: Duration,
-        segment: Arc<Segment>,
-    ) -> io::Result<()> {
-        let (own, mut lines) = (self.host, Vec::new());
-        for (host, socket) in self.connect(names.len())? {
+        on_cut: impl Fn(usize) + Send + 'static,
+    ) -> io::Result<Tripwire> {
+        let (mut lines, mut laid) = (Vec::new(), Tripwire(Vec::new()));
+        for (host, socket) in self.connect(hosts)? {
+            laid.0.push(socket.try_clone()?);
             lines.push((host, Line::kept_alive(socket, limit.saturating_add(MARGIN))?));
         }
         let watch = move || {
@@ -44,16 +51,14 @@ impl End<'_> {
                 let sockets = Vec::from_iter(lines.iter().map(|(_, line)| line.as_fd()));
                 let Ok(ended) = ready(&sockets, CONNECT_WITHIN) else { return };
                 for (host, mut line) in ended.into_iter().rev().map(|at| lines.swap_remove(at)) {
-                    // A rank that has ended is the hub's to report.
-                    if line.receive(Duration::ZERO).is_err_and(|error| !is_closed(&error)) {
-                        let (first, second) = (&names[own.min(host)], &names[own.max(host)]);
-                        let cause = format!("the link between {first} and {second} is cut");
-                        segment.first_cause().offer(&Failure::death(cause));
+                    // A rank that has ended is for others to report.
+                    if line.receive::<()>(Duration::ZERO).is_err_and(|error| !is_closed(&error)) {
+                        on_cut(host);
                     }
                 }
             }
         };
-        std::thread::Builder::new().name("tripwire".into()).spawn(watch).map(drop)
+        std::thread::Builder::new().name("tripwire".into()).spawn(watch).map(|_| laid)
     }
 
     /// Calls the hosts before this one, and answers those after it.

@@ -9,4 +9,4 @@ mod rounds;
 mod segment;
 
 pub(crate) use collectives::SharedMemory;
-pub(crate) use segment::Segment;
+pub(crate) use segment::{Request, Segment, Text};

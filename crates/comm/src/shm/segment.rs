@@ -28,6 +28,10 @@ pub(crate) struct Text<const N: usize> {
 }
 
 impl<const N: usize> Text<N> {
+    pub fn has_room_for(&self, text: &str) -> bool {
+        text.len() <= N
+    }
+
     pub fn set(&self, text: &str) {
         self.bytes.iter().zip(text.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
         self.length.store(text.len(), Relaxed);
@@ -81,7 +85,7 @@ pub(crate) struct Request {
 
 impl Request {
     pub fn has_room_for(&self, text: &str) -> bool {
-        text.len() <= self.text.bytes.len()
+        self.text.has_room_for(text)
     }
 
     pub fn offer(&self, text: &str) {

@@ -33,7 +33,7 @@ impl Logs {
     /// The logs of a run, if this rank keeps them. No file is touched before the first point.
     pub fn new(options: &RunOptions, run: &RunProgress, steps: &StepControl) -> Option<Self> {
         let is_master = run.is_master();
-        (is_master || steps.group.is_elastic()).then(|| Self {
+        steps.group.keeps_masters_state().then(|| Self {
             json: run.work_dir().map(|folder| JsonLog::new(folder, options.log_every)),
             unreadable: UnreadableLog::default(),
             display: (is_master && options.shows_progress)

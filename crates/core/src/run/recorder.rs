@@ -116,6 +116,14 @@ impl Recorder {
         self.has_trained = true;
     }
 
+    /// Records that the steps from here on are computed on other machines too.
+    pub fn note_machines(&mut self, run: &RunProgress, steps: &StepControl) -> Result<()> {
+        (self.start.step, self.start.ranks) = (run.step(), steps.group.world_size());
+        self.start.machines.clone_from(&steps.machines);
+        self.has_trained = false;
+        self.write_start()
+    }
+
     /// Goes on with the files of a rank 0 that is gone.
     pub fn take_over(&mut self, run: &RunProgress, steps: &StepControl) -> Result<()> {
         self.folder.clone_from(&run.work_dir);

@@ -48,6 +48,7 @@ pub struct StepControl {
     pub(crate) checks: Checks,
     /// The job's, without repeats. Rank 0's comes first.
     pub(crate) machines: Vec<Machine>,
+    own_machine: Option<Machine>,
     pub(crate) has_repeatable_kernels: bool,
     seed: u64,
     step: u64,
@@ -80,8 +81,9 @@ impl StepControl {
             skips_in_a_row: 0,
             checks: Checks::default(),
             machines: Vec::new(),
+            own_machine: None,
             has_repeatable_kernels: true,
-            seed: settings.seed.unwrap_or(exchange(group, &drawn_seed)?[0]),
+            seed: settings.seed.unwrap_or(group.settle("seed", drawn_seed)?),
             step: 0,
             phases: 0,
             val_batches: 0,
@@ -103,7 +105,12 @@ impl StepControl {
         agree(&self.group, "devices", &[("device".into(), kind.into())].into())?;
         let models = exchange(&self.group, &model.to_owned())?;
         let here = Machine::here(&self.group.host_names()[self.group.rank()], torch_version);
+        let first = self.group.settle("machine", here.clone())?;
+        if self.group.is_joining() {
+            first.relaunch_to_match(&self.group)?;
+        }
         self.machines = exchange(&self.group, &here)?;
+        self.own_machine = Some(here);
         Machine::relaunch_to_share(&self.machines, &self.group)?;
         let other = self.machines.iter().position(|own| own.rounding != self.machines[0].rounding);
         if let Some(rank) = other.filter(|_| self.group.rank() == 0) {
@@ -124,6 +131,19 @@ impl StepControl {
             notice::warn("the fastest kernels are on, so no two runs need give the same bits");
         }
         Ok(())
+    }
+
+    /// After a change of the ranks. Returns true, and rank 0 warns, if a host of another kind has come.
+    pub(crate) fn compare_machines_again(&mut self) -> Result<bool> {
+        let now = exchange(&self.group, &self.own_machine)?.into_iter().flatten().collect();
+        let before = std::mem::replace(&mut self.machines, now);
+        let is_new = |own: &Machine| before.iter().all(|known| known.rounding != own.rounding);
+        let newcomer = self.machines.iter().position(is_new);
+        if let Some(rank) = newcomer.filter(|_| self.group.rank() == 0) {
+            self.warn_of_machine(rank);
+        }
+        self.machines.dedup();
+        Ok(newcomer.is_some())
     }
 
     fn warn_of_machine(&self, rank: usize) {

@@ -25,11 +25,6 @@ impl Ema {
     }
 }
 
-/// Any rank of an elastic job may become rank 0.
-fn keeps_average(run: &RunState) -> bool {
-    run.group().is_master() || run.group().host().is_elastic()
-}
-
 impl Hook for Ema {
     super::identified_by!(|hook| json!({"type": "ema", "decay": number(hook.decay)}));
 
@@ -40,14 +35,14 @@ impl Hook for Ema {
                 self.decay
             )));
         }
-        if keeps_average(run) && run.average.is_none() {
+        if run.group().host().keeps_masters_state() && run.average.is_none() {
             run.average = Some(copy_of(run.weights(), Tensor::snapshot)?);
         }
         Ok(())
     }
 
     fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
-        let buffers = run.buffers_of_rank_0()?;
+        let buffers = run.buffers_of_shard_0()?;
         for (name, average) in run.average.iter().flatten() {
             let mut average = average.shallow_clone();
             let weight = buffers.get(name).unwrap_or(&run.weights()[name]).f_detach()?;
@@ -68,7 +63,7 @@ impl Hook for Ema {
     }
 
     fn on_load(&mut self, run: &mut RunState, checkpoint: &Checkpoint) -> Result<()> {
-        if !keeps_average(run) {
+        if !run.group().host().keeps_masters_state() {
             return Ok(());
         }
         let saved = checkpoint

@@ -91,8 +91,8 @@ impl Buffers {
         Ok(())
     }
 
-    /// Between phases, shard 0's by name, if this rank's first shard may have others.
-    pub fn mirrored_of_shard_0(&mut self) -> Result<NamedTensors> {
+    /// Between phases, by name. It is empty unless the run is elastic, and each shard keeps its own.
+    pub fn of_shard_0(&mut self) -> Result<NamedTensors> {
         let mut named = NamedTensors::new();
         if self.are_shared || self.mirror.is_empty() {
             return Ok(named);

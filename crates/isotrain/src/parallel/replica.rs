@@ -68,15 +68,9 @@ impl Replica {
         );
         parameters.flat.values.broadcast(group, 0)?;
         buffers.broadcast(group)?;
-        let sends_slowly = if device.is_cpu() {
-            group.host().uses_network()
-        } else {
-            group.world_size() > 1 || group.is_connected(device)
-        };
         let replica = Self {
             group: group.clone(),
-            // Layers that talk across shards need the group for themselves.
-            overlaps: sends_slowly && !control.settings.cross_shard,
+            overlaps: gains_from_overlap(device, group, &control),
             control,
             device,
             parameters,
@@ -138,9 +132,9 @@ impl Replica {
         self.buffers.gather(&self.group)
     }
 
-    /// The buffers that rank 0 has in place of this rank's, which an elastic run knows.
-    pub fn buffers_of_rank_0(&mut self) -> Result<NamedTensors> {
-        self.buffers.mirrored_of_shard_0()
+    /// Empty where the model's own buffers will do: see [`Buffers::of_shard_0`].
+    pub fn buffers_of_shard_0(&mut self) -> Result<NamedTensors> {
+        self.buffers.of_shard_0()
     }
 
     /// Takes back what [`gather_own_buffers`](Self::gather_own_buffers) gave.
@@ -249,6 +243,7 @@ impl Replica {
 
     /// After that, takes the shards that `control` now has.
     pub fn deal(&mut self) -> Result<()> {
+        self.overlaps = gains_from_overlap(self.device, &self.group, &self.control);
         self.buffers.deal(self.control.shards.local())
     }
 
@@ -286,6 +281,16 @@ impl Replica {
         // Wrapping has shown that the device has a generator.
         let _ = Device::CPU.seed(seed).and(self.device.seed(seed));
     }
+}
+
+fn gains_from_overlap(device: Device, group: &ProcessGroup, control: &StepControl) -> bool {
+    let sends_slowly = if device.is_cpu() {
+        group.host().uses_network()
+    } else {
+        group.world_size() > 1 || group.is_connected(device)
+    };
+    // Layers that talk across shards need the group for themselves.
+    sends_slowly && !control.settings.cross_shard
 }
 
 fn prepare(device: Device, group: &ProcessGroup, control: &mut StepControl) -> Result<()> {

@@ -61,6 +61,10 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let generator = Device::CPU.generator_state()?;
         loop {
             let super::Runner { hooks, state, .. } = &mut self.runner;
+            let compare = |()| {
+                Ok(self.control.compare_machines(&state.progress, &mut state.replica.control)?)
+            };
+            outcome = outcome.and_then(compare);
             let tell = |()| hooks.iter_mut().try_for_each(|hook| hook.after_ranks_changed(state));
             match outcome.and_then(tell) {
                 Err(_) if self.control.can_recover() => outcome = self.regroup().map(drop),

@@ -128,7 +128,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         })?;
         let RunState { progress, replica, .. } = &self.runner.state;
         if self.control.compares_weights(progress, &replica.control) {
-            replica.check_ranks_are_equal()?;
+            self.surviving(|own| own.runner.state.replica.check_ranks_are_equal())?;
         }
         self.call(Point::AfterTrainStep)?;
         self.agree_on_stopping(true)?;

@@ -161,12 +161,13 @@ impl RunState {
         &self.replica.weights
     }
 
-    /// Those that differ from this rank's, as far as it knows them.
-    pub(crate) fn buffers_of_rank_0(&mut self) -> crate::Result<NamedTensors> {
-        self.replica.buffers_of_rank_0()
+    pub(crate) fn buffers_of_shard_0(&mut self) -> crate::Result<NamedTensors> {
+        self.replica.buffers_of_shard_0()
     }
 
-    /// The moving average of the [`Ema`](crate::hooks::Ema) hook: on rank 0, once that has begun.
+    /// The moving average of the [`Ema`](crate::hooks::Ema) hook, once that has begun.
+    ///
+    /// Only rank 0 has it, unless the job is [elastic](crate::Launcher::min_nproc).
     pub fn ema_weights(&self) -> Option<&NamedTensors> {
         self.average.as_ref()
     }

@@ -1,6 +1,5 @@
 //! Sees to it that ranks which have each read a recipe have read the same.
 
-use indexmap::IndexMap;
 use isotrain_comm::Group;
 use isotrain_core::{Error, Result};
 use serde_json::Value;
@@ -13,10 +12,7 @@ const HOSTS_OWN_KEYS: [&str; 4] = ["data.root", "data.images", "data.val_root", 
 impl Recipe {
     /// This recipe with what rank 0 alone settles, or else an error that gives the first difference.
     pub fn agreed(&self, group: &Group) -> Result<Self> {
-        let mut bytes = serde_json::to_vec(&self.values()).map_err(Error::other)?;
-        group.broadcast_bytes(&mut bytes, 0)?;
-        let first: IndexMap<String, Value> =
-            serde_json::from_slice(&bytes).map_err(Error::other)?;
+        let first = group.settle("recipe", self.values())?;
         let of_first = |key: &str| first.get(key).unwrap_or(&Value::Null);
 
         let mut recipe = self.clone();
@@ -32,10 +28,10 @@ impl Recipe {
         let shown =
             |value: &Value| if value.is_null() { "not set".into() } else { value.to_string() };
         Err(Error::Setting(format!(
-            "the ranks' recipes differ: `{key}` is {} on rank 0, but {} on rank {}",
+            "the ranks' recipes differ: `{key}` is {} on rank 0, but {} {}",
             shown(of_first(&key)),
             shown(&own),
-            group.rank()
+            if group.is_joining() { "here".into() } else { format!("on rank {}", group.rank()) }
         )))
     }
 }

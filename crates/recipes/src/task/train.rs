@@ -63,10 +63,10 @@ fn train_as<T: Task>(
     options: TrainOptions,
 ) -> Result<Trained> {
     let Recipe { train: keys, val: val_keys, checkpoint, .. } = recipe;
-    let reads_folder = group.is_master() || group.host().is_joining();
-    let stored = reads_folder.then(|| RunInfo::open(out, &[]).ok()).flatten();
+    let stored = group.master_only(|| RunInfo::open(out, &[]).ok()).flatten();
     let resumes = has_checkpoint(out, group)? || group.host().is_joining();
-    let mut data = match stored_classes(stored.as_ref().filter(|_| resumes), group)? {
+    let stored_classes = stored.as_ref().filter(|_| resumes).map(|run| run.data_classes.clone());
+    let mut data = match group.host().settle("classes", stored_classes)? {
         Some(classes) => Data::to_resume(recipe, &classes)?,
         None => Data::open(recipe)?,
     };
@@ -168,14 +168,6 @@ fn has_checkpoint(folder: &Path, group: &ProcessGroup) -> Result<bool> {
     let mut has_one = [saved.is_ok_and(|mut saved| saved.next().is_some())];
     group.host().broadcast(&mut has_one, 0)?;
     Ok(has_one[0])
-}
-
-/// Gives all ranks the data's classes of the run that rank 0 has.
-fn stored_classes(stored: Option<&RunInfo>, group: &ProcessGroup) -> Result<Option<Vec<String>>> {
-    let mut bytes =
-        serde_json::to_vec(&stored.map(|run| &run.data_classes)).map_err(Error::other)?;
-    group.host().broadcast_bytes(&mut bytes, 0)?;
-    serde_json::from_slice(&bytes).map_err(Error::other)
 }
 
 fn announce(run: &Run, group: &ProcessGroup, data: &Data) {

@@ -6,13 +6,13 @@
 
 use std::time::{Duration, Instant};
 
-use isotrain_comm::{Regrouped, Waiting};
+use isotrain_comm::{Group, Regrouped, Waiting};
 use serde::{Deserialize, Serialize};
 
 use super::RunControl;
 use crate::agreement::exchange;
 use crate::checkpoint::{Checkpoint, CheckpointFiles, CheckpointStore, CheckpointWriter, Manifest};
-use crate::fingerprint::{ShardDigest, hash};
+use crate::fingerprint::ShardDigest;
 use crate::identity::Identity;
 use crate::logs::Logs;
 use crate::run::{RunProgress, SkippedSteps, work_dir};
@@ -46,8 +46,14 @@ struct HandOver {
     elapsed: Duration,
 }
 
-fn hash_of(identity: &Identity) -> Result<u64> {
-    Ok(hash(identity.hash()?.as_bytes(), 0))
+fn other_job() -> Error {
+    Error::Setting("its first run has other settings or data than the one that is training".into())
+}
+
+/// Fails in a newcomer whose run is not rank 0's. Every rank must call it.
+pub(super) fn check_is_same_job(identity: &Identity, group: &Group) -> Result<()> {
+    let own = identity.hash()?;
+    (group.settle("job", own.clone())? == own).then_some(()).ok_or_else(other_job)
 }
 
 /// A newcomer waits to be let in, and for the run's state. It then loads that alone.
@@ -57,11 +63,6 @@ pub(super) fn receive_run(
     steps: &mut StepControl,
 ) -> Result<CheckpointFiles> {
     let group = steps.group.clone();
-    if group.announced_job() != Some(hash_of(identity)?) {
-        return Err(Error::Setting(
-            "its first run has other settings or data than the one that is training".into(),
-        ));
-    }
     loop {
         group.regroup(Waiting::Newcomer)?;
         match CheckpointFiles::share(None, &group) {
@@ -71,8 +72,11 @@ pub(super) fn receive_run(
                     files?.ok_or_else(|| Error::invalid("rank 0 has handed over nothing"))?;
                 group.step_aside();
                 steps.shards = group.shards(steps.shards.count())?;
-                run.started = files.manifest()?.started;
-                return Ok(files);
+                let manifest = files.manifest()?;
+                run.started = manifest.started;
+                // The program may have come to its next run meanwhile.
+                let is_same = manifest.identity.hash()? == identity.hash()?;
+                return is_same.then_some(files).ok_or_else(other_job);
             }
         }
     }
@@ -110,11 +114,20 @@ impl RunControl {
         } else if !self.group.is_elastic() || self.trial.is_some() {
             return Ok(false);
         } else {
-            let own = (obstacle.map(String::from), run.work_dir().and_then(work_dir::id_of));
-            let all = exchange(&self.group, &own)?;
-            let is_shared = all.iter().all(|(_, folder)| *folder == all[0].1);
+            // Only a rank of rank 0's host can take the folder over.
+            let is_near = self.group.local_ranks().contains(&0);
+            let folder = is_near.then(|| run.work_dir().and_then(work_dir::id_of));
+            let all = exchange(&self.group, &(obstacle.map(String::from), folder))?;
+            let is_shared = all.iter().all(|(_, folder)| folder.is_none() || *folder == all[0].1);
             let apart = (!is_shared).then_some("the ranks name different folders");
-            if let Some(obstacle) = all.iter().find_map(|(own, _)| own.as_deref()).or(apart) {
+            let obstacle = all.iter().find_map(|(own, _)| own.as_deref()).or(apart);
+            self.elastic.folder_id = all[0].1.flatten();
+            self.group.announce_run(
+                steps.shards.count(),
+                obstacle.is_none(),
+                self.elastic.folder_id,
+            );
+            if let Some(obstacle) = obstacle {
                 if run.is_master() {
                     notice::warn(format!(
                         "if a rank is lost, the others will start again from the last checkpoint, since {obstacle}"
@@ -122,8 +135,6 @@ impl RunControl {
                 }
                 return Ok(false);
             }
-            self.elastic.folder_id = own.1;
-            self.group.announce_run(steps.shards.count(), hash_of(&self.identity)?, own.1);
         }
         (self.elastic.is_on, steps.checks.is_elastic) = (true, true);
         Ok(true)
@@ -131,9 +142,7 @@ impl RunControl {
 
     /// What follows a run cannot be repeated by another rank.
     pub fn stop_being_elastic(&self) {
-        if self.elastic.is_on {
-            self.group.withdraw_run();
-        }
+        self.group.withdraw_run();
     }
 
     /// True if an error has come from a lost rank, and the run can go on.
@@ -207,6 +216,13 @@ impl RunControl {
         }
         logs.map_or(Ok(()), |logs| logs.regroup(run, steps.shards))?;
         Ok(change)
+    }
+
+    /// Follows every change of the ranks, since a host that has come may round differently.
+    pub fn compare_machines(&mut self, run: &RunProgress, steps: &mut StepControl) -> Result<()> {
+        let has_new_kind = steps.compare_machines_again()?;
+        self.first_step = run.step();
+        if has_new_kind { self.recorder.note_machines(run, steps) } else { Ok(()) }
     }
 
     /// Gives the newcomers, if `any` have come, the run's state. The other ranks call it.

@@ -37,7 +37,7 @@ pub struct RunControl {
     /// True if the workflow counts open epochs, and not steps.
     workflow_counts_epochs: bool,
     began: Instant,
-    /// The steps that were finished by then.
+    /// The steps that were finished when the present ranks came together.
     first_step: u64,
     stopwatch: Stopwatch,
     /// Runs during a validation or a save, whose time is no step's.
@@ -84,6 +84,7 @@ impl RunControl {
         group.setting_up(|| options.compare_ranks(&group, &identity, run))?;
         let mut trial = TrialControl::of(&mut options, &identity, run, steps)?;
 
+        elastic::check_is_same_job(&identity, &group)?;
         let (folder, files) = if group.is_joining() {
             (None, Some(elastic::receive_run(&identity, run, steps)?))
         } else {

@@ -1,256 +1,24 @@
-//! The core's control of a run, for the loop in `_runner/loop.py`.
+//! The core's control of a run, for the loop in `_runner/base.py`.
+
+mod plan;
+mod progress;
 
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use isotrain_core::agreement::Description;
-use isotrain_core::fingerprint::{ShardDigest, spelled};
-use isotrain_core::identity::{AllowedChanges, Identity};
+use isotrain_core::fingerprint::ShardDigest;
 use isotrain_core::logs::Logs;
-use isotrain_core::run::{self, Action, Mode, OpenEpochs, Point, RunOptions, RunProgress, Stage};
+use isotrain_core::run::{self, Action, Point, RunProgress};
 use isotrain_core::tensor::{HostTensor, Named};
 use isotrain_core::{Error, Result, checkpoint};
+pub use progress::Progress;
 use pyo3::prelude::*;
-use pyo3::sync::MutexExt;
 
+use self::plan::RunPlan;
 use crate::checkpoint::Checkpoint;
-use crate::data::Unreadable;
 use crate::errors::{exception, parse, parse_name, without_gil};
-use crate::job::Job;
-use crate::schedule::{GoalSpec, goal};
 use crate::steps::{StepControl, Summary};
 use crate::tensors::copy_all;
-
-/// Where a run stands. It has a lock, since any of the user's threads may read it.
-#[pyclass(module = "isotrain._native", frozen)]
-pub struct Progress(Mutex<RunProgress>);
-
-impl Progress {
-    /// For use without the GIL.
-    pub fn lock(&self) -> MutexGuard<'_, RunProgress> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// For use with the GIL, which the lock's holder may need in order to reach other hosts.
-    pub fn lock_attached(&self, py: Python) -> MutexGuard<'_, RunProgress> {
-        self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-#[pymethods]
-impl Progress {
-    #[new]
-    fn new(rank: usize, steps_per_epoch: u64, max_steps: u64) -> Self {
-        Self(RunProgress::new(rank, steps_per_epoch, max_steps).into())
-    }
-
-    #[staticmethod]
-    fn with_open_epochs(
-        rank: usize,
-        expected_steps: Option<u64>,
-        max_epochs: Option<u64>,
-        max_steps: u64,
-    ) -> Self {
-        let open = OpenEpochs { expected_steps, max_epochs };
-        Self(RunProgress::with_open_epochs(rank, open, max_steps).into())
-    }
-
-    fn data_position(&self, py: Python) -> (u64, u64) {
-        self.lock_attached(py).data_position()
-    }
-
-    fn is_between_epochs(&self, py: Python) -> bool {
-        self.lock_attached(py).is_between_epochs()
-    }
-
-    fn is_validated(&self, py: Python) -> bool {
-        self.lock_attached(py).is_validated()
-    }
-
-    fn is_over(&self, py: Python) -> bool {
-        self.lock_attached(py).is_over()
-    }
-
-    /// The fields of `_runner.state.Position`.
-    fn position(&self, py: Python) -> (u64, u64, u64, bool, bool, u64) {
-        let run = self.lock_attached(py);
-        let (validates, is_extra) = (run.mode() == Mode::Val, run.is_extra_validation());
-        (run.step(), run.epoch(), run.step_in_epoch(), validates, is_extra, run.timestamp())
-    }
-
-    fn step_summary(&self, py: Python) -> Summary {
-        Summary(self.lock_attached(py).step_summary().clone())
-    }
-
-    fn epoch_summary(&self, py: Python) -> Summary {
-        Summary(self.lock_attached(py).epoch_summary().clone())
-    }
-
-    fn recent_summary(&self, py: Python, steps: usize) -> Summary {
-        Summary(self.lock_attached(py).log_buffer().mean(steps))
-    }
-
-    fn validation(&self, py: Python) -> Option<Summary> {
-        self.lock_attached(py).validation().cloned().map(Summary)
-    }
-
-    /// The step and the score of the best validation.
-    fn best(&self, py: Python) -> Option<(u64, f64)> {
-        self.lock_attached(py).best().map(|best| (best.step, best.score))
-    }
-
-    fn fingerprint(&self, py: Python) -> Option<String> {
-        self.lock_attached(py).fingerprint.map(spelled)
-    }
-
-    fn stop(&self, py: Python) {
-        self.lock_attached(py).stop();
-    }
-
-    fn choose_validation(&self, py: Python, is_due: bool) {
-        self.lock_attached(py).validation_choice = Some(is_due);
-    }
-
-    fn request_checkpoint(&self, py: Python) {
-        self.lock_attached(py).wants_checkpoint = true;
-    }
-
-    fn begin_epoch_if_due(&self, py: Python) -> bool {
-        self.lock_attached(py).begin_epoch_if_due()
-    }
-
-    fn ends_epoch(&self, py: Python) -> bool {
-        self.lock_attached(py).ends_epoch()
-    }
-
-    /// Notes what all ranks have skipped in this step, and returns their number.
-    fn gather_unreadable(&self, py: Python, job: &Job, own: &Unreadable) -> PyResult<usize> {
-        without_gil(py, || {
-            let all = own.gather(job)?;
-            let count = all.len();
-            self.lock().unreadable = all;
-            Ok(count)
-        })
-    }
-
-    fn count_step(&self, py: Python) {
-        self.lock_attached(py).count_step();
-    }
-
-    fn record(&self, py: Python, summary: Summary, unreadable: usize) {
-        let Summary(mut summary) = summary;
-        summary.set_unreadable(unreadable);
-        self.lock_attached(py).record(summary);
-    }
-}
-
-/// `_runner.plan.RunPlan`.
-#[derive(FromPyObject)]
-struct RunPlan {
-    /// JSON, as are the validation sets'. A set without a name is the only one.
-    train: String,
-    val: Named<String>,
-    /// Steps or epochs of training, with 0 for a validation.
-    workflow: Vec<u64>,
-    workflow_counts_epochs: bool,
-    saves_before_validation: bool,
-    start_after: u64,
-    meta: String,
-    options: Options,
-    identity: IdentityParts,
-}
-
-/// `_runner.plan.RunOptions`.
-#[derive(FromPyObject)]
-struct Options {
-    work_dir: Option<PathBuf>,
-    has_metrics: bool,
-    checkpoint_every: Option<u64>,
-    keep_last: usize,
-    keep_best: Option<GoalSpec>,
-    time_limit: Option<f64>,
-    log_every: u64,
-    shows_progress: bool,
-    allow_reshard: bool,
-    allow_new_data: bool,
-    fingerprints: bool,
-    audit_every: Option<u64>,
-}
-
-/// `_runner.plan.IdentityParts`. The lists are of JSON texts.
-#[derive(FromPyObject)]
-struct IdentityParts {
-    settings: Description,
-    frozen_parameters: usize,
-    device: Option<String>,
-    updates: Vec<String>,
-    hooks: Vec<String>,
-    torch_schedulers: Vec<String>,
-}
-
-impl RunPlan {
-    fn run_options(&self) -> PyResult<RunOptions> {
-        let options = &self.options;
-        let stage = |&count: &u64| match count {
-            0 => Stage::Validate,
-            _ if self.workflow_counts_epochs => Stage::TrainEpochs(count),
-            _ => Stage::TrainSteps(count),
-        };
-        Ok(RunOptions {
-            workflow: self.workflow.iter().map(stage).collect(),
-            validates: !self.val.is_empty(),
-            saves_before_validation: self.saves_before_validation,
-            has_metrics: options.has_metrics,
-            log_every: options.log_every,
-            shows_progress: options.shows_progress,
-            checkpoint_every: options.checkpoint_every,
-            keep_last: options.keep_last,
-            goal: options.keep_best.as_ref().map(goal).transpose()?,
-            time_limit: options
-                .time_limit
-                .and_then(|limit| Duration::try_from_secs_f64(limit).ok()),
-            takes_fingerprints: options.fingerprints,
-            audit_every: options.audit_every,
-            allowed: AllowedChanges {
-                reshard: options.allow_reshard,
-                new_data: options.allow_new_data,
-            },
-        })
-    }
-
-    fn identity(&self, steps: &StepControl, run: &RunProgress) -> PyResult<Identity> {
-        let parts = &self.identity;
-        let mut identity = Identity::new(
-            steps.0.shards.count(),
-            run.length_in_epochs().unwrap_or(run.max_steps()),
-            parts.settings.clone(),
-            steps.0.settings(parts.frozen_parameters),
-            parts.device.clone(),
-        );
-        if run.length_in_epochs().is_some() {
-            identity.count_epochs();
-        }
-        let val = self.val.get("").map(|val| parse("data", val)).transpose()?;
-        identity.set_data(parse("data", &self.train)?, val);
-        for (name, val) in self.val.iter().filter(|(name, _)| !name.is_empty()) {
-            identity.add_named_validation(name, parse("data", val)?);
-        }
-        for update in &parts.updates {
-            identity.add_update(parse("optimizer", update)?);
-        }
-        for hook in &parts.hooks {
-            identity.add_hook(parse("hook", hook)?);
-        }
-        for scheduler in &parts.torch_schedulers {
-            identity.add_torch_scheduler(parse("scheduler", scheduler)?);
-        }
-        if self.start_after > 0 {
-            identity.set_start_after(self.start_after);
-        }
-        Ok(identity)
-    }
-}
 
 #[pyclass(module = "isotrain._native")]
 pub struct RunControl {
@@ -405,6 +173,10 @@ impl RunControl {
             self.with(py, |control, run| control.regroup(run, &mut steps.0, logs.as_mut()));
         self.logs = logs;
         change.map(|change| (change.newcomers > 0, change.has_new_master))
+    }
+
+    fn compare_machines(&mut self, py: Python, steps: &mut StepControl) -> PyResult<()> {
+        self.with(py, |control, run| control.compare_machines(run, &mut steps.0))
     }
 
     fn send_run(&mut self, py: Python, any: bool) -> PyResult<()> {

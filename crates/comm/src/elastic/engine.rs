@@ -1,0 +1,169 @@
+//! What the engine asks of a group whose ranks come and go.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::seat::Seating;
+use super::{Board, Seat, Waiting};
+use crate::{Error, Failure, Group, Result};
+
+/// What a new generation has brought.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Regrouped {
+    /// How many of the last ranks need the run's state.
+    pub newcomers: usize,
+    /// True if rank 0 is another process than before.
+    pub has_new_master: bool,
+}
+
+fn settled_on(board: &Board) -> Map<String, Value> {
+    serde_json::from_str(&board.settled.get()).unwrap_or_default()
+}
+
+/// The engine's side of `--min-nproc` and `--min-nnodes`.
+#[doc(hidden)]
+impl Group {
+    fn board(&self) -> Option<&Board> {
+        self.seat().map(Seat::board)
+    }
+
+    /// True if its launcher lets it go on without a rank.
+    pub fn is_elastic(&self) -> bool {
+        self.seat().is_some()
+    }
+
+    /// True on rank 0, and on all ranks of an elastic job, which keep what it would take with it.
+    pub fn keeps_masters_state(&self) -> bool {
+        self.rank() == 0 || self.is_elastic()
+    }
+
+    /// True if a collective has failed for that. All do, until [`regroup`](Self::regroup).
+    pub fn has_lost_a_rank(&self) -> bool {
+        self.seat().is_some_and(|seat| seat.state.has_lost_a_rank.load(Relaxed))
+    }
+
+    /// True in a process that was started to join a running job, until it has.
+    pub fn is_joining(&self) -> bool {
+        self.seat().is_some_and(|seat| seat.state.is_joining.load(Relaxed))
+    }
+
+    /// Says whether a joining process's collectives are the engine's, which are then answered as if
+    /// all ranks agreed with it. Returns what was said before.
+    pub fn set_engines_turn(&self, is_engines: bool) -> bool {
+        self.seat().is_some_and(|seat| seat.state.is_engines_turn.swap(is_engines, Relaxed))
+    }
+
+    /// Runs a part of the engine's set-up. See [`set_engines_turn`](Self::set_engines_turn).
+    pub fn setting_up<R>(&self, work: impl FnOnce() -> R) -> R {
+        let before = self.set_engines_turn(true);
+        let result = work();
+        self.set_engines_turn(before);
+        result
+    }
+
+    /// Gives every rank rank 0's value. So does a process that joins later, and asks for that `key`.
+    pub fn settle<T: Serialize + DeserializeOwned>(&self, key: &str, own: T) -> Result<T> {
+        let not_json = |error: serde_json::Error| Error::Argument(format!("{key}: {error}"));
+        if self.is_joining() {
+            let value = self.board().and_then(|board| settled_on(board).remove(key));
+            return value.map_or(Ok(own), serde_json::from_value).map_err(not_json);
+        }
+        if let Some(board) = self.board().filter(|_| self.rank() == 0) {
+            let mut settled = settled_on(board);
+            settled.insert(key.into(), serde_json::to_value(&own).map_err(not_json)?);
+            let text = Value::from(settled).to_string();
+            if board.settled.has_room_for(&text) {
+                board.settled.set(&text);
+            }
+        }
+        let mut bytes = serde_json::to_vec(&own).map_err(not_json)?;
+        self.broadcast_bytes(&mut bytes, 0)?;
+        serde_json::from_slice(&bytes).map_err(not_json)
+    }
+
+    /// A newcomer has received the run's state, and loads it while the others wait.
+    pub fn step_aside(&self) {
+        self.seat().iter().for_each(|seat| seat.state.is_alone.store(true, Relaxed));
+    }
+
+    /// It has loaded that, and is a rank like any other.
+    pub fn finish_joining(&self) {
+        if let Some(seat) = self.seat() {
+            seat.state.is_alone.store(false, Relaxed);
+            seat.state.is_joining.store(false, Relaxed);
+        }
+    }
+
+    /// Tells the launcher that a run of so many `shards` has begun, and whether it survives a loss.
+    pub fn announce_run(&self, shards: usize, goes_on_live: bool, folder: Option<(u64, u64)>) {
+        if let Some(board) = self.board() {
+            let (device, inode) = folder.unwrap_or_default();
+            board.folder[0].store(device, SeqCst);
+            board.folder[1].store(inode, SeqCst);
+            board.goes_on_live.store(goes_on_live, SeqCst);
+            board.shards.store(shards, SeqCst);
+        }
+    }
+
+    /// From here on, a loss makes the launcher start the other ranks again.
+    pub fn withdraw_run(&self) {
+        self.board().iter().for_each(|board| board.shards.store(0, SeqCst));
+    }
+
+    /// Lets the launcher see whether the job gets anywhere between two losses.
+    pub fn announce_step(&self, step: u64) {
+        if let Some(board) = self.board().filter(|_| !self.is_joining()) {
+            board.step.store(step, Relaxed);
+        }
+    }
+
+    /// True if the launcher wants to let ranks in or out. The ranks must agree before they act.
+    pub fn is_asked_to_pause(&self) -> bool {
+        self.board().is_some_and(|board| board.wants_a_pause.load(Relaxed))
+    }
+
+    /// Waits for the next generation, and takes this process's place in it.
+    ///
+    /// If that has no place for it, the launcher ends the process meanwhile.
+    pub fn regroup(&self, why: Waiting) -> Result<Regrouped> {
+        let seat = self.seat().ok_or(Error::Argument("the group's ranks are fixed".into()))?;
+        let Seating { lineup, rank, placement, transport } =
+            seat.next_seating(why, self.backend())?;
+        self.enter_generation(lineup.generation, rank, placement, transport)?;
+        seat.state.has_lost_a_rank.store(false, Relaxed);
+        seat.state.is_alone.store(false, Relaxed);
+        Ok(Regrouped { newcomers: lineup.newcomers, has_new_master: lineup.has_new_master })
+    }
+
+    fn networked_seat(&self) -> Option<&Seat> {
+        self.seat().filter(|seat| seat.networking.is_some())
+    }
+
+    /// Over a network, returns once the first generation is connected.
+    pub(crate) fn start_together(&self) -> Result<()> {
+        if self.networked_seat().is_none() || self.is_joining() {
+            return Ok(());
+        }
+        self.regroup(Waiting::AtStart)?;
+        self.meet("the start of the job")
+    }
+
+    /// Over a network, returns once all ranks have done their work.
+    pub(crate) fn finish_together(&self) -> Result<()> {
+        let Some(seat) = self.networked_seat() else { return Ok(()) };
+        // A collective, so that a rank that leaves early is a mismatch like any other.
+        self.meet("the end of its work")?;
+        seat.wait(Waiting::AtEnd, 0)
+    }
+
+    /// Has the launcher start the ranks again, since they cannot go on from memory.
+    pub fn start_again(&self, why: &str) -> ! {
+        if let Some(seat) = self.seat() {
+            seat.segment.first_cause().offer(&Failure::death(why.into()));
+        }
+        signal_hook::low_level::exit(1)
+    }
+}

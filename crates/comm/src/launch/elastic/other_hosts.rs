@@ -1,0 +1,222 @@
+//! The master's port, and its lines to the other hosts' launchers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use super::LOOK_EVERY;
+use super::messages::{Command, Hello, Report};
+use crate::elastic::{Host, MASTER};
+use crate::net::{Line, Master, VERSION, describe_loss, host_name};
+use crate::{Failure, Launcher, notice};
+
+/// By how much a host that comes again outwaits the line of its last command.
+const MARGIN: Duration = Duration::from_secs(3);
+const MOST_VISITORS: usize = 256;
+
+pub(super) fn hello_of(launcher: &Launcher) -> Hello {
+    let (host, hosts) = launcher.nodes.as_ref().map_or((MASTER, 1), |own| (own.index, own.count));
+    let Launcher { nproc, backend, .. } = *launcher;
+    Hello { version: VERSION.into(), name: host_name(), host, hosts, nproc, backend }
+}
+
+/// A connection that has not been answered yet.
+struct Visitor {
+    line: Line,
+    since: Instant,
+    /// This end's, if the visitor is on another machine.
+    address: Option<IpAddr>,
+    hello: Option<Hello>,
+}
+
+struct Remote {
+    line: Line,
+    name: String,
+    /// The orders to halt that it has not answered yet. Until it has, its reports are out of date.
+    halts: usize,
+}
+
+/// What the other hosts have to tell.
+pub(super) enum News {
+    Came(Host),
+    Reported(Host, Report),
+    Lost(Host, Failure),
+}
+
+pub(super) struct OtherHosts {
+    own: Hello,
+    link_timeout: Duration,
+    /// Given in a job of several hosts.
+    door: Option<TcpListener>,
+    visitors: Vec<Visitor>,
+    present: BTreeMap<Host, Remote>,
+    /// Where other machines have reached this one, whose own name may lead to loopback here.
+    outer_address: Option<IpAddr>,
+}
+
+impl OtherHosts {
+    pub fn open(launcher: &Launcher, master: Option<Master>) -> Result<Self, Failure> {
+        let mut hosts = Self {
+            own: hello_of(launcher),
+            link_timeout: launcher.link_timeout,
+            door: None,
+            visitors: Vec::new(),
+            present: BTreeMap::new(),
+            outer_address: None,
+        };
+        if let Some(master) = master.filter(|_| hosts.own.hosts > 1) {
+            let door = master
+                .listen(master.port)
+                .and_then(|door| door.set_nonblocking(true).map(|()| door));
+            hosts.door = Some(door.map_err(|error| master.cannot_listen(&error))?);
+            hosts.hear_itself(&master).map_err(|error| master.is_elsewhere(&error))?;
+        }
+        Ok(hosts)
+    }
+
+    /// A second master would train on by itself.
+    fn hear_itself(&mut self, master: &Master) -> io::Result<()> {
+        let token = format!("{:?}", UNIX_EPOCH.elapsed().unwrap_or_default());
+        let mut line = Line::new(master.reach(master.port)?);
+        line.send(&Hello { name: token.clone(), ..self.own.clone() })?;
+        let began = Instant::now();
+        while began.elapsed() < MARGIN {
+            self.hear_visitors();
+            let is_own =
+                |own: &mut Visitor| own.hello.as_ref().is_some_and(|own| own.name == token);
+            if self.visitors.extract_if(.., is_own).count() > 0 {
+                return Ok(());
+            }
+            std::thread::sleep(LOOK_EVERY);
+        }
+        Err(io::Error::other("another rank 0 answers there"))
+    }
+
+    /// The number that the job has when none is missing, with the master's.
+    pub fn expected(&self) -> usize {
+        self.own.hosts
+    }
+
+    pub fn present(&self) -> Vec<Host> {
+        self.present.keys().copied().collect()
+    }
+
+    pub fn name(&self, host: Host) -> String {
+        self.present.get(&host).map_or(&self.own.name, |remote| &remote.name).clone()
+    }
+
+    /// Where the other hosts reach the master's.
+    pub fn own_address(&self) -> IpAddr {
+        self.outer_address.unwrap_or(Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// A broken line shows when it is read.
+    pub fn send(&mut self, host: Host, command: &Command) {
+        if let Some(remote) = self.present.get_mut(&host) {
+            remote.halts += usize::from(matches!(command, Command::Halt));
+            let _ = remote.line.send(command);
+        }
+    }
+
+    pub fn send_to_all(&mut self, command: &Command) {
+        self.present().into_iter().for_each(|host| self.send(host, command));
+    }
+
+    /// Ends a host's command, and forgets the host.
+    pub fn dismiss(&mut self, host: Host, outcome: Result<(), Failure>) {
+        self.send(host, &Command::End(outcome));
+        self.present.remove(&host).into_iter().for_each(|remote| remote.line.close());
+    }
+
+    pub fn look(&mut self) -> Vec<News> {
+        let mut news = Vec::new();
+        self.present.retain(|&host, remote| {
+            loop {
+                match remote.line.receive(Duration::ZERO) {
+                    Ok(None) => return true,
+                    Ok(Some(Report::Halted)) => remote.halts = remote.halts.saturating_sub(1),
+                    Ok(Some(_)) if remote.halts > 0 => {}
+                    Ok(Some(report)) => news.push(News::Reported(host, report)),
+                    Err(error) => {
+                        let who = format!("host {host} ({})", remote.name);
+                        news.push(News::Lost(host, describe_loss(&who, &error)));
+                        return false;
+                    }
+                }
+            }
+        });
+        self.hear_visitors();
+        for visitor in std::mem::take(&mut self.visitors) {
+            news.extend(self.answer(visitor).map(News::Came));
+        }
+        news
+    }
+
+    /// Whatever is no host of a job is dropped.
+    fn hear_visitors(&mut self) {
+        while let Some((socket, _)) = self.door.as_ref().and_then(|door| door.accept().ok()) {
+            let address = socket.local_addr().ok().map(|own| own.ip().to_canonical());
+            let address = address.filter(|own| !own.is_loopback());
+            let line = socket
+                .set_nonblocking(false)
+                .and_then(|()| Line::kept_alive(socket, self.link_timeout));
+            let line = line.ok().filter(|_| self.visitors.len() < MOST_VISITORS);
+            self.visitors.extend(line.map(|line| Visitor {
+                line,
+                since: Instant::now(),
+                address,
+                hello: None,
+            }));
+        }
+        let patience = self.link_timeout.saturating_add(MARGIN);
+        self.visitors.retain_mut(|visitor| match visitor.line.receive(Duration::ZERO) {
+            Ok(hello) => {
+                visitor.hello = visitor.hello.take().or(hello);
+                visitor.hello.is_some() || visitor.since.elapsed() < patience
+            }
+            Err(_) => false,
+        });
+    }
+
+    /// Returns the host, if it is let in. One whose number is taken waits for that line to break.
+    fn answer(&mut self, mut visitor: Visitor) -> Option<Host> {
+        let is_patient = visitor.since.elapsed() < self.link_timeout.saturating_add(MARGIN);
+        let is_ready = |hello: &Hello| !(is_patient && self.present.contains_key(&hello.host));
+        let Some(hello) = visitor.hello.clone().filter(is_ready) else {
+            self.visitors.push(visitor);
+            return None;
+        };
+        if let Some(problem) = self.refusal(&hello) {
+            notice::warn(format!("a host cannot join the job: {problem}"));
+            let _ = visitor.line.send(&Command::End(Err(Failure::new(problem).with_exit_code(2))));
+            visitor.line.close();
+            return None;
+        }
+        self.outer_address = self.outer_address.or(visitor.address);
+        self.present.insert(hello.host, Remote { line: visitor.line, name: hello.name, halts: 0 });
+        self.send(hello.host, &Command::Welcome);
+        Some(hello.host)
+    }
+
+    fn refusal(&self, hello: &Hello) -> Option<String> {
+        let (Hello { version, name, host, hosts, nproc, backend }, own) = (hello, &self.own);
+        Some(match () {
+            () if *version != own.version => format!(
+                "the versions differ: the master runs isotrain {VERSION}, and {name} runs {version}"
+            ),
+            () if (*hosts, *nproc) != (own.hosts, own.nproc) || host >= hosts => format!(
+                "the master has --nnodes {} and --nproc {}, and {name} has {hosts} and {nproc}",
+                own.hosts, own.nproc
+            ),
+            () if *backend != own.backend => {
+                format!("{name} has another --backend than the master")
+            }
+            () if *host == MASTER || self.present.contains_key(host) => format!(
+                "{} has --node-rank {host} already\nhint: give each host its own --node-rank, and each job its own port",
+                self.name(*host)
+            ),
+            () => return None,
+        })
+    }
+}
