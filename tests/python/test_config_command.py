@@ -24,6 +24,7 @@ HOOKS = [
     {"type": "EMAHook", "momentum": 0.2, "update_buffers": True},
     {"type": "SyncBuffersHook"},
 ]
+HOOKS_OFF_THE_BATCH = [HOOKS[0], {"type": "OnEachShard"}, *HOOKS[2:]]
 
 
 def command(folder, *words, status=0, **variables):
@@ -86,13 +87,26 @@ def test_a_users_config_trains_as_its_name_says_on_any_processes_and_is_scored(t
 
 
 @pytest.mark.long
-def test_a_config_that_loses_a_process_goes_on_with_the_rest_from_its_checkpoint(tmp_path):
-    write_config(tmp_path / "toy_3xb4.py", custom_hooks=HOOKS)
+@pytest.mark.parametrize(
+    ("hooks", "flags", "new_start"),
+    [
+        (HOOKS, [], "starting 2 processes again, from the last checkpoint"),
+        (HOOKS_OFF_THE_BATCH, [], None),
+        (HOOKS_OFF_THE_BATCH, ["--max-restarts=1"], "saving, in order to start again on 3"),
+    ],
+    ids=["a hook on the batch", "live", "replaced"],
+)
+def test_a_config_that_loses_a_process_goes_on_with_the_rest(hooks, flags, new_start, tmp_path):
+    keys = {"optim_wrapper.accumulative_counts": 3, "model.dropout": 0.2}
+    write_config(tmp_path / "toy_3xb4.py", custom_hooks=hooks, **keys)
     command(tmp_path, "train", "toy_3xb4.py", "--work-dir", "whole")
-    words = "train", "toy_3xb4.py", "--work-dir", "run", "--nproc", 3, "--min-nproc", 2
-    _, messages = command(tmp_path, *words, KILL_AT="4", KILL_AMONG="3")
-    assert "starting 2 processes again, from the last checkpoint" in messages, messages
-    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+    words = "train", "toy_3xb4.py", "--work-dir", "run", "--nproc", 3, "--min-nproc", 2, *flags
+    _, messages = command(tmp_path, *words, KILL_AT="7", KILL_SHARD="1", KILL_ONCE="killed")
+    assert ("going on after step 7, on 2 processes" in messages) == (hooks is not HOOKS), messages
+    assert new_start in messages if new_start else "start" not in messages, messages
+    run, whole = tmp_path / "run", tmp_path / "whole"
+    assert weights(run) == weights(whole)
+    assert (run / "fingerprints.bin").read_bytes() == (whole / "fingerprints.bin").read_bytes()
 
 
 def test_mistakes_end_with_one_message_and_status_2(tmp_path):

@@ -1,4 +1,4 @@
-"""`isotrain launch --min-nproc`, and `isotrain resize`."""
+"""`isotrain launch --min-nproc` and `--min-nnodes`, and `isotrain resize`."""
 
 import os
 import random
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, Job, launcher, log, run, weights
+from helpers import COMMAND, ROOT, Job, launcher, log, run, weights
 
 pytestmark = pytest.mark.slow
 TIMED = {"log.jsonl", "starts.jsonl", "run.json", "state.json", "index.json"}
@@ -131,6 +131,47 @@ def test_an_error_is_not_retried_and_deaths_at_one_step_are_diagnosed(tmp_path):
     assert "ZeroDivisionError" in messages and "going on" not in messages
     messages = run(how, "elastic.py", tmp_path / "b", "stream", 8, "step:2:0:always", status=1)
     assert "error: ranks have died 3 times at step 3, so the cause is in the job" in messages
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["stream", "overlapping"])
+def test_a_host_is_cut_off_joins_again_loses_a_rank_and_leaves(kind, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    from hosts import MASTER, can_make_hosts, two_hosts
+
+    if not can_make_hosts():
+        pytest.skip("needs the right to make network namespaces")
+    flags = "--nnodes=2", f"--master={MASTER}", "--min-nnodes=1", "--link-timeout=2s"
+    folder, steps, slowly = tmp_path / "0", 200, {"STEP_SECONDS": "0.2"}
+    with two_hosts(None) as hosts:
+
+        def start(host):
+            how = [*hosts[host], *launcher(2, *flags, f"--node-rank={host}")]
+            return Job(how, "elastic.py", tmp_path / str(host), kind, steps, variables=slowly)
+
+        def set_address(action):
+            words = "ip", "address", action, "10.0.0.2/24", "dev", "eth0"
+            subprocess.run([*hosts[1], *words], check=True)
+
+        first, second = start(0), start(1)
+        assert wait_for_steps(first, folder, 3), first.end()
+        set_address("delete")
+        assert "lost contact with the launcher of rank 0" in second.end(1)
+        assert wait_for_steps(first, folder, 3), first.end()
+        set_address("add")
+        second = start(1)
+        while "on 4 processes" not in (line := second.process.stderr.readline()):
+            assert line, first.end()
+        for job in [first, second]:
+            assert wait_for_steps(first, folder, 3), first.end()
+            os.kill(children(job)[0], signal.SIGKILL)
+        assert wait_for_steps(first, folder, 3), first.end()
+        second.process.terminate()
+        assert "this host has left the job" in second.end(75)
+        messages = first.end()
+    assert NEW_START not in messages and "on 1 process of 1 host" in messages, messages
+    assert not (tmp_path / "1").exists()
+    assert_as_unbroken(folder, kind, steps, messages)
 
 
 @pytest.mark.long

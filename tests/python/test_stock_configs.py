@@ -66,6 +66,14 @@ def test_a_stock_config_keeps_its_bits_and_agrees_with_upstream(name, data, tmp_
     assert weights(two) == weights(one)
     start([COMMAND, "diff", one, two], data, {})
     if NAMES is not QUICK:
+        live, at_two = (
+            two.with_name("live"),
+            probes | {"KILL_SHARD": "1", "KILL_ONCE": str(tmp_path / "killed")},
+        )
+        _, messages = train(stock, data, live, *flags, "--min-nproc=1", nproc=3, probes=at_two)
+        print(name, "starts again" if "again, from the last" in messages else "goes on live")
+        assert "was killed" in messages and weights(live) == weights(one), messages
+        assert upstreams_log(live) == upstreams_log(one)
         output, messages = start([COMMAND, "verify", two], data, stock.variables)
         assert "warning" not in messages, messages
         assert f"verified: steps 1 to {steps}, on 1 rank: {steps} fingerprints" in output

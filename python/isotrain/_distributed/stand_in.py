@@ -33,10 +33,15 @@ class FirstShard(World):
 
     def __init__(self, group: Group, shards: int) -> None:
         super().__init__(group, shards)
-        self.local = range(*even_cut(shards, group.job.world_size, group.job.rank))
-        self.rank = AskedRank(self.local[0])
+        self.deal()
         self.on_exchange: Callable[[Call], None] = lambda _: None
         """Called for a collective to which each shard might have given a value of its own."""
+
+    def deal(self) -> None:
+        """Takes the shards that this process has among the present ranks."""
+        job = self.group.job
+        self.local = range(*even_cut(self.size, job.world_size, job.rank))
+        self.rank = AskedRank(self.local[0])
 
     def _meet(self, call: Call) -> Any:
         if self.size > 1 and not call.name.startswith(ONE_WAY):

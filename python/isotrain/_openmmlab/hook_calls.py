@@ -32,6 +32,10 @@ RANK_QUESTIONS = {"rank", "get_rank", "get_dist_info", "is_main_process"}
 Arguments = Callable[[int], dict[str, Any]]
 
 
+def _names_the_batch(hook: object) -> bool:
+    return any("data_batch" in reach_of(hook, point).users_names for point in STEP_POINTS)
+
+
 def _needs_each_shard(hook: object) -> bool:
     if (told := getattr(hook, FLAG, None)) is not None:
         return bool(told)
@@ -40,7 +44,7 @@ def _needs_each_shard(hook: object) -> bool:
         return False
     return (
         any(base.__name__ in WITH_STATE_FOR_EACH_GPU for base in type(hook).__mro__)
-        or any("data_batch" in reach_of(hook, point).users_names for point in STEP_POINTS)
+        or _names_the_batch(hook)
         or any(EXCHANGE.search(name) for at in LOOP_POINTS for name in reach_of(hook, at).names)
     )
 
@@ -86,6 +90,19 @@ class HookCalls:
     def stop(self) -> None:
         self._replica, self.on_each_shard = None, {}
 
+    def hook_on_the_batch(self) -> str | None:
+        """What such a hook has done to a batch could not be repeated on another rank."""
+        for name, hook in names_of(self.runner.hooks).items():
+            is_told = getattr(hook, FLAG, False)
+            acts = any(reach_of(hook, point).is_overridden for point in STEP_POINTS)
+            if _names_the_batch(hook) or (is_told and acts):
+                return name
+        return None
+
+    def after_ranks_changed(self) -> None:
+        self.placement.deal()
+        self.call("after_ranks_changed")
+
     def call(
         self, point: str, arguments: Arguments = lambda _: {}, hooks: Iterable[Any] | None = None
     ) -> None:
@@ -109,6 +126,7 @@ class HookCalls:
     def _share_statistics(self, is_needed: bool) -> None:
         if is_needed and self._replica:
             self._replica.turns.share_statistics()
+            self._replica.mirror_shards()
 
     def _call_one(
         self, hook: object, point: str, method: Callable[..., object], arguments: Arguments

@@ -60,6 +60,11 @@ class Placement:
         self._shards_world = TorchWorld(self.first_shard, self.device.type)
         self._processes_world = TorchWorld(World(group), self.device.type)
 
+    def deal(self) -> None:
+        """Follows a change of the processes."""
+        self.first_shard.deal()
+        self._processes_world = TorchWorld(World(self.first_shard.group), self.device.type)
+
     def _look_at_folder(self, config: str | None, wish: Wish) -> list[object]:
         """A problem with the folder counts only for training, so it is kept until then."""
         try:

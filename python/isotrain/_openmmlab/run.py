@@ -97,9 +97,14 @@ class _Points(LoopHook):
     def call(self, point: str) -> None:
         self._run._at(point)
 
+    def after_ranks_changed(self) -> None:
+        self._run._calls.after_ranks_changed()
+
 
 class ConfigRun(BaseRun):
     _epoch_start = "before_train_epoch"
+    # Upstream's hooks keep their files and much of their state on rank 0, from their set-up on.
+    _only_shrinks = True
 
     def __init__(self, training: Training, calls: HookCalls) -> None:
         placement, engine = calls.placement, calls.placement.options
@@ -131,9 +136,14 @@ class ConfigRun(BaseRun):
                 self._before_iter()
                 accumulation = self._net._accumulation.around_step(PHASE.name)
                 with accumulation if self._training.accumulates else nullcontext():
-                    summary = self._replica.train(PHASE, batch._shards)
+                    summary = self._surviving(self._train_phase, PHASE)
                 self._update(summary)
                 self._net._phases = [(PHASE.name, summary)]
+
+    def _obstacle_to_going_on(self) -> str | None:
+        if name := self._calls.hook_on_the_batch():
+            return f"{name} works on each shard's batch"
+        return super()._obstacle_to_going_on()
 
     @property
     def is_resuming(self) -> bool:

@@ -138,6 +138,12 @@ class Replica:
         self.mirror.after_pass()
         self._unfinished = None
 
+    def mirror_shards(self) -> None:
+        """After work that may have changed some shards alone. Every rank must call it."""
+        if self.mirror:
+            self.turns.between_passes()
+            self.mirror.after_pass()
+
     def settle(self) -> str | None:
         """Undoes what a lost rank has cut short. Returns why the run cannot go on from memory."""
         mark, self._unfinished, turns = self._unfinished, None, self.turns
@@ -472,6 +478,7 @@ class Replica:
             parameter.grad = gradient
         changed = chain(*all_gather_json(self.group.job, turns.changed()))
         turns.end_pass(sorted(set(changed)), keeps_buffers=True)
+        self.mirror_shards()
         self.device.seed(self.control.seed_between())
 
     def check_ranks_are_equal(self) -> None:

@@ -6,48 +6,41 @@ The core says what comes next, and this does it. `Run` and the runner's `Loop` a
 
 import itertools
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from .. import _native
 from .._base.context import follow_torch, keeping_generators
-from .._base.errors import Error, NonFiniteError
+from .._base.errors import Error
 from .._data.batches import ShardBatch, ShardedBatch
 from .._data.feed import Feed
 from .._distributed.job import ending_the_job_on_error
 from .._native import Summary
 from .._parallel.evaluation import Evaluation
 from .._parallel.metrics import Metrics
+from .._parallel.settings import Phase
 from .._parallel.wrapper import DataParallel
 from .checkpoints import Checkpoints
-from .elastic import Elastic
-from .plan import RunOptions, RunPlan
-from .prepared import PreparedRun
+from .controlled import ControlledRun
+from .plan import RunOptions
 from .signals import stopping_on_signals
 from .tracing import Tracer, show_step
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-T = TypeVar("T")
 
-
-class BaseRun(PreparedRun):
+class BaseRun(ControlledRun):
     def __init__(self, net: DataParallel, options: RunOptions) -> None:
         super().__init__(net, options)
         self._scope: AbstractContextManager[None] | None = None
         self._has_begun = self._is_in_epoch = self._has_left = self._has_abandoned = False
         self._has_batches = False
-        self._checkpoint: _native.Checkpoint | None = None
-        """The one to go on from, until it has been loaded."""
         self._trial = _native.Trial.current()
         """If `isotrain verify` or `--check` has started the script."""
-        self._shards: list[ShardBatch] = []
-        """This rank's batches of the current training step."""
-        self._elastic: Elastic | None = None
         self._digests: list[tuple[int, int, list[int]]] = []
         """In an elastic run, those of all shards' batches."""
         self._loaded_for = 0
@@ -100,95 +93,6 @@ class BaseRun(PreparedRun):
                 self._become_elastic()
                 yield
                 self._finish()
-
-    @contextmanager
-    def _controlled(self, plan: RunPlan) -> Iterator[None]:
-        """Takes the run's folder, and gives it up again."""
-        replica = self._replica
-        self._control, self._checkpoint = _native.RunControl.begin(
-            plan, self._progress, replica.control
-        )
-        self._net._is_in_run = True
-        try:
-            if self._job.is_joining:
-                replica.deal()
-            yield
-        except NonFiniteError:
-            # All ranks find this one together, so the others can wait for the last checkpoint.
-            self._control.wait_for_writer()
-            self._job.barrier()
-            raise
-        finally:
-            # An error must not cut short the checkpoint that came before it, or be hidden by it.
-            with suppress(OSError, RuntimeError):
-                self._control.wait_for_writer()
-            self._control.close()
-            self._net._is_in_run, self._net._phases, self._checkpoint = False, None, None
-            self._checkpoints = self._elastic = replica.mirror = None
-            self._shards = []
-            replica.control.leave_run()
-            replica.stop_running_ahead()
-            replica.turns.ranks_may_differ = True
-
-    def _prepare(self, stack: ExitStack) -> None:
-        """Calls `_open`, and sets the updates and the hooks."""
-        raise NotImplementedError
-
-    def _start(self) -> None:
-        """Calls `before_run`. `_load` and `_finish_loading` must come before the first batch."""
-        raise NotImplementedError
-
-    def _obstacle_to_going_on(self) -> str | None:
-        """Why the ranks cannot go on from memory when one is lost."""
-        return "the loop is not a Runner's"
-
-    def _become_elastic(self) -> None:
-        is_newcomer, replica = self._job.is_joining, self._replica
-        if is_newcomer:
-            self._train.join(*self._progress.data_position())
-        if self._control.become_elastic(replica.control, self._obstacle_to_going_on()):
-            self._elastic = Elastic(
-                self._control, replica, self._checkpoints, self._hooks, is_newcomer
-            )
-            self._elastic.begin()
-
-    def _surviving(self, work: Callable[..., T], *args: Any) -> T:
-        """For work with collectives that can be repeated after a lost rank."""
-        return self._elastic.surviving(lambda: work(*args)) if self._elastic else work(*args)
-
-    def _agree_on_stopping(self, after_step: bool) -> None:
-        self._surviving(self._control.agree_on_stopping, after_step)
-
-    def _read_checkpoint(self) -> None:
-        self._replica.go_to(self._replica.control.step)
-        if self._checkpoint and self._checkpoints:
-            self._checkpoints.model.read(self._checkpoint, self._options.allow_new_model)
-
-    def _load(self) -> None:
-        if self._checkpoint and self._checkpoints:
-            self._checkpoints.load(self._checkpoint)
-
-    def _finish_loading(self, phases: list[Any]) -> None:
-        """Has a resumed model repeat its lazy set-up, in passes that count for nothing."""
-        replica, step = self._replica, self._replica.control.step
-        checkpoint, self._checkpoint = self._checkpoint, None
-
-        def rehearse_training() -> None:
-            batch = self._train.for_rehearsal()
-            for phase in phases if batch else []:
-                replica.rehearse(phase, batch._shards if batch else [])
-
-        def rehearse_validation() -> None:
-            if batch := next(iter(self._val.values())).for_rehearsal():
-                self._modes.evaluate()
-                replica.rehearse(None, batch._shards)
-                self._modes.go_back()
-
-        if checkpoint and self._checkpoints:
-            rehearsals = [rehearse_training, rehearse_validation][: 1 + bool(self._val)]
-            self._checkpoints.finish_loading(self._progress.data_position()[1] > 0, rehearsals)
-            replica.go_to(step)
-            self._control.finish_resume()
 
     def epochs(self) -> Iterator[int]:
         """The numbers of the epochs that are left, from 0. A resume may begin within the first."""
@@ -293,6 +197,14 @@ class BaseRun(PreparedRun):
                 self._digests = self._control.share_batches(_digests_of(batch._shards))
             self._shards, self._loaded_for = batch._shards, self._job.generation
         return batch
+
+    def _train_phase(self, phase: Phase, is_batch_changed: bool = False) -> Summary:
+        """It loads the batch again if the ranks have changed."""
+        if self._loaded_for != self._job.generation:
+            if is_batch_changed:
+                self._job.start_again("an earlier phase of the step has changed its batch")
+            self._load_batch()
+        return self._replica.train(phase, self._shards)
 
     def _end_step(self) -> None:
         phases, self._net._phases = self._net._phases, None
@@ -434,22 +346,6 @@ class BaseRun(PreparedRun):
     def _export_newest(self) -> None:
         self._control.export_newest()
         self._job.barrier()
-
-    def _note_rates(self) -> None:
-        self._control.set_rates([(update.phase.name, update.get("lr")) for update in self._updates])
-
-    def _call(self, point: str) -> None:
-        """Calls the hooks in their order, with the logs among them."""
-        with self._replica.turns.states.noting_assignments():
-            for hook in self._hooks[: self._before_logs]:
-                hook.call(point)
-            if point == "before_train_step":
-                self._note_rates()
-            self._control.log(point)
-            for hook in self._hooks[self._before_logs :]:
-                hook.call(point)
-        if self._elastic:
-            self._elastic.after_hooks(point)
 
 
 def _digests_of(shards: list[ShardBatch]) -> list[tuple[int, int, list[int]]]:

@@ -18,7 +18,6 @@ from .._parallel.replica import Replica
 from .._state.cells import checksum, is_plain_tensor
 from .checkpoints import Checkpoints
 from .ema import Averaging
-from .hook_adapter import HookAdapter
 from .hook_mirror import HookMirror
 from .hooks import LoopHook
 
@@ -37,7 +36,7 @@ class Elastic:
         """Every rank must make it, and then call `begin`."""
         self._control, self._replica, self._checkpoints = control, replica, checkpoints
         self._job, self._is_newcomer = replica.group.job, is_newcomer
-        self._hooks = [hook for hook in hooks if isinstance(hook, HookAdapter)]
+        self._hooks = hooks
         self._has_average = any(isinstance(hook, Averaging) for hook in hooks)
         self._hook_mirror = HookMirror(hooks, self._job)
         self._mirror = replica.mirror = Mirror(replica.turns, self._job, replica.device.torch)
@@ -116,7 +115,7 @@ class Elastic:
                     begin()
                     self._deal()
                     for hook in self._hooks:
-                        HookAdapter.call(hook, "after_ranks_changed")
+                        hook.after_ranks_changed()
                     return
                 except Exception:
                     if not self._control.can_recover():

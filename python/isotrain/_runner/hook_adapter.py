@@ -99,6 +99,9 @@ class HookAdapter(LoopHook):
             # A state that cannot be saved should not wait for the first checkpoint to say so.
             state_codec.encode(self.hook.state_dict(), self.name)
 
+    def after_ranks_changed(self) -> None:
+        HookAdapter.call(self, "after_ranks_changed")
+
     def _keeps_state(self) -> bool:
         return self.has_state and self.runner.rank == 0
 

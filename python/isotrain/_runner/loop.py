@@ -8,10 +8,8 @@ from .._data.batches import ShardedBatch
 from .._data.hashing import digest_of
 from .._device.device import PendingValues
 from .._distributed.group import all_gather_json
-from .._distributed.link import has_torch_group
 from .._native import Summary
 from .._parallel.replica import PendingPhase
-from .._parallel.settings import Phase
 from .._parallel.wrapper import DataParallel
 from .base import BaseRun
 from .hook_adapter import HookAdapter
@@ -65,23 +63,6 @@ class Loop(BaseRun):
         return any(
             own.digest and own.digest.read() != digest_of(own.data, device).read() for own in shards
         )
-
-    def _train_phase(self, phase: Phase, is_batch_changed: bool) -> Summary:
-        if self._loaded_for != self._job.generation:
-            if is_batch_changed:
-                self._job.start_again("an earlier phase of the step has changed its batch")
-            self._load_batch()
-        return self._replica.train(phase, self._shards)
-
-    def _obstacle_to_going_on(self) -> str | None:
-        passes = self._replica.passes
-        causes = {
-            "the model is not on the CPU": not self._replica.device.is_cpu,
-            "the script has a process group of its own": has_torch_group(),
-            "the step runs its own optimizers": passes.manual,
-            f"`{passes.guards.kept_rank}` differs between the ranks": passes.guards.kept_rank,
-        }
-        return next((cause for cause, holds in causes.items() if holds), None)
 
     def _queue_step(self, batch: ShardedBatch) -> None:
         """Queues this step on the device. Only then are the last one's values read."""

@@ -216,6 +216,9 @@ class Run(BaseRun):
             stack.enter_context(self._replica.turns.torch_world.watching(False))
         stack.enter_context(patched(self._net._accumulation, {"is_in_run": True}))
 
+    def _obstacle_to_going_on(self) -> str | None:
+        return "the loop is the script's own"
+
     def _start(self) -> None:
         self._read_checkpoint()
         self._call("before_run")

@@ -1,8 +1,9 @@
 """A config's `custom_imports` names this, and variables say what it does to an isotrain run.
 
 RECORD is a folder for each shard's batches and generators, for upstream's runner to replay.
-KILL_AT is the step before which the last process is killed, if there are KILL_AMONG or more, and
-SIGNAL_IN a method after which it is asked to stop.
+KILL_AT is the step before which the process of KILL_SHARD, or else of the last, is killed.
+KILL_ONCE is a file that marks that it has been. In the validation after step STOP_IN_VALIDATION, the
+last is asked to stop.
 """
 
 import json
@@ -70,8 +71,13 @@ def _watch_steps():
 
     def killing(self, batch, info, trains):
         is_last = info.shard == self.settings.shards - 1
-        may_die = is_last and isotrain.get_dist_info()[1] >= int(os.environ.get("KILL_AMONG", "1"))
+        victim, mark = os.environ.get("KILL_SHARD"), os.environ.get("KILL_ONCE")
+        may_die = (victim == str(info.shard) if victim else is_last) and not (
+            mark and Path(mark).exists()
+        )
         if may_die and trains and os.environ.get("KILL_AT") == str(info.step):
+            if mark:
+                Path(mark).touch()
             # The checkpoint before this step is written on another thread.
             time.sleep(1)
             os.kill(os.getpid(), signal.SIGKILL)

@@ -132,6 +132,10 @@ class Saving(nn.Identity):
 torch.manual_seed(0)
 frozen = nn.Embedding(300_000, 1).requires_grad_(False)
 layers = [nn.Linear(5, 8), nn.SyncBatchNorm(8), Remembering(), nn.Dropout(0.2), nn.Linear(8, 3)]
+if kind == "overlapping":
+    layers[1] = nn.Sequential(
+        nn.Linear(8, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 8), nn.Tanh()
+    )
 model = nn.Sequential(*layers, Saving())
 model[0].base = frozen
 if kind == "own buffers":

@@ -103,20 +103,28 @@ class Restless(Hook):
 
 
 @HOOKS.register_module()
-class OnEachBatch(Hook):
-    """It changes each GPU's batch, and adds up what each has seen."""
+class OnEachShard(Hook):
+    """It counts something else on each GPU, and adds that up."""
 
     def __init__(self):
         self.total = torch.zeros(())
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
-        data_batch["inputs"] += runner.rank
-        self.total += data_batch["inputs"].mean()
+        self.total += runner.rank == batch_idx % runner.world_size
 
     def after_train_epoch(self, runner):
         total = self.total.clone()
         all_reduce(total)
         runner.model.module.head.bias.data += total / 100
+
+
+@HOOKS.register_module()
+class OnEachBatch(OnEachShard):
+    """It changes each GPU's batch, and adds up what each has seen."""
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        data_batch["inputs"] += runner.rank
+        self.total += data_batch["inputs"].mean()
 
 
 def loader(count, batch_size, shuffle, **dataset):

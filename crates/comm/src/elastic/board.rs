@@ -20,8 +20,8 @@ pub(crate) const POSTS: usize = 2 * crate::MAX_RANKS;
 pub(crate) struct Board {
     /// The run's shards, from its first step to its last. Otherwise 0.
     pub shards: AtomicUsize,
-    /// True if that run can go on without a rank. Otherwise any change needs a new start.
-    pub goes_on_live: AtomicBool,
+    /// That run's [`LiveChanges`].
+    live_changes: AtomicU8,
     /// The steps that the run has finished.
     pub step: AtomicU64,
     /// The device and the inode of the run's folder, or zeros.
@@ -40,6 +40,32 @@ pub(crate) struct Board {
     /// The JSON of the current [`Lineup`].
     pub lineup: Text<{ 4 << 20 }>,
     pub posts: [Post; POSTS],
+}
+
+/// The changes of its ranks that a run can follow in memory. Any other needs a new start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[repr(u8)]
+pub enum LiveChanges {
+    /// Not one.
+    None,
+    /// It goes on without any rank but 0, and lets none in.
+    Shrinking,
+    /// Any.
+    All,
+}
+
+impl Board {
+    pub fn announce_run(&self, shards: usize, changes: LiveChanges) {
+        self.live_changes.store(changes as u8, SeqCst);
+        self.shards.store(shards, SeqCst);
+    }
+
+    /// Given while a run is training.
+    pub fn live_changes(&self) -> Option<LiveChanges> {
+        let all = [LiveChanges::None, LiveChanges::Shrinking, LiveChanges::All];
+        let is_training = self.shards.load(SeqCst) > 0;
+        all.get(usize::from(self.live_changes.load(SeqCst))).copied().filter(|_| is_training)
+    }
 }
 
 /// An optional number.

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::seat::Seating;
-use super::{Board, Seat, Waiting};
+use super::{Board, LiveChanges, Seat, Waiting};
 use crate::{Error, Failure, Group, Result};
 
 /// What a new generation has brought.
@@ -97,14 +97,13 @@ impl Group {
         }
     }
 
-    /// Tells the launcher that a run of so many `shards` has begun, and whether it survives a loss.
-    pub fn announce_run(&self, shards: usize, goes_on_live: bool, folder: Option<(u64, u64)>) {
+    /// Tells the launcher that a run of so many `shards` has begun.
+    pub fn announce_run(&self, shards: usize, changes: LiveChanges, folder: Option<(u64, u64)>) {
         if let Some(board) = self.board() {
             let (device, inode) = folder.unwrap_or_default();
             board.folder[0].store(device, SeqCst);
             board.folder[1].store(inode, SeqCst);
-            board.goes_on_live.store(goes_on_live, SeqCst);
-            board.shards.store(shards, SeqCst);
+            board.announce_run(shards, changes);
         }
     }
 

@@ -220,9 +220,14 @@ impl Membership {
         !self.dead.is_empty()
     }
 
+    /// True if there are processes that are yet to be let in.
+    pub fn is_growing(&self) -> bool {
+        !self.outside.is_empty()
+    }
+
     /// True if the ranks are those that the job is to have.
     pub fn is_settled(&self) -> bool {
-        self.outside.is_empty() && self.survivors().len() == self.wanted()
+        !self.is_growing() && self.survivors().len() == self.wanted()
     }
 
     /// True if the ranks are to wait after their current step.

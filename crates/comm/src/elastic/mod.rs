@@ -18,6 +18,7 @@ mod seat;
 #[cfg(test)]
 mod tests;
 
+pub use board::LiveChanges;
 pub(crate) use board::{Board, Lineup, POSTS, Post};
 pub(crate) use echo::Echo;
 pub use engine::Regrouped;

@@ -1,5 +1,6 @@
 //! How the loop goes on when ranks are lost, let in or let out.
 
+use isotrain_comm::LiveChanges;
 use isotrain_core::agreement::exchange;
 
 use super::session::Session;
@@ -13,7 +14,12 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         let RunState { progress, replica, .. } = &mut self.runner.state;
         let is_joining = replica.group.host().is_joining();
         let obstacle = (!replica.device.is_cpu()).then_some("the model is not on the CPU");
-        if !self.control.become_elastic(progress, &mut replica.control, obstacle)? {
+        if !self.control.become_elastic(
+            progress,
+            &mut replica.control,
+            LiveChanges::All,
+            obstacle,
+        )? {
             return Ok(());
         }
         replica.settle()?;

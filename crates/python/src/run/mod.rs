@@ -6,6 +6,7 @@ mod progress;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use isotrain_comm::LiveChanges;
 use isotrain_core::fingerprint::ShardDigest;
 use isotrain_core::logs::Logs;
 use isotrain_core::run::{self, Action, Point, RunProgress};
@@ -141,9 +142,11 @@ impl RunControl {
         &mut self,
         py: Python,
         steps: &mut StepControl,
+        only_shrinks: bool,
         obstacle: Option<&str>,
     ) -> PyResult<bool> {
-        self.with(py, |control, run| control.become_elastic(run, &mut steps.0, obstacle))
+        let changes = if only_shrinks { LiveChanges::Shrinking } else { LiveChanges::All };
+        self.with(py, |control, run| control.become_elastic(run, &mut steps.0, changes, obstacle))
     }
 
     fn can_recover(&self) -> bool {

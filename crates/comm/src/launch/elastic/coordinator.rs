@@ -14,7 +14,9 @@ use super::starts::Job;
 use super::{LOOK_EVERY, processes};
 use crate::Failure;
 use crate::call::name_ranks;
-use crate::elastic::{Board, CANNOT_JOIN, Event, Host, Id, Lineup, MASTER, Order, Waiting};
+use crate::elastic::{
+    Board, CANNOT_JOIN, Event, Host, Id, Lineup, LiveChanges, MASTER, Order, Waiting,
+};
 use crate::launch::supervisor::describe_death;
 use crate::wording::count;
 
@@ -92,12 +94,6 @@ impl<'a> Coordinator<'a> {
 
     fn step(&self) -> u64 {
         self.board().step.load(SeqCst)
-    }
-
-    /// Whether the run survives a loss, while one is training.
-    fn goes_on_live(&self) -> Option<bool> {
-        let board = self.board();
-        (board.shards.load(SeqCst) > 0).then(|| board.goes_on_live.load(SeqCst))
     }
 
     fn end_with(&mut self, end: End) {
@@ -231,7 +227,12 @@ impl<'a> Coordinator<'a> {
         if self.end.is_none() || !self.job.membership.has_loss() {
             self.loss = words;
         }
-        if self.goes_on_live() != Some(true) {
+        let is_rank_0 = |id| self.job.membership.rank_of(id) == Some(0);
+        let needed = match event {
+            Event::Died(id, _) if is_rank_0(id) => LiveChanges::All,
+            _ => LiveChanges::Shrinking,
+        };
+        if self.board().live_changes() < Some(needed) {
             self.give_up();
         }
         self.tell(event)
@@ -255,7 +256,7 @@ impl<'a> Coordinator<'a> {
 
     /// Lets hosts in, and follows `isotrain resize`.
     fn follow_wishes(&mut self) -> io::Result<()> {
-        if let Some(goes_on_live) = self.goes_on_live() {
+        if let Some(changes) = self.board().live_changes() {
             self.job.shards = self.board().shards.load(SeqCst);
             while let Some((host, ranks)) = self.job.next_arrival() {
                 self.tell(Event::Resize(host, ranks))?;
@@ -264,7 +265,12 @@ impl<'a> Coordinator<'a> {
                 self.tell(Event::Resize(MASTER, ranks))?;
             }
             let stop = self.job.crew.segment.stop_state();
-            if !goes_on_live && !self.job.membership.is_settled() && stop.request_for_a_change() {
+            let needs_new_start = match changes {
+                LiveChanges::None => !self.job.membership.is_settled(),
+                LiveChanges::Shrinking => self.job.membership.is_growing(),
+                LiveChanges::All => false,
+            };
+            if needs_new_start && stop.request_for_a_change() {
                 let now = processes(self.job.membership.wanted());
                 self.job.say(format!("saving, in order to start again on {now}"));
             }
@@ -283,10 +289,12 @@ impl<'a> Coordinator<'a> {
         }
         // Before any rank goes on, which would otherwise pause again.
         self.board().wants_a_pause.store(self.job.membership.wants_a_pause(), SeqCst);
+        let refuses_newcomers =
+            self.board().live_changes().is_some_and(|own| own < LiveChanges::All);
         for order in orders {
             let stop = self.job.crew.segment.stop_state();
             match order {
-                Order::Start(_) if stop.is_requested() || self.goes_on_live() == Some(false) => {}
+                Order::Start(_) if stop.is_requested() || refuses_newcomers => {}
                 Order::Start(id) => {
                     let (world_size, settled) = (self.world_size, self.board().settled.get());
                     self.job.command(id.host, Command::Add { id, world_size, settled })?;

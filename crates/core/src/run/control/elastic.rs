@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use isotrain_comm::{Group, Regrouped, Waiting};
+use isotrain_comm::{Group, LiveChanges, Regrouped, Waiting};
 use serde::{Deserialize, Serialize};
 
 use super::RunControl;
@@ -25,6 +25,8 @@ const KEY: &str = "hand-over";
 #[derive(Default)]
 pub(super) struct Elastic {
     pub is_on: bool,
+    /// True if another rank may take the folder over.
+    pub survives_rank_0: bool,
     /// True once all ranks have agreed to let others in or out.
     pub pauses: bool,
     folder_id: Option<(u64, u64)>,
@@ -101,12 +103,13 @@ impl RunControl {
 
     /// From here on the run survives a lost rank, if its launcher allows that. Returns whether.
     ///
-    /// Every rank calls it once it is ready for a step. An `obstacle` is a reason why the loop cannot.
+    /// Every rank calls it once it is ready for a step. It can follow the `changes`, unless it has an `obstacle`.
     /// A newcomer then calls [`meet_after_pause`](Self::meet_after_pause).
     pub fn become_elastic(
         &mut self,
         run: &RunProgress,
         steps: &mut StepControl,
+        changes: LiveChanges,
         obstacle: Option<&str>,
     ) -> Result<bool> {
         if self.group.is_joining() {
@@ -124,7 +127,7 @@ impl RunControl {
             self.elastic.folder_id = all[0].1.flatten();
             self.group.announce_run(
                 steps.shards.count(),
-                obstacle.is_none(),
+                obstacle.map_or(changes, |_| LiveChanges::None),
                 self.elastic.folder_id,
             );
             if let Some(obstacle) = obstacle {
@@ -136,6 +139,7 @@ impl RunControl {
                 return Ok(false);
             }
         }
+        self.elastic.survives_rank_0 = changes == LiveChanges::All;
         (self.elastic.is_on, steps.checks.is_elastic) = (true, true);
         Ok(true)
     }

@@ -60,7 +60,7 @@ impl RunControl {
             writer.start(checkpoint, allowed.into())?;
         }
         // If rank 0 were lost while the others train on, none could write this one in its place.
-        if self.elastic.is_on {
+        if self.elastic.survives_rank_0 {
             self.wait_for_writer()?;
             self.group.barrier()?;
         }
