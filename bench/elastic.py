@@ -8,7 +8,9 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from processes import ENVIRONMENT, KEEP_FREED_MEMORY, ROOT, Command, run, torchrun
 from results import Comparison, say
@@ -59,8 +61,18 @@ def _ours(nproc: int) -> Command:
     return [*LAUNCH, *flags, str(ROOT / "bench/python_resnet18.py"), str(nproc)]
 
 
-def _steps_under_kills(command: Command, scratch: Path) -> tuple[float, list[float]]:
-    """The steps a minute that last, and the seconds from each kill to the next finished step."""
+class UnderKills(NamedTuple):
+    steps_a_minute: float
+    """Those that last."""
+    usual_step: float
+    """The median, in seconds."""
+    pauses: list[float]
+    """From each kill to the next finished step."""
+    next_steps: list[float]
+    """The step after that one, on the same processes."""
+
+
+def _under_kills(command: Command, scratch: Path) -> UnderKills:
     with running(command, scratch) as job:
         job.wait_for_step(3)
         began, kills = time.time(), []
@@ -69,24 +81,33 @@ def _steps_under_kills(command: Command, scratch: Path) -> tuple[float, list[flo
             kills.append(job.kill_a_rank())
         time.sleep(max(0, began + KILLS * KILL_EVERY - time.time()))
         lines = job.lines()
+    ends = [next(same)[1] for _, same in groupby(lines, key=lambda line: line[0])]
     # A step that ends just after a kill had all that it needed of that rank.
-    pauses = [min(at for _, at, _ in lines if at > kill + 0.05) - kill for kill in kills]
-    return (lines[-1][0] - 3) * 60 / (KILLS * KILL_EVERY), pauses
+    following = [[at for at in ends if at > kill + 0.05] for kill in kills]
+    return UnderKills(
+        steps_a_minute=(lines[-1][0] - 3) * 60 / (KILLS * KILL_EVERY),
+        usual_step=statistics.median(end - start for start, end in pairwise(ends)),
+        pauses=[own[0] - kill for own, kill in zip(following, kills, strict=True)],
+        next_steps=[own[1] - own[0] for own in following],
+    )
 
 
 def compare_under_kills(nproc: int, scratch: Path) -> Iterator[Comparison | str]:
     work = f"Python ResNet-18, 64 px, a kill every {KILL_EVERY} s"
     say(work)
-    ours, pauses = _steps_under_kills(_ours(nproc), scratch)
+    ours = _under_kills(_ours(nproc), scratch)
     restarting = torchrun(nproc, "ddp_restarts")
     restarting.insert(restarting.index("--rdzv-backend=c10d"), "--max-restarts=99")
     peers = [[*KEEP_FREED_MEMORY, *restarting, str(interval)] for interval in INTERVALS]
-    best, waits = max(_steps_under_kills(peer, scratch) for peer in peers)
-    yield Comparison(work, "steps/min", True, [(ours, best)])
-    yield (
-        f"From a kill to the next finished step: {statistics.median(pauses):.2f} s at the median"
-        f" and {max(pauses):.2f} s at most, and {statistics.median(waits):.1f} s under torchrun"
-    )
+    best = max(_under_kills(peer, scratch) for peer in peers)
+    yield Comparison(work, "steps/min", True, [(ours.steps_a_minute, best.steps_a_minute)])
+    for name, own in {"isotrain": ours, "torchrun": best}.items():
+        yield (
+            f"{name} keeps {own.steps_a_minute * own.usual_step / 60:.0%} of its usual"
+            f" {60 / own.usual_step:.0f} steps a minute. From a kill to the next finished step it"
+            f" takes {statistics.median(own.pauses):.2f} s at the median and {max(own.pauses):.2f} s"
+            f" at most, and such a step alone {statistics.median(own.next_steps):.2f} s"
+        )
 
 
 def costs_without_a_fault(work: Training, nproc: int, rounds: int, scratch: Path) -> Iterator[str]:

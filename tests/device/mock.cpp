@@ -15,6 +15,7 @@
 
 #include <fstream>
 #include <set>
+#include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -305,6 +306,7 @@ struct Post : c10d::Backend {
   static constexpr size_t kLongestValue = 4 << 20;
   c10::intrusive_ptr<c10d::Store> store;
   int64_t calls = 0;
+  std::atomic<bool> is_aborted = false;
 
   Post(c10::intrusive_ptr<c10d::Store> store, int rank, int size) : Backend(rank, size), store(std::move(store)) {}
 
@@ -325,6 +327,11 @@ struct Post : c10d::Backend {
     }
     for (int from = 0; from < size_; ++from) {
       in_parts(received[from], from, rank_, [&](auto key, auto* bytes, size_t length) {
+        while (!store->check({key})) {
+          // As NCCL does, it then ends without an error, and leaves any values.
+          if (is_aborted) return void(std::fill_n(bytes, length, 0x55));
+          std::this_thread::sleep_for(std::chrono::microseconds(200));
+        }
         const std::vector<uint8_t> value = store->get(key);
         TORCH_CHECK(value.size() == length && store->deleteKey(key), name, " got another length than it expected");
         std::ranges::copy(value, bytes);
@@ -333,6 +340,8 @@ struct Post : c10d::Backend {
     ++calls;
     return c10::make_intrusive<Done>();
   }
+
+  void abort() override { is_aborted = true; }
 
   Work broadcast(std::vector<at::Tensor>& tensors, const c10d::BroadcastOptions& options) override {
     const at::Tensor nothing = tensors[0].narrow(0, 0, 0);

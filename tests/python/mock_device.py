@@ -9,6 +9,7 @@ from types import ModuleType
 
 import torch
 import torch.distributed as dist
+from isotrain._distributed.gloo import cut
 
 ROOT = Path(__file__).resolve().parents[2]
 TORCH = Path(torch.__file__).parent
@@ -43,6 +44,9 @@ class Backend(dist.ProcessGroup):
 
     def getBackendName(self):
         return "mock"
+
+    def abort(self):
+        cut(self.gloo)
 
     def on_host(self, tensors, call):
         Backend.calls += any(tensor.device.type == "mock" for tensor in tensors)

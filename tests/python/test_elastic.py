@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import COMMAND, ROOT, Job, launcher, log, run, weights
 
 pytestmark = pytest.mark.slow
@@ -104,6 +105,21 @@ def test_a_job_saves_before_a_newcomer_has_loaded_a_batch(kind, tmp_path):
     for out in [folder, tmp_path / "unbroken"]:
         run(launcher(1), "elastic.py", out, kind, 120)
     assert weights(folder) == weights(tmp_path / "unbroken")
+
+
+@pytest.mark.long
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the plug-in needs torch 2.11")
+def test_ranks_on_devices_are_lost_at_random_and_replaced(tmp_path):
+    how, folder = launcher(3, "--min-nproc=1", "--max-restarts=99"), tmp_path / "run"
+    job = Job(how, "elastic.py", folder, "on a device", 300, variables={"STEP_SECONDS": "0.1"})
+    draw = random.Random(0)
+    for _ in range(4):
+        assert wait_for_steps(job, folder, 4), job.end()
+        time.sleep(draw.random())
+        os.kill(draw.choice(children(job)), signal.SIGKILL)
+        while "warning" in (line := job.process.stderr.readline()) or "3 processes" not in line:
+            assert line and NEW_START not in line, job.end()
+    assert_as_unbroken(folder, "on a device", 300, job.end())
 
 
 @pytest.mark.long

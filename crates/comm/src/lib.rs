@@ -31,7 +31,7 @@ mod tree;
 pub mod wording;
 
 pub use dtype::{DType, Element, ReduceOp};
-pub use elastic::{LiveChanges, Regrouped, Waiting, resize};
+pub use elastic::{LiveChanges, Regrouped, Vigil, Waiting, resize};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;

@@ -116,7 +116,8 @@ impl DeviceChoice {
 
     /// The device of this rank. A world of one counts as no group.
     pub fn for_rank(&self, group: &ProcessGroup) -> Result<Device> {
-        let (ranks, local_ranks) = (group.world_size(), group.host().local_ranks().len());
+        let (ranks, number) = (group.world_size(), group.host().device_number());
+        let local_ranks = group.host().local_ranks().len().max(number + 1);
         let refuse = |kind: &str, why: &str| {
             Err(Error::Setting(format!(
                 "`{kind}` cannot be used by {ranks} ranks: {why}\nhint: use --nproc 1, or --device cpu"
@@ -148,7 +149,7 @@ impl DeviceChoice {
                     ""
                 }
             ))),
-            Choice::Each(_) => Ok(devices[group.local_rank()]),
+            Choice::Each(_) => Ok(devices[number]),
             _ => Ok(devices[0]),
         }
     }

@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use isotrain_comm::{DType, Failure, Group, Launcher, OuterLauncher, Rank, StopSignals, TreeStack};
+use isotrain_comm::{
+    Cutter, DType, Failure, Group, Launcher, OuterLauncher, Rank, StopSignals, TreeStack,
+};
 use isotrain_core::Error;
 use isotrain_core::agreement::{self, Description};
 use isotrain_core::patience;
@@ -43,6 +45,22 @@ impl Heartbeat {
         let heartbeat = self.0.take();
         without_gil(py, || heartbeat.map_or(Ok(()), patience::Heartbeat::finish))
     }
+}
+
+/// See `isotrain_comm::Vigil`.
+#[pyclass(module = "isotrain._native")]
+pub struct Vigil(Mutex<Option<isotrain_comm::Vigil>>);
+
+#[pymethods]
+impl Vigil {
+    fn finish(&self, py: Python, has_succeeded: bool) -> PyResult<()> {
+        let vigil = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        without_gil(py, || Ok(vigil.map_or(Ok(()), |vigil| vigil.finish(has_succeeded))?))
+    }
+}
+
+fn as_cutter(abort: Py<PyAny>) -> Cutter {
+    Box::new(move || Python::attach(|py| drop(abort.call0(py))))
 }
 
 /// A rank and the world size, the master, and the job's name if it is all on this host.
@@ -135,6 +153,20 @@ impl Job {
     /// Ends this process, and has the launcher start the ranks again.
     fn start_again(&self, why: &str) {
         self.group.start_again(why)
+    }
+
+    fn keep_vigil(&self, py: Python, abort: Py<PyAny>) -> PyResult<Option<Vigil>> {
+        let vigil = without_gil(py, || Ok(self.group.keep_vigil(|| as_cutter(abort))?))?;
+        Ok(vigil.map(|vigil| Vigil(Some(vigil).into())))
+    }
+
+    fn abort_in_time(&self, py: Python, abort: Py<PyAny>) {
+        py.detach(|| self.group.abort_in_time(as_cutter(abort)));
+    }
+
+    #[getter]
+    fn device_number(&self) -> usize {
+        self.group.device_number()
     }
 
     #[getter]

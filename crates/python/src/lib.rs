@@ -47,7 +47,7 @@ mod _native {
         checkpoint::{Checkpoint, FrozenFiles, store_frozen},
         data::{Batches, Loading, Unreadable},
         images::{Images, resize_text_line},
-        job::{Heartbeat, Job, ask_to_stop, even_cut, is_asked_to_stop},
+        job::{Heartbeat, Job, Vigil, ask_to_stop, even_cut, is_asked_to_stop},
         layout::Layout,
         prepare_for_training,
         run::{Progress, RunControl, check_folder, choices_of_run, shards_of_run},

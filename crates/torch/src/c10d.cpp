@@ -132,6 +132,10 @@ const char* isotrain_backend_open(void (*open)(const Store&, int, int, Backend&)
   });
 }
 
+const char* isotrain_backend_abort(const Backend* backend) noexcept {
+  return guarded([&] { (*backend)->abort(); });
+}
+
 const char* isotrain_backend_shut_down(const Backend* backend) noexcept {
   return guarded([&] { (*backend)->shutdown(); });
 }

@@ -53,10 +53,10 @@ def choose_device(name: str, job: Job) -> torch.device:
         _require_one_rank("mps", job, "a Mac has one GPU, and torch has no back end for it")
     if has_index:
         return found[0]
-    local_ranks = job.local_ranks
-    if len(local_ranks) > len(found):
+    local_ranks = max(len(job.local_ranks), job.device_number + 1)
+    if local_ranks > len(found):
         raise ValueError(
-            f"{len(local_ranks)} ranks are too many for this host's {len(found)} {kind} device(s)\n"
+            f"{local_ranks} ranks are too many for this host's {len(found)} {kind} device(s)\n"
             f'hint: start one rank a device, or have ranks share one with device="{kind}:0"'
             + (
                 "\nhint: if the launcher shows each rank only its own GPU, also call"
@@ -65,7 +65,7 @@ def choose_device(name: str, job: Job) -> torch.device:
                 else ""
             )
         )
-    return found[local_ranks.index(job.rank)]
+    return found[job.device_number]
 
 
 def _require_one_rank(kind: str, job: Job, why: str) -> None:

@@ -64,6 +64,10 @@ def _nccl(store: object, rank: int, size: int) -> object:
     return backend(store, rank, size, options)
 
 
+# By the kind of device, what makes its back end from a store, the rank and the world size.
+BACKENDS = {"cuda": _nccl}
+
+
 class Group:
     """The ranks of a job. Every rank must make the same calls, on flat, contiguous tensors.
 
@@ -75,6 +79,8 @@ class Group:
         """`external_group` is the script's own, if that is to carry the tensors."""
         self.job, self._external_group = job, external_group
         self._links: dict[torch.device, Link] = {}
+        # Kept, since other ranks' back ends may still use a store, and a destructor may wait.
+        self._aborted: list[Link] = []
 
     def connect(self, device: torch.device) -> str | None:
         """Gives a device its link. If it gets none against the user's wish, returns the reason."""
@@ -83,6 +89,8 @@ class Group:
             why = f"torch {torch.__version__} lacks it" if is_gpu else f"the model is on {device}"
             raise ValueError(f"the back end is NCCL, which connects GPUs, but {why}")
         is_vendors = device.type not in ("cpu", "cuda")
+        if job.is_joining:
+            return None
         if self._external_group is not None:
             self._links[device] = Link(job, self._external_group)
         elif is_vendors and job.world_size > 1 and has_torch_group():
@@ -94,7 +102,7 @@ class Group:
         return None
 
     def _connect_by_default(self, device: torch.device) -> str | None:
-        if device.type != "cuda":
+        if device.type not in BACKENDS:
             self._links.pop(device, None)
             return "call torch.distributed.init_process_group with the vendor's back end first"
         if device in self._links:
@@ -104,8 +112,15 @@ class Group:
             return "this torch has no NCCL"
         if len(set(map(tuple, places))) < len(places):
             return "ranks share a device"
-        self._links[device] = Link.open(self.job, _nccl)
+        self._links[device] = Link.open(self.job, BACKENDS[device.type])
         return None
+
+    def reconnect(self, device: torch.device) -> None:
+        """Follows a change of the ranks. Every rank must call it."""
+        while self._links:
+            self._aborted.append(self._links.popitem()[1])
+            self.job.abort_in_time(self._aborted[-1].abort)
+        self.connect(device)
 
     def is_connected(self, device: torch.device) -> bool:
         return device in self._links
@@ -119,7 +134,8 @@ class Group:
         if self.job.world_size == 1 or not len(values):
             return
         if link := self._link("broadcast", values):
-            link.broadcast(values.view(torch.uint8))
+            with link.surviving_a_loss(values.device):
+                link.broadcast(values.view(torch.uint8))
         else:
             self._on_host([values], lambda copies: self.job.broadcast(copies[0]))
 
@@ -127,7 +143,8 @@ class Group:
         """Finishes the tree over all ranks' partial sums. The result replaces the first."""
         first = partials[0]
         if link := self._link(f"sum of {shards} shards", first):
-            link.sum_shards(shards, partials)
+            with link.surviving_a_loss(first.device):
+                link.sum_shards(shards, partials)
         elif first.is_cpu:
             return self.job.sum_shards(shards, partials, divisor)
         elif self.job.world_size > 1:
@@ -137,7 +154,8 @@ class Group:
     def sum_natively(self, values: Tensor, divisor: float) -> None:
         """Adds over the ranks in the back end's own order."""
         if link := self._link("native sum", values):
-            link.sum_natively(values)
+            with link.surviving_a_loss(values.device):
+                link.sum_natively(values)
         elif values.is_cpu:
             return self.job.sum_natively(values, divisor)
         elif self.job.world_size > 1:
@@ -150,7 +168,8 @@ class Group:
             return values
         own, size = values.view(torch.uint8), values.element_size()
         if link := self._links.get(values.device):
-            parts = link.all_gather(own, [length * size for length in lengths])
+            with link.surviving_a_loss(values.device):
+                parts = link.all_gather(own, [length * size for length in lengths])
         else:
             sent = self.job.all_gather_bytes(bytes_of(own.cpu()))
             parts = [torch.frombuffer(bytearray().join(sent), dtype=torch.uint8).to(own.device)]

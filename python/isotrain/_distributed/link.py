@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._device.device import Device
 from .._native import Job
 
 # Tells isotrain's own collectives from those of a model's step.
@@ -32,6 +33,20 @@ def _calling() -> Iterator[None]:
         own_call.is_running = False
 
 
+@contextmanager
+def _under_vigil(job: Job, abort: Callable[[], None]) -> Iterator[bool]:
+    """Gives true if the run survives a lost rank. The device's work must then end within it."""
+    vigil = job.keep_vigil(abort)
+    try:
+        yield bool(vigil)
+    except Exception:
+        if vigil:
+            vigil.finish(False)
+        raise
+    if vigil:
+        vigil.finish(True)
+
+
 class Link:
     """Collectives on flat tensors. A device queues them on its current stream."""
 
@@ -40,12 +55,28 @@ class Link:
         self._job, self._backend = job, backend
         # Only a back end of our own has one. Rank 0's serves the others.
         self._store = store
+        self._is_aborted = False
 
     @classmethod
     def open(cls, job: Job, make_backend: Callable[[Any, int, int], object]) -> "Link":
         """Makes a back end from a store, the rank and the world size. Every rank must call it."""
-        store = job.open_store()
-        return cls(job, make_backend(store.tcp, job.rank, job.world_size), store)
+        with _under_vigil(job, lambda: None):
+            store = job.open_store()
+            return cls(job, make_backend(store.tcp, job.rank, job.world_size), store)
+
+    @contextmanager
+    def surviving_a_loss(self, device: torch.device) -> Iterator[None]:
+        """Around collectives. If the run can go on without a rank, it waits for the device."""
+        with _under_vigil(self._job, self.abort) as must_end:
+            yield
+            if must_end and (ended := Device(device).record_event()) is not None:
+                ended.synchronize()
+
+    def abort(self) -> None:
+        """Ends this rank's collectives, from any thread, and leaves any values in their tensors."""
+        was_aborted, self._is_aborted = self._is_aborted, True
+        if not was_aborted:
+            (getattr(self._backend, "abort", None) or self._backend._abort)()
 
     def close(self) -> None:
         """Every rank calls this at its end."""

@@ -180,6 +180,8 @@ class Replica:
             self.device.has_streams
             and self.control.always_stops_on_non_finite
             and not self.steps.updates_itself
+            # After a loss, a step that has been queued could not be taken back.
+            and not self.group.job.is_elastic
         )
 
     def train(self, phase: Phase, batches: list[ShardBatch]) -> Summary:

@@ -73,7 +73,6 @@ class ControlledRun(PreparedRun):
         """Why the ranks cannot go on from memory when one is lost."""
         passes = self._replica.passes
         causes = {
-            "the model is not on the CPU": not self._replica.device.is_cpu,
             "the script has a process group of its own": has_torch_group(),
             "the step runs its own optimizers": passes.manual,
             f"`{passes.guards.kept_rank}` differs between the ranks": passes.guards.kept_rank,

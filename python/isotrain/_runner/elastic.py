@@ -5,7 +5,8 @@ is the same in Rust.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import TypeVar
 
@@ -89,11 +90,19 @@ class Elastic:
             control.send_run(self._regroup())
             control.meet_after_pause()
 
-        with keeping_generators():
+        with self._keeping_generators():
             self.surviving(prepare)
         if self._mirror.unmovable:
             self._job.start_again(self._mirror.unmovable)
         self._finish_change(change)
+
+    @contextmanager
+    def _keeping_generators(self) -> Iterator[None]:
+        device = self._replica.device
+        state = device.generator_state()
+        with keeping_generators():
+            yield
+        device.set_generator_state(state)
 
     def _regroup(self) -> bool:
         """Returns whether newcomers have come."""
@@ -109,7 +118,7 @@ class Elastic:
 
     def _finish_change(self, begin: Callable[[], None]) -> None:
         """The hooks that follow draw what they would in an unbroken run."""
-        with keeping_generators():
+        with self._keeping_generators():
             while True:
                 try:
                     begin()
@@ -131,6 +140,7 @@ class Elastic:
         lacks_state = "only processes that had just joined are left" if ranks[0][0] else None
         if obstacle := next(filter(None, [lacks_state, *(own for _, own in ranks)]), None):
             job.start_again(obstacle)
+        self._replica.group.reconnect(self._replica.device.torch)
         if any(is_newcomer for is_newcomer, _ in ranks):
             self._serve_newcomers()
         self._control.compare_machines(self._replica.control)

@@ -2,8 +2,8 @@
 
 RECORD is a folder for each shard's batches and generators, for upstream's runner to replay.
 KILL_AT is the step before which the process of KILL_SHARD, or else of the last, is killed.
-KILL_ONCE is a file that marks that it has been. In the validation after step STOP_IN_VALIDATION, the
-last is asked to stop.
+KILL_ONCE is a file that marks that it has been. In the validation after step STOP_IN_VALIDATION,
+the last is asked to stop.
 """
 
 import json

@@ -10,11 +10,19 @@ import time
 from pathlib import Path
 
 import isotrain
+import mock_device
 import torch
+from helpers import DEVICE
+from isotrain._distributed.group import BACKENDS
 from torch import nn
 
 folder, kind, steps, *kills = sys.argv[1:]
-finished_steps = 0
+finished_steps, device = 0, "cpu"
+if kind == "on a device":
+    device = DEVICE if DEVICE == "mock" or torch.cuda.device_count() > 2 else f"{DEVICE}:0"
+if device == "mock":
+    mock_device.register()
+    BACKENDS["mock"] = lambda *place: mock_device.Backend(*place, None)
 
 
 def pass_by(place):
@@ -62,6 +70,7 @@ class Remembering(nn.Module):
         self.ballast = torch.zeros(2_000_000 if kind == "heavy" else 1)
 
     def forward(self, x):
+        self.mean = self.mean.to(x.device)
         y = x - self.mean + sum(self.recent)
         if self.training:
             self.recent = [*self.recent[-1:], x.detach().mean()]
@@ -107,6 +116,8 @@ class Watching(isotrain.Hook):
         pass_by("change")
         if "STOP_AT_CHANGE" in os.environ and runner.rank == 0:
             os.kill(os.getpid(), signal.SIGTERM)
+        if device == "mock" and runner.world_size > 1:
+            assert runner._net._replica.group.is_connected(model[0].weight.device)
         print("rank", runner.rank, "of", runner.world_size, flush=True)
 
     def state_dict(self):
@@ -153,6 +164,7 @@ isotrain.Runner(
     sgd,
     step=step,
     shards=4,
+    device=device,
     max_iters=int(steps),
     work_dir=folder,
     scheduler=isotrain.TorchScheduler(torch.optim.lr_scheduler.ExponentialLR(sgd, 0.999)),

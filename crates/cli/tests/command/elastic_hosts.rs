@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use isotrain::data::SampleKey;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::elastic::{Running, assert_same_outputs, lenet, processes};
+use crate::elastic::lenet;
 use crate::hosts::Hosts;
 use crate::job::{Job, stderr};
+use crate::running::{Running, assert_same_outputs, processes};
 
 const ENDLESS: u64 = 1_000_000;
 const NEW_START: &str = "again, from the last checkpoint";

@@ -21,6 +21,7 @@ mod newcomers;
 mod released;
 mod results;
 mod resume;
+mod running;
 mod runs;
 mod text;
 mod verifying;

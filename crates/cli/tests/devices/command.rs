@@ -6,6 +6,7 @@ use isotrain_testkit::test_device;
 use rustix::process::{Signal, kill_process};
 
 use crate::job::{Job, only_error, photos, ranks_of, stderr};
+use crate::running::kill_at_random;
 use crate::{device_for, on_device, plugin_flags};
 
 const SEVEN_SHARDS: [&str; 5] = [
@@ -56,6 +57,17 @@ fn seven_shards_give_the_same_bits_on_any_ranks_and_transport_and_after_a_stop()
     stopped.set_nproc(1);
     stopped.command.arg("--set=train.time_limit=1h");
     assert!(result(&stopped.succeed()) == expected);
+}
+
+#[test]
+fn ranks_are_lost_and_replaced_to_the_same_bits() {
+    // A GPU would finish the fewer steps before a replacement has started.
+    let steps = if test_device() == "mock" { "train.steps=80" } else { "train.steps=3000" };
+    let keys = [&SEVEN_SHARDS[..], &[steps, "train.batch_size=14", "val.every_steps=50"]].concat();
+    let unbroken = on_device(1, Job::lenet(1, &keys)).succeed();
+    let (kills, new_starts) = kill_at_random(on_device(3, Job::lenet(3, &keys)), &unbroken, 0);
+    println!("{kills} kills, and {new_starts} new starts");
+    assert!(kills >= 3 && new_starts <= 1);
 }
 
 #[test]

@@ -9,6 +9,9 @@ mod cuda;
 mod job;
 mod library;
 mod mock;
+#[allow(dead_code)]
+#[path = "../command/running.rs"]
+mod running;
 
 use std::sync::LazyLock;
 

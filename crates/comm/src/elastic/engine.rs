@@ -35,6 +35,11 @@ impl Group {
         self.seat().is_some()
     }
 
+    /// Which of its host's devices is this process's. It stays when the ranks change.
+    pub fn device_number(&self) -> usize {
+        self.seat().map_or_else(|| self.local_rank(), |seat| seat.post)
+    }
+
     /// True on rank 0, and on all ranks of an elastic job, which keep what it would take with it.
     pub fn keeps_masters_state(&self) -> bool {
         self.rank() == 0 || self.is_elastic()
@@ -94,13 +99,15 @@ impl Group {
         if let Some(seat) = self.seat() {
             seat.state.is_alone.store(false, Relaxed);
             seat.state.is_joining.store(false, Relaxed);
+            seat.state.survives_a_loss.store(true, Relaxed);
         }
     }
 
     /// Tells the launcher that a run of so many `shards` has begun.
     pub fn announce_run(&self, shards: usize, changes: LiveChanges, folder: Option<(u64, u64)>) {
-        if let Some(board) = self.board() {
-            let (device, inode) = folder.unwrap_or_default();
+        if let Some(seat) = self.seat() {
+            let (board, (device, inode)) = (seat.board(), folder.unwrap_or_default());
+            seat.state.survives_a_loss.store(changes > LiveChanges::None, Relaxed);
             board.folder[0].store(device, SeqCst);
             board.folder[1].store(inode, SeqCst);
             board.announce_run(shards, changes);
@@ -109,7 +116,10 @@ impl Group {
 
     /// From here on, a loss makes the launcher start the other ranks again.
     pub fn withdraw_run(&self) {
-        self.board().iter().for_each(|board| board.shards.store(0, SeqCst));
+        if let Some(seat) = self.seat() {
+            seat.state.survives_a_loss.store(false, Relaxed);
+            seat.board().shards.store(0, SeqCst);
+        }
     }
 
     /// Lets the launcher see whether the job gets anywhere between two losses.

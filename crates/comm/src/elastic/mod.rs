@@ -4,7 +4,8 @@
 //! [`Error::Lost`](crate::Error::Lost). Over a network, [`Confirming`](crate::net::Confirming) sees
 //! to that. They then wait at the `board`, a part of their launcher's shared memory. The master's
 //! `membership` decides who forms the next **generation** of the group, and each rank's `seat`
-//! takes its new place there. `engine` has the calls that a training loop makes.
+//! takes its new place there. `engine` has the calls that a training loop makes, and `vigil` those
+//! around a device's own back end.
 //!
 //! A **newcomer** sets itself up alone, on the `echo` transport, and is let in between two steps.
 //! `resize` is how a user asks for another number of ranks.
@@ -17,6 +18,7 @@ mod resize;
 mod seat;
 #[cfg(test)]
 mod tests;
+mod vigil;
 
 pub use board::LiveChanges;
 pub(crate) use board::{Board, Lineup, POSTS, Post};
@@ -27,6 +29,7 @@ pub(crate) use membership::{Event, Host, Id, MASTER, Membership, Minimum, Order,
 pub(crate) use resize::ResizeRequests;
 pub use resize::resize;
 pub(crate) use seat::{CANNOT_JOIN, Networking, Seat, SeatState};
+pub use vigil::Vigil;
 
 /// The most ranks that a host can grow to, unless it starts with more.
 pub(crate) const MOST_GROWN: usize = 256;

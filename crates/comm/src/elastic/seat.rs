@@ -35,6 +35,8 @@ pub(crate) struct Seat {
 
 #[derive(Default)]
 pub(crate) struct SeatState {
+    /// True while a run is training that can go on without a rank.
+    pub survives_a_loss: AtomicBool,
     pub has_lost_a_rank: AtomicBool,
     /// True for a newcomer, until it has the run's state.
     pub is_joining: AtomicBool,

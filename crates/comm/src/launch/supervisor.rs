@@ -130,7 +130,7 @@ fn torch_variables(
     [
         ("RANK", rank.to_string()),
         ("WORLD_SIZE", world_size.to_string()),
-        ("LOCAL_RANK", ticket.rank.to_string()),
+        ("LOCAL_RANK", ticket.elastic.map_or(ticket.rank, |own| own.post).to_string()),
         ("LOCAL_WORLD_SIZE", ticket.world_size.to_string()),
         ("MASTER_ADDR", host),
         ("MASTER_PORT", port.to_string()),

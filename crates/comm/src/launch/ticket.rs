@@ -37,7 +37,7 @@ pub(super) struct ElasticPlace {
     pub id: Id,
     /// The ranks that the segment has room for.
     pub seats: usize,
-    /// The process's own on the board.
+    /// The process's own on the board, and the number of its device.
     pub post: usize,
     pub is_newcomer: bool,
 }

@@ -70,7 +70,7 @@ pub trait Store: Send {
     ) -> io::Result<Box<dyn Wire>>;
 }
 
-/// Closes a [`Wire`] from another thread. Its waits then fail, as do all later calls.
+/// Closes a [`Wire`], or a device's back end, from another thread. Its waits then fail, as do all later calls.
 pub type Cutter = Box<dyn FnOnce() + Send>;
 
 /// Carries bytes between numbered peers. It waits for a live peer however long that takes.

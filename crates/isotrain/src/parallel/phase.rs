@@ -55,6 +55,8 @@ impl Replica {
         // Not all versions of MPS's fused kernels can leave a step out.
         !self.device.is_cpu()
             && self.device.kind() != "mps"
+            // After a loss, a step that has been queued could not be taken back.
+            && !self.group.host().is_elastic()
             && self.control.always_stops_on_non_finite()
     }
 

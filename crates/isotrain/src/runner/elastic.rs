@@ -13,13 +13,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     pub(super) fn become_elastic(&mut self) -> Result<()> {
         let RunState { progress, replica, .. } = &mut self.runner.state;
         let is_joining = replica.group.host().is_joining();
-        let obstacle = (!replica.device.is_cpu()).then_some("the model is not on the CPU");
-        if !self.control.become_elastic(
-            progress,
-            &mut replica.control,
-            LiveChanges::All,
-            obstacle,
-        )? {
+        if !self.control.become_elastic(progress, &mut replica.control, LiveChanges::All, None)? {
             return Ok(());
         }
         replica.settle()?;
@@ -64,19 +58,26 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
     /// Tells the hooks of the new ranks. After a loss, and any further one, it first waits for those.
     fn finish_change(&mut self, mut outcome: Result<()>) -> Result<()> {
         // The hooks that follow must draw what they would in an unbroken run.
-        let generator = Device::CPU.generator_state()?;
+        let devices = [Device::CPU, self.runner.state.replica.device];
+        let [on_host, on_device] = devices.map(Device::generator_state);
+        let generators = [on_host?, on_device?];
         loop {
-            let super::Runner { hooks, state, .. } = &mut self.runner;
-            let compare = |()| {
-                Ok(self.control.compare_machines(&state.progress, &mut state.replica.control)?)
-            };
-            outcome = outcome.and_then(compare);
-            let tell = |()| hooks.iter_mut().try_for_each(|hook| hook.after_ranks_changed(state));
-            match outcome.and_then(tell) {
+            match outcome.and_then(|()| self.meet_the_new_ranks()) {
                 Err(_) if self.control.can_recover() => outcome = self.regroup().map(drop),
-                told => return told.and(Ok(Device::CPU.set_generator_state(&generator)?)),
+                told => break told?,
             }
         }
+        Ok(devices
+            .iter()
+            .zip(&generators)
+            .try_for_each(|(own, state)| own.set_generator_state(state))?)
+    }
+
+    fn meet_the_new_ranks(&mut self) -> Result<()> {
+        let super::Runner { hooks, state, .. } = &mut self.runner;
+        self.control.compare_machines(&state.progress, &mut state.replica.control)?;
+        state.replica.group.reconnect(state.replica.device)?;
+        hooks.iter_mut().try_for_each(|hook| hook.after_ranks_changed(state))
     }
 
     /// Returns whether newcomers have come.

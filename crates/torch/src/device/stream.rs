@@ -45,7 +45,7 @@ impl Event {
         self.wait(false)
     }
 
-    fn wait(&self, on_host: bool) -> Result<()> {
+    pub(crate) fn wait(&self, on_host: bool) -> Result<()> {
         match self.event.is_null() {
             true => Ok(()),
             // SAFETY: the event is live.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, PoisonError};
 
-use isotrain_comm::Backend;
+use isotrain_comm::{Backend, Cutter};
 
 use super::ProcessGroup;
 use super::link::Link;
@@ -14,6 +14,13 @@ use crate::{Device, Error, Result};
 pub(super) struct Connection {
     pub device: Device,
     pub link: Link,
+}
+
+impl Connection {
+    pub fn aborter(self: &Arc<Self>) -> Cutter {
+        let own = Arc::clone(self);
+        Box::new(move || own.link.abort())
+    }
 }
 
 impl ProcessGroup {
@@ -30,7 +37,7 @@ impl ProcessGroup {
         }
         let is_wanted =
             backend == Backend::Nccl || (backend == Backend::Auto && self.world_size() > 1);
-        if device.is_cpu() || !is_wanted || self.link(device).is_some() {
+        if device.is_cpu() || !is_wanted || self.0.is_joining() || self.link(device).is_some() {
             return Ok(None);
         }
         let maker = libraries::backend_maker(device);
@@ -48,9 +55,20 @@ impl ProcessGroup {
                 return Ok(Some("ranks share a device".into()));
             }
         }
-        let connection = Connection { device, link: Link::open(&self.0, maker?)? };
+        let (maker, vigil) = (maker?, self.0.keep_vigil(|| Box::new(|| ()))?);
+        let link = Link::open(&self.0, maker);
+        vigil.map_or(Ok(()), |vigil| vigil.finish(link.is_ok()))?;
+        let connection = Connection { device, link: link? };
         *self.1.lock().unwrap_or_else(PoisonError::into_inner) = Some(connection.into());
         Ok(None)
+    }
+
+    /// Follows a change of the ranks. Every rank must call it.
+    #[doc(hidden)]
+    pub fn reconnect(&self, device: Device) -> Result<()> {
+        let last = self.1.lock().unwrap_or_else(PoisonError::into_inner).take();
+        last.iter().for_each(|connection| self.0.abort_in_time(connection.aborter()));
+        self.connect(device).map(drop)
     }
 
     /// Whether tensors on `device` travel by its own back end.

@@ -20,6 +20,7 @@ unsafe extern "C" {
         size: c_int,
         backend: *mut *mut c_void,
     ) -> *const c_char;
+    fn isotrain_backend_abort(backend: *const c_void) -> *const c_char;
     fn isotrain_backend_shut_down(backend: *const c_void) -> *const c_char;
     fn isotrain_broadcast(
         backend: *const c_void,
@@ -49,6 +50,8 @@ unsafe extern "C" {
 #[derive(Debug)]
 pub(super) struct Link {
     backend: Mutex<Backend>,
+    /// The same one, until it has been aborted. That must not wait for a collective to return.
+    to_abort: Mutex<Option<Backend>>,
 }
 
 #[derive(Debug)]
@@ -73,7 +76,7 @@ impl Link {
             // Other ranks' back ends may use the server until their last moment.
             std::mem::forget(store);
         }
-        Ok(Self { backend: Backend(backend).into() })
+        Ok(Self { backend: Backend(backend).into(), to_abort: Some(Backend(backend)).into() })
     }
 
     fn backend(&self) -> MutexGuard<'_, Backend> {
@@ -116,6 +119,14 @@ impl Link {
     pub fn sum(&self, values: &Tensor) -> Result<()> {
         // SAFETY: as above.
         unsafe { checked(isotrain_all_sum(self.backend().0, values.as_ptr())) }
+    }
+
+    /// Ends this rank's collectives, from any thread, and leaves any values in their tensors.
+    pub fn abort(&self) {
+        if let Some(backend) = self.to_abort.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            // SAFETY: only `close` frees the back end, which takes `self`. c10d's `abort` is for other threads.
+            let _ = unsafe { checked(isotrain_backend_abort(backend.0)) };
+        }
     }
 
     /// Every rank calls this at its end.

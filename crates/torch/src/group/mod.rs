@@ -13,7 +13,7 @@ use link::Link;
 use on_host::{edit, produce};
 use tch::{Kind, Tensor};
 
-use crate::{Device, Error, Result, TensorExt};
+use crate::{Device, Error, Event, Result, TensorExt};
 
 /// The ranks of a job, with collectives on tensors. Clones are handles to the same group.
 ///
@@ -95,7 +95,13 @@ impl ProcessGroup {
             format!("{} × {} on {}", flat[0].numel(), dtype(&flat[0])?, connection.device.kind());
         self.0.meet(&call(values))?;
         if flat[0].numel() > 0 {
-            collective(&connection.link, &flat)?;
+            let vigil = self.0.keep_vigil(|| connection.aborter())?;
+            let mut outcome = collective(&connection.link, &flat);
+            if let Some(vigil) = vigil {
+                outcome = outcome.and_then(|()| Event::now(connection.device)?.wait(true));
+                vigil.finish(outcome.is_ok())?;
+            }
+            outcome?;
         }
         if !tensors[0].is_contiguous() {
             tensors[0].f_detach()?.f_copy_(&flat[0].f_view_as(&tensors[0])?)?;

@@ -28,6 +28,7 @@ struct Start {
 /// It does not outlive this value.
 struct Process {
     child: Child,
+    /// The lowest that was free, so it also numbers the process's device.
     post: usize,
     start: Start,
     /// The launcher's variables that it has got.
