@@ -389,3 +389,29 @@ def test_what_a_resumed_file_lacks_is_named(tmp_path, caplog):
     train(tmp_path / "ours", resume=True, load_from=str(tmp_path / "theirs/epoch_2.pth"))
     assert "epoch_2.pth has no optimizer, which will start as in a new run" in caplog.text
     assert "took 18 iterations for its epochs, where this job takes 6" in caplog.text
+
+
+def test_what_a_shard_assigns_in_a_hook_or_in_validation_stays_its_own(tmp_path):
+    seen = []
+
+    class Marking(Hook):
+        runs_on_each_shard = True
+
+        def before_train_epoch(self, runner):
+            runner.model.module.mark = 10 * runner.epoch + runner.rank
+
+        def before_train_iter(self, runner, batch_idx, data_batch=None):
+            model = runner.model.module
+            seen.append((runner.epoch, runner.rank, model.mark, getattr(model, "scored", None)))
+
+    def note_scoring(*_):
+        if not toy.training:
+            toy.scored = 10 * runner.epoch + mmengine.dist.get_rank()
+
+    runner = Runner.from_cfg(config(tmp_path, **{"isotrain.shards": 2}))
+    toy = runner.model.module
+    toy.body.register_forward_pre_hook(note_scoring)
+    runner.register_hook(Marking())
+    runner.train()
+    marks = [(epoch, rank, 10 * epoch + rank) for epoch in range(3) for rank in range(2)]
+    assert set(seen) == {(*own, own[2] if own[0] else None) for own in marks}

@@ -190,7 +190,8 @@ class ShardStates:
     def end_pass(self) -> None:
         """Goes back to the first shard, and notes what is in the objects that are its alone."""
         self.switch_to(0)
-        self._private = []
+        # What a shard has assigned in its turn is its own, even if a hook has begun the pass.
+        self._private, self._assigned = [], []
         for place in self.by_step if self._own else []:
             if place[0] in self._own and (cells := self._private_cells(place, 0, LONG)):
                 for cell in cells:
