@@ -105,8 +105,9 @@ def compare_under_kills(nproc: int, scratch: Path) -> Iterator[Comparison | str]
         yield (
             f"{name} keeps {own.steps_a_minute * own.usual_step / 60:.0%} of its usual"
             f" {60 / own.usual_step:.0f} steps a minute. From a kill to the next finished step it"
-            f" takes {statistics.median(own.pauses):.2f} s at the median and {max(own.pauses):.2f} s"
-            f" at most, and such a step alone {statistics.median(own.next_steps):.2f} s"
+            f" takes {statistics.median(own.pauses):.2f} s at the median and"
+            f" {max(own.pauses):.2f} s at most, and such a step alone"
+            f" {statistics.median(own.next_steps):.2f} s"
         )
 
 

@@ -50,6 +50,7 @@ def resize_text_line(
 class Job:
     rank: int
     world_size: int
+    default_shards: int
     generation: int
     is_elastic: bool
     keeps_masters_state: bool

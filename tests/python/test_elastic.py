@@ -141,6 +141,34 @@ def test_the_average_of_buffers_that_each_shard_has_its_own_of_stays_shard_0s(tm
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "restarts", "words"),
+    [
+        ("sound", 1, "`Meddling.total` has another value in the process that has joined"),
+        ("global", 1, "goes on without it: it computes step"),
+        ("twice", 1, "goes on without it: the program is past its first run"),
+        ("early", 0, f"starting 2 processes {NEW_START}"),
+    ],
+    ids=["sound", "global", "twice", "early"],
+)
+def test_a_process_that_starts_late_leaves_the_weights_alone(kind, restarts, words, tmp_path):
+    how = launcher(3, "--min-nproc=1", f"--max-restarts={restarts}")
+    messages = run(how, "misfits.py", tmp_path / "run", kind, "kill")
+    assert words in messages and messages.count(NEW_START) == (kind == "early"), messages
+    assert ("cannot join" in messages) == (kind in ("global", "twice")), messages
+    run(launcher(3), "misfits.py", tmp_path / "unbroken", kind)
+    assert weights(tmp_path / "run") == weights(tmp_path / "unbroken")
+
+
+@pytest.mark.long
+def test_a_signal_ends_a_script_after_a_run_that_has_lost_a_process(tmp_path):
+    job = Job(launcher(2, "--min-nproc=1"), "misfits.py", tmp_path / "run", "lingering", "kill")
+    assert job.process.stdout.readline() == "finished\n"
+    job.process.terminate()
+    assert job.process.wait(30) == -signal.SIGTERM
+
+
+@pytest.mark.long
 def test_an_error_is_not_retried_and_deaths_at_one_step_are_diagnosed(tmp_path):
     how = launcher(4, "--min-nproc", "1")
     messages = run(how, "elastic.py", tmp_path / "a", "stream", 8, "error:2:1", status=1)

@@ -102,7 +102,7 @@ fn launch(args: &Args) -> Outcome {
         });
     }
     let mut recipe = read()?;
-    let (out, nproc) = settle(args, &mut recipe, args.nproc)?;
+    let (out, nproc) = settle(args, &mut recipe, args.nproc, None)?;
     keep_instruction_sets(&out.path, &args.hosts)?;
     out.hand_over(&recipe)?;
     let launcher = launcher(nproc).env(OUT_VARIABLE, &out.path).env(OUT_ID_VARIABLE, out.id());
@@ -114,6 +114,7 @@ fn settle(
     args: &Args,
     recipe: &mut Recipe,
     ranks: Option<usize>,
+    default_shards: Option<usize>,
 ) -> Result<(RunFolder, usize), Failure> {
     let out = match &args.out {
         Some(path) => RunFolder::named(path, recipe)?,
@@ -123,6 +124,7 @@ fn settle(
         recipe.adopt_shards(&earlier);
     }
     let shards_were_open = recipe.shards().is_none();
+    let ranks = default_shards.filter(|_| shards_were_open).or(ranks);
     let ranks =
         recipe.settle_ranks(ranks, args.device.open()?.count(), cores()).map_err(usage_error)?;
     if shards_were_open {
@@ -135,8 +137,9 @@ fn settle(
 
 /// Only rank 0 has a folder.
 fn train_on_any_host(args: &Args, mut recipe: Recipe, group: &ProcessGroup) -> Outcome {
+    let (ranks, shards) = (group.world_size(), group.host().default_shards());
     let settled =
-        group.master_only(|| settle(args, &mut recipe, Some(group.world_size()))).transpose()?;
+        group.master_only(|| settle(args, &mut recipe, Some(ranks), Some(shards))).transpose()?;
     let out = settled.as_ref().map(|(out, _)| out.path.clone().into_os_string());
     let out = group.host().settle("folder", out).map_err(isotrain::Error::from)?;
     train(args, &recipe, group, Path::new(&out.unwrap_or_default()))

@@ -126,6 +126,11 @@ impl Job {
     }
 
     #[getter]
+    fn default_shards(&self) -> usize {
+        self.group.default_shards()
+    }
+
+    #[getter]
     fn generation(&self) -> u64 {
         self.group.generation()
     }

@@ -141,7 +141,8 @@ class DataLoader:
         # A length needs the ranks only if they decide the size of a batch.
         counts_ranks = self.sampler is not None or self.batch_sampler is not None
         ranks = job() if counts_ranks and not self._source else Job.single()
-        length = (self._source or self._make(Consumer(job=ranks, shards=ranks.world_size))).length
+        source = self._source or self._make(Consumer(job=ranks, shards=ranks.default_shards))
+        length = source.length
         if length is None:
             raise TypeError("the loader has no length, since its stream or its sampler has none")
         return length
@@ -308,7 +309,7 @@ def build_dataloader(
     Those default to the ranks, or without `dist` to `num_gpus`. A `Runner` takes them from here.
     """
     if shards is None:
-        shards = job().world_size if dist else check.whole("num_gpus", num_gpus)
+        shards = job().default_shards if dist else check.whole("num_gpus", num_gpus)
     batch_size = check.whole("samples_per_gpu", samples_per_gpu) * check.whole("shards", shards)
     workers = check.whole("workers_per_gpu", workers_per_gpu, 0, 256)
     loader = DataLoader(

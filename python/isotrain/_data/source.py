@@ -137,6 +137,8 @@ class Source:
 
     def differs(self, problem: str, remedy: str = "undo the change") -> None:
         """Refuses a resume on other data, unless that is allowed."""
+        if self.consumer.job.is_joining:
+            raise ValueError(f"its data is not the others': {problem}")
         if not self.consumer.allows_new_data:
             raise ValueError(
                 f"the run cannot be resumed: {problem}\nhint: {remedy}, or pass"

@@ -51,7 +51,7 @@ class Placement:
             (options.shards, "as asked for"),
             (stored_shards, "as the run in the folder has"),
             implied or (None, ""),
-            (job.world_size, "one for each process, since the config implies no number"),
+            (job.default_shards, "one for each process, since the config implies no number"),
         ]
         self._asked_shards, self._reason = next((own, why) for own, why in choices if own)
         # A test may run on more processes than training could.

@@ -85,7 +85,7 @@ class DataParallel(nn.Module):
         self.training = self.module.training
         group = group_for("DataParallel") if distributed else Group(_native.Job.single())
         self._job = group.job
-        self.shards = self._job.world_size if shards is None else check.whole("shards", shards)
+        self.shards = self._job.default_shards if shards is None else check.whole("shards", shards)
         scripts = settled(self._job, "script's seed", script_seed())
         # The script's seed if that counts, which loaders without their own then take too.
         self._script_seed: int | None = scripts if seed is None else None

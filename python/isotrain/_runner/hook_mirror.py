@@ -2,7 +2,11 @@
 
 import pickle
 
+import numpy as np
+from torch import Tensor
+
 from .. import _native
+from .._data.digest import digest
 from .._distributed.group import all_gather_json
 from .._distributed.job import warn
 from .._state import state_dict as state_codec
@@ -21,6 +25,14 @@ def _encoded(hook: HookAdapter) -> bytes | None:
     except Exception:  # noqa: BLE001
         # A checkpoint asks only rank 0, so a hook need not have a state on the others.
         return None
+
+
+def _describe_attributes(hook: object) -> dict[str, str]:
+    """Those that hold numbers, in a form that ranks can compare."""
+    if not hasattr(hook, "__dict__"):
+        return {}
+    arrays = {key: own for key, own in vars(hook).items() if isinstance(own, Tensor | np.ndarray)}
+    return {key: digest(own).exact for key, own in (numbers_of(hook) | arrays).items()}
 
 
 class HookMirror:
@@ -88,17 +100,16 @@ class HookMirror:
         self._of_master, self._changes_at, self._last, unsent = pickle.loads(first)
         self._unsent = [hook for hook in self._hooks if hook.key in unsent]
         plain = [hook for hook in self._hooks if type(hook) is HookAdapter and not hook.has_state]
-        numbers = {
-            f"{hook.name}.{key}": repr(value)
+        values = {
+            f"{hook.name}.{key}": value
             for hook in plain
-            if hasattr(hook.hook, "__dict__")
-            for key, value in numbers_of(hook.hook).items()
+            for key, value in _describe_attributes(hook.hook).items()
         }
-        by_rank = all_gather_json(job, [is_newcomer, numbers])
+        by_rank = all_gather_json(job, [is_newcomer, values])
         old, new = ([own for is_new, own in by_rank if is_new == which] for which in (False, True))
         for name, value in old[0].items():
             if all(own.get(name) == value for own in old) and new[0].get(name) != value:
                 warn(
-                    f"`{name}` is {value}, but not in the process that has joined\n"
+                    f"`{name}` has another value in the process that has joined\n"
                     "hint: if it affects the result, give the hook state_dict and load_state_dict"
                 )

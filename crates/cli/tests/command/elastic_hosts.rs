@@ -85,8 +85,10 @@ fn a_host_that_is_cut_off_or_told_to_stop_leaves_and_joins_again_with_namespaces
     let beta = beta.end(75, "this host has left the job");
     alpha.wait_for("on 1 process of 1 host", 1);
 
+    // Its processes may have joined one by one.
+    let earlier = alpha.messages().matches("on 3 processes of 2 hosts").count();
     let beta = Running::again(beta);
-    alpha.wait_for("on 3 processes of 2 hosts", 2);
+    alpha.wait_for("on 3 processes of 2 hosts", earlier + 1);
     alpha.signal(Signal::TERM);
     assert!(beta.end(75, "stopped by a signal").runs().is_empty());
     assert!(!alpha.messages().contains(NEW_START), "{}", alpha.messages());
@@ -143,11 +145,30 @@ fn a_host_that_does_not_fit_is_refused_or_made_to_round_alike_while_the_job_goes
 
     start_host(lenet(2, ENDLESS), 1, &flags).end(2, "--nproc 1, and beta has 2 and 2");
     start_host(lenet(1, 99), 1, &flags).end(1, "`train.steps` is 1000000 on rank 0, but 99 here");
+    let slower = flags.replace("=1s", "=2s");
+    start_host(lenet(1, ENDLESS), 1, &slower).end(2, "beta has another --link-timeout");
+    let fixed = start_host(lenet(1, ENDLESS), 1, &flags.replace("--min-nnodes=1 ", ""));
+    alpha.wait_for("if it is to be one, give it the same --min-nnodes", 1);
+    drop(fixed);
+    let mut unwired = lenet(1, ENDLESS);
+    unwired.command.env("GLOO_SOCKET_IFNAME", "nowhere0");
+    start_host(unwired, 1, &flags).end(1, "error: the network does not let host 1 (beta) join");
+    assert!(alpha.wait_for_steps(3));
     let mut beta = start_host(lenet(1, ENDLESS), 1, &flags);
     beta.wait_for("starting again with MKL_CBWR=COMPATIBLE", 1);
     beta.wait_for("on 2 processes of 2 hosts", 1);
     start_host(lenet(1, ENDLESS), 1, &flags).end(2, "beta has --node-rank 1 already");
     assert!(alpha.wait_for_steps(3) && !alpha.messages().contains("may round differently"));
+}
+
+#[test]
+fn the_default_shards_count_the_hosts_that_are_yet_to_come() {
+    let flags = on_loopback(2, "--min-nnodes=1 --link-timeout=1s");
+    let open = || Job::lenet(1, &["train.steps=1000000"]);
+    let mut alpha = start_host(open(), 0, &flags);
+    alpha.wait_for("in 2 shard(s) on 1 rank(s)", 1);
+    assert!(alpha.wait_for_steps(3));
+    start_host(open(), 1, &flags).wait_for("on 2 processes of 2 hosts", 1);
 }
 
 #[test]

@@ -24,6 +24,8 @@ pub(crate) struct Board {
     live_changes: AtomicU8,
     /// The steps that the run has finished.
     pub step: AtomicU64,
+    /// The validation batches that it has finished since.
+    pub val_batches: AtomicU64,
     /// The device and the inode of the run's folder, or zeros.
     pub folder: [AtomicU64; 2],
     pub wants_a_pause: AtomicBool,
@@ -33,6 +35,8 @@ pub(crate) struct Board {
     pub confirmed: Slot,
     /// A host that the data of this one no longer reaches.
     pub cut_off: Slot,
+    /// A generation in which this host could not connect to the others.
+    pub unconnected: Slot,
     /// The JSON of the [`Relaunch`](crate::Relaunch) that this host's newcomers ask for.
     pub relaunch: Request,
     /// What rank 0 has settled for all ranks, as a JSON object.
@@ -99,6 +103,15 @@ pub(crate) struct Lineup {
     pub store_port: u16,
     /// By which the other hosts reach this one.
     pub address: IpAddr,
+}
+
+impl Lineup {
+    /// The hosts that have only newcomers.
+    pub fn new_hosts(&self) -> Vec<Host> {
+        let old = &self.ranks[..self.ranks.len() - self.newcomers];
+        let is_new = |host: &Host| old.iter().all(|id| id.host != *host);
+        self.host_names.keys().copied().filter(is_new).collect()
+    }
 }
 
 /// Where one process says that it waits, and gets its answer.

@@ -40,6 +40,16 @@ impl Group {
         self.seat().map_or_else(|| self.local_rank(), |seat| seat.post)
     }
 
+    /// The shards of a job that names no number: one for each rank that its command asks for.
+    pub fn default_shards(&self) -> usize {
+        self.seat().map_or_else(|| self.world_size(), |seat| seat.planned_ranks)
+    }
+
+    /// Returns whether it is this process's first, which alone a newcomer can get to.
+    pub fn begin_run(&self) -> bool {
+        self.seat().is_none_or(|seat| !seat.state.has_begun_a_run.swap(true, Relaxed))
+    }
+
     /// True on rank 0, and on all ranks of an elastic job, which keep what it would take with it.
     pub fn keeps_masters_state(&self) -> bool {
         self.rank() == 0 || self.is_elastic()
@@ -123,9 +133,10 @@ impl Group {
     }
 
     /// Lets the launcher see whether the job gets anywhere between two losses.
-    pub fn announce_step(&self, step: u64) {
+    pub fn announce_progress(&self, step: u64, val_batches: u64) {
         if let Some(board) = self.board().filter(|_| !self.is_joining()) {
             board.step.store(step, Relaxed);
+            board.val_batches.store(val_batches, Relaxed);
         }
     }
 
@@ -166,6 +177,11 @@ impl Group {
         // A collective, so that a rank that leaves early is a mismatch like any other.
         self.meet("the end of its work")?;
         seat.wait(Waiting::AtEnd, 0)
+    }
+
+    /// Ends a process that has just joined. The others lose it, and no further one is started.
+    pub fn give_up_joining(&self, why: &str) -> ! {
+        super::give_up_joining(why)
     }
 
     /// Has the launcher start the ranks again, since they cannot go on from memory.

@@ -10,8 +10,15 @@ pub(crate) type Host = usize;
 /// The host that has the run's folder, and so rank 0.
 pub(crate) const MASTER: Host = 0;
 
-/// After so many losses at one step, the cause is taken to be in the job.
-const MOST_LOSSES_AT_A_STEP: usize = 3;
+/// After so many deaths at one moment, the cause is taken to be in the job.
+const MOST_LOSSES_AT_A_MOMENT: usize = 3;
+
+/// How far a run has come: its finished steps, and its validation batches since.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Moment {
+    pub step: u64,
+    pub val_batches: u64,
+}
 
 /// A process. No number is used twice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -73,16 +80,16 @@ pub(crate) enum Event {
     Waits(Id, Waiting),
     /// A loss has reached it over a network, when it had the results of so many collectives.
     Interrupted(Id, u64),
-    /// It was killed or has crashed, while the run was at this step.
-    Died(Id, u64),
+    /// It was killed or has crashed.
+    Died(Id, Moment),
     /// A newcomer has ended with an error, which another would only repeat.
     CannotJoin(Id),
     /// A host is to have so many processes.
     Resize(Host, usize),
     /// A host has been told to stop.
     Leaves(Host),
-    /// A host is down or cut off, while the run was at this step.
-    HostLost(Host, u64),
+    /// A host is down or cut off.
+    HostLost(Host),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -121,8 +128,8 @@ pub(crate) struct Membership {
     waiting: BTreeMap<Id, Waiting>,
     interrupted: BTreeMap<Id, u64>,
     next_number: usize,
-    /// The step of the last loss, and how many generations have ended there.
-    losses: (u64, usize),
+    /// When a rank last died, and how many generations have ended then.
+    losses: (Moment, usize),
 }
 
 impl Membership {
@@ -138,7 +145,7 @@ impl Membership {
             waiting: BTreeMap::new(),
             interrupted: BTreeMap::new(),
             next_number: 0,
-            losses: (0, 0),
+            losses: Default::default(),
         }
     }
 
@@ -187,13 +194,13 @@ impl Membership {
         self.minimum.shortage(self.wanted_hosts())
     }
 
-    /// True if ranks have died so often at one step that they would again.
+    /// True if ranks have died so often at one moment that they would again.
     pub fn is_hopeless(&self) -> bool {
-        self.losses.1 >= MOST_LOSSES_AT_A_STEP
+        self.losses.1 >= MOST_LOSSES_AT_A_MOMENT
     }
 
-    /// The step of the last loss, and how often ranks have died there.
-    pub fn losses(&self) -> (u64, usize) {
+    /// When a rank last died, and how often ranks have died then.
+    pub fn losses(&self) -> (Moment, usize) {
         self.losses
     }
 
@@ -287,8 +294,8 @@ impl Membership {
                 if !self.is_alive(id) => {}
             Event::Waits(id, why) => drop(self.waiting.insert(id, why)),
             Event::Interrupted(id, collectives) => drop(self.interrupted.insert(id, collectives)),
-            Event::Died(id, step) => {
-                self.count_loss(id, step);
+            Event::Died(id, moment) => {
+                self.count_loss(id, moment);
                 if self.remove(id, orders) && !self.use_a_restart() {
                     self.expect(id.host, self.wanted_on(id.host) - 1);
                 }
@@ -307,9 +314,8 @@ impl Membership {
                     false => orders.push(Order::SaveAndStop),
                 }
             }
-            Event::HostLost(host, step) => {
+            Event::HostLost(host) => {
                 for id in self.processes_on(host) {
-                    self.count_loss(id, step);
                     self.remove(id, orders);
                 }
                 self.expect(host, 0);
@@ -322,9 +328,9 @@ impl Membership {
         (self.ranks.contains(&id) && !self.dead.contains(&id)) || self.outside.contains(&id)
     }
 
-    fn count_loss(&mut self, id: Id, step: u64) {
+    fn count_loss(&mut self, id: Id, moment: Moment) {
         if self.rank_of(id).is_some() && !self.has_loss() {
-            self.losses = (step, if self.losses.0 == step { self.losses.1 + 1 } else { 1 });
+            self.losses = (moment, if self.losses.0 == moment { self.losses.1 + 1 } else { 1 });
         }
     }
 

@@ -25,10 +25,12 @@ pub(crate) use board::{Board, Lineup, POSTS, Post};
 pub(crate) use echo::Echo;
 pub use engine::Regrouped;
 pub use membership::Waiting;
-pub(crate) use membership::{Event, Host, Id, MASTER, Membership, Minimum, Order, Shortage};
+pub(crate) use membership::{
+    Event, Host, Id, MASTER, Membership, Minimum, Moment, Order, Shortage,
+};
 pub(crate) use resize::ResizeRequests;
 pub use resize::resize;
-pub(crate) use seat::{CANNOT_JOIN, Networking, Seat, SeatState};
+pub(crate) use seat::{CANNOT_JOIN, Networking, Seat, SeatState, give_up_joining};
 pub use vigil::Vigil;
 
 /// The most ranks that a host can grow to, unless it starts with more.

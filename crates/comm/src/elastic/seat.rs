@@ -12,9 +12,15 @@ use crate::shm::{Segment, SharedMemory};
 use crate::transport::Transport;
 use crate::{Backend, Error, Failure, Network, Result, notice};
 
-/// The exit status of a newcomer that has failed before it had the run's state.
+/// The exit status of a newcomer that does not fit the job.
 pub(crate) const CANNOT_JOIN: i32 = 76;
 const NAP: Duration = Duration::from_millis(50);
+
+/// Ends a newcomer, in a way that does not have the launcher start another.
+pub(crate) fn give_up_joining(why: &str) -> ! {
+    notice::warn(format!("a new process cannot join the job, which goes on without it: {why}"));
+    signal_hook::low_level::exit(CANNOT_JOIN)
+}
 
 /// What a process needs in order to meet the others over a network.
 #[derive(Clone)]
@@ -28,6 +34,7 @@ pub(crate) struct Seat {
     pub segment: Arc<Segment>,
     pub id: Id,
     pub post: usize,
+    pub planned_ranks: usize,
     pub timeout: Duration,
     pub networking: Option<Networking>,
     pub state: SeatState,
@@ -43,6 +50,7 @@ pub(crate) struct SeatState {
     /// True while its collectives reach no other process.
     pub is_alone: AtomicBool,
     pub is_engines_turn: AtomicBool,
+    pub has_begun_a_run: AtomicBool,
 }
 
 impl SeatState {

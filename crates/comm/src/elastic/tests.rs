@@ -4,9 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use proptest::prelude::*;
 
-use super::{Event, Host, Id, MASTER, Membership, Minimum, Order, Waiting};
+use super::{Event, Host, Id, MASTER, Membership, Minimum, Moment, Order, Waiting};
 
 const HOSTS: usize = 3;
+
+fn after(step: u64, val_batches: u64) -> Moment {
+    Moment { step, val_batches }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Process {
@@ -179,7 +183,7 @@ impl Job {
                     0 => self.expected[id.host] -= 1,
                     _ => self.restarts -= 1,
                 }
-                self.tell(Event::Died(id, self.step));
+                self.tell(Event::Died(id, after(self.step, 0)));
                 // A late word of the dead changes nothing.
                 self.tell(Event::Waits(id, Waiting::Newcomer));
             }
@@ -194,7 +198,7 @@ impl Job {
             Move::Cut(host) => {
                 self.expected[host] = 0;
                 self.processes.retain(|id, _| id.host != host);
-                self.tell(Event::HostLost(host, self.step));
+                self.tell(Event::HostLost(host));
             }
         }
     }
@@ -267,11 +271,20 @@ fn losses_at_one_step_end_the_job_and_those_of_one_generation_count_once() {
     let mut membership = on_one_host(4, 1, 99);
     for generation in 1..=3 {
         let ranks = membership.start_again().unwrap();
-        membership.on(Event::Died(ranks[0], 7));
-        let orders = membership.on(Event::Died(ranks[1], 7));
+        membership.on(Event::Died(ranks[0], after(7, 0)));
+        let orders = membership.on(Event::Died(ranks[1], after(7, 0)));
         assert_eq!(orders == [Order::GiveUp], generation == 3);
     }
-    assert_eq!((membership.start_again(), membership.losses()), (None, (7, 3)));
+    assert_eq!((membership.start_again(), membership.losses()), (None, (after(7, 0), 3)));
+}
+
+#[test]
+fn losses_in_the_course_of_one_validation_do_not_end_the_job() {
+    let mut membership = on_one_host(4, 1, 99);
+    for batch in 1..=5 {
+        let ranks = membership.start_again().unwrap();
+        assert_ne!(membership.on(Event::Died(ranks[0], after(7, batch))), [Order::GiveUp]);
+    }
 }
 
 #[test]
@@ -279,7 +292,7 @@ fn a_job_starts_again_on_those_that_are_left_or_replaced() {
     let mut membership = on_one_host(3, 2, 1);
     for (step, left) in [(1, Some(3)), (2, Some(2)), (3, None)] {
         let ranks = membership.start_again().unwrap();
-        membership.on(Event::Died(ranks[0], step));
+        membership.on(Event::Died(ranks[0], after(step, 0)));
         assert_eq!(membership.clone().start_again().map(|ranks| ranks.len()), left);
     }
 }

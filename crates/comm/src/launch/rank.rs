@@ -9,7 +9,7 @@ use rustix::process::{Signal, getpid, kill_process};
 
 use super::Failure;
 use super::ticket::{ElasticPlace, Ticket};
-use crate::elastic::{CANNOT_JOIN, Networking, Seat, SeatState};
+use crate::elastic::{Networking, Seat, SeatState, give_up_joining};
 use crate::net::{Member, Place};
 use crate::shm::{Segment, SharedMemory};
 use crate::{Backend, Group, Network, catch_panic, notice};
@@ -60,10 +60,11 @@ impl Rank {
             return Self::at(place, network, Some(segment));
         }
         let networking = place.clone().map(|place| Networking { place, library: network });
-        let seat = ticket.elastic.map(|ElasticPlace { id, post, is_newcomer, .. }| {
-            let (segment, state) = (Arc::clone(&segment), SeatState::new(is_newcomer));
-            Seat { segment, id, post, timeout, networking, state }
-        });
+        let seat =
+            ticket.elastic.map(|ElasticPlace { id, post, is_newcomer, planned_ranks, .. }| {
+                let (segment, state) = (Arc::clone(&segment), SeatState::new(is_newcomer));
+                Seat { segment, id, post, planned_ranks, timeout, networking, state }
+            });
         let group = match place {
             Some(place) => {
                 Group::before_seating((place.rank, place.world_size), world_size, backend, seat)
@@ -101,10 +102,7 @@ impl Rank {
         if self.group.is_joining() {
             let why = outcome
                 .map_or_else(|failure| failure.to_string(), |()| "it has started no run".into());
-            notice::warn(format!(
-                "a new process cannot join the job, which goes on without it: {why}"
-            ));
-            signal_hook::low_level::exit(CANNOT_JOIN)
+            give_up_joining(&why)
         }
         let together =
             |()| self.group.finish_together().map_err(|error| Failure::new(error.to_string()));
@@ -149,6 +147,7 @@ fn join(ticket: Ticket) -> io::Result<(Arc<Segment>, Option<Place>)> {
         ticket.elastic.map_or(ticket.world_size, |own| own.seats),
     )?);
     super::signals::share_with(Some(&segment));
+    super::signals::count_as(ticket.elastic.map_or(0, |own| own.post));
     let watched = Arc::clone(&segment);
     std::thread::Builder::new()
         .name("lifeline".into())

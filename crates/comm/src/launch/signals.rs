@@ -4,12 +4,13 @@
 
 use std::io::{self, Read};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
+use crate::elastic::POSTS;
 use crate::shm::Segment;
 
 /// Tools that signal both a process and its group send two at once, which is not a second Ctrl-C.
@@ -18,13 +19,38 @@ const ECHO: Duration = Duration::from_millis(100);
 /// With the time that it takes to notice a lost host, this keeps a job's end within 15 seconds.
 const LONGEST_REPRIEVE: Duration = Duration::from_secs(3);
 
+/// This process's place in [`Holders`]. The processes of a job that ends with any of them share one.
+static OWN_POST: AtomicUsize = AtomicUsize::new(0);
+
+/// How many guards each process holds, so that those of a killed one can be forgotten.
+#[repr(C)]
+struct Holders([AtomicU32; POSTS]);
+
+impl Holders {
+    const fn none() -> Self {
+        Self([const { AtomicU32::new(0) }; POSTS])
+    }
+
+    fn any(&self) -> bool {
+        self.0.iter().any(|count| count.load(Relaxed) > 0)
+    }
+
+    fn take(&self) {
+        self.0[OWN_POST.load(Relaxed)].fetch_add(1, Relaxed);
+    }
+
+    fn release(&self) {
+        let own = &self.0[OWN_POST.load(Relaxed)];
+        let _ = own.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+    }
+}
+
 /// Whether the job can stop in good order, and whether it has been asked to.
-#[derive(Default)]
 #[repr(C)]
 pub(crate) struct StopState {
-    listeners: AtomicUsize,
+    listeners: Holders,
     requested: AtomicBool,
-    reprieves: AtomicUsize,
+    reprieves: Holders,
     /// True if a request makes only this host leave, which its launcher sees to.
     is_for_this_host: AtomicBool,
     /// True if the launcher itself wants the job to stop, in order to start other ranks.
@@ -40,13 +66,18 @@ impl StopState {
         self.requested.store(is_requested, Relaxed);
     }
 
+    /// The process that had this post has ended.
+    pub fn forget(&self, post: usize) {
+        [&self.listeners, &self.reprieves].iter().for_each(|all| all.0[post].store(0, Relaxed));
+    }
+
     pub fn keep_requests_to_this_host(&self) {
         self.is_for_this_host.store(true, Relaxed);
     }
 
     /// Returns whether that is a new request, and one that some code is ready for.
     pub fn request_for_a_change(&self) -> bool {
-        self.listeners.load(Relaxed) > 0 && !self.is_for_a_change.swap(true, Relaxed)
+        self.listeners.any() && !self.is_for_a_change.swap(true, Relaxed)
     }
 
     pub fn is_for_a_change(&self) -> bool {
@@ -61,9 +92,9 @@ impl StopState {
 /// The job that this process launches or belongs to. Its processes share one state.
 static JOB: Mutex<Option<Arc<Segment>>> = Mutex::new(None);
 static ALONE: StopState = StopState {
-    listeners: AtomicUsize::new(0),
+    listeners: Holders::none(),
     requested: AtomicBool::new(false),
-    reprieves: AtomicUsize::new(0),
+    reprieves: Holders::none(),
     is_for_this_host: AtomicBool::new(false),
     is_for_a_change: AtomicBool::new(false),
 };
@@ -77,6 +108,10 @@ fn with_state<R>(read: impl FnOnce(&StopState) -> R) -> R {
 
 pub(super) fn share_with(job: Option<&Arc<Segment>>) {
     *JOB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) = job.cloned();
+}
+
+pub(super) fn count_as(post: usize) {
+    OWN_POST.store(post, Relaxed);
 }
 
 pub(super) fn listen() -> io::Result<()> {
@@ -103,7 +138,7 @@ fn handle(mut alarm: io::PipeReader, latest: &AtomicUsize) {
         let signal = latest.load(Relaxed) as i32;
         let insists =
             signal == SIGINT && first_interrupt.get_or_insert_with(Instant::now).elapsed() > ECHO;
-        if insists || with_state(|state| state.listeners.load(Relaxed) == 0) {
+        if insists || with_state(|state| !state.listeners.any()) {
             let _ = signal_hook::low_level::emulate_default_handler(signal);
         }
         with_state(|state| state.set_requested(true));
@@ -123,7 +158,7 @@ impl StopSignals {
         if !LEFT_TO_THE_PROGRAM.load(Relaxed) {
             listen()?;
         }
-        with_state(|state| state.listeners.fetch_add(1, Relaxed));
+        with_state(|state| state.listeners.take());
         Ok(Self(()))
     }
 
@@ -152,9 +187,7 @@ impl StopSignals {
 
 impl Drop for StopSignals {
     fn drop(&mut self) {
-        let _ = with_state(|state| {
-            state.listeners.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
-        });
+        with_state(|state| state.listeners.release());
     }
 }
 
@@ -167,14 +200,14 @@ pub struct Reprieve(());
 impl Reprieve {
     /// Starts one.
     pub fn begin() -> Self {
-        with_state(|state| state.reprieves.fetch_add(1, Relaxed));
+        with_state(|state| state.reprieves.take());
         Self(())
     }
 
     /// Returns once none is left, or their time is up, or nothing is left to wait for.
     pub(crate) fn wait(mut is_worth_it: impl FnMut() -> bool) {
         let began = Instant::now();
-        while with_state(|state| state.reprieves.load(Relaxed) > 0)
+        while with_state(|state| state.reprieves.any())
             && began.elapsed() < LONGEST_REPRIEVE
             && is_worth_it()
         {
@@ -185,8 +218,6 @@ impl Reprieve {
 
 impl Drop for Reprieve {
     fn drop(&mut self) {
-        let _ = with_state(|state| {
-            state.reprieves.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
-        });
+        with_state(|state| state.reprieves.release());
     }
 }

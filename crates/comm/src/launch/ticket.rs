@@ -40,6 +40,8 @@ pub(super) struct ElasticPlace {
     /// The process's own on the board, and the number of its device.
     pub post: usize,
     pub is_newcomer: bool,
+    /// The ranks that the command asks for, on all hosts.
+    pub planned_ranks: usize,
 }
 
 impl Ticket {

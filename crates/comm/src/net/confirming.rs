@@ -21,9 +21,10 @@ use crate::group::Placement;
 use crate::reduction::Reduction;
 use crate::shm::{Segment, SharedMemory};
 use crate::transport::{Alone, Transport};
-use crate::{Error, Result};
+use crate::{Error, Result, notice};
 
 const TICK: Duration = Duration::from_millis(20);
+const KILL_SHOWS_WITHIN: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(2);
 
 pub(crate) struct Confirming {
@@ -201,9 +202,27 @@ impl Confirming {
             Err(error) => Err(error),
         };
         outcome.map_err(|error| {
+            let error = super::with_address_hint(&error, lineup.address);
+            if !lineup.new_hosts().is_empty() {
+                self.blame_new_hosts(&error);
+            }
             let patience = networking.place.link_timeout.saturating_add(DEATH_IS_NAMED_WITHIN);
-            await_loss(segment, patience, super::with_address_hint(&error, lineup.address))
+            await_loss(segment, patience, error)
         })
+    }
+
+    /// The others were connected until they came, and go on without them.
+    fn blame_new_hosts(&self, error: &io::Error) {
+        let Plan { segment, lineup, .. } = &self.plan;
+        // A process that has died would explain the error.
+        for _ in 0..KILL_SHOWS_WITHIN.as_millis() / TICK.as_millis() {
+            if interruption(segment).is_some() {
+                return;
+            }
+            std::thread::sleep(TICK);
+        }
+        notice::warn(format!("cannot connect the hosts from {}: {error}", super::host_name()));
+        segment.board().unconnected.set(lineup.generation);
     }
 }
 
@@ -220,11 +239,13 @@ impl Plan {
 
         let (host, segment) = (place_in(hosts, *rank), Arc::clone(segment));
         let numbers = Vec::from_iter(lineup.host_names.keys().copied());
-        // The master's host is the first, and so never the one that has to go.
         let on_cut = move |other: usize| {
-            if segment.board().lost.get().is_none() {
-                segment.board().cut_off.set(numbers[other.max(host)] as u64);
+            let board = segment.board();
+            // The launcher takes one at a time.
+            while board.cut_off.get().is_some() {
+                std::thread::sleep(NAP);
             }
+            board.cut_off.set(numbers[other] as u64);
         };
         let own = tripwire::End { store: &*store, token: &token, host, address };
         let lay = || own.lay(hosts.len(), place.link_timeout, on_cut);

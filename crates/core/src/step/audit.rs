@@ -126,6 +126,10 @@ impl StepControl {
 
     /// The audit of the current step, if one is due. The shards and the ranks take turns.
     pub fn audit(&self) -> Option<Recomputation> {
+        self.audit_of_newcomer().or_else(|| self.regular_audit())
+    }
+
+    fn regular_audit(&self) -> Option<Recomputation> {
         let (every, step) = (self.checks.audit_every?, self.step() + 1);
         let (number, shards) = ((step / every).saturating_sub(1) as usize, self.shards.count());
         step.is_multiple_of(every).then(|| self.on_another_rank(number % shards, number / shards))
@@ -153,7 +157,8 @@ impl StepControl {
 
     /// Says once that audits cannot use another rank, and why.
     pub fn warn_that_shards_stay(&mut self, cause: &str) {
-        if !std::mem::replace(&mut self.checks.has_warned_of_staying, true)
+        if self.audits()
+            && !std::mem::replace(&mut self.checks.has_warned_of_staying, true)
             && self.group.rank() == 0
         {
             notice::warn(format!(
@@ -190,6 +195,9 @@ impl StepControl {
         self.checks.audited.clear();
         let votes = at_the_origin(&disputes);
         let Some(shard) = votes.keys().next() else { return Ok(()) };
+        if self.audit_of_newcomer().is_some() {
+            return Err(self.dismiss_newcomers(phase));
+        }
         let loss = |(_, result): &(usize, ShardResult)| result.vote().map(|[loss, _]| loss);
         let losses = BTreeSet::from_iter(disputes[shard].iter().map(loss));
         let what = if losses.len() > 1 { "loss" } else { "gradient" };

@@ -206,7 +206,7 @@ impl StepControl {
     pub fn go_to(&mut self, position: (u64, u64)) {
         (self.step, self.phases) = position;
         self.val_batches = 0;
-        self.group.announce_step(self.step);
+        self.group.announce_progress(self.step, 0);
     }
 
     /// True if the run goes on when it loses a rank. Every rank then keeps what rank 0 does.
@@ -240,6 +240,7 @@ impl StepControl {
     /// Counts a validation batch, and returns its name for messages.
     pub fn end_validation_batch(&mut self) -> String {
         self.val_batches += 1;
+        self.group.announce_progress(self.step, self.val_batches);
         format!("validation batch {} after step {}", self.val_batches, self.step)
     }
 

@@ -10,6 +10,7 @@ mod checks;
 mod control;
 mod layout;
 mod non_finite;
+mod probation;
 mod scaler;
 mod settings;
 mod sum_plan;

@@ -38,12 +38,13 @@ impl Run {
         // libtorch's generator takes only 32 bits, so the high ones are folded in.
         Device::CPU.seed(seed ^ seed >> 32)?;
         let vs = nn::VarStore::new(tch::Device::Cpu);
-        let mut options = ParallelOptions::new(train.shards.unwrap_or(group.world_size()))
-            .seed(*seed)
-            .threads(train.threads)
-            .deterministic(train.deterministic)
-            .precision(train.precision)
-            .on_non_finite(train.on_non_finite);
+        let mut options =
+            ParallelOptions::new(train.shards.unwrap_or(group.host().default_shards()))
+                .seed(*seed)
+                .threads(train.threads)
+                .deterministic(train.deterministic)
+                .precision(train.precision)
+                .on_non_finite(train.on_non_finite);
         if trains {
             options = options.broadcast_buffers(train.broadcast_buffers).reduce(train.reduce);
         }

@@ -203,7 +203,7 @@ fn announce(run: &Run, group: &ProcessGroup, data: &Data) {
         "{} on {samples} images{labels}: batch {} in {} shard(s) on {} rank(s){hosts}{device}",
         recipe.model.name.map(|name| name.to_string()).unwrap_or_default(),
         recipe.train.batch_size,
-        recipe.shards().unwrap_or(group.world_size()),
+        recipe.shards().unwrap_or(group.host().default_shards()),
         group.world_size(),
     );
 }

@@ -7,6 +7,7 @@ use std::process::ExitStatus;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use super::cuts::Cuts;
 use super::messages::{Command, Exit, Report};
 use super::other_hosts::News;
 use super::stalls::Stalls;
@@ -15,7 +16,7 @@ use super::{LOOK_EVERY, processes};
 use crate::Failure;
 use crate::call::name_ranks;
 use crate::elastic::{
-    Board, CANNOT_JOIN, Event, Host, Id, Lineup, LiveChanges, MASTER, Order, Waiting,
+    Board, CANNOT_JOIN, Event, Host, Id, Lineup, LiveChanges, MASTER, Moment, Order, Waiting,
 };
 use crate::launch::supervisor::describe_death;
 use crate::wording::count;
@@ -46,6 +47,9 @@ pub(super) struct Coordinator<'a> {
     /// One of them that had not done its work, in words.
     finished_early: Option<String>,
     stalls: Stalls,
+    cuts: Cuts,
+    /// The hosts that have joined in the current generation.
+    new_hosts: Vec<Host>,
     /// The first reason to end. Deaths that show soon after it are its cause.
     end: Option<(End, Instant)>,
 }
@@ -64,6 +68,8 @@ impl<'a> Coordinator<'a> {
             exited: BTreeSet::new(),
             finished_early: None,
             stalls: Stalls::default(),
+            cuts: Cuts::default(),
+            new_hosts: Vec::new(),
             end: None,
         })
     }
@@ -73,6 +79,11 @@ impl<'a> Coordinator<'a> {
             let own = self.job.crew.look()?.into_iter().map(|own| News::Reported(MASTER, own));
             for news in Vec::from_iter(own.chain(self.job.hosts.look())) {
                 self.hear(news)?;
+            }
+            for host in self.cuts.take_verdict(&self.job.hosts.present()) {
+                self.drop_host(host, |who| {
+                    format!("a link that carries the data of {who} is cut")
+                })?;
             }
             if self.end.is_none() {
                 self.follow_wishes()?;
@@ -171,32 +182,47 @@ impl<'a> Coordinator<'a> {
                 self.job.leaving.insert(host);
                 self.tell(Event::Leaves(host))?;
             }
-            Report::CutOff(other) if self.job.hosts.present().contains(&other) => {
-                let name = self.job.hosts.name(other);
-                let loss = Failure::new(format!(
-                    "a link that carries the data of host {other} ({name}) is cut"
-                ));
-                self.job.hosts.dismiss(other, Err(loss.clone()));
-                self.on_lost_host(other, &loss)?;
+            Report::CutOff(other) => self.cuts.note(host, other),
+            Report::CannotConnect(generation) if generation + 1 == self.next_generation => {
+                for host in std::mem::take(&mut self.new_hosts) {
+                    self.drop_host(host, |who| format!("the network does not let {who} join"))?;
+                }
             }
             _ => {}
         }
         Ok(())
     }
 
+    /// `why` gets the host's name.
+    fn drop_host(&mut self, host: Host, why: impl FnOnce(String) -> String) -> io::Result<()> {
+        if !self.job.hosts.present().contains(&host) {
+            return Ok(());
+        }
+        let loss = Failure::new(why(format!("host {host} ({})", self.job.hosts.name(host))));
+        self.job.hosts.dismiss(host, Err(loss.clone()));
+        self.on_lost_host(host, &loss)
+    }
+
     fn on_lost_host(&mut self, host: Host, loss: &Failure) -> io::Result<()> {
         self.job.forget(host);
         let is_running = |id: &Id| id.host == host && !self.exited.contains(id);
         if self.job.membership.survivors().iter().any(is_running) {
-            return self.on_loss(loss.to_string(), Event::HostLost(host, self.step()));
+            return self.on_loss(loss.to_string(), Event::HostLost(host));
         }
         self.job.say(format!("warning: {loss}"));
-        if self.exited.is_empty() { self.tell(Event::HostLost(host, self.step())) } else { Ok(()) }
+        if self.exited.is_empty() {
+            return self.tell(Event::HostLost(host));
+        }
+        // Its ranks have finished, and the others may too.
+        self.job.membership.expect(host, 0);
+        Ok(())
     }
 
     fn on_exit(&mut self, id: Id, Exit { status, has_left }: Exit) -> io::Result<()> {
         let (status, who) = (ExitStatus::from_raw(status), self.name(&[id]));
-        let (death, died) = (describe_death(&who, status), Event::Died(id, self.step()));
+        let moment =
+            Moment { step: self.step(), val_batches: self.board().val_batches.load(SeqCst) };
+        let (death, died) = (describe_death(&who, status), Event::Died(id, moment));
         match (self.job.membership.rank_of(id), status.code()) {
             (Some(rank), Some(0)) => {
                 self.exited.insert(id);
@@ -211,7 +237,9 @@ impl<'a> Coordinator<'a> {
             (Some(_), Some(_)) if has_left => {
                 self.end_with(End::Finished(Err(Failure::new(death))))
             }
-            (Some(_), Some(CANNOT_JOIN)) => self.on_loss(death, Event::CannotJoin(id))?,
+            (Some(_), Some(CANNOT_JOIN)) => {
+                self.on_loss(format!("{who} could not join"), Event::CannotJoin(id))?
+            }
             (Some(_), _) => self.on_loss(death, died)?,
             (None, Some(CANNOT_JOIN)) => self.tell(Event::CannotJoin(id))?,
             (None, code) => {
@@ -347,7 +375,7 @@ impl<'a> Coordinator<'a> {
             address: self.job.hosts.own_address(),
             ranks,
         };
-        self.next_generation += 1;
+        (self.next_generation, self.new_hosts) = (self.next_generation + 1, lineup.new_hosts());
         self.job.command_all(Command::Seat(lineup))
     }
 

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::messages::{Command, Exit, Report};
+use super::other_hosts::hello_of;
 use crate::elastic::{CANNOT_JOIN, Host, Id, Lineup, MASTER, MOST_GROWN, POSTS};
 use crate::launch::supervisor::{apply_relaunch, start, take_relaunch};
 use crate::launch::ticket::{ElasticPlace, Ticket};
@@ -28,6 +29,7 @@ struct Start {
 /// It does not outlive this value.
 struct Process {
     child: Child,
+    segment: Arc<Segment>,
     /// The lowest that was free, so it also numbers the process's device.
     post: usize,
     start: Start,
@@ -40,6 +42,7 @@ impl Drop for Process {
     fn drop(&mut self) {
         // Errors mean that the process is gone already.
         let _ = (self.child.kill(), self.child.wait());
+        self.segment.stop_state().forget(self.post);
     }
 }
 
@@ -133,6 +136,7 @@ impl Crew {
             (0..POSTS).find(is_free).ok_or_else(|| io::Error::other("there are too many"))?;
         self.segment.board().posts[post].clear();
         let (seats, is_newcomer) = (self.segment.seats().len(), at.is_newcomer);
+        let planned_ranks = self.launcher.nproc * hello_of(&self.launcher).hosts;
         let ticket = Ticket {
             launcher: std::process::id(),
             rank: at.on_host.0,
@@ -141,13 +145,15 @@ impl Crew {
             lifeline: self.lifeline.0.as_raw_fd(),
             backend: self.launcher.backend,
             timeout: self.launcher.timeout,
-            elastic: Some(ElasticPlace { id, seats, post, is_newcomer }),
+            elastic: Some(ElasticPlace { id, seats, post, is_newcomer, planned_ranks }),
         };
         let (rank, world_size) = at.in_job;
         let place = self.place.clone().map(|place| Place { rank, world_size, ..place });
         let child = start(&self.launcher, ticket, place, self.own_port)?;
         let variables = self.launcher.env.len();
-        let process = Process { child, post, start: at, variables, seconds_in_collective: 0 };
+        let segment = Arc::clone(&self.segment);
+        let process =
+            Process { child, segment, post, start: at, variables, seconds_in_collective: 0 };
         self.processes.insert(id, process);
         Ok(())
     }
@@ -156,7 +162,7 @@ impl Crew {
     fn seat(&mut self, lineup: &Lineup) -> io::Result<()> {
         let board = self.segment.board();
         self.segment.clear_seats();
-        [&board.lost, &board.confirmed, &board.cut_off].iter().for_each(|slot| _ = slot.take());
+        [&board.lost, &board.confirmed].iter().for_each(|slot| _ = slot.take());
         board.lineup.set(&serde_json::to_string(lineup)?);
         for (id, process) in &mut self.processes {
             process.start.is_newcomer = !lineup.ranks.contains(id);
@@ -200,7 +206,10 @@ impl Crew {
             match status.code() {
                 Some(_) if has_ended => {}
                 Some(CANNOT_JOIN) if self.has_new_variables_for(&process) => {
-                    self.spawn(id, process.start)?;
+                    let start = process.start;
+                    // Its post may be the next one's.
+                    drop(process);
+                    self.spawn(id, start)?;
                 }
                 _ => reports.push(Report::Exited(id, Exit { status: status.into_raw(), has_left })),
             }
@@ -215,6 +224,7 @@ impl Crew {
             }
         }
         reports.extend(segment.board().cut_off.take().map(|host| Report::CutOff(host as Host)));
+        reports.extend(segment.board().unconnected.take().map(Report::CannotConnect));
         Ok(reports)
     }
 

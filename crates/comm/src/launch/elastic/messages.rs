@@ -1,5 +1,7 @@
 //! What the master's launcher and each host's say to each other.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use crate::elastic::{Host, Id, Lineup, Waiting};
@@ -14,6 +16,7 @@ pub(super) struct Hello {
     pub hosts: usize,
     pub nproc: usize,
     pub backend: Backend,
+    pub link_timeout: Duration,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -54,6 +57,8 @@ pub(super) enum Report {
     IsToldToStop,
     /// The link to that host is cut.
     CutOff(Host),
+    /// In this generation, which has hosts that have just joined.
+    CannotConnect(u64),
     Halted,
 }
 

@@ -4,11 +4,13 @@
 //! `messages`. The master's launcher is also the `coordinator`, which turns all hosts' reports into
 //! the membership's events, and its orders into commands. It has a line to each of the
 //! `other_hosts`, whose launcher is only an `agent` that passes both on. `starts` has what happens
-//! between one start of all ranks and the next, and `stalls` finds a rank that keeps the others waiting.
+//! between one start of all ranks and the next. `stalls` finds a rank that keeps the others waiting,
+//! and `cuts` the hosts whose data no longer gets through.
 
 mod agent;
 mod coordinator;
 mod crew;
+mod cuts;
 mod messages;
 mod other_hosts;
 mod stalls;

@@ -17,8 +17,8 @@ const MOST_VISITORS: usize = 256;
 
 pub(super) fn hello_of(launcher: &Launcher) -> Hello {
     let (host, hosts) = launcher.nodes.as_ref().map_or((MASTER, 1), |own| (own.index, own.count));
-    let Launcher { nproc, backend, .. } = *launcher;
-    Hello { version: VERSION.into(), name: host_name(), host, hosts, nproc, backend }
+    let Launcher { nproc, backend, link_timeout, .. } = *launcher;
+    Hello { version: VERSION.into(), name: host_name(), host, hosts, nproc, backend, link_timeout }
 }
 
 /// A connection that has not been answered yet.
@@ -46,24 +46,24 @@ pub(super) enum News {
 
 pub(super) struct OtherHosts {
     own: Hello,
-    link_timeout: Duration,
     /// Given in a job of several hosts.
     door: Option<TcpListener>,
     visitors: Vec<Visitor>,
     present: BTreeMap<Host, Remote>,
     /// Where other machines have reached this one, whose own name may lead to loopback here.
     outer_address: Option<IpAddr>,
+    has_warned_of_stranger: bool,
 }
 
 impl OtherHosts {
     pub fn open(launcher: &Launcher, master: Option<Master>) -> Result<Self, Failure> {
         let mut hosts = Self {
             own: hello_of(launcher),
-            link_timeout: launcher.link_timeout,
             door: None,
             visitors: Vec::new(),
             present: BTreeMap::new(),
             outer_address: None,
+            has_warned_of_stranger: false,
         };
         if let Some(master) = master.filter(|_| hosts.own.hosts > 1) {
             let door = master
@@ -160,7 +160,7 @@ impl OtherHosts {
             let address = address.filter(|own| !own.is_loopback());
             let line = socket
                 .set_nonblocking(false)
-                .and_then(|()| Line::kept_alive(socket, self.link_timeout));
+                .and_then(|()| Line::kept_alive(socket, self.own.link_timeout));
             let line = line.ok().filter(|_| self.visitors.len() < MOST_VISITORS);
             self.visitors.extend(line.map(|line| Visitor {
                 line,
@@ -169,19 +169,29 @@ impl OtherHosts {
                 hello: None,
             }));
         }
-        let patience = self.link_timeout.saturating_add(MARGIN);
+        let patience = self.own.link_timeout.saturating_add(MARGIN);
+        let mut has_stranger = false;
         self.visitors.retain_mut(|visitor| match visitor.line.receive(Duration::ZERO) {
             Ok(hello) => {
                 visitor.hello = visitor.hello.take().or(hello);
-                visitor.hello.is_some() || visitor.since.elapsed() < patience
+                let stays = visitor.hello.is_some() || visitor.since.elapsed() < patience;
+                has_stranger |= !stays;
+                stays
             }
-            Err(_) => false,
+            Err(error) => {
+                has_stranger |= error.kind() == io::ErrorKind::InvalidData;
+                false
+            }
         });
+        if has_stranger && !std::mem::replace(&mut self.has_warned_of_stranger, true) {
+            let hint = "hint: if it is to be one, give it the same --min-nnodes and --min-nproc";
+            notice::warn(format!("a caller at the master's port is no host of this job\n{hint}"));
+        }
     }
 
     /// Returns the host, if it is let in. One whose number is taken waits for that line to break.
     fn answer(&mut self, mut visitor: Visitor) -> Option<Host> {
-        let is_patient = visitor.since.elapsed() < self.link_timeout.saturating_add(MARGIN);
+        let is_patient = visitor.since.elapsed() < self.own.link_timeout.saturating_add(MARGIN);
         let is_ready = |hello: &Hello| !(is_patient && self.present.contains_key(&hello.host));
         let Some(hello) = visitor.hello.clone().filter(is_ready) else {
             self.visitors.push(visitor);
@@ -200,7 +210,8 @@ impl OtherHosts {
     }
 
     fn refusal(&self, hello: &Hello) -> Option<String> {
-        let (Hello { version, name, host, hosts, nproc, backend }, own) = (hello, &self.own);
+        let (Hello { version, name, host, hosts, nproc, backend, link_timeout }, own) =
+            (hello, &self.own);
         Some(match () {
             () if *version != own.version => format!(
                 "the versions differ: the master runs isotrain {VERSION}, and {name} runs {version}"
@@ -211,6 +222,9 @@ impl OtherHosts {
             ),
             () if *backend != own.backend => {
                 format!("{name} has another --backend than the master")
+            }
+            () if *link_timeout != own.link_timeout => {
+                format!("{name} has another --link-timeout than the master")
             }
             () if *host == MASTER || self.present.contains_key(host) => format!(
                 "{} has --node-rank {host} already\nhint: give each host its own --node-rank, and each job its own port",

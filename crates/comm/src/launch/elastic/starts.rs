@@ -8,7 +8,7 @@ use super::crew::Crew;
 use super::messages::{Command, Report};
 use super::other_hosts::{News, OtherHosts};
 use super::{LOOK_EVERY, cannot_start, processes};
-use crate::elastic::{Host, MASTER, Membership, Minimum, ResizeRequests, Shortage};
+use crate::elastic::{Host, MASTER, Membership, Minimum, Moment, ResizeRequests, Shortage};
 use crate::net::Place;
 use crate::wording::count;
 use crate::{Failure, Launcher, notice};
@@ -88,11 +88,16 @@ impl Job {
 
     /// Fails unless the job can start again after a `loss`.
     fn make_up_for(&mut self, loss: &Failure) -> Result<(), Failure> {
-        let (Minimum { ranks, hosts }, (step, times)) = (self.minimum, self.membership.losses());
+        let (Minimum { ranks, hosts }, (moment, times)) = (self.minimum, self.membership.losses());
+        let when = match moment {
+            Moment { step, val_batches: 0 } => format!("at step {}", step + 1),
+            Moment { step, val_batches } => {
+                format!("after validation batch {val_batches} of step {step}")
+            }
+        };
         let problem = match self.membership.shortage() {
             _ if self.membership.is_hopeless() => format!(
-                "ranks have died {times} times at step {}, so the cause is in the job, such as a batch that needs too much memory",
-                step + 1
+                "ranks have died {times} times {when}, so the cause is in the job, such as a batch that needs too much memory"
             ),
             None => return Ok(()),
             Some(Shortage::Hosts | Shortage::Ranks)
@@ -170,6 +175,9 @@ impl Job {
     pub fn next_arrival(&mut self) -> Option<(Host, usize)> {
         loop {
             let host = self.arrived.pop_first()?;
+            if self.leaving.contains(&host) {
+                continue;
+            }
             let room = self.shards.saturating_sub(self.membership.wanted());
             if room > 0 {
                 return Some((host, room.min(self.launcher.nproc)));
@@ -192,13 +200,14 @@ impl Job {
             if self.arrived.contains(&host) || !is_idle(self, host) {
                 continue;
             }
-            let again = "run the same command again to join it";
             let words = match self.leaving.remove(&host) {
-                true => Failure::new(format!("this host has left the job, which goes on: {again}"))
-                    .with_exit_code(Failure::INTERRUPTED),
-                false => Failure::new(format!(
-                    "this host has no process left in the job, which goes on: {again}"
-                )),
+                true => Failure::new(
+                    "this host has left the job, which goes on: run the same command again to join it",
+                )
+                .with_exit_code(Failure::INTERRUPTED),
+                false => Failure::new(
+                    "this host has no process left in the job, which goes on: the warnings above say why",
+                ),
             };
             self.hosts.dismiss(host, Err(words));
         }

@@ -25,6 +25,8 @@ const KEY: &str = "hand-over";
 #[derive(Default)]
 pub(super) struct Elastic {
     pub is_on: bool,
+    /// A newcomer is in its first run, which may look just like a later one.
+    is_first_run: bool,
     /// True if another rank may take the folder over.
     pub survives_rank_0: bool,
     /// True once all ranks have agreed to let others in or out.
@@ -36,9 +38,16 @@ pub(super) struct Elastic {
     batches: Option<(u64, Vec<ShardDigest>)>,
 }
 
+impl Elastic {
+    pub fn new(group: &Group) -> Self {
+        Self { is_first_run: group.begin_run(), ..Self::default() }
+    }
+}
+
 /// What a newcomer needs beside a checkpoint.
 #[derive(Serialize, Deserialize)]
 struct HandOver {
+    is_first_run: bool,
     unsaved: bool,
     has_trained: bool,
     skips_in_a_row: u32,
@@ -48,14 +57,18 @@ struct HandOver {
     elapsed: Duration,
 }
 
-fn other_job() -> Error {
-    Error::Setting("its first run has other settings or data than the one that is training".into())
+/// An error could be caught by the program, which would then go on to its next run.
+fn give_up_for_other_job(group: &Group) -> ! {
+    group.give_up_joining("its first run has other settings or data than the one that is training")
 }
 
-/// Fails in a newcomer whose run is not rank 0's. Every rank must call it.
+/// Ends a newcomer whose run is not rank 0's. Every rank must call it.
 pub(super) fn check_is_same_job(identity: &Identity, group: &Group) -> Result<()> {
     let own = identity.hash()?;
-    (group.settle("job", own.clone())? == own).then_some(()).ok_or_else(other_job)
+    if group.settle("job", own.clone())? != own && group.is_joining() {
+        give_up_for_other_job(group);
+    }
+    Ok(())
 }
 
 /// A newcomer waits to be let in, and for the run's state. It then loads that alone.
@@ -77,8 +90,10 @@ pub(super) fn receive_run(
                 let manifest = files.manifest()?;
                 run.started = manifest.started;
                 // The program may have come to its next run meanwhile.
-                let is_same = manifest.identity.hash()? == identity.hash()?;
-                return is_same.then_some(files).ok_or_else(other_job);
+                if manifest.identity.hash()? != identity.hash()? {
+                    give_up_for_other_job(&group);
+                }
+                return Ok(files);
             }
         }
     }
@@ -93,6 +108,10 @@ impl RunControl {
         let given: HandOver = manifest
             .get(KEY)?
             .ok_or_else(|| Error::invalid("rank 0 has handed over too little"))?;
+        if !given.is_first_run {
+            self.group.give_up_joining("the program is past its first run");
+        }
+        steps.note_joining();
         (self.unsaved, self.has_trained) = (given.unsaved, given.has_trained);
         (steps.skips_in_a_row, steps.checks.skipped) = (given.skips_in_a_row, given.skipped);
         self.elastic.folder_id = given.folder_id;
@@ -178,6 +197,7 @@ impl RunControl {
     pub fn begin_hand_over(&self, run: &RunProgress, steps: &StepControl) -> Result<Manifest> {
         let mut manifest = self.manifest(run, steps)?;
         let further = HandOver {
+            is_first_run: self.elastic.is_first_run,
             unsaved: self.unsaved,
             has_trained: self.has_trained,
             skips_in_a_row: steps.skips_in_a_row,
@@ -222,9 +242,10 @@ impl RunControl {
         Ok(change)
     }
 
-    /// Follows every change of the ranks, since a host that has come may round differently.
+    /// Follows every change of the ranks, since a process that has come may compute differently.
     pub fn compare_machines(&mut self, run: &RunProgress, steps: &mut StepControl) -> Result<()> {
         let has_new_kind = steps.compare_machines_again()?;
+        steps.find_newcomers()?;
         self.first_step = run.step();
         if has_new_kind { self.recorder.note_machines(run, steps) } else { Ok(()) }
     }

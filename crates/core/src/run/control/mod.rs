@@ -106,6 +106,7 @@ impl RunControl {
 
         let mut control = Self {
             signals: None,
+            elastic: Elastic::new(&group),
             stopwatch: Stopwatch::start(&group),
             pause: Stopwatch::start(&group),
             interruption: None,
@@ -122,7 +123,6 @@ impl RunControl {
             folder,
             recorder,
             trial,
-            elastic: Elastic::default(),
         };
         if let Some(manifest) = manifest.filter(|_| control.group.is_joining()) {
             control.take_hand_over(&manifest, steps)?;
