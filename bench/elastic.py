@@ -95,13 +95,18 @@ def _under_kills(command: Command, scratch: Path) -> UnderKills:
 def compare_under_kills(nproc: int, scratch: Path) -> Iterator[Comparison | str]:
     work = f"Python ResNet-18, 64 px, a kill every {KILL_EVERY} s"
     say(work)
-    ours = _under_kills(_ours(nproc), scratch)
+    ours = {
+        "isotrain": _under_kills(_ours(nproc), scratch),
+        "fast_kernels": _under_kills([*_ours(nproc), "--fast-kernels"], scratch),
+    }
     restarting = torchrun(nproc, "ddp_restarts")
     restarting.insert(restarting.index("--rdzv-backend=c10d"), "--max-restarts=99")
     peers = [[*KEEP_FREED_MEMORY, *restarting, str(interval)] for interval in INTERVALS]
     best = max(_under_kills(peer, scratch) for peer in peers)
-    yield Comparison(work, "steps/min", True, [(ours.steps_a_minute, best.steps_a_minute)])
-    for name, own in {"isotrain": ours, "torchrun": best}.items():
+    for name, own in ours.items():
+        rounds = [(own.steps_a_minute, best.steps_a_minute)]
+        yield Comparison(f"{work}, {name}", "steps/min", True, rounds)
+    for name, own in (ours | {"torchrun": best}).items():
         yield (
             f"{name} keeps {own.steps_a_minute * own.usual_step / 60:.0%} of its usual"
             f" {60 / own.usual_step:.0f} steps a minute. From a kill to the next finished step it"

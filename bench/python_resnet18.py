@@ -1,4 +1,4 @@
-"""python_resnet18.py SHARDS FOLDER: the job of `peers.ddp_restarts`, through `isotrain.Runner`."""
+"""python_resnet18.py SHARDS [--fast-kernels] FOLDER: `peers.ddp_restarts` in a `Runner`."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,7 @@ def step(model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
 
 class NotingSteps(isotrain.Hook):
     def after_train_iter(self, runner: isotrain.Runner) -> None:
-        note_step(Path(sys.argv[2]), runner.iter + 1)
+        note_step(Path(sys.argv[-1]), runner.iter + 1)
 
 
 def main() -> None:
@@ -27,8 +27,9 @@ def main() -> None:
         shards=int(sys.argv[1]),
         max_iters=10**6,
         checkpoint_every=1000,
-        work_dir=Path(sys.argv[2], "run"),
+        work_dir=Path(sys.argv[-1], "run"),
         hooks=[NotingSteps()],
+        fast_kernels="--fast-kernels" in sys.argv,
     )
     runner.run(isotrain.DataLoader(torch.utils.data.TensorDataset(*data), BATCH_SIZE))
 

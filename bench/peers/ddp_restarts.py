@@ -21,8 +21,9 @@ def parts() -> tuple[nn.Module, torch.optim.Optimizer, tuple[Tensor, Tensor]]:
     """The model, its optimizer, and images with their labels."""
     torch.manual_seed(0)
     model = build("resnet18", 10)
+    model = model.to(memory_format=torch.channels_last)
     data = torch.randn(10 * BATCH_SIZE, 3, 64, 64), torch.randint(10, (10 * BATCH_SIZE,))
-    return model, torch.optim.SGD(model.parameters(), 0.01, 0.9), data
+    return model, torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True), data
 
 
 def note_step(folder: Path, step: int) -> None:

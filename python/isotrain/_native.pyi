@@ -140,6 +140,37 @@ class Loading:
     ) -> Batches: ...
 
 @final
+class Convolution:
+    def run(self, wanted: int, first: Tensor, second: Tensor, result: Tensor) -> None: ...
+
+@final
+class Normalised:
+    def track(self, momentum: float, means: Tensor, variances: Tensor) -> None: ...
+    def gradients(
+        self, given: Sequence[Tensor], activation: int, results: Sequence[Tensor]
+    ) -> None: ...
+
+@final
+class Kernels:
+    multiplies_faster: bool
+    @staticmethod
+    def find() -> Kernels | None: ...
+    def convolution(
+        self, images: int, axes: Sequence[Sequence[int]], channels: Sequence[int], by_products: bool
+    ) -> Convolution | None: ...
+    def multiply(
+        self,
+        left: tuple[Tensor, int, bool],
+        right: tuple[Tensor, int, bool],
+        adds: bool,
+        result: Tensor,
+    ) -> None: ...
+    def batch_norm(self, given: Sequence[Tensor], epsilon: float, output: Tensor) -> Normalised: ...
+    def drop_out(self, input: Tensor, share: float, key: int, output: Tensor) -> None: ...
+    def softmax_totals(self, logits: Tensor, totals: Tensor) -> None: ...
+    def scaled_softmax(self, logits: Tensor, pairs: Tensor, result: Tensor) -> None: ...
+
+@final
 class Layout:
     def __new__(
         cls,

@@ -99,6 +99,9 @@ struct Engine {
     /// Threads that each process computes with. The result depends on them [default: 1]
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     threads: Option<usize>,
+    /// Use isotrain's faster CPU kernels, which round differently from torch's
+    #[arg(long)]
+    fast_kernels: bool,
     /// Allow GPU kernels that do not repeat their bits, as some models need
     #[arg(long, conflicts_with = "deterministic")]
     nondeterministic: bool,

@@ -155,6 +155,11 @@ fn place_of(name: &str, library: usize) -> Option<usize> {
     SETS.iter().position(|(_, names)| names[library].eq_ignore_ascii_case(name))
 }
 
+/// Whether this host's processor is one of AMD's.
+pub fn is_amd() -> bool {
+    Processor::here().vendor == "AuthenticAMD"
+}
+
 struct Processor {
     vendor: String,
     model: String,

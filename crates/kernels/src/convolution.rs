@@ -1,218 +1,129 @@
-//! The three passes of a convolution, in pieces that stay in the cache.
+//! A convolution of any shape, by the algorithm that suits it.
 
-use std::ops::Range;
+use crate::depthwise::Depthwise;
+use crate::unfolded::Unfolded;
+use crate::{Conv3x3, Kernels};
 
-use pulp::{Arch, Simd, WithSimd};
+/// How a filter or a pooling window moves along one axis of a map.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Axis {
+    /// The input's.
+    pub length: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub padding: usize,
+}
 
-use crate::planes::{BLOCK, Channels, Planes, Row};
-use crate::tiles::{Block, FilterBlock, Tiling};
-use crate::transforms::Winograd;
+impl Axis {
+    pub(crate) fn is_valid(self) -> bool {
+        let Self { length, taps, stride, padding } = self;
+        length.min(taps).min(stride) > 0 && padding < taps && length + 2 * padding >= taps
+    }
 
-/// The most tiles of a piece. The filters are transformed anew for each piece.
-const PIECE: usize = 128;
+    /// The output's length.
+    pub fn outputs(self) -> usize {
+        (self.length + 2 * self.padding - self.taps) / self.stride + 1
+    }
 
-/// A convolution with filters of 3 × 3, a stride of 1 and a padding of 1.
-///
-/// Maps lie as `[image, y, x, channel]`, and filters as `[output, y, x, input]`. Each pass fills its
-/// last argument, and panics if a slice has not the length that these sizes give.
+    /// The taps of an output that are on the map, and the input under the first of them.
+    #[inline(always)]
+    pub(crate) fn reach(self, output: usize) -> (std::ops::Range<usize>, usize) {
+        let start = output * self.stride;
+        let first = self.padding.saturating_sub(start);
+        let end = self.taps.min(self.length + self.padding - start);
+        (first..end, start + first - self.padding)
+    }
+}
+
+/// Maps lie as `[image, y, x, channel]`, and filters as `[output, y, x, input]`.
 #[derive(Debug, Clone, Copy)]
-pub struct Conv3x3 {
-    images: usize,
-    height: usize,
-    width: usize,
-    /// Blocks of channels.
-    inputs: usize,
-    outputs: usize,
-    arch: Arch,
+#[allow(missing_docs)]
+pub struct ConvShape {
+    pub images: usize,
+    /// Down, and across.
+    pub axes: [Axis; 2],
+    pub inputs: usize,
+    pub outputs: usize,
+    pub groups: usize,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Pass {
-    Output,
+impl ConvShape {
+    /// The values of the input, the filters and the output.
+    pub(crate) fn lengths(&self) -> [usize; 3] {
+        let [down, across] = self.axes;
+        [
+            self.images * down.length * across.length * self.inputs,
+            self.outputs * down.taps * across.taps * self.inputs / self.groups,
+            self.images * down.outputs() * across.outputs() * self.outputs,
+        ]
+    }
+}
+
+/// A convolution's result or one of its gradients, each of which follows from the other two tensors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Pass {
+    /// From the filters and the output's gradient.
     InputGradient,
+    /// From the input and the output's gradient.
     FilterGradient,
+    /// From the input and the filters.
+    Output,
 }
 
-impl Conv3x3 {
-    /// `None` unless both channel counts are multiples of 64, the maps are 2 × 2 or more, and the
-    /// processor has AVX2 or NEON.
-    pub fn new([images, height, width]: [usize; 3], inputs: usize, outputs: usize) -> Option<Self> {
-        let (arch, fits) = (Arch::new(), |count: usize| count > 0 && count.is_multiple_of(BLOCK));
-        // On a thinner map some taps meet only padding, and their gradient must be exactly zero.
-        let is_wide = images > 0 && height.min(width) > 1;
-        (is_wide && fits(inputs) && fits(outputs) && !matches!(arch, Arch::Scalar)).then_some(
-            Self { images, height, width, inputs: inputs / BLOCK, outputs: outputs / BLOCK, arch },
-        )
-    }
+/// A convolution without a bias or a dilation.
+#[derive(Debug, Clone)]
+pub struct Convolution {
+    lengths: [usize; 3],
+    algorithm: Algorithm,
+}
 
-    /// The forward pass.
-    pub fn output(&self, input: &[f32], filters: &[f32], output: &mut [f32]) {
-        self.check([input, filters, output]);
-        self.run(Pass::Output, [input, filters], output);
-    }
+#[derive(Debug, Clone)]
+enum Algorithm {
+    Winograd(Conv3x3),
+    Depthwise(Depthwise),
+    Unfolded(Unfolded),
+}
 
-    /// The gradient of the input, from that of the output.
-    pub fn input_gradient(&self, filters: &[f32], output: &[f32], input: &mut [f32]) {
-        self.check([input, filters, output]);
-        self.run(Pass::InputGradient, [output, filters], input);
-    }
-
-    /// The gradient of the filters, from that of the output.
-    pub fn filter_gradient(&self, input: &[f32], output: &[f32], filters: &mut [f32]) {
-        self.check([input, filters, output]);
-        self.run(Pass::FilterGradient, [input, output], filters);
-    }
-
-    fn check(&self, slices: [&[f32]; 3]) {
-        let pixels = self.images * self.height * self.width;
-        let [inputs, outputs] = [self.inputs, self.outputs].map(|blocks| blocks * BLOCK);
-        assert_eq!(
-            slices.map(<[_]>::len),
-            [pixels * inputs, outputs * 9 * inputs, pixels * outputs]
-        );
-    }
-
-    fn run(&self, pass: Pass, given: [&[f32]; 2], result: &mut [f32]) {
-        let (given, result) = (given.map(|slice| slice.as_chunks().0), result.as_chunks_mut().0);
-        let products = |side: usize| {
-            self.height.div_ceil(side) * self.width.div_ceil(side) * (side + 2).pow(2)
+impl Convolution {
+    /// `None` if no kernel takes that shape, or oneDNN's is faster. That of a plain matrix product
+    /// counts only with `by_products`.
+    pub fn new(kernels: Kernels, shape: ConvShape, by_products: bool) -> Option<Self> {
+        let ConvShape { images, axes: [down, across], inputs, outputs, groups } = shape;
+        if !(down.is_valid() && across.is_valid() && images.min(inputs).min(outputs) > 0) {
+            return None;
+        }
+        let is_3x3 = shape.axes.iter().all(|own| (own.taps, own.stride, own.padding) == (3, 1, 1));
+        let winograd =
+            Conv3x3::with(kernels, [images, down.length, across.length], inputs, outputs);
+        let is_depthwise = groups > 1 && [inputs, outputs] == [groups; 2];
+        let algorithm = match winograd.filter(|_| is_3x3 && groups == 1) {
+            Some(winograd) => Algorithm::Winograd(winograd),
+            // With few terms and channels, finding the values takes longer than multiplying them.
+            None if is_depthwise && is_3x3 && inputs < 96 => return None,
+            None if is_depthwise => Algorithm::Depthwise(Depthwise::new(kernels, shape)),
+            None if inputs < 24 && down.stride < 4 => return None,
+            None if groups == 1 && by_products => Algorithm::Unfolded(Unfolded { kernels, shape }),
+            None => return None,
         };
-        match products(4) < products(2) {
-            true => self.arch.dispatch(Job::<4> { conv: self, pass, given, result }),
-            false => self.arch.dispatch(Job::<2> { conv: self, pass, given, result }),
-        }
-    }
-}
-
-/// A pass with tiles of `N` × `N`. All that it calls is inlined, to be compiled for each `Simd`.
-struct Job<'a, const N: usize> {
-    conv: &'a Conv3x3,
-    pass: Pass,
-    given: [&'a [Channels]; 2],
-    result: &'a mut [Channels],
-}
-
-impl<const N: usize> WithSimd for Job<'_, N> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        match self.pass {
-            Pass::FilterGradient => self.correlate(simd),
-            _ => self.convolve(simd),
-        }
-    }
-}
-
-impl<const N: usize> Job<'_, N> {
-    fn tiling(&self) -> Tiling<N> {
-        Tiling { height: self.conv.height, width: self.conv.width }
+        Some(Self { lengths: shape.lengths(), algorithm })
     }
 
-    /// The length of the longest piece, and the pieces.
-    fn pieces(&self) -> (usize, impl Iterator<Item = Range<usize>> + use<N>) {
-        let tiles = self.conv.images * self.tiling().tiles_an_image();
-        let length = tiles.min(PIECE);
-        (length, (0..tiles).step_by(length).map(move |first| first..tiles.min(first + length)))
-    }
-
-    fn planes(rows: usize) -> Planes {
-        Planes::new(Winograd::<N>::POINTS, rows)
-    }
-
-    #[inline(always)]
-    fn read<S: Simd>(&self, simd: S, tiles: &Range<usize>, blocks: &mut [Planes]) {
-        let count = blocks.len();
-        for (index, planes) in blocks.iter_mut().enumerate() {
-            self.tiling().read(
-                simd,
-                (&Winograd::<N>::INPUT, 1),
-                (self.given[0], Block { index, count }),
-                tiles.clone(),
-                planes,
-            );
-        }
-    }
-
-    /// The input's gradient is the convolution of the output's with the filters reversed.
-    #[inline(always)]
-    fn convolve<S: Simd>(self, simd: S) {
-        let (Conv3x3 { inputs, outputs, .. }, filters) = (*self.conv, self.given[1]);
-        let is_forward = self.pass == Pass::Output;
-        let (sources, targets) = if is_forward { (inputs, outputs) } else { (outputs, inputs) };
-        let (length, pieces) = self.pieces();
-        let mut read = vec![Self::planes(length); sources];
-        let (mut weights, mut sums) = (Self::planes(BLOCK), Self::planes(length));
-        let mut turned = vec![Row([0.0; BLOCK]); if is_forward { 9 * BLOCK } else { 0 }];
-        for tiles in pieces {
-            self.read(simd, &tiles, &mut read);
-            for target in 0..targets {
-                for (source, read) in read.iter().enumerate() {
-                    let block = |output, index| FilterBlock {
-                        output,
-                        input: Block { index, count: inputs },
-                    };
-                    match is_forward {
-                        true => block(target, source).read::<S, N>(
-                            simd,
-                            filters,
-                            &mut turned,
-                            &mut weights,
-                        ),
-                        false => {
-                            block(source, target).read_reversed::<S, N>(simd, filters, &mut weights)
-                        }
-                    }
-                    sums.multiply(simd, [read, &weights], tiles.len(), source > 0);
-                }
-                let block = Block { index: target, count: targets };
-                self.tiling().write(simd, &sums, tiles.clone(), (self.result, block));
+    /// Fills `result`. It panics if a slice has not the length that the shape gives.
+    pub fn run(&self, pass: Pass, [first, second]: [&[f32]; 2], result: &mut [f32]) {
+        let mut lengths = vec![first.len(), second.len()];
+        lengths.insert(pass as usize, result.len());
+        assert_eq!(lengths, self.lengths);
+        match (&self.algorithm, pass) {
+            (Algorithm::Winograd(own), Pass::Output) => own.output(first, second, result),
+            (Algorithm::Winograd(own), Pass::InputGradient) => {
+                own.input_gradient(first, second, result);
             }
-        }
-    }
-
-    #[inline(always)]
-    fn correlate<S: Simd>(self, simd: S) {
-        let Conv3x3 { inputs, outputs, .. } = *self.conv;
-        let (length, pieces) = self.pieces();
-        let mut read = vec![Self::planes(length); inputs];
-        let (mut gradient, mut sums) = (Self::planes(length), Self::planes(BLOCK));
-        for tiles in pieces {
-            self.read(simd, &tiles, &mut read);
-            for output in 0..outputs {
-                let maps = (self.given[1], Block { index: output, count: outputs });
-                let how = (&Winograd::<N>::OUTPUT_GRADIENT, 0);
-                self.tiling().read(simd, how, maps, tiles.clone(), &mut gradient);
-                for (index, read) in read.iter().enumerate() {
-                    sums.multiply_transposed(simd, [&gradient, read], tiles.len());
-                    let block = FilterBlock { output, input: Block { index, count: inputs } };
-                    block.write::<S, N>(simd, &sums, self.result, tiles.start > 0);
-                }
+            (Algorithm::Winograd(own), Pass::FilterGradient) => {
+                own.filter_gradient(first, second, result);
             }
-        }
-    }
-}
-
-#[cfg(all(test, target_arch = "x86_64"))]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn narrower_vectors_give_the_same_bits_and_every_value_is_written() {
-        let Some(avx2) = pulp::x86::V3::try_new() else { return };
-        for side in [2, 7] {
-            let widest = Conv3x3::new([3, side, side], 128, 64).unwrap();
-            let lengths = [3 * side * side * 128, 64 * 9 * 128, 3 * side * side * 64];
-            let [input, filters, output] =
-                lengths.map(|length| Vec::from_iter((0..length).map(|at| (at as f32).sin())));
-            let passes = |conv: Conv3x3| {
-                let mut results = lengths.map(|length| vec![f32::NAN; length]);
-                conv.input_gradient(&filters, &output, &mut results[0]);
-                conv.filter_gradient(&input, &output, &mut results[1]);
-                conv.output(&input, &filters, &mut results[2]);
-                results
-            };
-            assert!(passes(widest) == passes(Conv3x3 { arch: Arch::V3(avx2), ..widest }));
+            (Algorithm::Depthwise(own), _) => own.run(pass, [first, second], result),
+            (Algorithm::Unfolded(own), _) => own.run(pass, [first, second], result),
         }
     }
 }

@@ -1,23 +1,48 @@
 //! CPU kernels in safe Rust, on slices and one thread, where libtorch's are slow.
 //!
-//! [`Conv3x3`] is a 3 × 3 convolution and its two gradients by Winograd's algorithm. It cuts the
-//! maps into tiles. A tile and a filter are each taken to a few points, where the convolution is a
-//! product, so that the sum over channels is one matrix product for each point. That needs as
-//! little as a quarter of the multiplications, and reads the filters where they lie, which oneDNN
-//! must first reorder.
+//! A [`Convolution`] is one of three algorithms: `winograd` for 3 × 3 filters, `depthwise`, and for
+//! the rest `unfolded`, which is a matrix `product`. Beside it are `batch_norm`, `pooling`, `dropout`
+//! and the `softmax` of a cross-entropy. Each value goes through the same operations at any vector
+//! width.
 //!
-//! `convolution` runs the passes, `tiles` takes maps and filters through the matrices of
-//! `transforms`, and `planes` multiplies the results. Each value goes through the same operations at
-//! any vector width.
-//!
-//! [`Maxima`] is max pooling. This crate serves `isotrain::kernels`, and has no stable interface of
-//! its own.
+//! This crate serves `isotrain::kernels` and Python's `fast_kernels`, and has no stable interface
+//! of its own.
 
+mod batch_norm;
 mod convolution;
-mod planes;
+mod depthwise;
+mod dropout;
 mod pooling;
-mod tiles;
-mod transforms;
+mod product;
+mod rows;
+mod softmax;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests;
+mod unfolded;
+mod winograd;
 
-pub use convolution::Conv3x3;
+pub use batch_norm::{Activation, BatchNorm, Statistics};
+pub use convolution::{Axis, ConvShape, Convolution, Pass};
 pub use pooling::Maxima;
+pub use product::Factor;
+use pulp::Arch;
+pub use winograd::Conv3x3;
+
+/// The widest vectors of a processor that can run the kernels.
+#[derive(Debug, Clone, Copy)]
+pub struct Kernels(Arch);
+
+impl Kernels {
+    /// `None` unless the processor has AVX2 or NEON.
+    pub fn new() -> Option<Self> {
+        Some(Arch::new()).filter(|arch| !matches!(arch, Arch::Scalar)).map(Self)
+    }
+
+    /// Compiles `work` for the vectors. It must be `#[inline(always)]`, as must the loops that it calls.
+    ///
+    /// The bound makes a closure `FnOnce`. Any other is called through a shim, which is not inlined.
+    #[inline(always)]
+    fn vectorised<T>(self, work: impl FnOnce() -> T) -> T {
+        self.0.dispatch(work)
+    }
+}

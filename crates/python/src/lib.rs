@@ -8,8 +8,10 @@
 mod checkpoint;
 mod data;
 mod errors;
+mod floats;
 mod images;
 mod job;
+mod kernels;
 mod layout;
 mod logging;
 mod network;
@@ -48,6 +50,7 @@ mod _native {
         data::{Batches, Loading, Unreadable},
         images::{Images, resize_text_line},
         job::{Heartbeat, Job, Vigil, ask_to_stop, even_cut, is_asked_to_stop},
+        kernels::{Convolution, Kernels, Normalised},
         layout::Layout,
         prepare_for_training,
         run::{Progress, RunControl, check_folder, choices_of_run, shards_of_run},

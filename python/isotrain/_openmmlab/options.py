@@ -28,6 +28,7 @@ class EngineOptions:
     device: str = "auto"
     threads: int = 1
     deterministic: bool = True
+    fast_kernels: bool = False
     on_non_finite: str = "stop"
     checkpoint_every: int | None = None
     keep_last: int = 2
@@ -51,7 +52,7 @@ class EngineOptions:
             for name in ["threads", "keep_last"]:
                 check.whole(f"{KEY}.{name}", getattr(options, name))
             allowances = [name for name in known if name.startswith("allow_")]
-            for name in ["deterministic", "fingerprints", *allowances]:
+            for name in ["deterministic", "fast_kernels", "fingerprints", *allowances]:
                 check.instance(f"{KEY}.{name}", getattr(options, name), bool)
             check.optional(check.number, f"{KEY}.time_limit", options.time_limit)
             check.one_of(f"{KEY}.on_non_finite", options.on_non_finite, ["stop", "skip"])

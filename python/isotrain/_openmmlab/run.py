@@ -117,6 +117,7 @@ class ConfigRun(BaseRun):
             precision=training.precision,
             on_non_finite=engine.on_non_finite,
             deterministic=engine.deterministic,
+            fast_kernels=engine.fast_kernels,
             broadcast_buffers=training.broadcasts_buffers,
             hooks_see_shards=bool(calls.on_each_shard),
         )

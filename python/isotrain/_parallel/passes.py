@@ -12,6 +12,7 @@ from .._data.batches import ShardBatch
 from .._device.device import Device
 from .._distributed.job import is_the_job
 from .._distributed.link import has_torch_group
+from .._kernels.using import decide_on_kernels, using_kernels
 from .flat import Layout
 from .gradients import GradientTree
 from .guards import Guards
@@ -51,6 +52,8 @@ class Passes:
         self.crosses_shards = False
         self.val_set: str | None = None
         self.observers: list[ShardObserver] = []
+        model, rank = steps.variables.module, self.group.job.rank
+        self._uses_kernels = decide_on_kernels(model, device.torch, settings, rank)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -132,6 +135,7 @@ class Passes:
             manual.begin_pass(is_rehearsal=not tree)
         with (
             self.guards.around_phase(),
+            using_kernels(self._uses_kernels),
             sparing_single_samples(batches),
             self.turns.one_pass(
                 phase.name, name, work, self.crosses_shards, self._empty(by_shard), not tree
@@ -179,9 +183,10 @@ class Passes:
                     " that the step itself needs, use torch.autograd.grad, or zero_grad() after it"
                 )
 
+    @contextmanager
     def validation(
         self, batches: list[ShardBatch], outputs: dict[int, bytes] | None, is_trial: bool = False
-    ) -> AbstractContextManager[Callable[[int], ShardValues | None]]:
+    ) -> Iterator[Callable[[int], ShardValues | None]]:
         by_shard = self.line_up(batches)
 
         def work(shard: int) -> ShardValues | None:
@@ -195,9 +200,13 @@ class Passes:
             return ShardValues(result, len(batch.indices), self.device)
 
         name = f"the validation after step {self.control.step}"
-        return self.turns.one_pass(
-            "val", name, work, self.crosses_shards, self._empty(by_shard), is_trial
-        )
+        with (
+            using_kernels(self._uses_kernels),
+            self.turns.one_pass(
+                "val", name, work, self.crosses_shards, self._empty(by_shard), is_trial
+            ) as run,
+        ):
+            yield run
 
     def _empty(self, by_shard: dict[int, ShardBatch]) -> set[int]:
         return {shard for shard, batch in by_shard.items() if not batch.indices}

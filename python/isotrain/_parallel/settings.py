@@ -18,6 +18,7 @@ class StepSettings:
     on_non_finite: str
     reduce: str
     deterministic: bool
+    fast_kernels: bool
     broadcast_buffers: bool
     bucket_cap_mb: float
     dim: int

@@ -56,8 +56,9 @@ class DataParallel(nn.Module):
     batch. Without a `seed`, it follows the one that rank 0 has given `torch.manual_seed`.
 
     `device` is a name as the command takes it. By default the module stays where it is.
-    With `cross_shard`, a step may call collectives, whose world is then the shards. The other
-    keywords are the keys of a recipe's `[train]`.
+    With `cross_shard`, a step may call collectives, whose world is then the shards. With
+    `fast_kernels`, the steps use isotrain's CPU kernels where those are faster than torch's. The
+    other keywords are the keys of a recipe's `[train]`.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class DataParallel(nn.Module):
         dim: int = 0,
         cross_shard: bool = False,
         distributed: bool = True,
+        fast_kernels: bool = False,
     ) -> None:
         super().__init__()
         self.module = check_module("module", module)
@@ -97,6 +99,7 @@ class DataParallel(nn.Module):
             on_non_finite=check.one_of("on_non_finite", on_non_finite, ["stop", "skip"]),
             reduce=check.one_of("reduce", reduce, ["tree", "native"]),
             deterministic=check.instance("deterministic", deterministic, bool),
+            fast_kernels=check.instance("fast_kernels", fast_kernels, bool),
             broadcast_buffers=check.instance("broadcast_buffers", broadcast_buffers, bool),
             bucket_cap_mb=check.number("bucket_cap_mb", bucket_cap_mb, positive=True),
             dim=check.whole("dim", dim, 0),

@@ -184,7 +184,13 @@ impl StepControl {
             ("frozen_parameters", frozen_parameters.into()),
         ];
         let reduce = (settings.reduce != Reduce::Tree).then(|| ("reduce", json!(settings.reduce)));
-        entries.into_iter().chain(reduce).map(|(key, value)| (key.into(), value)).collect()
+        let kernels = settings.fast_kernels.then(|| ("fast_kernels", true.into()));
+        entries
+            .into_iter()
+            .chain(reduce)
+            .chain(kernels)
+            .map(|(key, value)| (key.into(), value))
+            .collect()
     }
 
     /// Takes the seed of a run that is resumed.

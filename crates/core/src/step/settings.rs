@@ -59,6 +59,8 @@ pub struct StepSettings {
     pub cross_shard: bool,
     pub reduce: Reduce,
     pub deterministic: bool,
+    /// Python's. A model in Rust calls the kernels itself.
+    pub fast_kernels: bool,
 }
 
 impl StepSettings {
@@ -76,6 +78,7 @@ impl StepSettings {
             cross_shard: false,
             reduce: Reduce::Tree,
             deterministic: true,
+            fast_kernels: false,
         }
     }
 

@@ -4,26 +4,10 @@
 
 use pulp::Simd;
 
-/// Channels are taken in blocks of so many.
-pub(crate) const BLOCK: usize = 64;
+use crate::rows::{BLOCK, Channels, Row, vectors, vectors_mut};
+
 /// The rows of a product that are kept in registers.
 const STRIP: usize = 4;
-
-pub(crate) type Channels = [f32; BLOCK];
-
-#[inline(always)]
-pub(crate) fn vectors<S: Simd>(channels: &Channels) -> &[S::f32s] {
-    S::as_simd_f32s(channels).0
-}
-
-#[inline(always)]
-pub(crate) fn vectors_mut<S: Simd>(channels: &mut Channels) -> &mut [S::f32s] {
-    S::as_mut_simd_f32s(channels).0
-}
-
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-pub(crate) struct Row(pub Channels);
 
 #[derive(Clone)]
 pub(crate) struct Planes {
@@ -35,7 +19,7 @@ impl Planes {
     pub fn new(points: usize, rows: usize) -> Self {
         // An odd stride keeps the planes out of each other's cache sets.
         let stride = rows.next_multiple_of(STRIP) + 1;
-        Self { rows: vec![Row([0.0; BLOCK]); points * stride], stride }
+        Self { rows: vec![Row::ZEROS; points * stride], stride }
     }
 
     #[inline(always)]

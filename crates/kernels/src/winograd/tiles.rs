@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use pulp::Simd;
 
-use crate::planes::{BLOCK, Channels, Planes, Row, vectors, vectors_mut};
-use crate::transforms::{Matrix, SIDE, Winograd};
+use super::planes::Planes;
+use super::transforms::{Matrix, SIDE, Winograd};
+use crate::rows::{BLOCK, Channels, Row, transpose, vectors, vectors_mut};
 
 /// Where a tensor's values for one block of channels lie among its [`Channels`].
 #[derive(Clone, Copy)]
@@ -122,16 +123,9 @@ impl FilterBlock {
         turned: &mut [Row],
         planes: &mut Planes,
     ) {
-        const RUN: usize = 16;
-        for (tap, turned) in turned.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
-            for first in (0..BLOCK).step_by(RUN) {
-                let rows: [_; RUN] = std::array::from_fn(|row| &filters[self.at(first + row, tap)]);
-                for (input, turned) in turned.iter_mut().enumerate() {
-                    for (value, row) in turned.0[first..][..RUN].iter_mut().zip(rows) {
-                        *value = row[input];
-                    }
-                }
-            }
+        for (tap, turned) in turned.chunks_mut(BLOCK).enumerate() {
+            let lines = filters[self.at(0, tap)..].as_flattened();
+            transpose(lines, 9 * self.input.count * BLOCK, BLOCK, turned);
         }
         transform_filters::<S, N>(simd, |row, tap| &turned[tap * BLOCK + row].0, planes);
     }

@@ -1,0 +1,45 @@
+"""Models that people bring, from Python, beside DDP with and without `torch.compile`."""
+
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from processes import KEEP_FREED_MEMORY, ROOT, Command, run, torchrun
+from results import Comparison, say
+
+# Each one's description, and the steps of a run.
+MODELS = {
+    "resnet18": ("ResNet-18, 64 px, batch 32", 34),
+    "resnet50": ("ResNet-50, 112 px, batch 16", 14),
+    "mobilenet_v3_large": ("MobileNetV3-Large, 112 px, batch 32", 34),
+    "gpt2": ("GPT-2, 4 layers of 384, 8 × 128 tokens", 14),
+    "vit_tiny": ("ViT-Tiny, 112 px, batch 32", 19),
+}
+FAST, PLAIN, EAGER, COMPILED = "fast_kernels", "isotrain", "eager DDP", "compiled DDP"
+
+
+def _speed(command: Command) -> float:
+    return float(run(command)[0]["samples_per_s"])
+
+
+def compare_own_model(name: str, nproc: int, rounds: int) -> Iterator[Comparison | str]:
+    work, steps = MODELS[name]
+    say(f"{work}: {rounds} rounds")
+    launch = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
+    ours = [*launch, str(ROOT / "bench/python_own_model.py"), name, str(steps)]
+    ddp = [*KEEP_FREED_MEMORY, *torchrun(nproc, "ddp_own_model", name, steps)]
+    sides = {
+        FAST: [*ours, "--fast-kernels"],
+        EAGER: ddp,
+        PLAIN: ours,
+        COMPILED: [*ddp, "--compile"],
+    }
+    found = [{side: _speed(command) for side, command in sides.items()} for _ in range(rounds)]
+    for own, peer in (FAST, EAGER), (FAST, COMPILED), (PLAIN, EAGER):
+        pairs = [(speeds[own], speeds[peer]) for speeds in found]
+        yield Comparison(f"{work}, {own} against {peer}", "samples/s", True, pairs)
+    operations, peak = run([sys.executable, str(ROOT / "bench/operations.py"), name])[0].values()
+    medians = {side: statistics.median(speeds[side] for speeds in found) for side in sides}
+    shares = (f"{side} {own * operations / nproc / peak:.0%}" for side, own in medians.items())
+    yield f"{work}, of a peak of {peak / 1e9:.0f} GFLOP/s a core: {', '.join(shares)}"

@@ -1,0 +1,49 @@
+"""`dropout`. Its draws are not torch's, but follow from one draw of torch's generator."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .choice import KERNELS, takes, takes_gradient
+
+usual = torch.nn.functional.dropout
+FEWEST_VALUES = 1 << 12
+
+
+def _dropped(input: Tensor, share: float, key: int) -> Tensor:
+    output = torch.empty_like(input)
+    KERNELS.drop_out(input, share, key, output)
+    return output
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, share: float, key: int) -> Tensor:
+        ctx.share, ctx.key, ctx.shape = share, key, input.shape
+        ctx.layout = torch.contiguous_format if input.is_contiguous() else torch.channels_last
+        return _dropped(input, share, key)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if takes_gradient(gradient):
+            dense = gradient.contiguous(memory_format=ctx.layout)
+            return _dropped(dense, ctx.share, ctx.key), None, None
+        ones = torch.empty(ctx.shape, dtype=torch.float32, device="cpu", memory_format=ctx.layout)
+        return gradient * _dropped(ones.fill_(1), ctx.share, ctx.key), None, None
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if (
+        training is True
+        and not inplace
+        and takes(input)
+        and type(p) is float
+        and 0 < p < 1
+        and input.numel() >= FEWEST_VALUES
+        and (input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last))
+    ):
+        key = int(torch.randint(2**63 - 1, (), device="cpu"))
+        output: Tensor = _Dropout.apply(input, p, key)
+        return output
+    return usual(input, p, training, inplace)

@@ -1,0 +1,84 @@
+"""`linear` and `addmm`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .choice import HAS_KERNELS, KERNELS, empty, takes, takes_gradient
+
+usual_linear, usual_addmm = torch.nn.functional.linear, torch.addmm
+IS_FASTER = HAS_KERNELS and KERNELS.multiplies_faster
+# Below these the copy of the weights, or the call from Python, costs more than the kernel saves.
+FEWEST_ROWS, LEAST_WORK = 16, 1 << 21
+
+
+def _factor(matrix: Tensor) -> tuple[Tensor, int, bool]:
+    if not matrix.is_contiguous() and (turned := matrix.t()).is_contiguous():
+        return turned, turned.shape[1], True
+    return matrix.contiguous(), matrix.shape[1], False
+
+
+def multiply(left: Tensor, right: Tensor) -> Tensor:
+    result = empty(left.shape[0], right.shape[1])
+    KERNELS.multiply(_factor(left), _factor(right), False, result)
+    return result
+
+
+class _Product(torch.autograd.Function):
+    """The input times a matrix, or times its transpose if `is_turned`, plus any bias."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, is_turned: bool
+    ) -> Tensor:
+        ctx.is_turned = is_turned
+        ctx.save_for_backward(input, weight)
+        rows, right = input.reshape(-1, input.shape[-1]), weight.t() if is_turned else weight
+        output = empty(*input.shape[:-1], right.shape[1])
+        if bias is not None:
+            output.copy_(bias)
+        KERNELS.multiply(_factor(rows), _factor(right), bias is not None, output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        times = multiply if takes_gradient(gradient) else torch.mm
+        rows, gradient = (own.reshape(-1, own.shape[-1]) for own in (input, gradient))
+        of_input = of_weight = None
+        if needs[0]:
+            of_input = times(gradient, weight if ctx.is_turned else weight.t()).view(input.shape)
+        if needs[1]:
+            of_weight = times(gradient.t(), rows) if ctx.is_turned else times(rows.t(), gradient)
+        return of_input, of_weight, gradient.sum(0) if needs[2] else None, None
+
+
+def _takes(input: Tensor, weight: Tensor, bias: Tensor | None, is_turned: bool) -> bool:
+    if not (IS_FASTER and (takes(input, weight) if bias is None else takes(input, weight, bias))):
+        return False
+    if input.dim() < 2 or weight.dim() != 2:
+        return False
+    inputs, outputs = weight.shape[::-1] if is_turned else weight.shape
+    return (
+        input.shape[-1] == inputs
+        and (bias is None or bias.shape == (outputs,))
+        and input.numel() * outputs >= LEAST_WORK
+        and input.numel() >= FEWEST_ROWS * inputs
+    )
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _takes(input, weight, bias, is_turned=True):
+        output: Tensor = _Product.apply(input, weight, bias, True)
+        return output
+    return usual_linear(input, weight, bias)
+
+
+def addmm(*args: Any, **keywords: Any) -> Tensor:
+    if len(args) == 3 and not keywords:
+        bias, input, weight = args
+        if bias is not None and _takes(input, weight, bias, is_turned=False) and input.dim() == 2:
+            output: Tensor = _Product.apply(input, weight, bias, False)
+            return output
+    return usual_addmm(*args, **keywords)
