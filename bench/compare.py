@@ -12,7 +12,7 @@ from hosts import can_make_hosts
 from loading import compare_loading, index_costs
 from long_runs import compare_saving, memory_drift
 from openmmlab import compare_configs
-from own_models import MODELS, compare_own_model
+from own_models import MODELS, compare_own_model, model_sizes
 from peer_training import compare_across_hosts, compare_python, compare_start, compare_training
 from processes import ROOT
 from replicas import compare_replicas
@@ -26,6 +26,7 @@ PARTS = [
     "start",
     "python",
     *MODELS,
+    "sizes",
     "replicas",
     "verifying",
     "elastic",
@@ -69,6 +70,8 @@ def run_part(part: str, args: argparse.Namespace, scratch: Path) -> Iterator[Com
             yield compare_python(lenet(), *usual)
         case _ if part in MODELS:
             yield from compare_own_model(part, args.nproc, args.rounds)
+        case "sizes":
+            yield model_sizes()
         case "replicas":
             yield from compare_replicas(args.nproc, args.rounds)
         case "verifying":

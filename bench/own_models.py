@@ -23,6 +23,13 @@ def _speed(command: Command) -> float:
     return float(run(command)[0]["samples_per_s"])
 
 
+def model_sizes() -> str:
+    script = [sys.executable, str(ROOT / "bench/model_sizes.py")]
+    plain, *ours = (run([*script, str(shards)])[0]["model_sizes"] for shards in (0, 1, 2, 8))
+    sizes = ", ".join(f"{own:.2f}" for own in ours)
+    return f"With 1, 2 and 8 shards, a rank holds {sizes} model sizes, and a plain loop {plain:.2f}"
+
+
 def compare_own_model(name: str, nproc: int, rounds: int) -> Iterator[Comparison | str]:
     work, steps = MODELS[name]
     say(f"{work}: {rounds} rounds")

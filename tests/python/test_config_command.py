@@ -109,6 +109,15 @@ def test_a_config_that_loses_a_process_goes_on_with_the_rest(hooks, flags, new_s
     assert (run / "fingerprints.bin").read_bytes() == (whole / "fingerprints.bin").read_bytes()
 
 
+@pytest.mark.long
+def test_a_configs_run_keeps_its_choice_of_kernels(tmp_path):
+    write_config(tmp_path / "toy.py")
+    words = "train", "toy.py", "--work-dir", "run"
+    command(tmp_path, *words, "--fast-kernels")
+    assert "`fast_kernels` was true" in command(tmp_path, *words, status=2)[1]
+    command(tmp_path, "verify", "run")
+
+
 def test_mistakes_end_with_one_message_and_status_2(tmp_path):
     write_config(tmp_path / "toy_2xb4.py")
     (tmp_path / "broken.py").write_text("model = dict(")

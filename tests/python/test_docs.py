@@ -24,7 +24,7 @@ MANUAL = [ROOT / f"docs/{name}.md" for name in ["python", "from-ddp", "loaders"]
 PYTHON_PAGES = [
     ROOT / "README.md",
     *MANUAL,
-    *(ROOT / f"docs/{name}.md" for name in ["replicas", "openmmlab-parts", "verifying"]),
+    *(ROOT / f"docs/{name}.md" for name in ["replicas", "openmmlab-parts", "speed", "verifying"]),
 ]
 
 

@@ -3,7 +3,7 @@
 Each shard starts from the values that the pass began with, and shard 0's changes last. A copy of
 all parameters in every pass would cost too much, so one is taken just before a write: the usual
 ways of writing are intercepted. The first pass copies them all, and so finds those that are written
-in other ways. Large frozen ones are then copied to a file.
+in other ways. Large ones are then copied to a file.
 """
 
 import functools
@@ -24,7 +24,7 @@ from .._state.cells import DATA, TensorCell, TensorContents, have_same_bits, sto
 from .flat import Layout
 from .set_aside import SetAside
 
-# From this size on, a frozen parameter is set aside.
+# From this size on, a parameter is set aside.
 LARGE_BYTES = 1 << 20
 
 # What is written through `detach` changes the parameter's version, as these others do.
@@ -43,7 +43,7 @@ class ParameterChanges:
         self._layout, self._is_shared, self._job = layout, is_shared, group.job
         self._cells = [TensorCell(tensor, "") for tensor in layout.tensors]
         self._slots = {id(tensor): slot for slot, tensor in enumerate(layout.tensors)}
-        self._is_in_pass = self._undoes = self._compares = False
+        self._is_in_pass = self._undoes = self._compares = self._is_trial = False
         # Those that a step has written to without being intercepted, and also without a trace.
         self._unannounced: set[int] = set()
         self._traceless: set[int] = set()
@@ -115,7 +115,7 @@ class ParameterChanges:
         self._undoes = self._is_shared or is_trial
         self._compares = self._undoes and (is_first or is_trial)
         self._flags = list(map(_requires_grad, self._layout.tensors)) if self._undoes else []
-        self._own_flags = {}
+        self._own_flags, self._is_trial = {}, is_trial
         self._take_as_start()
 
     def _take_as_start(self) -> None:
@@ -129,8 +129,9 @@ class ParameterChanges:
         for slot, home in enumerate(self._layout.homes if self._compares else []):
             if slot in self._start:
                 continue
-            is_large_and_frozen = not tensors[slot].requires_grad and home.nbytes >= LARGE_BYTES
-            if not (is_large_and_frozen and self._aside.put(slot, home)):
+            # Trials come again and again, and a file would slow them.
+            is_filed = not tensors[slot].requires_grad or (home.is_cpu and not self._is_trial)
+            if not (is_filed and home.nbytes >= LARGE_BYTES and self._aside.put(slot, home)):
                 # On the host, since a device may have no room for a second model.
                 values = home.to("cpu", copy=True)
                 self._start[slot] = TensorContents(home, values, self._versions[slot])

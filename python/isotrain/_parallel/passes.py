@@ -8,11 +8,13 @@ import torch
 from .. import _native
 from .._base.context import StepInfo
 from .._base.errors import Error, add_note
+from .._base.patching import patched
 from .._data.batches import ShardBatch
 from .._device.device import Device
 from .._distributed.job import is_the_job
 from .._distributed.link import has_torch_group
 from .._kernels.using import decide_on_kernels, using_kernels
+from .arrivals import Arrivals, is_worth_adding_early
 from .flat import Layout
 from .gradients import GradientTree
 from .guards import Guards
@@ -52,6 +54,7 @@ class Passes:
         self.crosses_shards = False
         self.val_set: str | None = None
         self.observers: list[ShardObserver] = []
+        self._arrivals: Arrivals | None = None
         model, rank = steps.variables.module, self.group.job.rank
         self._uses_kernels = decide_on_kernels(model, device.torch, settings, rank)
 
@@ -145,6 +148,18 @@ class Passes:
         if manual:
             manual.end_pass()
 
+    @contextmanager
+    def adding_gradients(self, tree: GradientTree) -> Iterator[None]:
+        """Around the turn of the shard that the tree has begun."""
+        arrivals = Arrivals(tree, self.parameters)
+        # Observers read the shard's own gradient, and shards that meet take turns within a pass.
+        is_early = not (self.observers or self.crosses_shards) and is_worth_adding_early(
+            self.parameters
+        )
+        with patched(self, {"_arrivals": arrivals if is_early else None}):
+            yield
+        arrivals.add_the_rest()
+
     def _train_shard(
         self, phase: Phase, batch: ShardBatch, tree: GradientTree | None
     ) -> tuple[ShardValues, float]:
@@ -170,7 +185,8 @@ class Passes:
         if self.turns.has_crossed_shards or self.settings.precision == "fp16":
             self._refuse_own_backward_pass()
         if loss is not None and loss.requires_grad and (weight or self.crosses_shards):
-            self.steps.backward(loss if scale == 1 else loss * scale, info)
+            with self._arrivals.during_backward(loss) if self._arrivals else nullcontext():
+                self.steps.backward(loss if scale == 1 else loss * scale, info)
         return values, weight
 
     def _refuse_own_backward_pass(self) -> None:

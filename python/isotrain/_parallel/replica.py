@@ -317,8 +317,8 @@ class Replica:
                     with queue.during_backward(self.steps, parameters, self.group.job):
                         values.append(run(shard))
                 else:
-                    values.append(run(shard))
-                    tree.add(range(len(parameters)))
+                    with self.passes.adding_gradients(tree):
+                        values.append(run(shard))
         return values, bool(queue), bool(queue and queue.has_late_gradient)
 
     def _add_again(

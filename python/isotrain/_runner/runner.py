@@ -69,7 +69,7 @@ class Runner(RunState):
     Args:
         optimizer: torch's, isotrain's, mmcv's dict, a dict of these by name, or mmengine's wrapper.
         max_epochs, max_iters: The length of the run. Give one.
-        shards: The logical replicas of a batch. By default, the ranks of the first start.
+        shards: The logical replicas of a batch. By default, the first command's processes.
         step, val_step: For a model without those methods, functions of the model and a batch.
         scheduler, lr_config: torch's schedulers or a `Scheduler`, or else mmcv's dict.
         manual_optimization: The step runs the backward pass and the optimizer itself.
