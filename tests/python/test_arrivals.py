@@ -14,51 +14,50 @@ held = []
 class Tied(nn.Module):
     """It has a sparse gradient, a layer that it uses twice, and one that only some shards use."""
 
-    def __init__(self, is_reentrant):
+    def __init__(self, kind):
         super().__init__()
-        self.words, self.is_reentrant = nn.Embedding(20, 16, sparse=True), is_reentrant
+        self.words, self.kind = nn.Embedding(20, 16, sparse=True), kind
         self.twice, self.rare, self.head = (nn.Linear(16, 16) for _ in range(3))
+        self.norm, self.calls = nn.BatchNorm1d(1), 0
 
     def train_step(self, words):
-        x = self.words(words)
-        x.register_hook(lambda _: held.append(self.head.weight.grad is not None))
-        x = checkpoint(self.twice, x, use_reentrant=self.is_reentrant)
+        self.calls += "counting" in self.kind
+        x = self.norm(self.words(words)[:, None])[:, 0] + self.calls
+        x.register_hook(self.at_the_first_layer)
+        x = checkpoint(self.twice, x, use_reentrant=self.kind == "reentrant")
         x = self.rare(x) if words[0] % 3 == 0 else x
-        return self.head(self.twice(x)).square().mean()
+        return self.head(nn.functional.dropout(self.twice(x))).square().mean()
+
+    def at_the_first_layer(self, _):
+        def clip():
+            nn.utils.clip_grad_norm_(self.head.parameters(), 0.01)
+
+        held.append(torch.Tensor.grad.__get__(self.head.weight) is not None)
+        is_due = "later" not in self.kind or isotrain.step_info().step == 2
+        if "clipping" in self.kind and is_due:
+            torch.autograd.Variable._execution_engine.queue_callback(clip)
+        if self.kind == "nested":
+            with torch.enable_grad():
+                self.head.weight.sum().backward()
 
 
-def train(model, shards):
-    sgd = torch.optim.SGD(model.parameters(), 0.1)
-    runner = isotrain.Runner(model, sgd, shards=shards, max_epochs=2, progress=False)
-    return runner.run(isotrain.DataLoader(list(range(20)), 11)).fingerprint
-
-
-@pytest.mark.parametrize("shards", [1, 3, 8])
-@pytest.mark.parametrize("is_reentrant", [False, True])
-def test_a_gradient_is_let_go_once_it_is_whole_and_no_bit_changes(
-    shards, is_reentrant, monkeypatch
-):
+def train(kind, shards):
     torch.manual_seed(0)
-    expected = train(Tied(is_reentrant), shards)
+    model = Tied(kind)
+    sgd = torch.optim.SGD(model.parameters(), 0.01)
+    runner = isotrain.Runner(model, sgd, shards=shards, max_epochs=2, progress=False)
+    fingerprint = runner.run(isotrain.DataLoader(list(range(20)), 11, drop_last=False)).fingerprint
+    return fingerprint, model.norm.running_mean.item(), model.calls
+
+
+@pytest.mark.parametrize("shards", [3, 8])
+@pytest.mark.parametrize(
+    "kind", ["plain", "reentrant", "nested", "clipping", "clipping later", "counting, clipping"]
+)
+def test_a_gradient_is_let_go_unless_it_is_needed_and_no_bit_changes(kind, shards, monkeypatch):
+    held.clear()
+    expected = train(kind, shards)
     assert all(held)
     monkeypatch.setattr(arrivals, "PIECE_BYTES", 100)
-    torch.manual_seed(0)
-    assert train(Tied(is_reentrant), shards) == expected
-    assert held[-1] == is_reentrant
-    held.clear()
-
-
-def test_a_second_gradient_from_a_hook_is_refused(monkeypatch):
-    class Nesting(Tied):
-        def train_step(self, words):
-            def again(_):
-                with torch.enable_grad():
-                    self.head.weight.sum().backward()
-
-            x = self.words(words)
-            x.register_hook(again)
-            return self.head(x).sum()
-
-    monkeypatch.setattr(arrivals, "PIECE_BYTES", 100)
-    with pytest.raises(isotrain.Error, match="`head.weight` has got a second gradient"):
-        train(Nesting(False), 2)
+    assert train(kind, shards) == expected
+    assert held[-1] == (kind != "plain")

@@ -2,15 +2,14 @@
 
 import logging
 import math
-import pickle
 import random
 
 import isotrain
 import pytest
 import torch
 from helpers import launcher, run, weights
-from isotrain._base.patching import patched
 from isotrain._kernels import choice, products, using
+from isotrain._kernels.stand_ins import all_set
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -23,7 +22,7 @@ LAYOUTS = torch.channels_last, torch.contiguous_format
 def in_a_step(monkeypatch):
     monkeypatch.setattr(products, "IS_FASTER", True)
     torch.manual_seed(0)
-    with using.using_kernels(True):
+    with all_set(True):
         yield
 
 
@@ -52,7 +51,7 @@ def assert_as_torch(function, *tensors, tolerance=2e-5):
     ours, exact = (derivatives(function, tensors, own) for own in (torch.float32, torch.float64))
     for own, expected in zip(ours, exact, strict=True):
         assert (own - expected).abs().max() <= tolerance * expected.abs().max()
-    with patched(choice.Switch, {"is_on": False}):
+    with all_set(False):
         assert ours[0].stride() == function(*tensors).stride()
     return nodes(ours[0])
 
@@ -205,7 +204,7 @@ def test_wrong_arguments_get_torchs_errors(in_a_step):
     ]:
         with pytest.raises((RuntimeError, ValueError, IndexError)) as ours:
             call()
-        with patched(choice.Switch, {"is_on": False}), pytest.raises(ours.type) as theirs:
+        with all_set(False), pytest.raises(ours.type) as theirs:
             call()
         assert str(ours.value) == str(theirs.value)
 
@@ -231,7 +230,7 @@ def test_checkpointing_repeats_the_kernels_bits(is_reentrant, in_a_step):
 
 def test_what_records_or_transforms_operations_gets_torchs(in_a_step):
     layer, maps = block()[0], norm_inputs(64)[0].requires_grad_()
-    with patched(choice.Switch, {"is_on": False}):
+    with all_set(False):
         expected = layer(maps)
     assert not torch.equal(layer(maps), expected)
     assert torch.equal(torch.func.jvp(layer, (maps,), (maps,))[0], expected)
@@ -242,6 +241,59 @@ def test_what_records_or_transforms_operations_gets_torchs(in_a_step):
     batched = torch.autograd.grad(output, maps, slopes, retain_graph=True, is_grads_batched=True)
     single = torch.autograd.grad(output, maps, slopes[1])
     torch.testing.assert_close(batched[0][1], single[0], rtol=0, atol=1e-4)
+
+
+def test_subclasses_and_modes_get_the_functions_that_they_know(in_a_step):
+    with all_set(False):
+        table, calls = {F.relu, F.conv2d, F.batch_norm, F.dropout}, []
+
+    def note(function):
+        calls.extend([function] * (function in table or function is F.linear))
+
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            note(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            note(function)
+            return function(*args, **kwargs or {})
+
+    model, maps = block().append(nn.Linear(19, 99)), norm_inputs(64)[0]
+    model(maps.as_subclass(Subclass))
+    with Mode():
+        model(maps)
+    assert len(calls) == 10 and "_Convolution" in nodes(model(maps))
+
+
+def test_what_torch_allows_around_its_functions_still_works(in_a_step):
+    def scripted(x: torch.Tensor) -> torch.Tensor:
+        return F.dropout(F.relu(F.linear(x, x), True), 0.0)
+
+    x, weight = torch.randn(300, 600, requires_grad=True), torch.randn(600, 600)
+    torch.testing.assert_close(torch.jit.script(scripted)(x), scripted(x), rtol=1e-4, atol=1e-3)
+    hidden = x * 1
+    hidden += F.linear(hidden, weight)
+    loss = F.cross_entropy(hidden, torch.zeros(300, dtype=torch.int64))
+    hidden.detach().zero_()
+    loss.backward()
+    layer = nn.Linear(600, 600)
+    (slope,) = torch.autograd.grad(layer(x).abs().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    assert x.grad.any() and layer.weight.grad.any()
+
+
+@pytest.mark.parametrize("name", ["relu", "hardswish"])
+def test_watching_a_gradient_changes_no_bit(name, in_a_step):
+    found, tensors = [], [own.requires_grad_() for own in norm_inputs()]
+    for is_watched in False, True:
+        output = normalise(*tensors)
+        if is_watched:
+            output.register_hook(lambda _: None)
+        found += [torch.autograd.grad(getattr(F, name)(output, True).sin().sum(), tensors)]
+    assert all(map(torch.equal, *found))
 
 
 class Images(torch.utils.data.Dataset):
@@ -282,12 +334,32 @@ def test_only_the_steps_of_a_run_with_the_option_use_the_kernels(tmp_path, caplo
 def test_hooks_find_torch_as_it_is_and_a_scripts_own_functions_stay(monkeypatch):
     class Exporting(isotrain.Hook):
         def after_train_iter(self, runner):
-            assert pickle.loads(pickle.dumps(relu)) is F.relu
+            assert F.linear is linear
 
-    relu, used = F.relu, set()
-    monkeypatch.setattr(F, "dropout", lambda input, *_: input.tanh())
+    linear, used = F.linear, set()
+    monkeypatch.setattr(torch._VF, "dropout", lambda input, *_: input.tanh())
     train(block(), used, fast_kernels=True, hooks=[Exporting()])
     assert {"_Convolution", "TanhBackward0"} <= used and "_Dropout" not in used
+
+
+@pytest.mark.parametrize("norm", [nn.SyncBatchNorm, isotrain.SyncBatchNorm])
+def test_batch_norm_across_shards_stays_so(norm):
+    results = []
+    for layer, options in (nn.BatchNorm2d, {}), (norm, {"shards": 2, "fast_kernels": True}):
+        torch.manual_seed(0)
+        model = nn.Sequential(block()[0], layer(64), nn.Softplus())
+        maps = torch.randn(4, 64, 16, 16) * torch.arange(1, 5).view(4, 1, 1, 1)
+        net = isotrain.DataParallel(model, step=lambda net, x: net(x).square().mean(), **options)
+        net.train_step(maps)
+        results.append(model[0].weight.grad)
+    torch.testing.assert_close(*results, rtol=0, atol=1e-5)
+
+
+def test_a_hook_that_would_see_other_gradients_is_refused():
+    model = block()
+    model[2].register_backward_hook(lambda *_: None)
+    with pytest.raises(isotrain.Error, match="a ReLU has a hook from register_backward_hook"):
+        train(model, set(), fast_kernels=True)
 
 
 def test_a_run_that_would_gain_says_so_once(caplog):
@@ -305,13 +377,18 @@ def test_a_run_that_would_gain_says_so_once(caplog):
 def test_a_compiled_module_is_one_graph_of_torchs_operations():
     model, graphs = block(), []
 
-    def backend(graph, _):
+    def backend(graph, inputs):
         graphs.append(graph)
-        return graph
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
+    def forward(maps, layers=model.forward):
+        rows = F.hardswish(layers(maps), True).reshape(-1, 256)
+        logits = torch.addmm(rows[0], rows, F.linear(rows.t(), rows.t()))
+        return F.cross_entropy(logits / 1e4, torch.zeros(len(rows), dtype=torch.int64))
+
+    model.forward = torch.compile(forward, backend=backend, fullgraph=True)
     train(model, used := set(), fast_kernels=True)
-    assert len(graphs) == 1 and "_Convolution" not in used
+    assert len(graphs) == 1 and not any(name.startswith("_") for name in used)
 
 
 @pytest.mark.slow

@@ -201,7 +201,7 @@ impl BatchNorm {
                 )
             }
             Activation::Hardswish => self.gradients_through(given, results, |output, gradient| {
-                let slope = if output >= 3.0 { 1.0 } else { output * (1.0 / 3.0) + 0.5 };
+                let slope = if output >= 3.0 { 1.0 } else { output / 3.0 + 0.5 };
                 if output <= -3.0 { 0.0 } else { gradient * slope }
             }),
         }

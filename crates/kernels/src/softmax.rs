@@ -42,42 +42,36 @@ fn in_lanes(values: &[f32], start: f32, step: impl Fn(f32, f32) -> f32) -> [f32;
 }
 
 impl Kernels {
-    /// For each row of `logits`, its largest value, and the sum of `exp(value - largest)`.
-    pub fn softmax_totals(self, logits: &[f32], totals: &mut [[f32; 2]]) {
+    /// Fills `probabilities`, and each row's largest value and sum of `exp(value - largest)`.
+    pub fn softmax(self, logits: &[f32], totals: &mut [[f32; 2]], probabilities: &mut [f32]) {
+        assert_eq!(logits.len(), probabilities.len());
         let larger = |most: f32, own: f32| if own > most { own } else { most };
-        let rows = logits.chunks_exact(logits.len() / totals.len());
+        let classes = logits.len() / totals.len();
+        let rows = logits.chunks_exact(classes).zip(probabilities.chunks_exact_mut(classes));
         self.vectorised(
             #[inline(always)]
             || {
-                for (row, totals) in rows.zip(totals) {
-                    let maxima = in_lanes(row, f32::NEG_INFINITY, larger);
+                for ((logits, row), totals) in rows.zip(totals) {
+                    let maxima = in_lanes(logits, f32::NEG_INFINITY, larger);
                     let largest = maxima.into_iter().fold(f32::NEG_INFINITY, larger);
-                    let sums = in_lanes(
-                        row,
-                        0.0,
-                        #[inline(always)]
-                        |sum, own| sum + exp(own - largest),
-                    );
-                    *totals = [largest, sums.into_iter().map(f64::from).sum::<f64>() as f32];
+                    for (own, logit) in row.iter_mut().zip(logits) {
+                        *own = exp(logit - largest);
+                    }
+                    let sums = in_lanes(row, 0.0, |sum, own| sum + own);
+                    let sum: f64 = sums.into_iter().map(f64::from).sum();
+                    let scale = sum.recip() as f32;
+                    row.iter_mut().for_each(|own| *own *= scale);
+                    *totals = [largest, sum as f32];
                 }
             },
         );
     }
+}
 
-    /// Sets each row to `exp(value - shift) * scale`, with the row's own pair of those two.
-    pub fn scaled_softmax(self, logits: &[f32], pairs: &[[f32; 2]], result: &mut [f32]) {
-        assert_eq!(logits.len(), result.len());
-        let classes = logits.len() / pairs.len();
-        let rows = logits.chunks_exact(classes).zip(result.chunks_exact_mut(classes));
-        self.vectorised(
-            #[inline(always)]
-            || {
-                for ((logits, result), &[shift, scale]) in rows.zip(pairs) {
-                    for (result, logit) in result.iter_mut().zip(logits) {
-                        *result = exp(logit - shift) * scale;
-                    }
-                }
-            },
-        );
+#[test]
+fn the_exponential_is_within_two_units_in_the_last_place() {
+    for power in (0..87_000).map(|step| step as f32 / -1000.0) {
+        let (found, exact) = (exp(power), f64::from(power).exp() as f32);
+        assert!(found.to_bits().abs_diff(exact.to_bits()) <= 2, "exp({power}) is {found}");
     }
 }

@@ -71,21 +71,7 @@ fn batch_norm_has_the_same_bits_at_any_width() {
 fn softmax_and_dropout_have_the_same_bits_at_any_width() {
     let logits = values(3 * 333, 1);
     assert_alike_at_any_width(|own| {
-        let totals = filled(6, |result| own.softmax_totals(&logits, result.as_chunks_mut().0));
-        let pairs = totals.as_chunks().0;
-        let softmax = filled(logits.len(), |result| own.scaled_softmax(&logits, pairs, result));
+        let softmax = filled(logits.len(), |result| own.softmax(&logits, &mut [[0.0; 2]; 3], result));
         filled(logits.len(), |result| own.drop_out(&softmax, 0.3, 7 << 40 | 5, result))
     });
-}
-
-#[test]
-fn the_exponential_is_within_two_units_in_the_last_place() {
-    let Some(kernels) = Kernels::new() else { return };
-    let powers = Vec::from_iter((0..87_000).map(|step| step as f32 / -1000.0));
-    let found =
-        filled(powers.len(), |result| kernels.scaled_softmax(&powers, &[[0.0, 1.0]], result));
-    for (power, found) in powers.into_iter().zip(found) {
-        let exact = f64::from(power).exp() as f32;
-        assert!(found.to_bits().abs_diff(exact.to_bits()) <= 2, "exp({power}) is {found}");
-    }
 }

@@ -83,15 +83,9 @@ impl Kernels {
         })
     }
 
-    fn softmax_totals(&self, logits: Tensor, totals: Tensor) -> PyResult<()> {
-        with_floats(logits.py(), [logits], [totals], |[logits], [totals]| {
-            self.0.softmax_totals(logits, totals.as_chunks_mut().0);
-        })
-    }
-
-    fn scaled_softmax(&self, logits: Tensor, pairs: Tensor, result: Tensor) -> PyResult<()> {
-        with_floats(logits.py(), [logits, pairs], [result], |[logits, pairs], [result]| {
-            self.0.scaled_softmax(logits, pairs.as_chunks().0, result);
+    fn softmax(&self, logits: Tensor, totals: Tensor, probabilities: Tensor) -> PyResult<()> {
+        with_floats(logits.py(), [logits], [totals, probabilities], |[logits], [totals, result]| {
+            self.0.softmax(logits, totals.as_chunks_mut().0, result);
         })
     }
 }

@@ -10,22 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.compiler import is_compiling
 from .choice import KERNELS, takes, takes_gradient
 from .convolution import by_pixel
+from .stand_ins import stands_in
 
-usual = torch.nn.functional.batch_norm
-usual_relu, usual_hardswish = torch.nn.functional.relu, torch.nn.functional.hardswish
 FEWEST_VALUES = 1 << 14
 PIXELS = 0, 2, 3
-# By the kernel's number for each: the function, and its derivative from its input and a gradient.
+# By the kernel's number for each: the function in place, and its backward pass.
 RELU, HARDSWISH = 1, 2
-ACTIVATIONS: dict[int, tuple[Callable[..., Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
-    RELU: (usual_relu, lambda input, gradient: gradient.where(input > 0, 0)),
-    HARDSWISH: (
-        usual_hardswish,
-        lambda input, gradient: torch.ops.aten.hardswish_backward(gradient, input),
-    ),
+ACTIVATIONS: dict[int, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    RELU: (torch.relu_, lambda gradient, input: gradient.where(input > 0, 0)),
+    HARDSWISH: (torch._C._nn.hardswish_, torch.ops.aten.hardswish_backward),
 }
 
 
@@ -68,7 +63,7 @@ class _BatchNorm(torch.autograd.Function):
         normalised = centred * inverse
         if of_activated is not None:
             output = normalised * weight + bias.view(-1, 1, 1)
-            given[-1] = ACTIVATIONS[ctx.activation][1](output, of_activated)
+            given[-1] = ACTIVATIONS[ctx.activation][1](of_activated, output)
         gradient = sum(given[1:], given[0])
         moments = gradient * normalised
         rest = gradient - gradient.mean(PIXELS, True) - normalised * moments.mean(PIXELS, True)
@@ -80,7 +75,7 @@ class _Activation(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, norm: Any) -> Tensor:
         ctx.norm = norm
         ctx.mark_dirty(input)
-        return ACTIVATIONS[norm.activation][0](input, True)
+        return ACTIVATIONS[norm.activation][0](input)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
@@ -88,16 +83,18 @@ class _Activation(torch.autograd.Function):
         return None, None
 
 
+@stands_in(torch, "batch_norm")
 def batch_norm(
     input: Tensor,
+    weight: Any,
+    bias: Any,
     running_mean: Any,
     running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Tensor | None:
     running = [] if running_mean is None and running_var is None else [running_mean, running_var]
     if (
         training is True
@@ -114,29 +111,27 @@ def batch_norm(
     ):
         output: Tensor = _BatchNorm.apply(input, weight, bias, running, momentum, eps)
         return output
-    return usual(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return None
 
 
-def _fuse(input: Tensor, activation: int) -> bool:
+def _fuse(input: Tensor, activation: int) -> Tensor | None:
     """Activates a batch norm's output, unless it has changed, or something awaits its gradient."""
     norm: Any = input.grad_fn if type(input) is Tensor else None
     is_norm = type(norm) is _BatchNorm._backward_cls
     if not is_norm or input._version or not takes(input):
-        return False
+        return None
     if input._backward_hooks or input.retains_grad or not torch.is_grad_enabled():
-        return False
+        return None
     norm.activation = activation
     _Activation.apply(input, norm)
-    return True
+    return input
 
 
-def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    if not is_compiling() and inplace and _fuse(input, RELU):
-        return input
-    return usual_relu(input, inplace)
+@stands_in(torch, "relu_")
+def relu(input: Tensor) -> Tensor | None:
+    return _fuse(input, RELU)
 
 
-def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    if not is_compiling() and inplace and _fuse(input, HARDSWISH):
-        return input
-    return usual_hardswish(input, inplace)
+@stands_in(torch._C._nn, "hardswish_")
+def hardswish(input: Tensor) -> Tensor | None:
+    return _fuse(input, HARDSWISH)

@@ -7,18 +7,12 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from .. import _native
-from .._base.compiler import is_compiling
 
 _FOUND = _native.Kernels.find()
 HAS_KERNELS = _FOUND is not None
 KERNELS: _native.Kernels = _FOUND  # type: ignore[assignment]
 _PLAIN = Tensor, nn.Parameter
 _C: Any = torch._C
-
-
-class Switch:
-    is_on = False
-    """A module that was made during a pass may keep a stand-in beyond it."""
 
 
 def is_watched() -> bool:
@@ -40,16 +34,12 @@ def is_plain(tensor: object) -> bool:
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and _C._has_storage(tensor)
+        and not tensor._is_zerotensor()
     )
 
 
 def takes(*tensors: object) -> bool:
-    return (
-        not is_compiling()
-        and Switch.is_on
-        and all(map(is_plain, tensors))
-        and not (_C._is_any_autocast_enabled() or is_watched())
-    )
+    return all(map(is_plain, tensors)) and not (_C._is_any_autocast_enabled() or is_watched())
 
 
 def takes_gradient(gradient: Tensor) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import _native
 from . import products
 from .choice import KERNELS, takes, takes_gradient
+from .stand_ins import stands_in
 
-usual = torch.nn.functional.conv2d
 # With fewer multiplications, the call from Python or a copied value costs more than is saved.
 LEAST_WORK, LEAST_WORK_A_COPY = 1 << 16, 128
 INPUT, FILTERS, OUTPUT = range(3)
@@ -114,6 +114,7 @@ class _Convolution(torch.autograd.Function):
         return of_input, of_weight, gradient.sum((0, 2, 3)) if needs[2] else None, None
 
 
+@stands_in(torch.nn.functional, "conv2d")
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -122,7 +123,7 @@ def conv2d(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Tensor:
+) -> Tensor | None:
     if (
         (takes(input, weight) if bias is None else takes(input, weight, bias))
         and input.dim() == weight.dim() == 4
@@ -137,4 +138,4 @@ def conv2d(
         if plan := _plan(shapes, strides, steps, margins, groups, products.IS_FASTER):
             output: Tensor = _Convolution.apply(input, weight, bias, plan)
             return output
-    return usual(input, weight, bias, stride, padding, dilation, groups)
+    return None

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .choice import KERNELS, takes, takes_gradient
+from .stand_ins import stands_in
 
-usual = torch.nn.functional.dropout
 FEWEST_VALUES = 1 << 12
 
 
@@ -33,10 +33,10 @@ class _Dropout(torch.autograd.Function):
         return gradient * _dropped(ones.fill_(1), ctx.share, ctx.key), None, None
 
 
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+@stands_in(torch._VF, "dropout")
+def dropout(input: Tensor, p: float, train: bool) -> Tensor | None:
     if (
-        training is True
-        and not inplace
+        train is True
         and takes(input)
         and type(p) is float
         and 0 < p < 1
@@ -46,4 +46,4 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         key = int(torch.randint(2**63 - 1, (), device="cpu"))
         output: Tensor = _Dropout.apply(input, p, key)
         return output
-    return usual(input, p, training, inplace)
+    return None

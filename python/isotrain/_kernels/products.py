@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .choice import HAS_KERNELS, KERNELS, empty, takes, takes_gradient
+from .stand_ins import stands_in
 
-usual_linear, usual_addmm = torch.nn.functional.linear, torch.addmm
 IS_FASTER = HAS_KERNELS and KERNELS.multiplies_faster
 # Below these the copy of the weights, or the call from Python, costs more than the kernel saves.
 FEWEST_ROWS, LEAST_WORK = 16, 1 << 21
@@ -32,8 +32,9 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, is_turned: bool
     ) -> Tensor:
-        ctx.is_turned = is_turned
-        ctx.save_for_backward(input, weight)
+        ctx.is_turned, ctx.shape, needs = is_turned, input.shape, ctx.needs_input_grad
+        # As torch does, so that a frozen layer keeps no activation.
+        ctx.save_for_backward(input if needs[1] else None, weight if needs[0] else None)
         rows, right = input.reshape(-1, input.shape[-1]), weight.t() if is_turned else weight
         output = empty(*input.shape[:-1], right.shape[1])
         if bias is not None:
@@ -45,11 +46,12 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         times = multiply if takes_gradient(gradient) else torch.mm
-        rows, gradient = (own.reshape(-1, own.shape[-1]) for own in (input, gradient))
+        gradient = gradient.reshape(-1, gradient.shape[-1])
         of_input = of_weight = None
         if needs[0]:
-            of_input = times(gradient, weight if ctx.is_turned else weight.t()).view(input.shape)
+            of_input = times(gradient, weight if ctx.is_turned else weight.t()).view(ctx.shape)
         if needs[1]:
+            rows = input.reshape(-1, input.shape[-1])
             of_weight = times(gradient.t(), rows) if ctx.is_turned else times(rows.t(), gradient)
         return of_input, of_weight, gradient.sum(0) if needs[2] else None, None
 
@@ -68,17 +70,19 @@ def _takes(input: Tensor, weight: Tensor, bias: Tensor | None, is_turned: bool) 
     )
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+@stands_in(torch.nn.functional, "linear")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if _takes(input, weight, bias, is_turned=True):
         output: Tensor = _Product.apply(input, weight, bias, True)
         return output
-    return usual_linear(input, weight, bias)
+    return None
 
 
-def addmm(*args: Any, **keywords: Any) -> Tensor:
+@stands_in(torch, "addmm")
+def addmm(*args: Any, **keywords: Any) -> Tensor | None:
     if len(args) == 3 and not keywords:
         bias, input, weight = args
         if bias is not None and _takes(input, weight, bias, is_turned=False) and input.dim() == 2:
             output: Tensor = _Product.apply(input, weight, bias, False)
             return output
-    return usual_addmm(*args, **keywords)
+    return None

@@ -1,48 +1,30 @@
-"""Puts the stand-ins in the place of torch's functions, and says whether they would help."""
+"""Whether a model's passes use the kernels, and what the user is told of that."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 
-from .._base.errors import logger
-from .._base.patching import patched
+from .._base.errors import Error, logger
 from .._parallel.settings import AUTOCAST_DTYPES, StepSettings
-from . import batch_norm, convolution, cross_entropy, dropout, products
-from .choice import HAS_KERNELS, Switch
+from . import batch_norm, convolution, cross_entropy, dropout, products  # noqa: F401
+from .choice import HAS_KERNELS
+from .stand_ins import all_set
 
-# For each of torch's modules and names: its own function, and the stand-in.
-STAND_INS: dict[object, dict[str, tuple[object, object]]] = {
-    nn.functional: {
-        "conv2d": (convolution.usual, convolution.conv2d),
-        "linear": (products.usual_linear, products.linear),
-        "batch_norm": (batch_norm.usual, batch_norm.batch_norm),
-        "relu": (batch_norm.usual_relu, batch_norm.relu),
-        "hardswish": (batch_norm.usual_hardswish, batch_norm.hardswish),
-        "dropout": (dropout.usual, dropout.dropout),
-        "cross_entropy": (cross_entropy.usual, cross_entropy.cross_entropy),
-    },
-    torch: {"addmm": (products.usual_addmm, products.addmm)},
-}
 # A model with fewer weights in such layers gains too little to be told of the kernels.
 FEWEST_WEIGHTS = 1_000_000
 
 
-@contextmanager
-def using_kernels(is_on: bool) -> Iterator[None]:
-    """Around a pass, so that hooks and data sets find torch as it is.
-
-    A function that the script has replaced with one of its own stays so.
-    """
-    with ExitStack() as stack:
-        stack.enter_context(patched(Switch, {"is_on": is_on}))
-        for owner, functions in STAND_INS.items() if is_on else []:
-            pairs = functions.items()
-            chosen = {name: own for name, (usual, own) in pairs if getattr(owner, name) is usual}
-            stack.enter_context(patched(owner, chosen))
-        yield
+def using_kernels(is_on: bool, model: nn.Module) -> AbstractContextManager[None]:
+    """Around a pass, so that the runner's hooks and the data sets find torch as it is."""
+    for layer in model.modules() if is_on else []:
+        if layer._is_full_backward_hook is False and layer._backward_hooks:
+            raise Error(
+                f"a {type(layer).__name__} has a hook from register_backward_hook, which would see"
+                " other gradients with fast_kernels\nhint: use register_full_backward_hook"
+            )
+    return all_set(is_on)
 
 
 def _obstacle(device: torch.device, settings: StepSettings) -> str | None:

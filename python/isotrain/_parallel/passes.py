@@ -14,7 +14,7 @@ from .._device.device import Device
 from .._distributed.job import is_the_job
 from .._distributed.link import has_torch_group
 from .._kernels.using import decide_on_kernels, using_kernels
-from .arrivals import Arrivals, is_worth_adding_early
+from .arrivals import Arrivals
 from .flat import Layout
 from .gradients import GradientTree
 from .guards import Guards
@@ -138,7 +138,7 @@ class Passes:
             manual.begin_pass(is_rehearsal=not tree)
         with (
             self.guards.around_phase(),
-            using_kernels(self._uses_kernels),
+            using_kernels(self._uses_kernels, self.steps.variables.module),
             sparing_single_samples(batches),
             self.turns.one_pass(
                 phase.name, name, work, self.crosses_shards, self._empty(by_shard), not tree
@@ -149,13 +149,9 @@ class Passes:
             manual.end_pass()
 
     @contextmanager
-    def adding_gradients(self, tree: GradientTree) -> Iterator[None]:
+    def adding_gradients(self, tree: GradientTree, is_early: bool) -> Iterator[None]:
         """Around the turn of the shard that the tree has begun."""
         arrivals = Arrivals(tree, self.parameters)
-        # Observers read the shard's own gradient, and shards that meet take turns within a pass.
-        is_early = not (self.observers or self.crosses_shards) and is_worth_adding_early(
-            self.parameters
-        )
         with patched(self, {"_arrivals": arrivals if is_early else None}):
             yield
         arrivals.add_the_rest()
@@ -185,7 +181,7 @@ class Passes:
         if self.turns.has_crossed_shards or self.settings.precision == "fp16":
             self._refuse_own_backward_pass()
         if loss is not None and loss.requires_grad and (weight or self.crosses_shards):
-            with self._arrivals.during_backward(loss) if self._arrivals else nullcontext():
+            with self._arrivals.during_backward() if self._arrivals else nullcontext():
                 self.steps.backward(loss if scale == 1 else loss * scale, info)
         return values, weight
 
@@ -217,7 +213,7 @@ class Passes:
 
         name = f"the validation after step {self.control.step}"
         with (
-            using_kernels(self._uses_kernels),
+            using_kernels(self._uses_kernels, self.steps.variables.module),
             self.turns.one_pass(
                 "val", name, work, self.crosses_shards, self._empty(by_shard), is_trial
             ) as run,

@@ -26,6 +26,7 @@ from .._distributed.group import Group, all_gather_json, divide, gather_parts
 from .._distributed.job import patiently
 from .._native import Summary
 from .._state.shards import Snapshot
+from .arrivals import LetGoTooSoon, is_worth_adding_early
 from .flat import Flat, Layout, Span, broadcast_variables
 from .gradients import Gradient, GradientTree
 from .mirror import Mirror
@@ -100,7 +101,7 @@ class Replica:
         self._spare: list[Flat] = []
         self.sparse = SparseRows(self.parameters.tensors, group.job)
         self.unused = UnusedParameters(self.parameters)
-        self._may_overlap = self._is_sent_slowly()
+        self._may_overlap, self._may_add_early = self._is_sent_slowly(), True
         self.mirror: Mirror | None = None
         """Given in a run that survives a lost rank."""
         self._unfinished: _native.Mark | None = None
@@ -265,13 +266,22 @@ class Replica:
         """The heart of a step. Also returns the gradient's norm."""
         control, turns = self.control, self.turns
         name = control.name_phase(phase.name)
-        may_repeat = self._may_overlap and len(turns.local) > 1 and turns.is_first(phase.name)
-        before = turns.snapshot() if may_repeat else None
+        may_repeat = (self._may_overlap and len(turns.local) > 1) or self._adds_early()
+        before = turns.snapshot() if may_repeat and turns.is_first(phase.name) else None
 
         # Run this rank's shards, and add their gradients as far as the tree allows.
         control.begin_weighing(max((len(batch.indices) for batch in batches), default=0))
         tree = GradientTree(self.parameters, self._spare)
-        values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
+        try:
+            values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
+        except LetGoTooSoon as parameter:
+            self._may_add_early = False
+            self._undo_pass(f"the backward pass has come back to the gradient of `{parameter}`", before)
+            tree = GradientTree(self.parameters, self._spare)
+            with turns.repeating():
+                values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
+        # Without a snapshot, such a step could not be repeated.
+        self._may_add_early &= not turns.states.has_changed_in_step
 
         # Exchange the losses and counts, and which parameters got a gradient or were changed.
         known, changed = reports(values, waits=False), turns.changed()
@@ -308,6 +318,7 @@ class Replica:
     ) -> tuple[list[ShardValues | None], bool, bool]:
         """Also says whether the sum overlapped the backward pass, and if a gradient was late."""
         parameters, values, queue = self.parameters.tensors, [], None
+        adds_early = self._adds_early()
         with self.passes.training(phase, batches, tree) as run:
             for shard, pushes, folds in self._sum_plan:
                 tree.begin_shard(pushes, folds)
@@ -317,7 +328,7 @@ class Replica:
                     with queue.during_backward(self.steps, parameters, self.group.job):
                         values.append(run(shard))
                 else:
-                    with self.passes.adding_gradients(tree):
+                    with self.passes.adding_gradients(tree, adds_early):
                         values.append(run(shard))
         return values, bool(queue), bool(queue and queue.has_late_gradient)
 
@@ -331,16 +342,25 @@ class Replica:
             tree.begin_shard(*self._sum_plan[0][1:])
             tree.add(range(len(self.parameters.tensors)))
             return tree
-        if before is None and turns.states.has_changed_in_step:
-            raise Error(
-                "a part of a gradient came late, and the step cannot be repeated, since it has"
-                " changed the model's attributes\nhint: pass use_reentrant=False to checkpoint"
-            )
-        turns.discard_pass(before)
-        self._clear_gradient()
+        self._undo_pass("a part of a gradient came late", before)
         with turns.repeating():
             self._run_shards(phase, batches, tree)
         return tree
+
+    def _undo_pass(self, why: str, before: Snapshot | None) -> None:
+        if before is None and self.turns.states.has_changed_in_step:
+            raise Error(
+                f"{why}, and the step cannot be repeated, since it has changed the model's"
+                " attributes\nhint: pass use_reentrant=False to any checkpoint"
+            ) from None
+        self.turns.discard_pass(before)
+        self._clear_gradient()
+
+    def _adds_early(self) -> bool:
+        """A rank with one shard keeps too little to undo a pass, and observers read its gradient."""
+        passes = self.passes
+        is_ruled_out = len(self.turns.local) == 1 or passes.observers or passes.crosses_shards
+        return self._may_add_early and not is_ruled_out and is_worth_adding_early(self.parameters)
 
     def _sum_over_ranks(self, partials: list[Tensor], divisor: float) -> None:
         if self.settings.reduce == "tree":

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
+from .._kernels import stand_ins
+
 _C: Any = torch._C
 _FLAGS = [
     "cudnn_benchmark", "cudnn_deterministic", "cudnn_enabled", "mkldnn_enabled",
@@ -28,6 +30,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
     ),
     _of_module("_cache_enabled"),
     _of_module("_cache"),
+    (stand_ins.are_set, stand_ins.set_all),
 ]
 
 
