@@ -2,6 +2,7 @@
 //! use on it, and the versions of torch and isotrain.
 
 use std::io::{BufRead, BufReader};
+use std::sync::LazyLock;
 
 use isotrain_comm::{Group, Relaunch};
 use serde::{Deserialize, Serialize};
@@ -157,7 +158,8 @@ fn place_of(name: &str, library: usize) -> Option<usize> {
 
 /// Whether this host's processor is one of AMD's.
 pub fn is_amd() -> bool {
-    Processor::here().vendor == "AuthenticAMD"
+    static IS_AMD: LazyLock<bool> = LazyLock::new(|| Processor::here().vendor == "AuthenticAMD");
+    *IS_AMD
 }
 
 struct Processor {

@@ -7,6 +7,15 @@ use tch::{Tensor, nn};
 
 use crate::Result;
 
+/// A convolution without a bias, groups or a dilation.
+///
+/// It is [`convolve_3x3`] where that applies. On AMD's processors, where libtorch's matrix products
+/// are slow, other shapes go to isotrain's, under the same conditions of type and layout.
+pub fn convolve(input: &Tensor, filters: &Tensor, stride: i64, padding: i64) -> Result<Tensor> {
+    let by_products = isotrain_core::machine::is_amd();
+    Ok(isotrain_torch::kernels::convolve(input, filters, [stride, padding], by_products)?)
+}
+
 /// Lays out each parameter of four dimensions with a pixel's channels together. Features follow.
 ///
 /// This module's kernels need that, and cuDNN's half-precision convolutions are fastest so.

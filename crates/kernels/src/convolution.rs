@@ -1,8 +1,9 @@
 //! A convolution of any shape, by the algorithm that suits it.
 
+use crate::Kernels;
 use crate::depthwise::Depthwise;
 use crate::unfolded::Unfolded;
-use crate::{Conv3x3, Kernels};
+use crate::winograd::Conv3x3;
 
 /// How a filter or a pooling window moves along one axis of a map.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -94,8 +95,7 @@ impl Convolution {
             return None;
         }
         let is_3x3 = shape.axes.iter().all(|own| (own.taps, own.stride, own.padding) == (3, 1, 1));
-        let winograd =
-            Conv3x3::with(kernels, [images, down.length, across.length], inputs, outputs);
+        let winograd = Conv3x3::new(kernels, [images, down.length, across.length], inputs, outputs);
         let is_depthwise = groups > 1 && [inputs, outputs] == [groups; 2];
         let algorithm = match winograd.filter(|_| is_3x3 && groups == 1) {
             Some(winograd) => Algorithm::Winograd(winograd),

@@ -26,7 +26,6 @@ pub use convolution::{Axis, ConvShape, Convolution, Pass};
 pub use pooling::Maxima;
 pub use product::Factor;
 use pulp::Arch;
-pub use winograd::Conv3x3;
 
 /// The widest vectors of a processor that can run the kernels.
 #[derive(Debug, Clone, Copy)]

@@ -71,7 +71,8 @@ fn batch_norm_has_the_same_bits_at_any_width() {
 fn softmax_and_dropout_have_the_same_bits_at_any_width() {
     let logits = values(3 * 333, 1);
     assert_alike_at_any_width(|own| {
-        let softmax = filled(logits.len(), |result| own.softmax(&logits, &mut [[0.0; 2]; 3], result));
+        let softmax =
+            filled(logits.len(), |result| own.softmax(&logits, &mut [[0.0; 2]; 3], result));
         filled(logits.len(), |result| own.drop_out(&softmax, 0.3, 7 << 40 | 5, result))
     });
 }

@@ -30,7 +30,7 @@ const PIECE: usize = 128;
 /// Maps lie as `[image, y, x, channel]`, and filters as `[output, y, x, input]`. Each pass fills its
 /// last argument, and panics if a slice has not the length that these sizes give.
 #[derive(Debug, Clone, Copy)]
-pub struct Conv3x3 {
+pub(crate) struct Conv3x3 {
     images: usize,
     height: usize,
     width: usize,
@@ -41,13 +41,8 @@ pub struct Conv3x3 {
 }
 
 impl Conv3x3 {
-    /// `None` unless both channel counts are multiples of 64, the maps are 2 × 2 or more, and the
-    /// processor has AVX2 or NEON.
-    pub fn new(maps: [usize; 3], inputs: usize, outputs: usize) -> Option<Self> {
-        Self::with(Kernels::new()?, maps, inputs, outputs)
-    }
-
-    pub(crate) fn with(
+    /// `None` unless both channel counts are multiples of 64, and the maps are 2 × 2 or more.
+    pub fn new(
         Kernels(arch): Kernels,
         [images, height, width]: [usize; 3],
         inputs: usize,
@@ -222,7 +217,7 @@ mod tests {
     fn narrower_vectors_give_the_same_bits_and_every_value_is_written() {
         let Some(avx2) = pulp::x86::V3::try_new() else { return };
         for side in [2, 7] {
-            let widest = Conv3x3::new([3, side, side], 128, 64).unwrap();
+            let widest = Conv3x3::new(Kernels::new().unwrap(), [3, side, side], 128, 64).unwrap();
             let lengths = [3 * side * side * 128, 64 * 9 * 128, 3 * side * side * 64];
             let [input, filters, output] =
                 lengths.map(|length| Vec::from_iter((0..length).map(|at| (at as f32).sin())));

@@ -95,7 +95,8 @@ impl ModuleT for BatchNorm {
 #[derive(Debug)]
 pub(super) struct ConvNorm {
     conv: nn::Conv2D,
-    is_unstrided_3x3: bool,
+    stride: i64,
+    padding: i64,
     norm: Box<dyn ModuleT>,
 }
 
@@ -137,7 +138,8 @@ impl ConvNorm {
         };
         Self {
             conv: nn::conv2d(conv_path, inputs, outputs, kernel, config),
-            is_unstrided_3x3: (kernel, stride) == (3, 1),
+            stride,
+            padding: config.padding,
             norm: batch_norm(norm_path, outputs, across),
         }
     }
@@ -145,10 +147,8 @@ impl ConvNorm {
 
 impl ModuleT for ConvNorm {
     fn forward_t(&self, features: &Tensor, train: bool) -> Tensor {
-        let convolved = match self.is_unstrided_3x3 {
-            true => or_panic(kernels::convolve_3x3(features, &self.conv.ws)),
-            false => features.apply(&self.conv),
-        };
+        let convolved =
+            or_panic(kernels::convolve(features, &self.conv.ws, self.stride, self.padding));
         self.norm.forward_t(&convolved, train)
     }
 }

@@ -3,7 +3,7 @@
 mod convolution;
 mod pooling;
 
-pub use convolution::convolve_3x3;
+pub use convolution::{convolve, convolve_3x3};
 pub use pooling::max_pool_2x2;
 use tch::{Kind, Tensor};
 

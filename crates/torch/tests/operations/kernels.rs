@@ -1,7 +1,7 @@
 //! isotrain's kernels, against libtorch's.
 
 use isotrain_torch::Autocast;
-use isotrain_torch::kernels::{convolve_3x3, max_pool_2x2};
+use isotrain_torch::kernels::{convolve, convolve_3x3, max_pool_2x2};
 use tch::{Device, Kind, Tensor};
 
 fn random(shape: [i64; 4]) -> Tensor {
@@ -22,7 +22,7 @@ fn libtorchs(input: &Tensor, filters: &Tensor) -> Tensor {
 
 /// The output, and the first and second derivatives of a loss.
 fn results(
-    convolve: fn(&Tensor, &Tensor) -> Tensor,
+    convolve: impl Fn(&Tensor, &Tensor) -> Tensor,
     given: [&Tensor; 2],
     kind: Kind,
 ) -> Vec<Tensor> {
@@ -40,6 +40,7 @@ fn they_agree_with_libtorch_to_the_second_derivative_and_leave_the_rest_to_it() 
     tch::manual_seed(0);
     tch::set_num_threads(1);
     check_pooling();
+    check_other_shapes();
     check_convolution();
 }
 
@@ -63,6 +64,27 @@ fn check_pooling() {
         }
     }
     assert!(max_pool_2x2(&channels_last(random([2, 3, 1, 4]))).is_err());
+}
+
+fn check_other_shapes() {
+    let input = channels_last(random([3, 40, 9, 8]));
+    for (taps, stride, padding) in [(1, 1, 0), (1, 2, 0), (3, 2, 1), (5, 1, 2), (3, 1, 3)] {
+        let filters = random([24, taps, taps, 40]).permute([0, 3, 1, 2]);
+        let ours = |input: &Tensor, filters: &Tensor| {
+            convolve(input, filters, [stride, padding], true).unwrap()
+        };
+        let libtorchs = |input: &Tensor, filters: &Tensor| {
+            input.conv2d(filters, None::<Tensor>, stride, padding, 1, 1)
+        };
+        let exact = results(libtorchs, [&input, &filters], Kind::Double);
+        for (got, exact) in results(ours, [&input, &filters], Kind::Float).iter().zip(&exact) {
+            let gap = (got - exact).abs().max() / exact.abs().max();
+            assert!(gap.double_value(&[]) < 1e-5, "{filters:?} by {stride} is off by {gap:?}");
+        }
+        let plain = random([24, 40, taps, taps]);
+        assert!(ours(&input, &plain).equal(&libtorchs(&input, &plain)));
+    }
+    assert!(convolve(&input, &random([24, 40, 1, 1]), [-1, 0], true).is_err());
 }
 
 fn check_convolution() {
