@@ -28,9 +28,12 @@ impl<B> ShardBatch<B> {
     }
 }
 
+type Finish<B> = Arc<dyn Fn(B) -> Result<B> + Send + Sync>;
+
 /// Gives each shard its samples for any step, without loading the steps before.
 pub struct Loader<B> {
     fetcher: Arc<dyn Fetch<B>>,
+    finish: Finish<B>,
     sampler: Arc<Sampler>,
 }
 
@@ -38,7 +41,14 @@ impl<B: Send + 'static> Loader<B> {
     /// Picks the sampler that `options` describe. Fails if an epoch would have no step.
     pub fn new(dataset: impl Dataset<Batch = B>, options: LoaderOptions) -> Result<Self> {
         let sampler = Arc::new(Sampler::choose(&dataset, options)?);
-        Ok(Self { fetcher: Arc::new(Fetcher { dataset, sampler: Arc::clone(&sampler) }), sampler })
+        let fetcher = Arc::new(Fetcher { dataset, sampler: Arc::clone(&sampler) });
+        Ok(Self { fetcher, finish: Arc::new(Ok), sampler })
+    }
+
+    /// Passes each batch through `finish` only when its step asks for it, on the thread that asks.
+    #[doc(hidden)]
+    pub fn finish_with(self, finish: impl Fn(B) -> Result<B> + Send + Sync + 'static) -> Self {
+        Self { finish: Arc::new(finish), ..self }
     }
 
     /// The size of the data set.
@@ -95,6 +105,7 @@ impl<B: Send + 'static> Loader<B> {
         Batches {
             requested: VecDeque::new(),
             workers: Workers::start(Arc::clone(&self.fetcher), workers),
+            finish: Arc::clone(&self.finish),
             ahead: prefetch.max(workers.div_ceil(shards.local().len())),
             sampler: Arc::clone(&self.sampler),
             order: None,
@@ -117,6 +128,7 @@ struct Request<B> {
 pub struct Batches<B> {
     requested: VecDeque<Vec<Request<B>>>,
     workers: Workers<B>,
+    finish: Finish<B>,
     ahead: usize,
     sampler: Arc<Sampler>,
     /// The epoch that was last asked for, and its order.
@@ -180,7 +192,9 @@ impl<B: Send + 'static> Batches<B> {
                 let any = batch.map_or_else(|| self.any_readable(first), Ok)?;
                 batch = Some(ShardBatch { indices: Vec::new(), ..any });
             }
-            batches.extend(batch);
+            if let Some(batch) = batch {
+                batches.push(ShardBatch { data: (self.finish)(batch.data)?, ..batch });
+            }
             if !is_stand_in {
                 self.unreadable.extend(unreadable);
             }

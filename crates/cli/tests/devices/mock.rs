@@ -39,6 +39,18 @@ fn an_ordinary_step_never_waits_for_the_device() {
 }
 
 #[test]
+fn a_batch_goes_to_the_device_only_when_its_step_begins() {
+    let keys = ["train.shards=1", "train.batch_size=8", "train.steps=12", "data.workers=6"];
+    let (_, log, _) = logged("mock", Job::lenet(1, &keys));
+    let uploads = |part: &str| part.matches("upload: unsigned char of 4").count();
+    // Before the first step, a validation batch is tried too.
+    assert_eq!(
+        Vec::from_iter(log.split("_fused").map(uploads))[..12],
+        [2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]
+    );
+}
+
+#[test]
 fn images_travel_as_bytes_and_gradients_beside_the_backward_pass() {
     let photos = photos();
     let overrides = [

@@ -58,6 +58,11 @@ impl ImageDataset {
         Self { cache: cache.into(), ..self }
     }
 
+    /// How its batches' bytes become values.
+    pub fn normalize(&self) -> Normalize {
+        self.normalize
+    }
+
     /// Pads a shard's images to its largest. Without this, differing sizes are an error.
     pub fn pad_batches(self, pads: bool) -> Self {
         Self { pads, ..self }

@@ -2,39 +2,57 @@
 
 use tch::{Kind, Tensor};
 
-use super::images::{Affine, BoundingBox, ImageBatch, Sample, Target};
+use super::images::{Affine, BoundingBox, ImageBatch, Normalize, Sample, Target};
 use super::{Error, Result, from_torch};
 use crate::Device;
-use crate::nested::{Nested, OnHost, PerSample, Visitor};
+use crate::nested::{Nested, OnHost, PerSample, Visitor, map_tensors};
 
-/// An accelerator gets the bytes, which are a quarter of the values, and normalises them itself.
-fn pixels(batch: &ImageBatch, device: Device) -> Result<Tensor> {
-    let shape = batch.shape().map(|size| size as i64);
+/// The images in the host's memory, ready to be uploaded to `device`.
+///
+/// An accelerator gets bytes by pixel where it can, since those are a quarter of the values.
+fn staged(batch: &ImageBatch, device: Device) -> Result<Tensor> {
+    let shape @ [samples, channels, height, width] = batch.shape().map(|size| size as i64);
     let failed = |error| Error::other(format!("a batch of shape {shape:?}: {error}"));
-    if !device.is_cpu() && batch.is_plain() {
-        return normalised_on(device, batch, shape).map_err(failed);
+    if device.is_cpu() || !batch.is_plain() {
+        let (values, written) =
+            device.staged(&shape, |out| batch.write_pixels(out)).map_err(failed)?;
+        return written.map(|()| values);
     }
-    let (tensor, written) = device.staged(&shape, |out| batch.write_pixels(out)).map_err(failed)?;
-    written.and_then(|()| device.place(&tensor).map_err(failed))
+    let copy = |out: &mut [u8]| {
+        for (room, sample) in
+            out.chunks_mut((height * width * channels) as usize).zip(batch.samples())
+        {
+            room.copy_from_slice(sample.image.pixels());
+        }
+    };
+    Ok(device.staged(&[samples, height, width, channels], copy).map_err(failed)?.0)
 }
 
-fn normalised_on(
+/// Takes staged images to the device, which normalises any bytes.
+fn uploaded(
+    images: &Tensor,
+    normalize: Normalize,
     device: Device,
-    batch: &ImageBatch,
-    [samples, channels, height, width]: [i64; 4],
 ) -> isotrain_torch::Result<Tensor> {
-    let (bytes, ()) = device.staged(&[samples, height, width, channels], |out: &mut [u8]| {
-        let rooms = out.chunks_mut((height * width * channels) as usize);
-        rooms
-            .zip(batch.samples())
-            .for_each(|(room, sample)| room.copy_from_slice(sample.image.pixels()));
-    })?;
-    let normalize = batch.normalize();
+    let placed = device.place(images)?;
+    if placed.f_kind()? != Kind::Uint8 {
+        return Ok(placed);
+    }
     let constants = Tensor::f_from_slice(&[normalize.mean(), normalize.std()].concat())?;
-    let constants = device.place(&constants.f_view([2, channels, 1, 1])?)?;
-    let mut values =
-        device.place(&bytes)?.f_permute([0, 3, 1, 2])?.f_contiguous()?.f_to_kind(Kind::Float)?;
+    let constants = device.place(&constants.f_view([2, -1, 1, 1])?)?;
+    let mut values = placed.f_permute([0, 3, 1, 2])?.f_contiguous()?.f_to_kind(Kind::Float)?;
     Ok(values.f_div_scalar_(255.0)?.f_sub_(&constants.f_get(0)?)?.f_div_(&constants.f_get(1)?)?)
+}
+
+/// For [`Loader::finish_with`](super::Loader::finish_with): uploads a batch's staged images, which
+/// are its tensors of four dimensions.
+#[doc(hidden)]
+pub fn upload_images<B: Nested>(batch: &B, normalize: Normalize, device: Device) -> Result<B> {
+    let upload = |tensor: &Tensor| match tensor.dim() {
+        4 => Ok(uploaded(tensor, normalize, device)?),
+        _ => Ok(tensor.shallow_clone()),
+    };
+    map_tensors(batch, upload).map_err(Error::other)
 }
 
 /// Gives the images and labels that a [`Classifier`](crate::Classifier) of so many classes takes.
@@ -50,15 +68,24 @@ pub fn class_tensors_on(
     classes: usize,
 ) -> impl Fn(ImageBatch) -> Result<(Tensor, Tensor)> {
     move |batch| {
-        let labels = match batch.may_mix() {
-            true => Tensor::f_from_slice(&batch.class_shares(classes)?)
-                .and_then(|shares| shares.f_view([-1, classes as i64])),
-            false => {
-                Tensor::f_from_slice(&Vec::from_iter(batch.classes()?.into_iter().map(i64::from)))
-            }
-        };
-        Ok((pixels(&batch, device)?, labels.map_err(from_torch)?))
+        upload_images(&staged_class_tensors(&batch, classes, device)?, batch.normalize(), device)
     }
+}
+
+/// [`class_tensors_on`], before [`upload_images`].
+#[doc(hidden)]
+pub fn staged_class_tensors(
+    batch: &ImageBatch,
+    classes: usize,
+    device: Device,
+) -> Result<(Tensor, Tensor)> {
+    let labels = if batch.may_mix() {
+        let shares = Tensor::f_from_slice(&batch.class_shares(classes)?);
+        shares.and_then(|shares| shares.f_view([-1, classes as i64]))
+    } else {
+        Tensor::f_from_slice(&Vec::from_iter(batch.classes()?.into_iter().map(i64::from)))
+    };
+    Ok((staged(batch, device)?, labels.map_err(from_torch)?))
 }
 
 /// A batch of images with boxes or text.
@@ -100,6 +127,14 @@ impl ImageTensors {
 
     /// The same, with the images normalised on `device` while it works on earlier steps.
     pub fn on(device: Device, batch: ImageBatch) -> Result<Self> {
+        let tensors = Self::staged(&batch, device)?;
+        let images = uploaded(&tensors.images, batch.normalize(), device).map_err(from_torch)?;
+        Ok(Self { images, ..tensors })
+    }
+
+    /// [`on`](Self::on), before [`upload_images`].
+    #[doc(hidden)]
+    pub fn staged(batch: &ImageBatch, device: Device) -> Result<Self> {
         let each = |crowd: bool, convert: fn(Vec<&BoundingBox>) -> _| {
             let of = |sample: &Sample| {
                 convert(sample.target.boxes().iter().filter(|one| one.crowd == crowd).collect())
@@ -116,7 +151,7 @@ impl ImageTensors {
             mapping: sample.mapping,
         };
         Ok(Self {
-            images: pixels(&batch, device)?,
+            images: staged(batch, device)?,
             boxes: each(false, edges)?,
             box_classes: each(false, classes)?,
             crowd_boxes: each(true, edges)?,

@@ -5,7 +5,9 @@ mod image_tensors;
 mod tensor_dataset;
 
 pub use collate::{Field, Fields, collate};
-pub use image_tensors::{ImageInfo, ImageTensors, class_tensors, class_tensors_on};
+pub use image_tensors::{
+    ImageInfo, ImageTensors, class_tensors, class_tensors_on, staged_class_tensors, upload_images,
+};
 pub use isotrain_data::*;
 pub use tensor_dataset::TensorDataset;
 

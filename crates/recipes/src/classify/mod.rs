@@ -5,7 +5,7 @@ mod probe;
 
 use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, Source};
-use isotrain::data::{self, ImageTensors, class_tensors_on};
+use isotrain::data::{self, ImageTensors, staged_class_tensors};
 use isotrain::metrics::{Metric, PrecisionRecall, TopK};
 use isotrain::nested::to_cpu;
 use isotrain::tch::{Kind, Tensor, nn};
@@ -28,7 +28,7 @@ impl Task for Classification {
         classes: usize,
         device: Device,
     ) -> data::Result<(Tensor, Tensor)> {
-        class_tensors_on(device, classes)(batch)
+        staged_class_tensors(&batch, classes, device)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Self::Model> {

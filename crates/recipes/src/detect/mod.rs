@@ -44,7 +44,7 @@ impl Task for Detection {
     type Model = Detector;
 
     fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<ImageTensors> {
-        ImageTensors::on(device, batch)
+        ImageTensors::staged(&batch, device)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Detector> {

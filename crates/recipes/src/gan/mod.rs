@@ -27,7 +27,7 @@ impl Task for Generation {
     type Model = Game;
 
     fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<Tensor> {
-        Ok(ImageTensors::on(device, batch)?.images)
+        Ok(ImageTensors::staged(&batch, device)?.images)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Game> {

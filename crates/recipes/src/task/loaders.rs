@@ -1,7 +1,7 @@
 //! The loaders that a recipe describes.
 
 use isotrain::data::images::ImageDataset;
-use isotrain::data::{Dataset, Loader, LoaderOptions};
+use isotrain::data::{Dataset, Loader, LoaderOptions, upload_images};
 use isotrain::{Model, Result};
 
 use super::Task;
@@ -15,8 +15,13 @@ pub(super) fn batches<T: Task>(
     dataset: ImageDataset,
     options: LoaderOptions,
 ) -> Result<Batches<T>> {
-    let (classes, device) = (run.classes.len(), run.device);
-    Ok(loader(dataset.map(move |batch| T::tensors(batch, classes, device)), options)?)
+    let (classes, device, normalize) = (run.classes.len(), run.device, dataset.normalize());
+    let staged = loader(dataset.map(move |batch| T::tensors(batch, classes, device)), options)?;
+    if device.is_cpu() {
+        return Ok(staged);
+    }
+    // So the device holds only the batches of the running step and of the one that is queued.
+    Ok(staged.finish_with(move |batch| upload_images(&batch, normalize, device)))
 }
 
 /// Loads the first batch, so that a mistake shows before training and not after an epoch of it.

@@ -21,7 +21,7 @@ use crate::{Details, Run};
 pub(crate) trait Task: 'static {
     type Model: Model<Batch: Send + 'static> + 'static;
 
-    /// Runs on the loader's threads.
+    /// Runs on the loader's threads, and leaves the images in the host's memory.
     fn tensors(
         batch: ImageBatch,
         classes: usize,

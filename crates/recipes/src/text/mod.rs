@@ -21,7 +21,7 @@ impl Task for TextRecognition {
     type Model = Reader;
 
     fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<ImageTensors> {
-        ImageTensors::on(device, batch)
+        ImageTensors::staged(&batch, device)
     }
 
     fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Reader> {
