@@ -23,18 +23,26 @@ def _speed(command: Command) -> float:
     return float(run(command)[0]["samples_per_s"])
 
 
-def model_sizes() -> str:
-    script = [sys.executable, str(ROOT / "bench/model_sizes.py")]
-    plain, *ours = (run([*script, str(shards)])[0]["model_sizes"] for shards in (0, 1, 2, 8))
-    sizes = ", ".join(f"{own:.2f}" for own in ours)
-    return f"With 1, 2 and 8 shards, a rank holds {sizes} model sizes, and a plain loop {plain:.2f}"
+def _launch(nproc: int) -> list[str]:
+    return [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
+
+
+def model_sizes() -> Iterator[str]:
+    def sizes(nproc: int, *arguments: object) -> str:
+        start = _launch(nproc) if nproc > 1 else [sys.executable]
+        command = [*start, str(ROOT / "bench/model_sizes.py"), *map(str, arguments)]
+        return f"{run(command)[0]['model_sizes']:.2f}"
+
+    plain, *ours = (sizes(1, shards, "SGD") for shards in (0, 1, 2, 8))
+    yield f"Model sizes under SGD: a plain loop {plain}; 1, 2 and 8 shards {', '.join(ours)}"
+    whole, split = sizes(4, 4, "AdamW"), sizes(4, 4, "AdamW", "--split")
+    yield f"Under AdamW: a plain loop {sizes(1, 0, 'AdamW')}; 4 ranks {whole}; split {split}"
 
 
 def compare_own_model(name: str, nproc: int, rounds: int) -> Iterator[Comparison | str]:
     work, steps = MODELS[name]
     say(f"{work}: {rounds} rounds")
-    launch = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
-    ours = [*launch, str(ROOT / "bench/python_own_model.py"), name, str(steps)]
+    ours = [*_launch(nproc), str(ROOT / "bench/python_own_model.py"), name, str(steps)]
     ddp = [*KEEP_FREED_MEMORY, *torchrun(nproc, "ddp_own_model", name, steps)]
     sides = {
         FAST: [*ours, "--fast-kernels"],

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 # Whether the last layer still had its gradient when the backward pass reached the first.
 held = []
+# Gradients that a hook has taken as they arrived.
+taken = []
 
 
 class Tied(nn.Module):
@@ -19,6 +21,8 @@ class Tied(nn.Module):
         self.words, self.kind = nn.Embedding(20, 16, sparse=True), kind
         self.twice, self.rare, self.head = (nn.Linear(16, 16) for _ in range(3))
         self.norm, self.calls = nn.BatchNorm1d(1), 0
+        if kind == "holding":
+            self.head.weight.register_post_accumulate_grad_hook(lambda own: taken.append(own.grad))
 
     def train_step(self, words):
         self.calls += "counting" in self.kind
@@ -36,6 +40,8 @@ class Tied(nn.Module):
         is_due = "later" not in self.kind or isotrain.step_info().step == 2
         if "clipping" in self.kind and is_due:
             torch.autograd.Variable._execution_engine.queue_callback(clip)
+        if self.kind == "holding":
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: taken.pop().mul_(3))
         if self.kind == "nested":
             with torch.enable_grad():
                 self.head.weight.sum().backward()
@@ -50,9 +56,10 @@ def train(kind, shards):
     return fingerprint, model.norm.running_mean.item(), model.calls
 
 
-@pytest.mark.parametrize("shards", [3, 8])
+@pytest.mark.parametrize("shards", [1, 3, 8])
 @pytest.mark.parametrize(
-    "kind", ["plain", "reentrant", "nested", "clipping", "clipping later", "counting, clipping"]
+    "kind",
+    ["plain", "reentrant", "nested", "holding", "clipping", "clipping later", "counting, clipping"],
 )
 def test_a_gradient_is_let_go_unless_it_is_needed_and_no_bit_changes(kind, shards, monkeypatch):
     held.clear()
@@ -60,4 +67,5 @@ def test_a_gradient_is_let_go_unless_it_is_needed_and_no_bit_changes(kind, shard
     assert all(held)
     monkeypatch.setattr(arrivals, "PIECE_BYTES", 100)
     assert train(kind, shards) == expected
-    assert held[-1] == (kind != "plain")
+    # A rank with one shard takes a gradient back when it is needed, and so always lets go.
+    assert held[-1] == (kind == "holding" if shards == 1 else kind != "plain")

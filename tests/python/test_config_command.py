@@ -9,6 +9,7 @@ import isotrain
 import pytest
 import torch
 from helpers import COMMAND, FIXTURES, JOBS, Small, assert_same, in_order, log, torchrun, weights
+from isotrain._runner.upstream_files import read_pth
 from safetensors.torch import load_file
 from stock import STOCK, data_folder, start, train, with_new, with_old  # noqa: F401
 
@@ -107,6 +108,20 @@ def test_a_config_that_loses_a_process_goes_on_with_the_rest(hooks, flags, new_s
     run, whole = tmp_path / "run", tmp_path / "whole"
     assert weights(run) == weights(whole)
     assert (run / "fingerprints.bin").read_bytes() == (whole / "fingerprints.bin").read_bytes()
+
+
+def test_a_split_optimizer_gives_upstreams_file_its_whole_state(tmp_path):
+    write_config(tmp_path / "toy_3xb4.py", **{"default_hooks.checkpoint.interval": 1})
+    words = "train", "toy_3xb4.py", "--work-dir"
+    command(tmp_path, *words, "whole")
+    command(tmp_path, *words, "split", "--split-optimizer", "--nproc", 2)
+    whole, split = (read_pth(str(tmp_path / run / "epoch_3.pth")) for run in ["whole", "split"])
+    assert whole["optimizer"]["state"] and weights(tmp_path / "whole") == weights(
+        tmp_path / "split"
+    )
+    torch.testing.assert_close(
+        split["optimizer"]["state"], whole["optimizer"]["state"], rtol=0, atol=0
+    )
 
 
 @pytest.mark.long

@@ -44,13 +44,15 @@ def test_a_run_that_two_ranks_began_ends_on_one_with_the_same_bits(on_one_rank, 
     assert results(tmp_path) == on_one_rank
 
 
-def test_the_devices_own_back_end_gives_the_same_bits(on_one_rank, tmp_path):
+@pytest.mark.parametrize("options", [[], ["split"]], ids=["whole", "split"])
+def test_the_devices_own_back_end_gives_the_same_bits(on_one_rank, tmp_path, options):
     ranks = min(2, torch.cuda.device_count()) if DEVICE == "cuda" else 2
     said = run(
         launcher(ranks, *(["--backend=nccl"] if DEVICE == "cuda" else [])),
         "on_device.py",
         "over its own back end",
         tmp_path,
+        *options,
     )
     assert "through the host's memory" not in said
     assert results(tmp_path) == on_one_rank

@@ -8,8 +8,9 @@ import isotrain
 import pytest
 import torch
 from helpers import launcher, run, weights
-from isotrain._kernels import choice, products, using
+from isotrain._kernels import choice, products
 from isotrain._kernels.stand_ins import all_set
+from isotrain._parallel import fast_kernels
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -363,7 +364,7 @@ def test_a_hook_that_would_see_other_gradients_is_refused():
 
 
 def test_a_run_that_would_gain_says_so_once(caplog):
-    using._mention.cache_clear()
+    fast_kernels._mention.cache_clear()
     caplog.set_level(logging.INFO, "isotrain")
     isotrain.DataParallel(nn.Conv2d(8, 8, 3))
     isotrain.DataParallel(nn.Conv2d(512, 512, 3), fast_kernels=True)

@@ -20,6 +20,7 @@ LAYERS = [
     "_distributed",
     "_state",
     "_data",
+    "_kernels",
     "_parallel",
     "_optim",
     "_weights",

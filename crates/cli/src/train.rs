@@ -36,6 +36,9 @@ pub struct Args {
     /// Replace a value of the recipe, as in --set train.epochs=10
     #[arg(long = "set", value_name = "KEY=VALUE", value_parser = isotrain_commands::any_text())]
     overrides: Vec<String>,
+    /// Split the optimizer's state and work over the processes (ZeRO-1). The result is the same
+    #[arg(long)]
+    split_optimizer: bool,
     #[command(flatten)]
     recovery: RecoveryFlags,
     /// Resume although train.shards has changed, which changes the result
@@ -151,6 +154,7 @@ fn train(args: &Args, recipe: &Recipe, group: &ProcessGroup, out: &Path) -> Outc
     group.master_only(|| args.device.mention_accelerators());
     (options.reshard, options.new_data) = (args.reshard, args.new_data);
     options.audit_every = args.verifying.audit_every;
+    options.split_optimizer = args.split_optimizer;
     let launched = env::var(LAUNCHED_VARIABLE).ok().and_then(|seconds| seconds.parse().ok());
     options.launched =
         launched.and_then(|millis| UNIX_EPOCH.checked_add(Duration::from_millis(millis)));

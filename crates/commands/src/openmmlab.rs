@@ -102,6 +102,9 @@ struct Engine {
     /// Use isotrain's faster CPU kernels, which round differently from torch's
     #[arg(long)]
     fast_kernels: bool,
+    /// Split the optimizer's state and work over the processes (ZeRO-1). The result is the same
+    #[arg(long)]
+    split_optimizer: bool,
     /// Allow GPU kernels that do not repeat their bits, as some models need
     #[arg(long, conflicts_with = "deterministic")]
     nondeterministic: bool,

@@ -214,11 +214,11 @@ impl Job {
         without_gil(py, || Ok(self.group.meet(name)?))
     }
 
-    /// Gives every rank the values of rank 0.
-    fn broadcast(&self, py: Python, mut tensor: TorchTensor) -> PyResult<()> {
+    /// Gives every rank the values of rank `root`.
+    fn broadcast(&self, py: Python, mut tensor: TorchTensor, root: usize) -> PyResult<()> {
         // A copy needs no arithmetic, so any other type can travel as bytes.
         let dtype = tensor.dtype().unwrap_or(DType::U8);
-        without_gil(py, || Ok(self.group.broadcast_raw(dtype, tensor.as_bytes_mut(), 0)?))
+        without_gil(py, || Ok(self.group.broadcast_raw(dtype, tensor.as_bytes_mut(), root)?))
     }
 
     /// Finishes the tree over this rank's partial sums and the others'. The result replaces the first.

@@ -59,6 +59,11 @@ impl Layout {
         buckets.into_iter().map(|bucket| (range(&bucket.span), bucket.slots)).collect()
     }
 
+    /// The rank that updates each slot, if the optimizer is split.
+    fn owners(&self, ranks: usize, trained: Vec<bool>) -> Vec<usize> {
+        step::Split::new(&self.0, |slot| trained.get(slot) == Some(&true), 0, ranks).owners
+    }
+
     /// Each slot's multipliers of the rate and the decay, given the `rules` by prefix.
     fn multipliers(
         &self,

@@ -129,15 +129,15 @@ class Group:
         while self._links:
             self._links.popitem()[1].close()
 
-    def broadcast(self, values: Tensor) -> None:
-        """Gives every rank the values of rank 0."""
+    def broadcast(self, values: Tensor, root: int = 0) -> None:
+        """Gives every rank the values of rank `root`."""
         if self.job.world_size == 1 or not len(values):
             return
         if link := self._link("broadcast", values):
             with link.surviving_a_loss(values.device):
-                link.broadcast(values.view(torch.uint8))
+                link.broadcast(values.view(torch.uint8), root)
         else:
-            self._on_host([values], lambda copies: self.job.broadcast(copies[0]))
+            self._on_host([values], lambda copies: self.job.broadcast(copies[0], root))
 
     def sum_shards(self, shards: int, partials: list[Tensor], divisor: float) -> None:
         """Finishes the tree over all ranks' partial sums. The result replaces the first."""

@@ -88,9 +88,11 @@ class Link:
             if shut_down:
                 shut_down()
 
-    def broadcast(self, values: Tensor) -> None:
+    def broadcast(self, values: Tensor, root: int) -> None:
+        options = dist.BroadcastOptions()
+        options.rootRank = root
         with _calling():
-            self._backend.broadcast([values], dist.BroadcastOptions()).wait()
+            self._backend.broadcast([values], options).wait()
 
     def sum_natively(self, values: Tensor) -> None:
         with _calling():

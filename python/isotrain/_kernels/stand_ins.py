@@ -50,7 +50,9 @@ def all_set(stand_ins: bool) -> Iterator[None]:
             set_all(before)
 
 
-def stands_in(owner: object, name: str, operator: str | None = None) -> Callable[[Attempt], Attempt]:
+def stands_in(
+    owner: object, name: str, operator: str | None = None
+) -> Callable[[Attempt], Attempt]:
     """`operator` is ATen's name for the builtin, if that is another."""
     usual: Callable[..., Tensor] = getattr(owner, name)
 

@@ -29,6 +29,7 @@ class EngineOptions:
     threads: int = 1
     deterministic: bool = True
     fast_kernels: bool = False
+    split_optimizer: bool = False
     on_non_finite: str = "stop"
     checkpoint_every: int | None = None
     keep_last: int = 2
@@ -51,8 +52,7 @@ class EngineOptions:
                 check.optional(check.whole, f"{KEY}.{name}", getattr(options, name))
             for name in ["threads", "keep_last"]:
                 check.whole(f"{KEY}.{name}", getattr(options, name))
-            allowances = [name for name in known if name.startswith("allow_")]
-            for name in ["deterministic", "fast_kernels", "fingerprints", *allowances]:
+            for name in (field.name for field in dataclasses.fields(cls) if field.type is bool):
                 check.instance(f"{KEY}.{name}", getattr(options, name), bool)
             check.optional(check.number, f"{KEY}.time_limit", options.time_limit)
             check.one_of(f"{KEY}.on_non_finite", options.on_non_finite, ["stop", "skip"])

@@ -6,14 +6,14 @@ each of those, and hold everything that an exact resume needs.
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._base.context import follow_torch
+from .._base.context import Now, follow_torch
 from .._base.patching import patched
 from .._data.batches import ShardedBatch
 from .._data.feed import Feed
@@ -159,6 +159,12 @@ class ConfigRun(BaseRun):
     def request_checkpoint(self) -> None:
         if self._net._is_in_run:
             self._progress.request_checkpoint()
+
+    def gathering_optimizers(self) -> AbstractContextManager[None]:
+        """Lets rank 0 read the whole state of a split optimizer. Every rank must enter it."""
+        if Now.step and self._options.split_optimizer:
+            raise ConfigError("split_optimizer cannot serve a hook that saves on each shard")
+        return self._training.optimizers.showing_state(gathers=True)
 
     def _choose_validation(self, is_due: bool) -> None:
         self._is_validation_due = is_due

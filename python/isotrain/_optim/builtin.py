@@ -15,6 +15,7 @@ from .._parallel.flat import Flat, Layout, as_real
 from .._parallel.gradients import Gradient
 from .._parallel.replica import Replica
 from .._parallel.wrapper import DataParallel
+from .split import Split, state_is_split
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -60,6 +61,7 @@ class Optimizer:
     _state_names: tuple[str, ...] = ()
     _module: object = None
     _layout: Layout | None = None
+    _split: Split | None = None
     # Which parameters the last update had, and the slots and weights of each of its chunks.
     _grouped: tuple[list[bool] | None, list[tuple[list[int], list[Tensor]]]] = None, []
 
@@ -109,6 +111,8 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of what it has accumulated, by parameter name."""
+        if self._split:
+            raise state_is_split()
         return {key: value.to("cpu", copy=True) for key, value in sorted(self._state().items())}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], model: DataParallel) -> None:
@@ -136,11 +140,18 @@ class Optimizer:
             self._module, self._layout, self._grouped = net.module, layout, (None, [])
         return net._replica
 
+    def _take_share(self, split: Split) -> None:
+        state, self._split = self._state(), split
+        self._load(state)
+
+    def _is_own(self, slot: int) -> bool:
+        return not self._split or self._split.is_own[slot]
+
     def _state(self) -> dict[str, Tensor]:
-        """Without a copy. A parameter that has had no update has no state."""
+        """This rank's part, without a copy. A parameter that has had no update has no state."""
         state = {}
         for slot, name in enumerate(self._layout.names if self._layout else []):
-            if self._updates[slot]:
+            if self._updates[slot] and self._is_own(slot):
                 state[f"{name}.{UPDATES}"] = torch.tensor(self._updates[slot], device="cpu")
                 for kind, values in zip(self._state_names, self._values, strict=True):
                     if values.has_slot(slot):
@@ -151,7 +162,8 @@ class Optimizer:
         """If the state does not fit, nothing is changed."""
         assert self._layout
         slots = {name: slot for slot, name in enumerate(self._layout.names)}
-        values, updates = {kind: Flat(self._layout) for kind in self._state_names}, [0] * len(slots)
+        only, updates = self._split.is_own if self._split else None, [0] * len(slots)
+        values = {kind: Flat(self._layout, only) for kind in self._state_names}
         for key, given in restored(state).items():
             saved = check.instance(f"state_dict[{key!r}]", given, Tensor)
             name, _, kind = key.rpartition(".")
@@ -161,11 +173,11 @@ class Optimizer:
                 updates[slots[name]] = int(saved)
             elif kind not in values:
                 raise Error(f"`{key}` in the optimizer's state is of another kind of optimizer")
-            elif saved.shape != (own := values[kind].slot(slots[name])).shape:
-                shapes = f"{list(saved.shape)}, not {list(own.shape)}"
+            elif saved.shape != (shape := self._layout.specs[slots[name]][1]):
+                shapes = f"{list(saved.shape)}, not {list(shape)}"
                 raise Error(f"`{key}` in the optimizer's state has shape {shapes}")
-            else:
-                own.copy_(saved.detach())
+            elif self._is_own(slots[name]):
+                values[kind].slot(slots[name]).copy_(saved.detach())
         self._values, self._updates, self._grouped = list(values.values()), updates, (None, [])
 
     def _settings(self) -> dict[str, Any]:
@@ -180,6 +192,15 @@ class Optimizer:
     @torch.no_grad()
     def _update(self, gradient: Gradient, hold: Tensor | None) -> None:
         """If the device finds `hold` true, the gradient has no effect."""
+        if not self._split:
+            self._update_own(gradient, hold)
+            return
+        slots = list(compress(range(len(gradient.used)), gradient.used))
+        self._split.compare_ranks(slots, {"lr": self.lr, "momentum": self.momentum})
+        self._update_own(gradient, hold)
+        self._split.share(slots)
+
+    def _update_own(self, gradient: Gradient, hold: Tensor | None) -> None:
         if hold is not None and not self._is_fused:
             gradient.zero_where(hold)
         found_inf = hold.float() if hold is not None and self._is_fused else None
@@ -216,7 +237,7 @@ class Optimizer:
         most = CPU_CHUNK if self._layout.device.type == "cpu" else math.inf
         alike: dict[tuple[tuple[float, float], int, torch.dtype], list[list[int]]] = {}
         filled: dict[object, int] = {}
-        for slot in compress(range(len(used)), used):
+        for slot in filter(self._is_own, compress(range(len(used)), used)):
             key = self._multipliers[slot], self._updates[slot], tensors[slot].dtype
             if filled.get(key, most) >= most:
                 alike.setdefault(key, []).append([])

@@ -10,7 +10,10 @@ from torch import Tensor
 
 from .._base.context import Now, follow_torch
 from .._parallel.gradients import Gradient
+from .._parallel.replica import Replica
 from .._state import state_dict as state_codec
+from .split import Split
+from .split_torch import SplitOptimizer, parameters_of, split_of
 
 
 def _setting(group: Mapping[str, Any], name: str) -> float:
@@ -46,10 +49,25 @@ class Adapter:
         first, *further = map(_settings, self.optimizers.values())
         return {"type": "torch"} | first | ({"further_optimizers": further} if further else {})
 
+    def split(self, replica: Replica) -> None:
+        for optimizer in self.optimizers.values():
+            if known := split_of(optimizer):
+                known.split.serve(replica)
+            else:
+                SplitOptimizer(optimizer, Split(replica, parameters_of(optimizer)))
+
+    @contextmanager
+    def showing_state(self, gathers: bool = False) -> Iterator[None]:
+        """Lets the state of split optimizers be read. If it gathers, every rank must call it."""
+        with ExitStack() as stack:
+            for split in filter(None, map(split_of, self.optimizers.values())):
+                stack.enter_context(split.showing_state(gathers))
+            yield
+
     def move_state(self) -> None:
         """Adagrad's, or what was loaded, is from before the model went to its device."""
         for optimizer in self.optimizers.values():
-            for parameter, state in optimizer.state.items():
+            for parameter, state in [] if split_of(optimizer) else optimizer.state.items():
                 for name, value in state.items():
                     if (
                         isinstance(value, Tensor)
@@ -143,8 +161,11 @@ class Adapter:
             groups = optimizer.param_groups
             for group, own in zip(groups, state.get("param_groups", []), strict=False):
                 own.update({key: value for key, value in group.items() if callable(value)})
+            order = split.cut(state) if (split := split_of(optimizer)) else None
             optimizer.load_state_dict(state)
             _undo_casts(optimizer, state)
+            if split:
+                split.take_state(order)
             # torch makes new dicts, and the shards' own copies of the settings are kept in the old.
             for group, loaded in zip(groups, optimizer.param_groups, strict=True):
                 group.update(loaded | {"params": group["params"]})
@@ -196,17 +217,13 @@ def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None
             )
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _takes_found_inf(optimizer: torch.optim.Optimizer) -> bool:
     # A fused SGD that skips its first step would keep momentum buffers that were never written.
     is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
     return (
         is_fused
         and all(group.get("fused") for group in optimizer.param_groups)
-        and bool(optimizer.state)
+        and (split.has_state if (split := split_of(optimizer)) else bool(optimizer.state))
     )
 
 

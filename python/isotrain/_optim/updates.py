@@ -13,7 +13,9 @@ from .._parallel.replica import Replica
 from .._parallel.settings import Phase
 from .builtin import Optimizer
 from .mmcv_config import build_optimizer
-from .torch_adapter import Adapter, parameters_of
+from .split import Split
+from .split_torch import parameters_of, split_of
+from .torch_adapter import Adapter
 
 AnyOptimizer = Optimizer | torch.optim.Optimizer
 ONLY_PHASE = "train"
@@ -66,10 +68,33 @@ class Update:
         """The phase's name, and the settings that a schedule may change."""
         return self.phase.name, self.get("lr"), self.get("momentum")
 
-    def save(self) -> dict[str, Tensor]:
-        """The optimizer's state, which may share its memory."""
-        optimizer = self.optimizer
-        return optimizer.save() if isinstance(optimizer, Adapter) else storable(optimizer._state())
+    @property
+    def is_split(self) -> bool:
+        if isinstance(self.optimizer, Adapter):
+            return any(map(split_of, self.optimizer.optimizers.values()))
+        return bool(self.optimizer._split)
+
+    def split(self, replica: Replica) -> None:
+        """From here on, this rank updates only its share of the parameters."""
+        optimizer, layout, phase = self.optimizer, replica.parameters, self.phase
+        if isinstance(optimizer, Adapter):
+            optimizer.split(replica)
+        elif optimizer._split:
+            optimizer._split.serve(replica)
+        else:
+            others = (
+                layout.native.slots_outside(phase.name, phase.prefixes) if phase.prefixes else []
+            )
+            optimized = (own for slot, own in enumerate(layout.tensors) if slot not in others)
+            optimizer._take_share(Split(replica, optimized))
+
+    def save(self, gathers: bool = False) -> dict[str, Tensor]:
+        """This rank's state, which may share its memory. If all ranks gather, rank 0's is whole."""
+        if isinstance(optimizer := self.optimizer, Adapter):
+            with optimizer.showing_state(gathers):
+                return optimizer.save()
+        state = storable(optimizer._state())
+        return optimizer._split.gather(state) if gathers and optimizer._split else state
 
     def load(self, lr: float, momentum: float, state: dict[str, Tensor]) -> None:
         if isinstance(self.optimizer, Adapter):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -109,8 +110,12 @@ class Flat:
     A bucket is allocated on first use, so frozen parameters need no gradient or optimizer memory.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, only: list[bool] | None = None) -> None:
+        """With `only`, it has those slots alone, which must be neighbours in each bucket."""
         self.layout = layout
+        self._windows: dict[int, tuple[int, int]] = {}
+        for (bucket, start, end), _ in compress(layout.slots, only or []):
+            self._windows[bucket] = self._windows.get(bucket, (start,))[0], end
         self._buckets: dict[int, Tensor] = {}
         self._slots: dict[int, Tensor] = {}
         self._spans: dict[Span, Tensor] = {}
@@ -123,7 +128,8 @@ class Flat:
 
     def bucket(self, index: int) -> Tensor:
         if index not in self._buckets:
-            length, dtype = self.layout.buckets[index][0], self.layout.dtypes[index]
+            start, end = self._windows.get(index, (0, self.layout.buckets[index][0]))
+            length, dtype = end - start, self.layout.dtypes[index]
             # An ordinary tensor, also if its first use is under `torch.inference_mode`.
             with torch.inference_mode(False):
                 self._buckets[index] = torch.zeros(length, dtype=dtype, device=self.layout.device)
@@ -133,6 +139,7 @@ class Flat:
         """A slot in its tensor's shape."""
         if index not in self._slots:
             (bucket, start, _), strides = self.layout.slots[index]
+            start -= self._windows.get(bucket, (0,))[0]
             with torch.inference_mode(False):
                 view = self.bucket(bucket).as_strided(self.layout.specs[index][1], strides, start)
                 self._slots[index] = view.detach()

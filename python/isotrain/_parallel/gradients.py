@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from .._device.device import Device
 from .._native import CPU_PIECE, Job, digest_share
 from .flat import Flat, Layout, Span, copy_all
 
+# torch's own attribute, which `Arrivals` does not watch.
+GRAD: Any = Tensor.grad
 # On a device, only the libraries' 32-bit lengths limit a piece.
 LARGEST_PIECE = 1 << 30
 
@@ -118,7 +121,7 @@ class GradientTree:
         carried = {
             slot: self._dense(slot, grad) if grad.is_sparse else grad
             for slot in slots
-            if self.weight and (grad := parameters[slot].grad) is not None
+            if self.weight and (grad := GRAD.__get__(parameters[slot])) is not None
         }
         if carried and self.weight != 1:
             # On its own, since a fused multiply-add would round differently from another rank.
@@ -135,6 +138,17 @@ class GradientTree:
                 total.used[slot] = True
             if depth < self._folds:
                 carried = {slot: total.values.slot(slot) for slot in slots if total.used[slot]}
+
+    def places(self, slots: list[int]) -> list[Tensor]:
+        """Where the gradients of a shard that begins a sum of its own will lie."""
+        return self._sums[-1].values.slots(slots)
+
+    def add_in_place(self, slots: list[int]) -> None:
+        """Like `add`, for gradients that have been copied to their `places`."""
+        if slots and self.weight != 1:
+            torch._foreach_mul_(self.places(slots), self.weight)
+        for slot in slots:
+            self._sums[-1].used[slot] = True
 
     def _dense(self, slot: int, sparse: Tensor) -> Tensor:
         self.sparse_rows.setdefault(slot, []).append(sparse._indices()[0])

@@ -13,8 +13,8 @@ from .._data.batches import ShardBatch
 from .._device.device import Device
 from .._distributed.job import is_the_job
 from .._distributed.link import has_torch_group
-from .._kernels.using import decide_on_kernels, using_kernels
-from .arrivals import Arrivals
+from .arrivals import Arrivals, ArrivalsOfOneShard
+from .fast_kernels import decide_on_kernels, using_kernels
 from .flat import Layout
 from .gradients import GradientTree
 from .guards import Guards
@@ -151,7 +151,8 @@ class Passes:
     @contextmanager
     def adding_gradients(self, tree: GradientTree, is_early: bool) -> Iterator[None]:
         """Around the turn of the shard that the tree has begun."""
-        arrivals = Arrivals(tree, self.parameters)
+        kind = ArrivalsOfOneShard if len(self.turns.local) == 1 else Arrivals
+        arrivals = kind(tree, self.parameters)
         with patched(self, {"_arrivals": arrivals if is_early else None}):
             yield
         arrivals.add_the_rest()

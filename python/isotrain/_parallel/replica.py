@@ -266,7 +266,7 @@ class Replica:
         """The heart of a step. Also returns the gradient's norm."""
         control, turns = self.control, self.turns
         name = control.name_phase(phase.name)
-        may_repeat = (self._may_overlap and len(turns.local) > 1) or self._adds_early()
+        may_repeat = len(turns.local) > 1 and (self._may_overlap or self._adds_early())
         before = turns.snapshot() if may_repeat and turns.is_first(phase.name) else None
 
         # Run this rank's shards, and add their gradients as far as the tree allows.
@@ -274,14 +274,15 @@ class Replica:
         tree = GradientTree(self.parameters, self._spare)
         try:
             values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
-        except LetGoTooSoon as parameter:
+        except LetGoTooSoon as name_of_parameter:
             self._may_add_early = False
-            self._undo_pass(f"the backward pass has come back to the gradient of `{parameter}`", before)
+            why = f"the backward pass has come back to the gradient of `{name_of_parameter}`"
+            self._undo_pass(why, before)
             tree = GradientTree(self.parameters, self._spare)
             with turns.repeating():
                 values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
         # Without a snapshot, such a step could not be repeated.
-        self._may_add_early &= not turns.states.has_changed_in_step
+        self._may_add_early &= len(turns.local) == 1 or not turns.states.has_changed_in_step
 
         # Exchange the losses and counts, and which parameters got a gradient or were changed.
         known, changed = reports(values, waits=False), turns.changed()
@@ -357,9 +358,8 @@ class Replica:
         self._clear_gradient()
 
     def _adds_early(self) -> bool:
-        """A rank with one shard keeps too little to undo a pass, and observers read its gradient."""
-        passes = self.passes
-        is_ruled_out = len(self.turns.local) == 1 or passes.observers or passes.crosses_shards
+        """Observers read a shard's own gradient, and shards that meet take turns within a pass."""
+        is_ruled_out = self.passes.observers or self.passes.crosses_shards
         return self._may_add_early and not is_ruled_out and is_worth_adding_early(self.parameters)
 
     def _sum_over_ranks(self, partials: list[Tensor], divisor: float) -> None:

@@ -69,6 +69,7 @@ class BaseRun(ControlledRun):
             stack.enter_context(keeping_generators())
             stack.enter_context(ending_the_job_on_error())
             self._prepare(stack)
+            self._split_optimizers()
             feeds = {"train": self._train} | {f"val.{name}": own for name, own in self._val.items()}
             for feed in feeds.values():
                 stack.enter_context(feed.source.reading(is_watched=True))

@@ -81,11 +81,12 @@ class Checkpoints:
         checkpoint.refer_to(frozen, tied)
         model.save(checkpoint)
         may_be_infinite = model.buffer_names()
-        if net._job.rank == 0:
-            for update in self._updates:
-                state = update.save()
+        for update in self._updates:
+            state = update.save(gathers=True) if net._job.rank == 0 or update.is_split else {}
+            if net._job.rank == 0:
                 checkpoint.put_optimizer(update.current(), state)
                 may_be_infinite += state if isinstance(update.optimizer, Adapter) else []
+        if net._job.rank == 0:
             for name, contents in files.items():
                 if contents:
                     checkpoint.put_tensors(name, state_dict.encode(contents, "the loader"))

@@ -69,6 +69,21 @@ class ControlledRun(PreparedRun):
         """Calls `before_run`. `_load` and `_finish_loading` must come before the first batch."""
         raise NotImplementedError
 
+    def _split_optimizers(self) -> None:
+        if not self._options.split_optimizer:
+            if any(update.is_split for update in self._updates):
+                raise ValueError(
+                    "optimizer has been split by an earlier run\n"
+                    "hint: pass split_optimizer=True again, or make a new one"
+                )
+            return
+        if self._replica.passes.manual:
+            raise ValueError("split_optimizer is not for a step that runs its own optimizers")
+        if not self._updates:
+            raise ValueError("split_optimizer needs an optimizer in the run's `state`")
+        for update in self._updates:
+            update.split(self._replica)
+
     def _obstacle_to_going_on(self) -> str | None:
         """Why the ranks cannot go on from memory when one is lost."""
         passes = self._replica.passes

@@ -30,6 +30,7 @@ class RunOptions:
     allow_new_model: bool
     fingerprints: bool
     audit_every: int | None
+    split_optimizer: bool
     meta: dict[str, Any]
     settings: dict[str, str]
     """Each as JSON."""
@@ -44,7 +45,9 @@ def checked_options(given: Mapping[str, Any]) -> RunOptions:
     counts = ["max_epochs", "max_iters", "checkpoint_every", "audit_every"]
     own: dict[str, Any] = {name: check.optional(check.whole, name, given[name]) for name in counts}
     own |= {name: bool(given[name]) for name in given if name.startswith("allow_")}
-    own["fingerprints"] = check.instance("fingerprints", given["fingerprints"], bool)
+    own |= {
+        key: check.instance(key, given[key], bool) for key in ["fingerprints", "split_optimizer"]
+    }
     if trial := _native.Trial.current():
         # In a replay, other data is better named by the step and the shard in which it shows.
         own |= {"fingerprints": True, "allow_new_data": trial.is_replay}

@@ -18,7 +18,8 @@ from .._data.torch_loader import AnyLoader, as_loader
 from .._distributed.job import is_the_job, warn
 from .._distributed.link import has_torch_group
 from .._optim.builtin import Optimizer
-from .._optim.torch_adapter import Adapter, parameters_of
+from .._optim.split_torch import parameters_of
+from .._optim.torch_adapter import Adapter
 from .._optim.updates import Update, resolve
 from .._parallel.evaluation import validation_sets
 from .._parallel.metrics import Metric, Metrics
@@ -71,6 +72,7 @@ class Run(BaseRun):
         allow_new_model: bool = False,
         fingerprints: bool = True,
         audit_every: int | None = None,
+        split_optimizer: bool = False,
         meta: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:

@@ -79,6 +79,7 @@ class Runner(RunState):
         time_limit: Seconds after which the run saves, and raises `Interrupted`.
         fingerprints: Each step records digests, by which the run can be verified.
         audit_every: Once in so many steps, a shard is computed again to find a faulty machine.
+        split_optimizer: Each rank updates a share of the parameters, and keeps only their state.
         meta: JSON values for every checkpoint.
         settings: JSON values that decide the result. A resume is refused if one has changed.
     """
@@ -112,6 +113,7 @@ class Runner(RunState):
         allow_new_model: bool = False,
         fingerprints: bool = True,
         audit_every: int | None = None,
+        split_optimizer: bool = False,
         meta: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
         **parallel: Any,

@@ -1,4 +1,4 @@
-"""on_device.py TASK OUT: training on the device that ISOTRAIN_TEST_DEVICE names, or the plug-in."""
+"""on_device.py TASK OUT [split]: training on the device of ISOTRAIN_TEST_DEVICE, or the plug-in."""
 
 import contextlib
 import os
@@ -212,6 +212,7 @@ if task == "alone":
     a_refused_operator_names_the_way_out()
     an_rnn_may_flatten_its_weights()
 else:
-    train_all(time_limit=1e-9 if task == "stop" else None)
+    is_split = sys.argv[3:] == ["split"]
+    train_all(time_limit=1e-9 if task == "stop" else None, split_optimizer=is_split)
 if dist.is_initialized():
     assert mock_device.Backend.calls

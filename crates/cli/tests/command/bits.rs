@@ -62,6 +62,33 @@ fn fast_kernels_change_only_a_resnets_rounding() {
 }
 
 #[test]
+fn a_split_optimizer_writes_the_same_files_on_any_ranks_and_after_a_resume() {
+    let files = |job: Job| {
+        let job = job.succeed();
+        let saved = |file| job.read(&format!("checkpoints/step-00000012/{file}"));
+        (saved("optimizer-0.safetensors"), job.read("model.safetensors"), job.log_without_timings())
+    };
+    for optimizer in ["optimizer.name=sgd", "optimizer.name=adamw"] {
+        let keys = [
+            "train.shards=5",
+            "train.steps=12",
+            "optimizer.lr=1e-3",
+            "optimizer.clip_norm=1",
+            optimizer,
+        ];
+        let whole = files(Job::lenet(2, &keys));
+        for nproc in [1, 3, 5] {
+            let mut job = Job::lenet(nproc, &keys);
+            job.command.args(["--split-optimizer", "--set=train.time_limit=1ms"]);
+            assert_eq!(job.command.output().unwrap().status.code(), Some(75));
+            job.set_nproc(2);
+            job.command.arg("--set=train.time_limit=1h");
+            assert!(files(job) == whole, "{optimizer} on {nproc} ranks");
+        }
+    }
+}
+
+#[test]
 fn two_threads_a_rank_are_the_same_on_any_number_of_ranks() {
     let run = |nproc| result(Job::lenet(nproc, &["train.steps=5", "train.threads=2"]));
     assert!(run(1) == run(2));

@@ -49,6 +49,19 @@ fn many_kills_leave_the_files_of_a_classifier_and_a_gan_as_they_would_be() {
 }
 
 #[test]
+fn a_job_with_a_split_optimizer_goes_back_to_its_checkpoint() {
+    let mut job = lenet(3, 120);
+    job.command.arg("--split-optimizer");
+    let mut running = Running::start(job, "--min-nproc 1");
+    assert!(running.wait_for_steps(10));
+    kill_process(processes(&running.launcher)[1], Signal::KILL).unwrap();
+    assert!(running.launcher.wait().unwrap().success(), "{}", running.messages());
+    assert!(running.messages().contains("last checkpoint, since the optimizer's state is split"));
+    let unbroken = lenet(2, 120).succeed();
+    assert!(running.job.read("model.safetensors") == unbroken.read("model.safetensors"));
+}
+
+#[test]
 fn a_job_is_resized_and_ends_when_too_few_are_left() {
     let mut running = Running::start(lenet(3, 1_000_000), "--min-nproc 2");
     assert!(running.wait_for_steps(2));

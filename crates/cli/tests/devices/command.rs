@@ -39,7 +39,9 @@ fn seven_shards_give_the_same_bits_on_any_ranks_and_transport_and_after_a_stop()
     let expected = result(&alone);
     let nccl = (test_device() == "cuda").then_some((1, &["--backend=nccl"][..]));
     for (ranks, flags) in
-        [(2, &[][..]), (3, &[]), (5, &[]), (2, &["--backend=gloo"])].into_iter().chain(nccl)
+        [(2, &[][..]), (3, &[]), (3, &["--split-optimizer"]), (5, &[]), (2, &["--backend=gloo"])]
+            .into_iter()
+            .chain(nccl)
     {
         assert!(result(&job(ranks, flags).succeed()) == expected, "{ranks} ranks, {flags:?}");
     }

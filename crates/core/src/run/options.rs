@@ -40,6 +40,8 @@ pub struct RunOptions {
     pub takes_fingerprints: bool,
     /// Steps between audits, if there are any.
     pub audit_every: Option<u64>,
+    /// True if each rank updates a share of the parameters, and keeps only their optimizer's state.
+    pub splits_optimizer: bool,
 }
 
 impl Default for RunOptions {
@@ -58,6 +60,7 @@ impl Default for RunOptions {
             allowed: AllowedChanges::default(),
             takes_fingerprints: true,
             audit_every: None,
+            splits_optimizer: false,
         }
     }
 }
@@ -96,6 +99,7 @@ impl RunOptions {
         job.insert("checkpoint_every".into(), format!("{:?}", self.checkpoint_every));
         job.insert("fingerprints".into(), self.takes_fingerprints.to_string());
         job.insert("audit_every".into(), format!("{:?}", self.audit_every));
+        job.insert("split_optimizer".into(), self.splits_optimizer.to_string());
         // Only rank 0 uses these, but every rank takes part in saving and in gathering outputs.
         job.extend(run.work_dir().map(|_| ("work_dir".into(), "given".into())));
         job.extend(self.has_metrics.then(|| ("metrics".into(), "given".into())));

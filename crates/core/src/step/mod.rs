@@ -13,6 +13,7 @@ mod non_finite;
 mod probation;
 mod scaler;
 mod settings;
+mod split;
 mod sum_plan;
 mod totals;
 mod weights;
@@ -24,6 +25,7 @@ pub use layout::{Bucket, CPU_PIECE, Layout, OverlapBucket, Slot, Span, TensorSpe
 pub use non_finite::Evidence;
 pub use scaler::Scaler;
 pub use settings::{NonFinite, Precision, Reduce, StepSettings, check_openmp_grants};
+pub use split::Split;
 pub use sum_plan::{Placement, SumPlan};
 pub use totals::{RankReport, ShardReport, Totals};
 pub use weights::UnitCount;

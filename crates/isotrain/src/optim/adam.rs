@@ -103,7 +103,7 @@ impl Optimizer for Adam {
             });
         }
         let settings = |slot: usize| (multipliers[slot], memory.updates[slot] as f64);
-        parameters.for_each_piece(settings, |piece, (scale, updates), mut gradient| {
+        parameters.for_each_own_piece(settings, |piece, (scale, updates), mut gradient| {
             let (lr, decay) = (self.lr * scale.lr, self.weight_decay * scale.decay);
             let mut weights = parameters.flat.values.span(piece)?;
             if decay != 0.0 && self.decoupled {

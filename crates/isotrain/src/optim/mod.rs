@@ -50,6 +50,12 @@ pub trait Optimizer {
     fn is_fused(&self, _: &Parameters) -> bool {
         false
     }
+
+    /// The part of [`state`](Self::state) that this rank keeps, unless it cannot be split.
+    #[doc(hidden)]
+    fn own_state(&self) -> Option<Result<NamedTensors>> {
+        None
+    }
 }
 
 /// The methods that only pass through, to the fields `lr`, `state` and the named momentum.
@@ -80,7 +86,11 @@ macro_rules! common_methods {
         }
 
         fn state(&self) -> Result<NamedTensors> {
-            self.state.save()
+            self.state.save_whole()
+        }
+
+        fn own_state(&self) -> Option<Result<NamedTensors>> {
+            Some(self.state.save())
         }
 
         fn load_state(&mut self, parameters: &Parameters, state: &NamedTensors) -> Result<()> {

@@ -72,7 +72,7 @@ impl Optimizer for Sgd {
                 (momentum != 0.0).then(|| velocities.span(piece)).into_iter().collect()
             });
         }
-        parameters.for_each_piece(
+        parameters.for_each_own_piece(
             |slot| multipliers[slot],
             |piece, scale, mut direction| {
                 let (mut weights, decay) =

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use isotrain_core::step::Split;
 use isotrain_torch::TensorExt;
 use tch::Tensor;
 
@@ -18,6 +19,7 @@ pub(super) struct State<const N: usize> {
 #[derive(Debug)]
 pub(super) struct Memory<const N: usize> {
     layout: Arc<Layout>,
+    split: Option<Split>,
     pub values: [Flat; N],
     /// A parameter with none has no state to save.
     pub updates: Vec<i64>,
@@ -26,12 +28,17 @@ pub(super) struct Memory<const N: usize> {
 const UPDATES: &str = "step";
 
 impl<const N: usize> Memory<N> {
-    fn new(layout: &Arc<Layout>) -> Self {
-        Self {
-            layout: Arc::clone(layout),
-            values: std::array::from_fn(|_| Flat::new(layout)),
-            updates: vec![0; layout.slots.len()],
-        }
+    fn new(parameters: &Parameters) -> Self {
+        let (layout, split) = (parameters.layout(), parameters.split.clone());
+        let values = std::array::from_fn(|_| match &split {
+            Some(split) => Flat::within(layout, split.windows(layout)),
+            None => Flat::new(layout),
+        });
+        Self { layout: Arc::clone(layout), split, values, updates: vec![0; layout.slots.len()] }
+    }
+
+    fn is_own(&self, slot: usize) -> bool {
+        self.split.as_ref().is_none_or(|split| split.is_own(slot))
     }
 }
 
@@ -42,7 +49,7 @@ impl<const N: usize> State<N> {
 
     /// Counts an update for each parameter that has a gradient.
     pub fn begin_update(&mut self, parameters: &Parameters) -> Result<&Memory<N>> {
-        let memory = self.memory.get_or_insert_with(|| Memory::new(parameters.layout()));
+        let memory = self.memory.get_or_insert_with(|| Memory::new(parameters));
         if memory.layout != *parameters.layout() {
             return Err(Error::invalid("this optimizer already belongs to another model"));
         }
@@ -54,11 +61,21 @@ impl<const N: usize> State<N> {
         Ok(memory)
     }
 
+    pub fn save_whole(&self) -> Result<NamedTensors> {
+        if self.memory.as_ref().is_some_and(|memory| memory.split.is_some()) {
+            return Err(Error::invalid(
+                "the optimizer's state is split over the ranks, and only the run's checkpoints have all of it",
+            ));
+        }
+        self.save()
+    }
+
+    /// That of this rank's parameters.
     pub fn save(&self) -> Result<NamedTensors> {
         let mut state = NamedTensors::new();
         let Some(memory) = &self.memory else { return Ok(state) };
-        for (index, slot) in
-            memory.layout.slots.iter().enumerate().filter(|(index, _)| memory.updates[*index] > 0)
+        let has_state = |index: usize| memory.updates[index] > 0 && memory.is_own(index);
+        for (index, slot) in memory.layout.slots.iter().enumerate().filter(|(at, _)| has_state(*at))
         {
             state.insert(format!("{}.{UPDATES}", slot.name()), Tensor::from(memory.updates[index]));
             for (name, values) in self
@@ -77,7 +94,7 @@ impl<const N: usize> State<N> {
     }
 
     pub fn load(&mut self, parameters: &Parameters, state: &NamedTensors) -> Result<()> {
-        let mut memory = Memory::new(parameters.layout());
+        let mut memory = Memory::new(parameters);
         let slots = &parameters.layout().slots;
         for (key, saved) in state {
             let misfit = |problem: String| {
@@ -103,7 +120,9 @@ impl<const N: usize> State<N> {
             if found != *expected {
                 return Err(misfit(format!("has shape {found:?}, not {expected:?}")));
             }
-            memory.values[which].slot(index)?.f_copy_(&saved.f_detach()?)?;
+            if memory.is_own(index) {
+                memory.values[which].slot(index)?.f_copy_(&saved.f_detach()?)?;
+            }
         }
         self.memory = Some(memory);
         Ok(())

@@ -32,7 +32,7 @@ impl<B> QueuedStep<B> {
         let mut phases = Vec::new();
         for update in &mut state.updates {
             let pending = state.replica.train_ahead(&update.work((model, &batch, fetch)))?;
-            phases.push((pending, update.apply(&state.replica.parameters)?));
+            phases.push((pending, update.apply(&state.replica)?));
         }
         Ok(Self { batch, phases, unreadable: state.unreadable().len() })
     }

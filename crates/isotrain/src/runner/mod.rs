@@ -7,6 +7,7 @@ mod elastic;
 mod hook;
 mod resume;
 mod session;
+mod split;
 mod state;
 mod update;
 
@@ -213,6 +214,15 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
     /// Once in this many steps, has another rank compute a shard again, and fails if the two differ.
     pub fn audit_every(mut self, steps: impl Into<Option<u64>>) -> Self {
         self.options.audit_every = steps.into();
+        self
+    }
+
+    /// Has each rank update a share of the parameters, and keep only their optimizer's state (ZeRO-1).
+    ///
+    /// The weights and the checkpoints are those of an unsplit run. It is for [`Sgd`](crate::Sgd)
+    /// and [`Adam`](crate::Adam), whose [`state`](crate::Optimizer::state) hooks then cannot read.
+    pub fn split_optimizer(mut self, splits: bool) -> Self {
+        self.options.splits_optimizer = splits;
         self
     }
 

@@ -46,8 +46,11 @@ impl<M: Model<Batch: Send + 'static>> Runner<M> {
             NamedTensors::new()
         };
         let mut checkpoint = Checkpoint(checkpoint::Checkpoint::new(manifest, weights));
-        for update in state.updates.iter().filter(|_| is_master) {
-            checkpoint.0.put_optimizer(update.current_settings(), update.optimizer.state()?)?;
+        for update in &state.updates {
+            let whole = update.gather_state(&state.replica)?;
+            if is_master {
+                checkpoint.0.put_optimizer(update.current_settings(), whole)?;
+            }
         }
         let own_buffers = state.replica.gather_own_buffers()?;
         if !own_buffers.is_empty() {

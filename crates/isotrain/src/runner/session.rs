@@ -45,6 +45,11 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         if group.is_joining() {
             replica.deal()?;
         }
+        if runner.options.splits_optimizer {
+            let RunState { replica, updates, .. } = &mut runner.state;
+            replica.parameters.split_over(&replica.group);
+            updates.iter_mut().try_for_each(|update| update.split(replica))?;
+        }
         if let Some(checkpoint) = files.map(Checkpoint::decode).transpose()? {
             runner.restore(&checkpoint)?;
             logs.iter_mut().try_for_each(|logs| logs.load(&checkpoint.0.manifest))?;
@@ -76,6 +81,7 @@ impl<M: Model<Batch: Send + 'static>> Session<M> {
         written?;
         let Runner { model, mut state, .. } = self.runner;
         state.replica.control.leave_run();
+        state.replica.parameters.split = None;
         Ok(Finished {
             fingerprint: state.progress.fingerprint.map(spelled),
             validation: state.progress.validation().cloned(),

@@ -5,7 +5,7 @@ use isotrain_torch::PendingCopy;
 use crate::data::ShardBatch;
 use crate::nested::scalar;
 use crate::parallel::{Fetch, Replica, Work};
-use crate::{Model, Optimizer, Parameters, Phase, Result, Summary};
+use crate::{Model, Optimizer, Phase, Result, Summary};
 
 /// The model, this rank's batches, and the way to any other shard's.
 pub(super) type StepInput<'a, M> =
@@ -49,16 +49,21 @@ impl Update {
     ) -> Result<Summary> {
         let mut summary = replica.train(&self.work(input))?;
         if summary.skipped() == 0 {
-            note_norm(&mut summary, self.apply(&replica.parameters)?)?;
+            if replica.parameters.split.is_some() && replica.group.world_size() > 1 {
+                self.compare_ranks(replica)?;
+            }
+            note_norm(&mut summary, self.apply(replica)?)?;
         }
         Ok(summary)
     }
 
     /// Clips and steps. Returns the gradient's norm, if that is limited.
-    pub(super) fn apply(&mut self, parameters: &Parameters) -> Result<Option<PendingCopy>> {
+    pub(super) fn apply(&mut self, replica: &Replica) -> Result<Option<PendingCopy>> {
+        let parameters = &replica.parameters;
         self.clip_value.map(|limit| parameters.clip_gradient_value(limit)).transpose()?;
         let norm = self.clip_norm.map(|limit| parameters.clip_to_norm(limit)).transpose()?;
         self.optimizer.step(parameters)?;
+        parameters.share_updates(&replica.group)?;
         Ok(norm.as_ref().map(PendingCopy::start).transpose()?)
     }
 

@@ -1,6 +1,7 @@
 //! The memory behind a [`Layout`].
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use isotrain_torch::TensorExt;
@@ -15,6 +16,8 @@ use crate::{Device, Error, ProcessGroup, Result};
 #[derive(Debug)]
 pub(crate) struct Flat {
     layout: Arc<Layout>,
+    /// The elements of each bucket that it has, which are usually all.
+    windows: Vec<Range<i64>>,
     buckets: Vec<OnceCell<Tensor>>,
     slots: Vec<OnceCell<Tensor>>,
 }
@@ -28,9 +31,14 @@ fn get_or_make(cell: &OnceCell<Tensor>, make: impl FnOnce() -> Result<Tensor>) -
 
 impl Flat {
     pub fn new(layout: &Arc<Layout>) -> Self {
+        Self::within(layout, layout.buckets.iter().map(|bucket| 0..bucket.length).collect())
+    }
+
+    pub fn within(layout: &Arc<Layout>, windows: Vec<Range<i64>>) -> Self {
         let cells = |count: usize| (0..count).map(|_| OnceCell::new()).collect();
         Self {
             layout: Arc::clone(layout),
+            windows,
             buckets: cells(layout.buckets.len()),
             slots: cells(layout.slots.len()),
         }
@@ -45,8 +53,8 @@ impl Flat {
     }
 
     pub fn bucket(&self, index: usize) -> Result<Tensor> {
-        let bucket = &self.layout.buckets[index];
-        let zeros = || Ok(self.layout.device.zeros(&[bucket.length], bucket.kind)?);
+        let (window, kind) = (&self.windows[index], self.layout.buckets[index].kind);
+        let zeros = || Ok(self.layout.device.zeros(&[window.end - window.start], kind)?);
         Ok(get_or_make(&self.buckets[index], zeros)?.shallow_clone())
     }
 
@@ -57,7 +65,7 @@ impl Flat {
             let view = self.bucket(slot.bucket)?.f_as_strided(
                 &slot.shape,
                 &slot.strides,
-                slot.elements.start,
+                slot.elements.start - self.windows[slot.bucket].start,
             )?;
             // tch's optimizers call `detach_` on gradients, which autograd refuses for a view.
             Ok(view.f_detach()?)
@@ -66,7 +74,9 @@ impl Flat {
     }
 
     pub fn span(&self, span: &Span) -> Result<Tensor> {
-        Ok(self.bucket(span.bucket)?.f_slice(0, span.elements.start, span.elements.end, 1)?)
+        let first = self.windows[span.bucket].start;
+        let (start, end) = (span.elements.start - first, span.elements.end - first);
+        Ok(self.bucket(span.bucket)?.f_slice(0, start, end, 1)?)
     }
 
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {

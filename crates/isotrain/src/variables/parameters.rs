@@ -1,11 +1,11 @@
 use std::sync::Arc;
 
-use isotrain_core::step::CPU_PIECE;
+use isotrain_core::step::{CPU_PIECE, Split};
 use isotrain_torch::{Fused, TensorExt};
 use tch::{Kind, Tensor};
 
 use super::{Flat, FlatParams, Layout, Span};
-use crate::{Error, Result};
+use crate::{Error, ProcessGroup, Result};
 
 /// On the CPU, an update works on pieces that stay in the CPU's cache. Elsewhere only the libraries' 32-bit lengths limit a piece.
 const LARGEST_PIECE: usize = 1 << 30;
@@ -30,12 +30,30 @@ pub struct Parameters {
     pub(crate) fuses: bool,
     /// On the device: 1 once a gradient that the host has not yet seen was not finite.
     hold: Option<Tensor>,
+    /// Given in a run whose ranks each update a share.
+    pub(crate) split: Option<Split>,
 }
 
 impl Parameters {
     pub(crate) fn new(flat: FlatParams) -> Self {
         let device = flat.values.layout().device;
-        Self { flat, gradient: None, fuses: !device.is_cpu() && Fused::runs_on(device), hold: None }
+        let fuses = !device.is_cpu() && Fused::runs_on(device);
+        Self { flat, gradient: None, fuses, hold: None, split: None }
+    }
+
+    pub(crate) fn split_over(&mut self, group: &ProcessGroup) {
+        let trained = |slot: usize| self.flat.tensors[slot].requires_grad();
+        self.split = Some(Split::new(self.layout(), trained, group.rank(), group.world_size()));
+    }
+
+    /// After a split update, gives every rank the weights that the others have updated.
+    pub(crate) fn share_updates(&self, group: &ProcessGroup) -> Result<()> {
+        let Some(split) = &self.split else { return Ok(()) };
+        let owner = |slot: usize| self.has_gradient(slot).then(|| split.owners[slot]);
+        for (span, owner) in self.layout().spans_by(owner) {
+            group.broadcast(&mut self.flat.values.span(&span)?, owner)?;
+        }
+        Ok(())
     }
 
     /// Each parameter and its name, frozen ones included. A tied one comes once.
@@ -108,7 +126,7 @@ impl Parameters {
     }
 
     /// Visits the gradient in a fixed order, in pieces whose parameters have equal `settings`.
-    pub(crate) fn for_each_piece<K: PartialEq + Copy>(
+    fn for_each_piece<K: PartialEq + Copy>(
         &self,
         settings: impl Fn(usize) -> K,
         mut visit: impl FnMut(&Span, K, Tensor) -> Result<()>,
@@ -126,6 +144,21 @@ impl Parameters {
         Ok(())
     }
 
+    /// Visits those parts of the pieces that this rank is to update.
+    pub(crate) fn for_each_own_piece<K: PartialEq + Copy>(
+        &self,
+        settings: impl Fn(usize) -> K,
+        mut visit: impl FnMut(&Span, K, Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let (Some(split), Some(gradient)) = (&self.split, &self.gradient) else {
+            return self.for_each_piece(settings, visit);
+        };
+        self.for_each_piece(settings, |piece, settings, _| match split.own_part(piece) {
+            Some(part) => visit(&part, settings, gradient.values.span(&part)?),
+            None => Ok(()),
+        })
+    }
+
     /// Makes the fused update that `settings` gives for each parameter that has a gradient.
     ///
     /// `state` gives what follows the weights and the gradient in a piece's row.
@@ -136,7 +169,7 @@ impl Parameters {
     ) -> Result<()> {
         // One launch takes all pieces that have the same settings and type.
         let mut launches: Vec<(_, Vec<Vec<Tensor>>)> = Vec::new();
-        self.for_each_piece(settings, |piece, (update, detail), gradient| {
+        self.for_each_own_piece(settings, |piece, (update, detail), gradient| {
             let key = (update, gradient.f_kind()?);
             let mut row = vec![self.flat.values.span(piece)?, gradient];
             row.extend(state(piece, detail)?);

@@ -133,6 +133,39 @@ fn a_gan_in_fp16_has_the_same_bits_on_any_ranks_and_after_any_stop() {
     assert!(lines[3]["critic.loss"].is_f64() && lines[3]["maker.grad_norm"].is_f64());
 }
 
+/// Reads the optimizer's state, or else changes the rate on one rank.
+struct Meddling(bool);
+
+impl Hook for Meddling {
+    fn after_train_step(&mut self, run: &mut RunState) -> Result<()> {
+        if self.0 {
+            return run.optimizer().state().map(drop);
+        }
+        let lr = 0.5 + run.group().rank() as f64;
+        run.optimizer_mut().set_lr(lr);
+        Ok(())
+    }
+}
+
+#[test]
+fn split_optimizers_give_a_gan_the_same_checkpoint_and_nothing_depends_on_the_ranks_in_silence() {
+    let folder = in_folder(3, |group, out| {
+        let split = || gan(group).map(|runner| runner.split_optimizer(true));
+        gan(group)?.work_dir(out.join("whole")).run()?;
+        step_by_step(|| Ok(split()?.work_dir(out.join("split"))))?;
+        for (reads, named) in [(true, "split over the ranks"), (false, "`lr` is 0.5 on rank 0")] {
+            let refusal = split()?.hook(Meddling(reads)).run().err().unwrap().to_string();
+            assert!(refusal.contains(named), "{refusal}");
+        }
+        Ok(())
+    });
+    for file in ["weights", "optimizer-0", "optimizer-1"] {
+        let file = format!("checkpoints/step-00000012/{file}.safetensors");
+        let [whole, split] = ["whole", "split"].map(|run| folder.path().join(run).join(&file));
+        assert!(fs::read(whole).unwrap() == fs::read(split).unwrap(), "{file}");
+    }
+}
+
 /// Gives the scores in turn, and keeps its place in the checkpoint.
 struct Script(&'static [f64], Arc<AtomicUsize>);
 

@@ -44,6 +44,7 @@ pub(super) struct Options {
     allow_new_data: bool,
     fingerprints: bool,
     audit_every: Option<u64>,
+    split_optimizer: bool,
 }
 
 /// `_runner.plan.IdentityParts`. The lists are of JSON texts.
@@ -80,6 +81,7 @@ impl RunPlan {
                 .and_then(|limit| Duration::try_from_secs_f64(limit).ok()),
             takes_fingerprints: options.fingerprints,
             audit_every: options.audit_every,
+            splits_optimizer: options.split_optimizer,
             allowed: AllowedChanges {
                 reshard: options.allow_reshard,
                 new_data: options.allow_new_data,

@@ -27,6 +27,8 @@ pub struct TrainOptions {
     pub new_data: bool,
     /// The steps between audits: see [`Runner::audit_every`].
     pub audit_every: Option<u64>,
+    /// See [`Runner::split_optimizer`].
+    pub split_optimizer: bool,
     /// When `train.time_limit` began to count, if before this call.
     pub launched: Option<SystemTime>,
     /// Where this rank computes: see [`DeviceChoice::for_rank`](isotrain::DeviceChoice::for_rank).
@@ -130,6 +132,7 @@ fn train_as<T: Task>(
         .log_every(recipe.log.every_steps)
         .fingerprints(recipe.log.fingerprints)
         .audit_every(options.audit_every)
+        .split_optimizer(options.split_optimizer)
         .hook(Record(run.clone()));
     runner =
         recipe.settings().iter().fold(runner, |runner, (key, value)| runner.setting(key, value));

@@ -167,6 +167,10 @@ def _training(
     cfg: Any, runner: Any, loaders: list[Any], updates: Updates, settings: dict[str, str]
 ) -> Training:
     by_epoch, model = isinstance(runner, EpochBasedRunner), runner.model.module
+    if runner.placement.options.split_optimizer:
+        raise ConfigError(
+            "split_optimizer is not for OpenMMLab 1.x, whose hooks save the optimizer on one rank"
+        )
     if by_epoch:
         runner._max_iters = runner.max_epochs * len(loaders[0])
     if not len(loaders[0]):

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -158,10 +158,17 @@ class Runner(mmengine.runner.Runner):  # type: ignore[misc]
 
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         """Writes upstream's file, whole or not at all. One of the engine's checkpoints follows."""
-        if self._config_run:
-            self._config_run.request_checkpoint()
-        if self.rank != 0 or (self._config_run and self._config_run.is_resuming):
-            return
+        run = self._config_run
+        if run:
+            run.request_checkpoint()
+            if run.is_resuming:
+                return
+        with_optimizer = args[1] if len(args) > 1 else kwargs.get("save_optimizer", True)
+        with run.gathering_optimizers() if run and with_optimizer else nullcontext():
+            if self.rank == 0:
+                self._write_checkpoint(out_dir, filename, *args, **kwargs)
+
+    def _write_checkpoint(self, out_dir: str, filename: str, *args: Any, **kwargs: Any) -> None:
         with self._placement.among_shards():
             if "://" in str(out_dir):
                 super().save_checkpoint(out_dir, filename, *args, **kwargs)

@@ -73,7 +73,7 @@ def without_amp(config: Any, device: torch.device) -> tuple[Any, str]:
     if "ZeroRedundancyOptimizer" in inner:
         raise ConfigError(
             "optim_wrapper.optimizer cannot be ZeroRedundancyOptimizer\n"
-            "hint: use its optimizer_type, which trains the same weights"
+            "hint: use its optimizer_type with --split-optimizer, which trains the same weights"
         )
     if name != "AmpOptimWrapper":
         return config, "full"

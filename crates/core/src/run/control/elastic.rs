@@ -142,7 +142,8 @@ impl RunControl {
             let all = exchange(&self.group, &(obstacle.map(String::from), folder))?;
             let is_shared = all.iter().all(|(_, folder)| folder.is_none() || *folder == all[0].1);
             let apart = (!is_shared).then_some("the ranks name different folders");
-            let obstacle = all.iter().find_map(|(own, _)| own.as_deref()).or(apart);
+            let split = self.options.splits_optimizer.then_some("the optimizer's state is split");
+            let obstacle = all.iter().find_map(|(own, _)| own.as_deref()).or(apart).or(split);
             self.elastic.folder_id = all[0].1.flatten();
             self.group.announce_run(
                 steps.shards.count(),

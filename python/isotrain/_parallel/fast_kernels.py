@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from .._base.errors import Error, logger
-from .._parallel.settings import AUTOCAST_DTYPES, StepSettings
-from . import batch_norm, convolution, cross_entropy, dropout, products  # noqa: F401
-from .choice import HAS_KERNELS
-from .stand_ins import all_set
+from .._kernels import batch_norm, convolution, cross_entropy, dropout, products  # noqa: F401
+from .._kernels.choice import HAS_KERNELS
+from .._kernels.stand_ins import all_set
+from .settings import AUTOCAST_DTYPES, StepSettings
 
 # A model with fewer weights in such layers gains too little to be told of the kernels.
 FEWEST_WEIGHTS = 1_000_000
