@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use isotrain::tch::{Device, Kind, Tensor};
 use isotrain::{Failure, ProcessGroup, ReduceOp};
+use isotrain_comm::wording;
 use isotrain_recipes::{Data, LoaderSpeed, time_loader};
 use serde_json::json;
 
@@ -72,7 +73,7 @@ fn loader(recipe: &RecipeArgs, workers: usize, time: Duration, json: bool) -> Re
         print_result(match json {
             true => json!({"samples_per_s": samples_per_s, "workers": workers, "samples": images, "cached": cached, "index_seconds": index_seconds}).to_string(),
             false => format!(
-                "{samples_per_s:.0} samples/s on {workers} thread(s); {images} images indexed in {index_seconds:.2} s, {cached} cached"
+                "{samples_per_s:.0} samples/s on {}; {images} images indexed in {index_seconds:.2} s, {cached} cached", wording::count(workers, "thread")
             ),
         })
     })

@@ -1,5 +1,6 @@
 //! `isotrain doctor`.
 
+use isotrain_comm::wording;
 use isotrain_commands::doctor::{self, TEST_VALUES, check_ranks};
 
 use isotrain::tch::{Kind, Tensor};
@@ -36,8 +37,8 @@ pub fn run(args: &Args) -> Outcome {
         let mut lines = vec![
             format!("isotrain    {own}, on libtorch {libtorch}"),
             format!(
-                "devices     cpu: {} core(s), {}{}",
-                cores(),
+                "devices     cpu: {}, {}{}",
+                wording::count(cores(), "core"),
                 std::env::consts::ARCH,
                 String::from_iter(accelerators)
             ),
@@ -81,7 +82,7 @@ fn check_device(group: &ProcessGroup, device: Device) -> isotrain::Result<Option
             why.map(|why| format!(": {why}")).unwrap_or_default()
         ),
     };
-    Ok(Some(format!("check       {ranks} rank(s) add on {kind}{through}")))
+    Ok(Some(format!("check       a sum of {} on {kind}{through}", wording::count(ranks, "rank"))))
 }
 
 /// A convolution, a matrix product and their backward pass, which each need a library of their own.

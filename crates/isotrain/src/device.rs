@@ -1,5 +1,6 @@
 //! Which device a rank computes on. See `docs/devices.md`.
 
+use isotrain_comm::wording;
 use isotrain_core::notice;
 use isotrain_torch::{has_device_plugin, has_gpu_driver, load_cuda, other_accelerators};
 use tch::nn::VarStore;
@@ -140,9 +141,9 @@ impl DeviceChoice {
                 refuse("mps", "a Mac has one GPU, and c10d has no back end for it")
             }
             Choice::Each(_) if local_ranks > devices.len() => Err(Error::Setting(format!(
-                "{local_ranks} ranks are too many for this host's {} {kind} device(s)\n\
+                "{local_ranks} ranks are too many for this host's {}\n\
                  hint: start one rank a device, or have ranks share one with --device {kind}:0{}",
-                devices.len(),
+                wording::count(devices.len(), &format!("{kind} device")),
                 if kind == "cuda" {
                     "\nhint: if the launcher shows each rank only its own GPU, add --backend nccl"
                 } else {

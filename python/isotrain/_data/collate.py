@@ -9,14 +9,29 @@ from torch.utils.data import default_collate
 
 from .._base import checks as check
 from .._base.containers import holding, is_data_container
+from .._base.errors import count
 from .._base.upstream import base_named
 
 
 class DataContainer:
-    """A field of a sample, and how `collate` joins it with the other samples'.
+    """Wraps a field of a sample, to say how `collate` joins it with the other samples'.
 
-    With `stack`, tensors are stacked, after their last `pad_dims` dimensions are padded to the
-    largest. Otherwise the field becomes a list, which with `cpu_only` never moves to a device.
+    It is for fields whose size varies, as mmcv's is. A step gets the joined field unwrapped.
+
+    Args:
+        data: The field's value.
+        stack: Whether the samples' tensors are padded and stacked. Otherwise they become a list.
+        padding_value: What the padding is filled with.
+        cpu_only: The field becomes a list that never moves to a device, even with `stack`.
+        pad_dims: How many of the last dimensions are padded to the largest, or `None` for none.
+
+    Examples:
+        >>> samples = [
+        ...     isotrain.DataContainer(torch.tensor(tokens), stack=True, pad_dims=1)
+        ...     for tokens in ([1, 2, 3], [4])
+        ... ]
+        >>> isotrain.collate(samples).data[0].tolist()
+        [[1, 2, 3], [4, 0, 0]]
     """
 
     def __init__(
@@ -41,10 +56,21 @@ class DataContainer:
 
 
 def collate(batch: Sequence[Any], samples_per_gpu: int | None = None) -> Any:
-    """PyTorch's default collation, which also knows `DataContainer`s, mmcv's too.
+    """Joins samples into a batch as PyTorch does, and also knows `DataContainer`s, mmcv's too.
 
-    A container's `data` becomes a list with a chunk for each `samples_per_gpu` samples. By
-    default there is one. mmengine's data samples become a list.
+    It is the `DataLoader`'s default `collate_fn`. mmengine's data samples become a list.
+
+    Args:
+        batch: The samples, which must all have the same structure.
+        samples_per_gpu: A container's `data` becomes a list with a chunk for each so many
+            samples. By default there is one chunk.
+
+    Returns:
+        A batch with the structure of a sample. Plain tuples become lists.
+
+    Examples:
+        >>> isotrain.collate([{"x": torch.tensor(0.5), "y": 1}, {"x": torch.tensor(2.0), "y": 0}])
+        {'x': tensor([0.5000, 2.0000]), 'y': tensor([1, 0])}
     """
     samples = check.items("batch", batch)
     if not samples:
@@ -104,7 +130,7 @@ def _stack(chunk: list[Any], like: Any, name: str) -> Tensor:
         if not has_first_form or tensor.dtype != first.dtype:
             raise ValueError(
                 f"{name}: {first.dtype} {list(first.shape)} and {tensor.dtype} {list(tensor.shape)}"
-                f" cannot be stacked, with {padded} dimension(s) padded"
+                f" cannot be stacked, with {count(padded, 'dimension')} padded"
             )
     if all(tensor.shape == first.shape for tensor in tensors):
         return torch.stack(tensors)

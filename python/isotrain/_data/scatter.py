@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _native
 from .._base import checks as check
 from .._base.containers import is_data_container, take_apart
-from .._base.errors import Error
+from .._base.errors import Error, count
 from .._base.nested import as_device, move_to
 
 DEEPEST = 200
@@ -58,16 +58,32 @@ class Cut:
 def scatter(
     batch: Any, parts: int | Sequence[int | str | torch.device], dim: int = 0
 ) -> tuple[Any, ...]:
-    """Cuts a batch into so many parts, or into one on each device, and opens its containers.
+    """Cuts a batch into parts, and unwraps its `DataContainer`s.
 
-    Tensors are split along `dim`, and `DataContainer`s by sample or by chunk. Lists, tuples and
-    dicts are walked, and anything else is repeated.
+    Tensors are split along `dim`, and containers by sample or by chunk. Lists, tuples and dicts
+    are walked, and anything else is repeated in each part.
+
+    Args:
+        batch: The batch, as `collate` gives it.
+        parts: The number of parts, or a list with the device that each part is moved to. A
+            number in the list is a GPU's, or with -1 the CPU.
+        dim: The dimension along which tensors hold their samples.
+
+    Returns:
+        The parts, each with the structure of the batch.
+
+    Raises:
+        Error: The batch's fields have different numbers of samples.
+
+    Examples:
+        >>> isotrain.scatter({"x": torch.arange(4), "scale": 2}, 2)
+        ({'x': tensor([0, 1]), 'scale': 2}, {'x': tensor([2, 3]), 'scale': 2})
     """
     devices = [as_device(part) for part in parts] if isinstance(parts, list | tuple) else None
-    count = check.whole("parts", parts if devices is None else len(devices), most=2**20)
-    pieces = [Cut(count, part, check.whole("dim", dim, 0)).apply(batch) for part in range(count)]
+    total = check.whole("parts", parts if devices is None else len(devices), most=2**20)
+    pieces = [Cut(total, part, check.whole("dim", dim, 0)).apply(batch) for part in range(total)]
     return tuple(
-        opened(piece, devices[at] if devices else None, at, count)
+        opened(piece, devices[at] if devices else None, at, total)
         for at, piece in enumerate(pieces)
     )
 
@@ -80,7 +96,7 @@ def opened(value: Any, device: torch.device | None, part: int = 0, parts: int = 
         chunks = value.data if isinstance(value.data, list) else [value.data]
         if len(chunks) not in (1, parts):
             raise ValueError(
-                f"a DataContainer has {len(chunks)} chunks for {parts} part(s)\n"
+                f"a DataContainer has {len(chunks)} chunks for {count(parts, 'part')}\n"
                 "hint: give collate no samples_per_gpu, so that it makes one chunk"
             )
         chunk = chunks[part % len(chunks)]

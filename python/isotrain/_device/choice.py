@@ -2,7 +2,7 @@
 
 import torch
 
-from .._base.errors import logger
+from .._base.errors import count, logger
 from .._native import Job
 
 CPU = torch.device("cpu")
@@ -55,8 +55,9 @@ def choose_device(name: str, job: Job) -> torch.device:
         return found[0]
     local_ranks = max(len(job.local_ranks), job.device_number + 1)
     if local_ranks > len(found):
+        devices = count(len(found), f"{kind} device")
         raise ValueError(
-            f"{local_ranks} ranks are too many for this host's {len(found)} {kind} device(s)\n"
+            f"{local_ranks} ranks are too many for this host's {devices}\n"
             f'hint: start one rank a device, or have ranks share one with device="{kind}:0"'
             + (
                 "\nhint: if the launcher shows each rank only its own GPU, also call"

@@ -71,6 +71,6 @@ def choosing_kernels(device: Device, deterministic: bool) -> Iterator[None]:
                 add_note(
                     error,
                     "hint: isotrain has asked for deterministic kernels. Pass deterministic=False"
-                    " to allow this operator; two runs may then give other bits",
+                    " to allow this operator; two runs may then give different weights",
                 )
             raise

@@ -166,7 +166,7 @@ fn the_default_shards_count_the_hosts_that_are_yet_to_come() {
     let flags = on_loopback(2, "--min-nnodes=1 --link-timeout=1s");
     let open = || Job::lenet(1, &["train.steps=1000000"]);
     let mut alpha = start_host(open(), 0, &flags);
-    alpha.wait_for("in 2 shard(s) on 1 rank(s)", 1);
+    alpha.wait_for("in 2 shards on 1 rank", 1);
     assert!(alpha.wait_for_steps(3));
     start_host(open(), 1, &flags).wait_for("on 2 processes of 2 hosts", 1);
 }

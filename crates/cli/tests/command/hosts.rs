@@ -182,7 +182,7 @@ fn ranks_in_turn_give_the_same_bits_with_namespaces() {
         .map(|job| job.command.spawn().unwrap())
         .map(|child| child.wait_with_output().unwrap());
     assert!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
-    assert!(stderr(&outputs[0]).contains("on 4 rank(s) of 2 hosts"));
+    assert!(stderr(&outputs[0]).contains("on 4 ranks of 2 hosts"));
     assert!(jobs[0].read("model.safetensors") == *WEIGHTS_OF_ONE_PROCESS);
 }
 

@@ -35,7 +35,7 @@ fn torchrun(options: &[&str]) -> Command {
 fn check(launcher: impl Fn() -> Command, name: &str) {
     let mut job = Job::lenet(1, &RECIPE);
     job.run_under(launcher());
-    assert!(job.messages().contains("7 shard(s) on 3 rank(s)"));
+    assert!(job.messages().contains("7 shards on 3 ranks"));
     assert!(job.read("model.safetensors") == *WEIGHTS_OF_ONE_PROCESS);
 
     let output = launcher().arg(isotrain().get_program()).arg("doctor").output().unwrap();

@@ -112,7 +112,7 @@ fn mistakes_in_the_recipe_exit_with_2_and_leave_nothing() {
             "train.batch_size=3001",
             "3000 samples, fewer than one batch of 3001\nhint: lower train.batch_size",
         ),
-        (2, "data.mean=[0, 0, 0]", "mean has 3 values, but the images have 1 channel(s)"),
+        (2, "data.mean=[0, 0, 0]", "mean has 3 values, but the images have 1 channel"),
         (1, "data.classes=['a']", "`data.classes` has 1 names, but the data has 10 classes"),
     ] {
         let mut job = Job::lenet(nproc, &[overrides]);

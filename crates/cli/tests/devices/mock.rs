@@ -101,7 +101,7 @@ fn ascend_is_started_on_each_ranks_device_without_jit_compile() {
             .all(|line| log.contains(line))
     );
     assert!(
-        messages.contains("on 2 rank(s), with npu") && !messages.contains("warning"),
+        messages.contains("on 2 ranks, with npu") && !messages.contains("warning"),
         "{messages}"
     );
     let (_, log, messages) = logged("mlu:2", Job::lenet(2, &["train.steps=1"]));
@@ -125,17 +125,14 @@ fn the_ranks_default_to_the_devices_and_doctor_checks_them() {
         .args([&plugin, "--device=mock", "--set=train.steps=1", "--set=train.shards=8"])
         .output()
         .unwrap();
-    assert!(
-        crate::job::stderr(&output).contains("8 shard(s) on 3 rank(s), with mock"),
-        "{output:?}"
-    );
+    assert!(crate::job::stderr(&output).contains("8 shards on 3 ranks, with mock"), "{output:?}");
 
     let output =
         isotrain().args(["doctor", &plugin, "--device=mock", "--nproc=2"]).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert!(
         text.contains("; mock:0; mock:1; mock:2\n")
-            && text.ends_with("2 rank(s) add on mock, through the plug-in's back end\n"),
+            && text.ends_with("a sum of 2 ranks on mock, through the plug-in's back end\n"),
         "{text}"
     );
 }
@@ -169,7 +166,7 @@ fn a_device_that_cannot_be_had_is_an_error_that_lists_those_present() {
         (
             4,
             &["--device=mock", &plugin, "--set=train.shards=4"],
-            &["4 ranks are too many for this host's 3 mock device(s)"],
+            &["4 ranks are too many for this host's 3 mock devices"],
         ),
         (2, &["--device=ipu"], &["`ipu` cannot be used by 2 ranks"]),
         (2, &["--backend=nccl"], &["NCCL connects GPUs, and the model is on cpu"]),
@@ -187,5 +184,5 @@ fn a_device_that_cannot_be_had_is_an_error_that_lists_those_present() {
     assert_eq!(ipu.messages().matches("the model stays on the CPU").count(), 1);
     let mut best = Job::lenet(1, &["train.steps=1"]);
     best.command.args(["--device=auto", &plugin]);
-    assert!(best.messages().contains("1 rank(s), with "));
+    assert!(best.messages().contains("1 rank, with "));
 }

@@ -1,3 +1,5 @@
+use isotrain_comm::wording;
+
 use super::mix::{Mixing, partner};
 use super::{Mix, Normalize, Sample};
 use crate::{Error, Result};
@@ -20,8 +22,8 @@ impl ImageBatch {
     ) -> Result<Self> {
         let first = samples.first().ok_or_else(|| Error::other("a batch needs a sample"))?.key;
         if samples.iter().any(|sample| sample.image.channels() != normalize.channels()) {
-            let channels = normalize.channels();
-            return Err(Error::other(format!("this batch needs images of {channels} channel(s)")));
+            let channels = wording::count(normalize.channels(), "channel");
+            return Err(Error::other(format!("this batch needs images of {channels}")));
         }
         let largest =
             |axis| samples.iter().map(|sample| sample.image.size()[axis]).fold(1, usize::max);

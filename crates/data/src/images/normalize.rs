@@ -1,3 +1,4 @@
+use isotrain_comm::wording;
 use multiversion::multiversion;
 
 use super::Image;
@@ -29,7 +30,8 @@ impl Normalize {
                 Ok(std::array::from_fn(|channel| values[channel % count] as f32))
             }
             count => Err(Error::other(format!(
-                "{name} has {count} values, but the images have {channels} channel(s)"
+                "{name} has {count} values, but the images have {}",
+                wording::count(channels, "channel")
             ))),
         };
         Ok(Self { channels, mean: by_channel("mean", mean)?, std: by_channel("std", std)? })

@@ -95,7 +95,7 @@ fn class_folders_are_sorted_and_litter_is_passed_over() {
         "a class that val lacks keeps its number"
     );
     let [notice] = &splits.notices[..] else { panic!("{:?}", splits.notices) };
-    assert!(notice.starts_with("passed over 1 file(s)") && notice.ends_with("notes.md"));
+    assert!(notice.starts_with("skipped 1 file,") && notice.contains("notes.md: only images"));
 }
 
 #[test]

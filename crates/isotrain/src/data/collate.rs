@@ -1,6 +1,7 @@
 //! Joins samples of named fields into a batch, as mmcv's `DataContainer` and `collate` do.
 
 use indexmap::IndexMap;
+use isotrain_comm::wording;
 use tch::Tensor;
 
 use super::{Error, Result};
@@ -69,7 +70,9 @@ pub fn collate(samples: Vec<Fields>) -> Result<Value> {
 fn join(fields: Vec<Field>) -> crate::Result<Value> {
     let manner = |field: &Field| match field {
         Field::Stack(_) => "stacked".to_owned(),
-        Field::Pad { dims, value, .. } => format!("padded in {dims} dimension(s) with {value}"),
+        Field::Pad { dims, value, .. } => {
+            format!("padded in {} with {value}", wording::count(*dims, "dimension"))
+        }
         Field::List(_) => "a list".into(),
         Field::Host(_) => "kept on the host".into(),
     };
@@ -112,7 +115,8 @@ fn stack(tensors: &[Tensor], padded: usize, value: f64) -> crate::Result<Tensor>
         let (own, own_kind) = (tensor.size(), tensor.f_kind()?);
         if own.len() != first.len() || own[..fixed] != first[..fixed] || own_kind != kind {
             return wrong(format!(
-                "{kind:?} {first:?} and {own_kind:?} {own:?} cannot be stacked, with {padded} dimension(s) padded"
+                "{kind:?} {first:?} and {own_kind:?} {own:?} cannot be stacked, with {} padded",
+                wording::count(padded, "dimension")
             ));
         }
         shape.iter_mut().zip(own).for_each(|(largest, own)| *largest = own.max(*largest));

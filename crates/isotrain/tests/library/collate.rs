@@ -53,7 +53,7 @@ fn fields_that_do_not_fit_together_are_named() {
     let stacked = |shape: &[i64]| Field::Stack(ones(shape));
     for (first, second, expected) in [
         (stacked(&[2]), stacked(&[3]), "Float [2] and Float [3] cannot be stacked"),
-        (padded(&[3, 2], 1), padded(&[1, 2], 1), "with 1 dimension(s) padded"),
+        (padded(&[3, 2], 1), padded(&[1, 2], 1), "with 1 dimension padded"),
         (padded(&[3], 2), padded(&[3], 2), "has no 2 dimensions to pad"),
         (stacked(&[]), Field::Stack(Tensor::from(1_i64)), "Float [] and Int64 []"),
         (

@@ -13,7 +13,7 @@ use super::loaders::{batches, val_loader};
 use super::{Scored, Task, with_task};
 use crate::weights::StartingWeights;
 use crate::{Data, Recipe, Run, RunInfo, TaskName};
-use isotrain_comm::wording::on_one_line;
+use isotrain_comm::wording::{self, on_one_line};
 use isotrain_recipe_core::data::unset;
 use isotrain_recipe_core::recipe::{OptimizerName, TimeUnit};
 
@@ -203,11 +203,11 @@ fn announce(run: &Run, group: &ProcessGroup, data: &Data) {
     };
     let device = if device.is_cpu() { String::new() } else { format!(", with {}", device.kind()) };
     tracing::info!(
-        "{} on {samples} images{labels}: batch {} in {} shard(s) on {} rank(s){hosts}{device}",
+        "{} on {samples} images{labels}: batch {} in {} on {}{hosts}{device}",
         recipe.model.name.map(|name| name.to_string()).unwrap_or_default(),
         recipe.train.batch_size,
-        recipe.shards().unwrap_or(group.host().default_shards()),
-        group.world_size(),
+        wording::count(recipe.shards().unwrap_or(group.host().default_shards()), "shard"),
+        wording::count(group.world_size(), "rank"),
     );
 }
 

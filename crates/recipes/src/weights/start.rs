@@ -8,6 +8,7 @@ use isotrain::weights::{
     ClassMap, Entry, Head, LoadOptions, Outcome, WeightFile, load_on_all_ranks,
 };
 use isotrain::{Hook, NamedTensors, ProcessGroup, Result, RunState};
+use isotrain_comm::wording;
 use serde_json::Value;
 
 use crate::classify::LinearProbe;
@@ -64,8 +65,8 @@ impl StartingWeights {
             let file = WeightFile::open_section(&path, recipe.load.section.as_deref())?;
             tracing::info!("starting from the weights of {source}");
             if let Some((place, kind)) = file.passed_over.first() {
-                let count = file.passed_over.len();
-                tracing::info!("passed over {count} object(s), such as `{place}` ({kind})");
+                let objects = wording::count(file.passed_over.len(), "object");
+                tracing::info!("skipped {objects}, such as `{place}` ({kind})");
             }
             self.compare_normalisation(&path);
             let options = self.options(&file);

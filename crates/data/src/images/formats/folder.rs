@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use isotrain_comm::wording;
+
 use super::catalog::{Catalog, Files};
 use super::detect::is_layout_folder;
 use super::folder_names::{holds_images, is_a_piece, may_hold_masks};
@@ -188,7 +190,8 @@ pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<C
     reading.notices.extend(example.map(|example| {
         let example = example.display();
         format!(
-            "passed over {passed_over} file(s) that are not images in a class, such as {example}"
+            "skipped {}, such as {example}: only images in a class's folder are read",
+            wording::count(passed_over, "file")
         )
     }));
     Ok(Catalog::new(files, labels))

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
+use isotrain_comm::wording;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::catalog::{Catalog, Store};
@@ -106,7 +107,8 @@ fn parse<const N: usize>(mut input: impl Read) -> io::Result<([usize; N], Vec<u8
     input.read_exact(&mut word)?;
     if word != [0, 0, 0x08, N as u8] {
         return Err(io::Error::other(format!(
-            "this is not an IDX file of bytes in {N} dimension(s)"
+            "this is not an IDX file of bytes in {}",
+            wording::count(N, "dimension")
         )));
     }
     let mut shape = [0; N];

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 
-use isotrain_comm::wording::spelled;
+use isotrain_comm::wording::{self, spelled};
 use serde_json::{Map, Value};
 
 use super::archives::Archives;
@@ -145,8 +145,9 @@ pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> 
             store.names.push(format!("{key}.{}", image.ending));
         }
         reading.notices.extend(without_image.first().map(|key| {
-            let (path, count) = (path.display(), without_image.len());
-            format!("{path}: passed over {count} key(s) without an image, such as `{key}`")
+            let keys = wording::count(without_image.len(), "key");
+            let path = path.display();
+            format!("{path}: skipped {keys} without an image, such as `{key}`")
         }));
     }
     let mut labels = labels.unwrap_or(Labels::new(LabelKind::Classes));
