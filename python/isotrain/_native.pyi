@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeAlias, final
 from torch import Tensor
 
 __version__: str
+"""The version of isotrain."""
 CPU_PIECE: int
 ROW_WORDS: int
 LOGS_PRIORITY: int
@@ -105,12 +106,20 @@ class Heartbeat:
 
 @final
 class Images:
-    """The training or the validation images of some data."""
+    """The training or the validation images of an `ImageData`, for a `DataLoader`.
+
+    `len` gives their number. They cannot be indexed.
+
+    Attributes:
+        classes: The names of the classes, in the order of their labels.
+        is_val: Whether they are the validation images, which a loader by default does not shuffle.
+    """
 
     classes: list[str]
     is_val: bool
     @staticmethod
-    def open(job: Job, keys: str) -> tuple[Images, Images | None]: ...
+    def open(job: Job, keys: str) -> tuple[Images, Images | None]:
+        """Opens the images for `ImageData`, which is what a script calls."""
     def __len__(self) -> int: ...
 
 @final

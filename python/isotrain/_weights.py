@@ -23,11 +23,15 @@ ClassMap = Sequence[int | None] | Mapping[int, int]
 
 @dataclass(frozen=True, kw_only=True)
 class LoadReport:
-    """What loading did. It prints as tables."""
+    """What `load_state_dict` did with each tensor. Printing it shows tables.
+
+    Args:
+        outcomes: For each key, `matched`, `reshaped`, `cropped`, `class-mapped`, `mismatched`,
+            `unexpected`, `missing` or `ignored`.
+        text: The tables, as they are logged.
+    """
 
     outcomes: dict[str, str]
-    """For each key: matched, reshaped, cropped, class-mapped, mismatched, unexpected, missing or
-    ignored."""
     text: str
 
     def __str__(self) -> str:
@@ -91,7 +95,21 @@ def _has_nan(tensor: Tensor) -> bool:
 
 
 def class_map(model_classes: Sequence[str], saved_classes: Sequence[str]) -> list[int | None]:
-    """For each of the model's classes, the saved one of that name, if any."""
+    """Matches a model's classes with a checkpoint's by name, for `load_state_dict`'s `class_maps`.
+
+    Equal names are matched first, and then without regard to case, spaces, `_` and `-`.
+
+    Args:
+        model_classes: The names of the model's classes, in order.
+        saved_classes: The names of the checkpoint's classes, in order.
+
+    Returns:
+        For each of the model's classes, the index of the saved one of that name, or `None`.
+
+    Examples:
+        >>> isotrain.class_map(["dog", "fox"], ["cat", "Dog"])
+        [1, None]
+    """
     return _native.class_map(
         check.strings("model_classes", model_classes), check.strings("saved_classes", saved_classes)
     )
@@ -111,13 +129,36 @@ def load_state_dict(
     rename: Mapping[str, str] | None = None,
     show_converted: bool = False,
 ) -> LoadReport:
-    """Copies what fits into the module. After an error, nothing has changed.
+    """Copies the tensors that fit into a module, and reports on the rest.
 
-    `force_matching` crops larger tensors. `class_maps` has one map for all heads or one for each,
-    from the model's class to the saved one. `heads` says which layers those are, as
-    `{"fc": "rows"}` or `"columns"`. `rename` replaces the starts of saved keys.
+    Each rank loads for itself, and rank 0 logs the report. After an error, nothing has changed.
 
-    Each rank loads for itself, and rank 0 logs the report, to `logger` if there is one.
+    Args:
+        module: The model, or a `DataParallel` around it.
+        state_dict: The saved tensors by name. A leading `module.` or `_orig_mod.` is dropped.
+        strict: Whether a missing, unexpected or mismatched key is an error.
+        logger: Where the report goes. By default, to the logger `isotrain`.
+        force_matching: Crops saved tensors that are larger than the model's.
+        class_maps: One map for all heads, or one for each. A map is a list or a dict that gives
+            the saved class for each of the model's. Those without one keep their values.
+        heads: The layers that `class_maps` applies to, as `{"fc": "rows"}` or `"columns"`,
+            whichever counts the classes. By default, the layers with a head's usual names.
+        ignore_prefixes: Keys that start with one of these are not loaded, and are not missed.
+        ignore_suffixes: The same for keys that end with one of these.
+        rename: Replaces the starts of saved keys, as in `{"encoder.": ""}`.
+        show_converted: Whether the report also lists the keys that matched.
+
+    Returns:
+        The outcome for each key.
+
+    Raises:
+        Error: Nothing fits, a tensor would bring in a NaN, or `strict` is not met.
+
+    Examples:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> report = isotrain.load_state_dict(model, {"weight": torch.ones(1, 2)})
+        >>> sorted(report.outcomes.items())
+        [('bias', 'missing'), ('weight', 'matched')]
     """
     log = own_logger if logger is None else check.instance("logger", logger, logging.Logger)
     inner = module.module if isinstance(module, DataParallel) else check_module("module", module)
@@ -157,11 +198,34 @@ def load_checkpoint(
     classes: Sequence[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """`load_state_dict` from a PyTorch or safetensors file, a run's folder, or `hf:owner/name`.
+    """Reads weights from a file, and loads those that fit, as `load_state_dict` does.
 
-    It runs no code from the file. With `classes`, the model's, the head is mapped by the file's
-    class names. `map_location` is not needed. It returns a dict of `state_dict`, `meta`,
-    `classes` and `report`.
+    It runs no code from the file.
+
+    Args:
+        model: The model, or a `DataParallel` around it.
+        filename: A PyTorch or safetensors file, a run's folder, or `hf:owner/name` for a model
+            on the Hugging Face hub.
+        map_location: Ignored, since the tensors are copied to wherever the model is.
+        strict: Whether a missing, unexpected or mismatched key is an error.
+        logger: Where the report goes. By default, to the logger `isotrain`.
+        section: The key of a PyTorch file that holds the weights, such as `"state_dict_ema"`.
+            By default it is looked for under the usual keys.
+        classes: The names of the model's classes. The head is mapped by the file's class names.
+        **options: Keywords of `load_state_dict`, such as `rename` and `ignore_prefixes`.
+
+    Returns:
+        A dict of the file's `state_dict`, `meta` and `classes`, and the `LoadReport` as `report`.
+
+    Raises:
+        FileNotFoundError: There is no such file or folder.
+        ValueError: `classes` is given, and the file has no class names.
+
+    Examples:
+        >>> torch.save(torch.nn.Linear(2, 1).state_dict(), "linear.pth")
+        >>> loaded = isotrain.load_checkpoint(torch.nn.Linear(2, 1), "linear.pth", strict=True)
+        >>> sorted(loaded["report"].outcomes.items())
+        [('bias', 'matched'), ('weight', 'matched')]
     """
     source = check.path("filename", filename)
     if not source.startswith("hf:"):

@@ -15,30 +15,41 @@ FOR_NUMPY, FOR_DATA_SET = 1, 2
 
 @dataclass(frozen=True, kw_only=True)
 class StepInfo:
-    """Where in the run a step is."""
+    """Where in the run a step is, as `step_info` returns it.
+
+    Args:
+        step: The number of finished training steps.
+        phase: `"train"`, `"val"`, or the name of one of several optimizers.
+        shard: The shard that is being computed, from 0.
+        samples: How many samples the shard has. With 0, the step runs only to join the other
+            shards' collectives.
+        val_set: The name of the validation set, if there are several.
+    """
 
     step: int
-    """The number of finished training steps."""
     phase: str
-    """`"train"`, `"val"`, or the name of one of several optimizers."""
     shard: int
     samples: int
-    """How many the shard has. With 0, the step runs only to join the other shards' collectives."""
     val_set: str | None = None
-    """The name of the validation set, if there are several."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SampleInfo:
-    """One use of one sample."""
+    """One use of one sample, as `sample_info` returns it.
+
+    Args:
+        index: The sample's index in the data set.
+        epoch: The epoch, from 0.
+        shard: The shard whose batch the sample is for, from 0.
+        training: Whether it is read for training, or else for validation.
+        seed: A seed for this use of the sample, for a generator of the data set's own.
+    """
 
     index: int
     epoch: int
-    """From 0."""
     shard: int
     training: bool
     seed: int
-    """For a generator of the data set's own."""
 
 
 class Now:
@@ -64,12 +75,41 @@ def script_seed() -> int:
 
 
 def step_info() -> StepInfo | None:
-    """Inside a model's step, says which it is."""
+    """Inside a model's step, says which step and shard it is.
+
+    Returns:
+        The step's position in the run, or `None` outside a step.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     info = isotrain.step_info()
+        ...     print(info.phase, info.step, info.shard, info.samples)
+        ...     return model(batch).mean()
+        >>> net = isotrain.DataParallel(torch.nn.Linear(1, 1), shards=2, step=step)
+        >>> outputs = net.train_step(torch.ones(4, 1))
+        train 0 0 2
+        train 0 1 2
+    """
     return Now.step
 
 
 def sample_info() -> SampleInfo | None:
-    """Inside a data set's `__getitem__`, says which use of the sample this is."""
+    """Inside a data set's `__getitem__`, says which use of the sample this is.
+
+    Returns:
+        The sample's index, epoch, shard and seed, or `None` unless isotrain is reading a sample.
+
+    Examples:
+        >>> class Epochs:
+        ...     def __len__(self):
+        ...         return 2
+        ...
+        ...     def __getitem__(self, index):
+        ...         return isotrain.sample_info().epoch
+        >>> loader = isotrain.DataLoader(Epochs(), batch_size=2)
+        >>> list(loader), list(loader)
+        ([tensor([0, 0])], [tensor([1, 1])])
+    """
     return Now.sample
 
 

@@ -10,7 +10,15 @@ from .containers import map_leaves
 
 
 def tensors_to_scalars(value: Any) -> Any:
-    """Replaces every tensor of one element with a number."""
+    """Replaces every tensor of one element with a Python number, and leaves the input as it is.
+
+    Args:
+        value: A tensor, or dicts, lists and tuples that hold tensors at any depth.
+
+    Examples:
+        >>> isotrain.tensors_to_scalars({"loss": torch.tensor(0.5), "rows": torch.ones(2)})
+        {'loss': 0.5, 'rows': tensor([1., 1.])}
+    """
     return map_leaves(
         value,
         lambda leaf, _: leaf.item() if isinstance(leaf, Tensor) and leaf.numel() == 1 else leaf,
@@ -18,7 +26,17 @@ def tensors_to_scalars(value: Any) -> Any:
 
 
 def tensors_to_np(value: Any) -> Any:
-    """Replaces every tensor with a copy as a NumPy array. bfloat16 becomes float32."""
+    """Replaces every tensor with a copy as a NumPy array, and leaves the input as it is.
+
+    bfloat16 becomes float32.
+
+    Args:
+        value: A tensor, or dicts, lists and tuples that hold tensors at any depth.
+
+    Examples:
+        >>> isotrain.tensors_to_np({"labels": torch.tensor([1, 2])})
+        {'labels': array([1, 2])}
+    """
 
     def convert(leaf: Any, _: str) -> Any:
         if not isinstance(leaf, Tensor):
@@ -46,12 +64,31 @@ def move_to(value: Any, device: torch.device) -> Any:
 
 
 def move_to_cpu(value: Any) -> Any:
-    """Moves every tensor, and every object with `.to` or `.cpu`, to the CPU."""
+    """Moves every tensor, and every object with `.to` or `.cpu`, to the CPU.
+
+    Args:
+        value: A tensor, or dicts, lists and tuples that hold tensors at any depth.
+
+    Returns:
+        The same structure, with the moved values.
+
+    Examples:
+        >>> isotrain.move_to_cpu({"rows": [torch.ones(2)], "name": "first"})
+        {'rows': [tensor([1., 1.])], 'name': 'first'}
+    """
     return move_to(value, torch.device("cpu"))
 
 
 def move_to_cuda(value: Any, device: int | str | torch.device = "cuda") -> Any:
-    """Moves every tensor, and every object with `.to` or `.cuda`, to a GPU, without waiting."""
+    """Moves every tensor, and every object with `.to` or `.cuda`, to a GPU, without waiting.
+
+    Args:
+        value: A tensor, or dicts, lists and tuples that hold tensors at any depth.
+        device: The GPU, by its name or number. As in mmcv, -1 is the CPU.
+
+    Returns:
+        The same structure, with the moved values.
+    """
     return move_to(value, as_device(device))
 
 

@@ -69,7 +69,15 @@ class ImageBatch(ShardBatch):
 
 
 class ShardedBatch:
-    """This rank's shards of one step. The step function gets each one's batch."""
+    """This rank's shards of one batch, as `Run.batches` and `DataParallel.batches` yield them.
+
+    Give it to `train_step` or `val_step`, which call your step function with each shard's batch.
+    It cannot be indexed or unpacked, so whatever looks into a batch belongs in that function.
+
+    Args:
+        _shards: Each shard's data, which the engine supplies.
+        _unreadable: The engine's record of the samples that could not be read.
+    """
 
     def __init__(self, _shards: list[ShardBatch], _unreadable: Unreadable = _ALL_READABLE) -> None:
         self._shards, self._unreadable = _shards, _unreadable

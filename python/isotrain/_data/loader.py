@@ -37,24 +37,46 @@ MOST_LISTED = 1 << 27
 
 
 class DataLoader:
-    """Batches whose samples and augmentation follow from the seed and the position alone.
+    """Loads batches whose samples and augmentation follow from the seed and the position alone.
 
-    `batch_size` counts the samples of all ranks together. `dataset` is a part of an `ImageData`,
-    has `__len__` and `__getitem__`, or is a `Stream` or an `IterableDataset`. If it has a `flag`
-    array, a shard's batch never mixes its groups. With `balanced`, every class of its `targets`
-    comes equally often.
-
-    `sampler` and `batch_sampler` are torch's. Their batches are cut into the shards, unless they
-    have a `rank`, or are a function of `(shard, shards)`: each shard then gets one of its own.
-
-    `num_workers` are threads for an `ImageData` (default 1), and otherwise processes (default 0).
-    `drop_last`, which leaves out an epoch's short last batch, is by default as `shuffle`.
-    Validation sees each sample once, in order. The engine decides `pin_memory` and
-    `persistent_workers` for itself. `timeout` is the seconds that a batch may take. `stateful` says
-    whether samples depend on earlier ones, which by default is found out by reading a few.
+    The batches do not depend on the ranks or the workers. Validation sees each sample once, in
+    order, whatever `shuffle`, `drop_last` and `balanced` say.
 
     Iterating gives this rank's part of each batch, and moves on to the next epoch. That counts as
     training if it shuffles. A short batch may have no part for the last ranks.
+
+    Args:
+        dataset: An `ImageData`'s `train` or `val`, an object with `__len__` and `__getitem__`, a
+            `Stream` or an `IterableDataset`. If it has a `flag` array with each sample's group, a
+            shard's batch never mixes the groups.
+        batch_size: The samples of all shards together, unlike that of torch's loader. It is
+            required, unless there is a `batch_sampler`.
+        shuffle: Whether each epoch has an order of its own. By default it has, except for an
+            `ImageData`'s `val`. Samplers and streams decide their own order.
+        seed: Decides the order and the augmentation. By default, a run's training follows
+            `torch.manual_seed`, and anything else takes 0.
+        num_workers: Threads for an `ImageData` (default 1), and otherwise processes (default 0).
+        collate_fn: Joins a list of one shard's samples into a batch. By default, `collate`.
+        drop_last: Leaves out an epoch's short last batch. By default it is as `shuffle`, so it
+            is on for a `sampler` or a stream too, but it is off with a `batch_sampler`.
+        balanced: Draws every class of the data set's `targets` equally often.
+        sampler: One of torch's, whose batches are cut into the shards. If it has a `rank`, or is
+            a function of `(shard, shards)`, each shard gets a sampler of its own.
+        batch_sampler: Like `sampler`, but it gives whole batches, in place of `batch_size`.
+        stateful: Whether samples depend on earlier ones, as with a mosaic's cache. By default
+            that is found out by reading a few.
+        timeout: The seconds that a batch may take. By default, 0.8 of the job's timeout.
+        prefetch: How many steps' batches are read ahead.
+        worker_init_fn: Called with a worker's number as it starts, as in torch.
+        pin_memory: Ignored, since the engine decides that for itself.
+        persistent_workers: Ignored, since the engine decides that for itself.
+
+    Examples:
+        >>> loader = isotrain.DataLoader(list(range(5)), batch_size=2, shuffle=False)
+        >>> list(loader)
+        [tensor([0, 1]), tensor([2, 3]), tensor([4])]
+        >>> len(isotrain.DataLoader(list(range(5)), batch_size=2))  # shuffles, and drops the last
+        2
     """
 
     def __init__(
@@ -114,6 +136,7 @@ class DataLoader:
 
     @property
     def dataset(self) -> Any:
+        """The data set that it reads. It can be set."""
         return self._parts.dataset
 
     @dataset.setter
@@ -122,6 +145,7 @@ class DataLoader:
 
     @property
     def collate_fn(self) -> Callable[[Any], Any]:
+        """The function that joins samples into a batch. It can be set."""
         return self._parts.collate_fn
 
     @collate_fn.setter
@@ -130,7 +154,10 @@ class DataLoader:
 
     @property
     def seed(self) -> int:
-        """Without one of its own, it trains in an order that follows `torch.manual_seed`."""
+        """The seed of the order and the augmentation, or 0 if it was given none. It can be set.
+
+        Without one of its own, the loader trains in an order that follows `torch.manual_seed`.
+        """
         return self._seed or 0
 
     @seed.setter
@@ -304,9 +331,22 @@ def build_dataloader(
     shards: int | None = None,
     **options: Any,
 ) -> DataLoader:
-    """A `DataLoader` by mmcv's arguments, with `samples_per_gpu` for each of `shards`.
+    """Makes a `DataLoader` from mmcv's arguments, which give the size of one shard's batch.
 
-    Those default to the ranks, or without `dist` to `num_gpus`. A `Runner` takes them from here.
+    Args:
+        dataset: Any data set that `DataLoader` takes.
+        samples_per_gpu: The samples of one shard. The batch size is this times `shards`.
+        workers_per_gpu: The loader's `num_workers`, on each rank.
+        num_gpus: The default of `shards` without `dist`.
+        dist: Whether `shards` defaults to the number of ranks, or else to `num_gpus`.
+        shuffle: Whether each epoch has an order of its own.
+        seed: Decides the order and the augmentation, as `DataLoader`'s does.
+        shards: The number of shards. A `Runner` that is given none takes it from this loader.
+        **options: Other keywords of `DataLoader`.
+
+    Examples:
+        >>> isotrain.build_dataloader(list(range(16)), samples_per_gpu=2, shards=4).batch_size
+        8
     """
     if shards is None:
         shards = job().default_shards if dist else check.whole("num_gpus", num_gpus)

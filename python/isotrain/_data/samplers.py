@@ -13,10 +13,21 @@ from .source import Order, Place
 
 
 class DistributedSampler(torch.utils.data.Sampler[int]):
-    """This rank's indices, for batches of `samples_per_gpu`.
+    """Gives this rank's indices in the engine's order, for torch's own `DataLoader`.
 
-    With `shuffle`, a short last batch is left out, so that all ranks have as many. Without, every
-    sample comes exactly once, on one of the ranks.
+    Args:
+        dataset: A data set with `__len__` and `__getitem__`.
+        num_replicas: The number of ranks. By default, the job's.
+        rank: The rank whose indices are given. By default, this process's.
+        shuffle: Shuffles each epoch, and leaves out a short last batch, so that all ranks have
+            as many. Without it, every sample comes exactly once, on one of the ranks.
+        seed: Decides the shuffled order. It must be the same on all ranks.
+        samples_per_gpu: The `batch_size` of the loader that it is for.
+
+    Examples:
+        >>> data = list(range(8))
+        >>> list(isotrain.DistributedSampler(data, 2, rank=1, shuffle=False, samples_per_gpu=2))
+        [2, 3, 6, 7]
     """
 
     _keeps_groups = False
@@ -71,7 +82,24 @@ class DistributedSampler(torch.utils.data.Sampler[int]):
 
 
 class GroupSampler(DistributedSampler):
-    """Never mixes the groups of the data set's `flag` in a batch, and pads each with repeats."""
+    """A shuffling `DistributedSampler` whose batches never mix the data set's groups.
+
+    Each group is padded with repeats to fill its batches.
+
+    Args:
+        dataset: A data set whose `flag` array has each sample's group, such as wide or tall.
+        samples_per_gpu: The `batch_size` of the loader that it is for.
+        num_replicas: The number of ranks. By default, the job's.
+        rank: The rank whose indices are given. By default, this process's.
+        seed: Decides the order. It must be the same on all ranks.
+
+    Examples:
+        >>> class Photos(list):
+        ...     flag = [0, 1, 0, 1]
+        >>> order = list(isotrain.GroupSampler(Photos("abcd"), samples_per_gpu=2))
+        >>> sorted([sorted(order[:2]), sorted(order[2:])])
+        [[0, 2], [1, 3]]
+    """
 
     _keeps_groups = True
 

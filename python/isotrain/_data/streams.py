@@ -39,10 +39,20 @@ FIRST_SAMPLES, COMPARED = 8, 4096
 
 
 class Stream(torch.utils.data.IterableDataset[Any]):
-    """A data set for a `DataLoader`, of which `function(shard, shards, epoch)` gives each shard's.
+    """A data set for a `DataLoader`, in which each shard reads its own stream of samples.
 
-    It returns an iterable of samples, and is often a generator. If that has `state_dict` and
-    `load_state_dict`, a resume uses them. Otherwise it reads the epoch again up to its position.
+    If a stream has `state_dict` and `load_state_dict`, a resume uses them. Otherwise it reads the
+    epoch again up to its position.
+
+    Args:
+        function: Called as `function(shard, shards, epoch)`, it returns an iterable of that
+            shard's samples. It is often a generator function.
+
+    Examples:
+        >>> def numbers(shard, shards, epoch):
+        ...     yield from range(shard, 4, shards)
+        >>> list(isotrain.DataLoader(isotrain.Stream(numbers), batch_size=2))
+        [tensor([0, 1]), tensor([2, 3])]
     """
 
     def __init__(self, function: Callable[[int, int, int], Iterable[Any]]) -> None:

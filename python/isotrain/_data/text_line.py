@@ -14,20 +14,39 @@ Sizes = int | Sequence[int] | None
 
 
 class TextLine(NamedTuple):
-    """A resized line of text."""
+    """A resized line of text, as `TextLineResize` returns it.
+
+    Attributes:
+        image: The pixels, with any padding on the right.
+        resize_shape: The shape without the padding.
+        valid_ratio: The share of the width that is not padding.
+    """
 
     image: NDArray[np.uint8]
     resize_shape: tuple[int, ...]
-    """The shape without the padding."""
     valid_ratio: float
-    """The share of the width that is not padding."""
 
 
 class TextLineResize:
-    """Resizes a line of text to a fixed height, as MMOCR's `ResizeOCR` does.
+    """Resizes an image of a line of text to a fixed height, as MMOCR's `ResizeOCR` does.
 
-    It takes an array of bytes, or a pipeline's dict with `img`. The sizes may be lists, of which
-    each training shard takes its own entry, and validation the first.
+    The three sizes may be lists of one length, of which each training shard takes its own entry,
+    and validation the first.
+
+    Args:
+        height: The height of the result.
+        min_width: A narrower line is stretched to this.
+        max_width: A wider line is squeezed to this, and a narrower one is padded to it.
+        keep_aspect_ratio: With `False`, every line is resized to `max_width`.
+        width_divisor: The width that keeps the proportions is rounded to a multiple of this.
+        pad_value: The shade of the padding, from 0 to 255.
+
+    Examples:
+        >>> import numpy as np
+        >>> resize = isotrain.TextLineResize(32, max_width=128)
+        >>> line = resize(np.zeros((16, 32, 3), np.uint8))
+        >>> line.image.shape, line.resize_shape, line.valid_ratio
+        ((32, 128, 3), (32, 64, 3), 0.5)
     """
 
     def __init__(
@@ -56,6 +75,16 @@ class TextLineResize:
     def __call__(self, image: MutableMapping[str, Any]) -> MutableMapping[str, Any]: ...
 
     def __call__(self, image: Any) -> Any:
+        """Resizes one line.
+
+        Args:
+            image: A `uint8` array of height, width and, if it has them, 1 or 3 channels; or a
+                pipeline's dict with one as `img`.
+
+        Returns:
+            A `TextLine` for an array. A dict is returned itself, with a new `img`, `img_shape`,
+                `resize_shape`, `pad_shape` and `valid_ratio`.
+        """
         if isinstance(image, MutableMapping):
             line = self._resize(image["img"])
             image.update(img=line.image, valid_ratio=line.valid_ratio, pad_shape=line.image.shape)

@@ -140,7 +140,18 @@ def _synchronised(name: str, forward: Callable[..., Tensor], *args: Any, **kwarg
 class SyncBatchNorm(_BatchNorm):
     """Batch norm with the statistics of all shards together, on any device.
 
-    Shards may have any number of samples, or none. In evaluation it is plain batch norm.
+    It takes the arguments of torch's batch norm: `num_features`, `eps`, `momentum`, `affine`,
+    `track_running_stats`, `device` and `dtype`. Shards may have any number of samples, or none.
+    In evaluation it is plain batch norm.
+
+    Examples:
+        Each shard has one sample, and the statistics are those of both:
+
+        >>> norm = isotrain.SyncBatchNorm(1, momentum=1.0)
+        >>> net = isotrain.DataParallel(norm, shards=2, step=lambda model, x: model(x).mean())
+        >>> outputs = net.train_step(torch.tensor([[1.0], [3.0]]))
+        >>> norm.running_mean
+        tensor([2.])
     """
 
     name = "SyncBatchNorm"
@@ -150,6 +161,13 @@ class SyncBatchNorm(_BatchNorm):
             raise ValueError(f"`{self.name}` needs samples and channels, not {list(input.shape)}")
 
     def forward(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Normalises the input. In training, every shard must make the call.
+
+        Args:
+            input: A tensor of samples, channels and any further dimensions.
+            *args: Further arguments of a converted subclass's own `forward`.
+            **kwargs: Keywords of that `forward`.
+        """
         forward = super().forward
         if isinstance(self, nn.SyncBatchNorm):
             forward = functools.partial(_BatchNorm.forward, self)
@@ -159,9 +177,21 @@ class SyncBatchNorm(_BatchNorm):
 
     @classmethod
     def convert(cls, module: nn.Module) -> nn.Module:
-        """Replaces every batch norm in the module, and keeps its parameters and buffers.
+        """Replaces every batch norm in a module, and keeps its parameters and buffers.
 
         A subclass, such as timm's with an activation, keeps what it adds.
+
+        Args:
+            module: The model, which is changed in place.
+
+        Returns:
+            The module, or its replacement if it is itself a batch norm.
+
+        Examples:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.BatchNorm1d(4))
+            >>> model = isotrain.SyncBatchNorm.convert(model)
+            >>> isinstance(model[1], isotrain.SyncBatchNorm)
+            True
         """
         replaced: dict[nn.Module, nn.Module] = {}
 

@@ -47,11 +47,20 @@ def init(
     timeout: float = TIMEOUT,
     link_timeout: float = 10,
 ) -> None:
-    """Joins the job. Without this call, the first use of isotrain does.
+    """Joins this process to its job. Without this call, the first use of isotrain does.
 
-    With a `group` of `torch.distributed`, its ranks are the job's, and it carries the tensors.
-    `timeout` is the seconds to wait for a stuck rank, and `link_timeout` for a host out of reach.
-    Under `isotrain launch`, the launcher's flags decide the last three.
+    Under `isotrain launch`, the launcher's flags decide `backend` and both timeouts.
+
+    Args:
+        group: A process group of `torch.distributed`. Its ranks are then the job's, and it
+            carries the tensors.
+        backend: `"shm"` (shared memory, for one host), `"gloo"` or `"nccl"`. `"auto"` takes
+            shared memory within a host, Gloo between hosts, and NCCL for GPUs.
+        timeout: The seconds to wait for a rank that is stuck.
+        link_timeout: The seconds to wait for a host that is out of reach.
+
+    Raises:
+        Error: The process has already joined, by this call or by another use of isotrain.
     """
     if _Joined.group:
         raise Error("isotrain.init must come once, before any other use of isotrain")
@@ -212,12 +221,20 @@ def _end_with(
 
 
 def get_dist_info() -> tuple[int, int]:
-    """This process's rank, and the number of ranks. Without a launcher, they are 0 and 1."""
+    """Returns this process's rank, and the number of ranks. Without a launcher, they are 0 and 1.
+
+    Examples:
+        >>> isotrain.get_dist_info()
+        (0, 1)
+    """
     return (0, 1) if Now.is_in_stream else (job().rank, job().world_size)
 
 
 def barrier() -> None:
-    """Returns once every rank has called it, or inside a step every shard."""
+    """Returns once every rank has called it, or inside a step every shard.
+
+    In a step, it needs `cross_shard=True`.
+    """
     group = group_for("barrier")
     if InStep.world:
         never_compiled(World.exchange)(InStep.world, "barrier")
@@ -226,7 +243,21 @@ def barrier() -> None:
 
 
 def master_only(work: Callable[P, R]) -> Callable[P, R | None]:
-    """Makes a function do nothing on ranks other than 0."""
+    """A decorator that makes a function do nothing on ranks other than 0.
+
+    Args:
+        work: The function. It must call no collective, since the other ranks would not join.
+
+    Returns:
+        A function that calls it on rank 0, and returns `None` on the other ranks.
+
+    Examples:
+        >>> @isotrain.master_only
+        ... def announce(text):
+        ...     print(text)
+        >>> announce("printed once")
+        printed once
+    """
 
     @functools.wraps(work)
     def on_master(*args: P.args, **kwargs: P.kwargs) -> R | None:

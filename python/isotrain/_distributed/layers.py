@@ -17,19 +17,48 @@ def _gather(what: str, name: str, tensor: Tensor) -> tuple[Tensor, list[range], 
 
 
 def all_gather(tensor: Tensor, *, name: str = "all_gather") -> Tensor:
-    """Joins all shards' rows, whose counts may differ. A row gets every shard's gradient for it.
+    """Concatenates all shards' tensors along the first dimension, differentiably.
 
-    In a step, it needs `cross_shard=True`. Outside one, it joins the ranks' rows. Messages about it
-    give the `name`.
+    A row's gradient is the sum of every shard's gradient for it. In a step, it needs
+    `cross_shard=True`. Outside one, it joins the ranks' tensors.
+
+    Args:
+        tensor: This shard's rows. Their number may differ between shards.
+        name: What error messages call this collective.
+
+    Returns:
+        The rows of all shards, in the shards' order.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     everyone = isotrain.all_gather(model(batch))
+        ...     print(len(batch), "of", len(everyone))
+        ...     return everyone.mean()
+        >>> model = torch.nn.Linear(1, 1)
+        >>> net = isotrain.DataParallel(model, shards=2, step=step, cross_shard=True)
+        >>> outputs = net.train_step(torch.ones(4, 1))
+        2 of 4
+        2 of 4
     """
     check.instance("tensor", tensor, Tensor)
     return never_compiled(_gather)("all_gather", check.instance("name", name, str), tensor)[0]
 
 
 class MinibatchStdDev(nn.Module):
-    """StyleGAN2's layer, which adds `channel_groups` channels that say how varied the batch is.
+    """StyleGAN2's minibatch standard deviation: adds channels that say how varied the batch is.
 
-    With `sync_std`, it compares a window of `sync_groups` rows of the global batch.
+    Args:
+        group_size: How many samples are compared with each other. The number of samples must be
+            a multiple of it, or less than it.
+        channel_groups: The channels are cut into so many slices, and each adds one channel.
+        sync_std: Compares a window of rows of the global batch, and not only the shard's own.
+        sync_groups: The rows in that window, by default `group_size`. It never has fewer than
+            the shard's own.
+        eps: Added to the variance before its square root is taken.
+
+    Examples:
+        >>> isotrain.MinibatchStdDev(group_size=2)(torch.ones(4, 3, 2, 2)).shape
+        torch.Size([4, 4, 2, 2])
     """
 
     name = "MinibatchStdDev"
@@ -51,6 +80,11 @@ class MinibatchStdDev(nn.Module):
         self.eps = check.number("eps", eps)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns the input, with `channel_groups` more channels.
+
+        Args:
+            input: A tensor of samples, channels, height and width.
+        """
         if check.instance("input", input, Tensor).dim() != 4:
             raise ValueError(
                 f"`{self.name}` needs [samples, channels, height, width], not {list(input.shape)}"

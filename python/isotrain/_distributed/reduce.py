@@ -17,10 +17,32 @@ from .job import world_for
 
 
 def reduce_tensors(value: Any, op: str = "mean", *, count: float | None = None) -> Any:
-    """The mean, sum, min or max over the ranks of each tensor, array and number, all at once.
+    """Takes the mean, sum, min or max over the ranks of each tensor, array and number in a value.
 
-    Dicts are matched by key, over the ranks that have it. With `count`, this rank's values weigh
-    that much in the mean. Inside a step, the shards stand for the ranks.
+    Inside a step, the shards stand for the ranks, and it needs `cross_shard=True`. No gradient
+    flows through it.
+
+    Args:
+        value: A tensor, array or number, or dicts, lists and tuples of them, which are reduced
+            all at once. Dicts are matched by key, over the ranks that have it.
+        op: `"mean"`, `"sum"`, `"min"` or `"max"`.
+        count: The weight of this rank's values in the mean, such as its number of samples.
+
+    Returns:
+        On every rank, the same structure with the reduced values.
+
+    Raises:
+        Error: The ranks differ in `op`, or in a value's shape.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     print(isotrain.reduce_tensors({"total": batch.sum()}, "sum"))
+        ...     return model(batch).mean()
+        >>> model = torch.nn.Linear(1, 1)
+        >>> net = isotrain.DataParallel(model, shards=2, step=step, cross_shard=True)
+        >>> outputs = net.train_step(torch.tensor([[1.0], [2.0]]))
+        {'total': tensor(3.)}
+        {'total': tensor(3.)}
     """
     check.one_of("op", check.instance("op", op, str), ["mean", "sum", "min", "max"])
     if count is not None:

@@ -51,10 +51,14 @@ def _has_fused_kernels(device: torch.device) -> bool:
 
 
 class Optimizer:
-    """Updates every parameter of a wrapped model that has a gradient, by PyTorch's formulas.
+    """The base class of `SGD`, `Adam` and `AdamW`, which follow PyTorch's formulas.
 
-    `groups` gives multipliers by the start of a name, as `{"backbone.": {"lr_mult": 0.1}}`, or
-    `decay_mult`. Without `decay_biases_and_norms`, parameters of one dimension have no decay.
+    They take no list of parameters, and update every parameter of a wrapped model that has a
+    gradient. Give one to a `Runner`, or call its `step` with a `DataParallel`.
+
+    In place of parameter groups, their `groups` gives multipliers by the start of a name, as
+    `{"backbone.": {"lr_mult": 0.1}}`, or `decay_mult`. Without `decay_biases_and_norms`,
+    parameters of one dimension have no weight decay.
     """
 
     # What it keeps for each element of the parameters.
@@ -85,6 +89,7 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
+        """The learning rate, before the multipliers of `groups`. It can be set."""
         return self._lr
 
     @lr.setter
@@ -93,7 +98,7 @@ class Optimizer:
 
     @property
     def momentum(self) -> float:
-        """For Adam, the first beta."""
+        """The momentum, or for Adam the first beta. It can be set."""
         return self._momentum
 
     @momentum.setter
@@ -101,7 +106,14 @@ class Optimizer:
         self._momentum = check.number("momentum", momentum)
 
     def step(self, model: DataParallel) -> None:
-        """In a loop of your own, makes the update after `model.train_step`."""
+        """In a loop of your own, makes the update after `model.train_step`.
+
+        Args:
+            model: The wrapped model. The optimizer keeps to the first one that it is given.
+
+        Raises:
+            Error: The gradient does not come from `DataParallel.train_step`.
+        """
         replica = self._bind(model)
         if not model._has_gradient:
             raise Error("isotrain's optimizers need the gradient of DataParallel.train_step")
@@ -110,13 +122,24 @@ class Optimizer:
         model._accumulation.note_update()
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of what it has accumulated, by parameter name."""
+        """Returns a copy of its state on the CPU, under keys such as `fc.weight.exp_avg`.
+
+        It does not include settings such as the learning rate.
+        """
         if self._split:
             raise state_is_split()
         return {key: value.to("cpu", copy=True) for key, value in sorted(self._state().items())}
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], model: DataParallel) -> None:
-        """Takes back what `state_dict` gave, for that model."""
+        """Takes back the state that `state_dict` returned.
+
+        Args:
+            state_dict: The saved state.
+            model: The wrapped model that the state is for.
+
+        Raises:
+            Error: The state is of another model, or of another kind of optimizer.
+        """
         self._bind(model)
         self._load(state_dict)
 
@@ -260,7 +283,26 @@ class Optimizer:
 
 
 class SGD(Optimizer):
-    """`torch.optim.SGD` without dampening. It takes no parameters: see `Optimizer`."""
+    """`torch.optim.SGD` without dampening, for all of a model's parameters: see `Optimizer`.
+
+    Args:
+        lr: The learning rate.
+        momentum: The momentum factor.
+        weight_decay: The multiple of each parameter that is added to its gradient.
+        nesterov: Whether the momentum is Nesterov's.
+        groups: Multipliers by the start of a parameter's name, as in
+            `{"backbone.": {"lr_mult": 0.1, "decay_mult": 0}}`. The longest that fits applies.
+        decay_biases_and_norms: With `False`, parameters of one dimension have no weight decay.
+
+    Examples:
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.ones_(model.weight)
+        >>> net = isotrain.DataParallel(model, step=lambda model, x: model(x).mean())
+        >>> _ = net.train_step(torch.ones(2, 1))
+        >>> isotrain.SGD(0.25, momentum=0.9).step(net)
+        >>> model.weight.item()
+        0.75
+    """
 
     _state_names = ("momentum_buffer",)
 
@@ -317,7 +359,26 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """`torch.optim.Adam`. It takes no parameters: see `Optimizer`."""
+    """`torch.optim.Adam`, for all of a model's parameters: see `Optimizer`.
+
+    Args:
+        lr: The learning rate.
+        betas: The decays of the running means of the gradient and of its square.
+        eps: Added to the denominator. It must be above 0.
+        weight_decay: The multiple of each parameter that is added to its gradient. By default, 0.
+        groups: Multipliers by the start of a parameter's name, as in
+            `{"backbone.": {"lr_mult": 0.1, "decay_mult": 0}}`. The longest that fits applies.
+        decay_biases_and_norms: With `False`, parameters of one dimension have no weight decay.
+
+    Examples:
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.ones_(model.weight)
+        >>> net = isotrain.DataParallel(model, step=lambda model, x: model(x).mean())
+        >>> _ = net.train_step(torch.ones(2, 1))
+        >>> isotrain.Adam(0.1).step(net)
+        >>> round(model.weight.item(), 4)
+        0.9
+    """
 
     _state_names = ("exp_avg", "exp_avg_sq")
     _usual_decay = 0.0
@@ -392,7 +453,27 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Its weight decay is 0.01 by default, and shrinks the parameters directly."""
+    """`torch.optim.AdamW`, for all of a model's parameters: see `Optimizer`.
+
+    Args:
+        lr: The learning rate.
+        betas: The decays of the running means of the gradient and of its square.
+        eps: Added to the denominator. It must be above 0.
+        weight_decay: Each update shrinks the parameters directly, by this share times the
+            learning rate. By default, 0.01.
+        groups: Multipliers by the start of a parameter's name, as in
+            `{"backbone.": {"lr_mult": 0.1, "decay_mult": 0}}`. The longest that fits applies.
+        decay_biases_and_norms: With `False`, parameters of one dimension have no weight decay.
+
+    Examples:
+        >>> model = torch.nn.Linear(1, 1, bias=False)
+        >>> _ = torch.nn.init.ones_(model.weight)
+        >>> net = isotrain.DataParallel(model, step=lambda model, x: model(x).mean())
+        >>> _ = net.train_step(torch.ones(2, 1))
+        >>> isotrain.AdamW(0.1, weight_decay=0.5).step(net)
+        >>> round(model.weight.item(), 4)
+        0.85
+    """
 
     _usual_decay = 0.01
     _is_decoupled = True

@@ -48,17 +48,54 @@ def check_module(name: str, module: object) -> nn.Module:
 
 
 class DataParallel(nn.Module):
-    """A module that all ranks train together. Wrapping gives every rank rank 0's weights.
+    """Wraps a module so that all ranks train it together, in place of PyTorch's DDP.
 
-    Each batch is cut into `shards` logical replicas, by default one a rank. With that number fixed,
-    `train_step` gives the same bits on any number of ranks. The steps are the module's own
-    `train_step` and `val_step`, or else the functions `step` and `val_step` of the module and a
-    batch. Without a `seed`, it follows the one that rank 0 has given `torch.manual_seed`.
+    Wrapping gives every rank rank 0's weights. Each batch is cut into `shards` logical replicas.
+    With that number fixed, `train_step` gives the same bits on any number of ranks.
 
-    `device` is a name as the command takes it. By default the module stays where it is.
-    With `cross_shard`, a step may call collectives, whose world is then the shards. With
-    `fast_kernels`, the steps use isotrain's CPU kernels where those are faster than torch's. The
-    other keywords are the keys of a recipe's `[train]`.
+    Args:
+        module: The model. A wrapper of torch's, such as DDP, is taken off.
+        shards: The logical replicas that share a batch, as GPUs do under DDP. It is also the
+            most ranks that can train. By default there is one for each rank.
+        step: A function of the module and one shard's batch, which returns the mean loss or a
+            dict with `loss`. By default it is the module's `train_step` method.
+        val_step: The validation step, for a module without that method. By default, `step`.
+        device: `"cpu"`, `"cuda"`, `"auto"`, or another name that the command takes. By default
+            the module stays where it is.
+        seed: Decides dropout and other draws in a step. By default it is the one that rank 0 has
+            given `torch.manual_seed`.
+        threads: torch's threads on each rank. Their number changes the rounding.
+        precision: `"full"` (or `"fp32"`), or `"bf16"` or `"fp16"` for mixed precision. `"fp16"`
+            scales the loss, and skips steps that overflow.
+        on_non_finite: On a NaN or infinite loss or gradient, `"stop"` raises `NonFiniteError`,
+            and `"skip"` skips the step.
+        reduce: `"tree"` adds the shards' gradients in a fixed order. `"native"` leaves the order
+            to Gloo or NCCL and holds less memory, but the bits then depend on the ranks.
+        deterministic: With `False`, a GPU uses its fastest kernels, and no two runs give the
+            same bits. The CPU is not affected.
+        broadcast_buffers: With `False`, each shard keeps its own buffers, such as batch norm's
+            statistics, and does not take shard 0's at each step.
+        bucket_cap_mb: The size in MiB of the flat buckets that hold gradients.
+        dim: The dimension along which a batch holds its samples.
+        cross_shard: Lets a step call collectives, whose world is then the shards. isotrain's
+            synchronised layers, such as `SyncBatchNorm`, turn it on by themselves.
+        distributed: With `False`, this process trains the module alone.
+        fast_kernels: The steps use isotrain's CPU kernels where those are faster than torch's.
+            They round differently.
+
+    Attributes:
+        module: The wrapped model.
+        shards: The number of shards.
+        device: The device that the model is on.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     return model(batch).mean()
+        >>> model = torch.nn.Linear(1, 1)
+        >>> net = isotrain.DataParallel(model, shards=2, step=step)
+        >>> outputs = net.train_step(torch.tensor([[1.0], [2.0], [3.0], [4.0]]))
+        >>> outputs["num_samples"], model.weight.grad
+        (4, tensor([[2.5000]]))
     """
 
     def __init__(
@@ -162,14 +199,28 @@ class DataParallel(nn.Module):
         )
 
     def steps_per_epoch(self, loader: AnyLoader) -> int:
-        """For sizing a schedule. `len` of torch's loader counts one process's batches."""
+        """Returns the number of training steps in an epoch, for sizing a schedule.
+
+        Use it in place of `len` of torch's loader, which counts one process's batches.
+
+        Args:
+            loader: The training loader, isotrain's or torch's.
+        """
         own = copy.copy(as_loader("loader", loader, training=True))
         own._training = True
         own._source = own._make(self._consumer())
         return len(own)
 
     def batches(self, loader: AnyLoader, *, training: bool = True) -> Iterator[ShardedBatch]:
-        """The loader's next epoch for `train_step` or `val_step`, in this rank's shards."""
+        """Returns the batches of the loader's next epoch, for a loop without a `Run`.
+
+        Args:
+            loader: isotrain's or torch's.
+            training: With `False`, the batches are for `val_step`, and have each sample once.
+
+        Returns:
+            An iterator over the steps. Each item holds this rank's shards of one batch.
+        """
         given = as_loader("loader", loader, training)
         own = given._for(training, self._consumer(), self._script_seed or 0)
         source = own._opened
@@ -217,11 +268,22 @@ class DataParallel(nn.Module):
     ) -> dict[str, Any]:
         """Leaves the gradient of a batch in each parameter's `grad`. Step an optimizer next.
 
-        Until that update, or `zero_grad`, the gradients of further calls are added to it.
+        It runs the step and the backward pass for each shard, and averages over all shards. Until
+        the update, or `zero_grad`, the gradients of further calls are added to the result.
 
-        `batch` is from `batches`, or else the global batch, the same on every rank. With `trains`,
-        only parameters whose names start so get a gradient. A step of several phases, as a GAN's,
-        ends with its `last`. It returns all shards' `loss`, `log_vars` and `num_samples`.
+        Args:
+            batch: One from `batches` or `Run.batches`, or else the global batch, the same on
+                every rank.
+            phase: The name of this part of a step that has several, as a GAN's does. The step
+                function gets it if it has an argument named `phase`.
+            trains: Only parameters whose names start with one of these get a gradient.
+            last: Whether this phase ends the step. Within a `Run`, the next batch ends it.
+
+        Returns:
+            A dict of `loss`, `log_vars` and `num_samples` over all shards, as Python numbers.
+
+        Raises:
+            NonFiniteError: The loss or the gradient is NaN or infinite, and is not to be skipped.
         """
         prefixes = None if trains is None else check.strings("trains", trains)
         own_phase = Phase(check.instance("phase", phase, str), prefixes)
@@ -242,14 +304,32 @@ class DataParallel(nn.Module):
         return as_outputs(summary)
 
     def val_step(self, batch: Any) -> dict[str, Any]:
-        """Like `train_step`, in evaluation mode and without gradients."""
+        """Runs the validation step on a batch, in evaluation mode and without gradients.
+
+        Args:
+            batch: One from `batches` with `training=False`, or else the global batch, the same
+                on every rank.
+
+        Returns:
+            A dict of `loss`, `log_vars` and `num_samples` over all shards, as Python numbers.
+        """
         with self._evaluating():
             return as_outputs(self._replica.validate(self._shards_of(batch)))
 
     def evaluate(
         self, loader: AnyLoader | Mapping[str, AnyLoader], *, metrics: Iterable[Metric] = ()
     ) -> dict[str, float]:
-        """A `Runner`'s validation, without training. All ranks get its values."""
+        """Validates as a `Runner` does, without training. Every rank calls it.
+
+        Args:
+            loader: A validation loader, or a dict of them by name. The values of a dict's loaders
+                are called `NAME/VALUE`.
+            metrics: Functions from all the steps' `outputs` to a dict of numbers, or objects of
+                torchmetrics. In a dict of metrics, the keys name the values.
+
+        Returns:
+            On all ranks, the mean loss, the means of `log_vars`, and the metrics, by name.
+        """
         sets = validation_sets("loader", loader)
         scoring = Metrics(metrics)
         evaluation, summary = Evaluation(self._replica, scoring), _native.Summary()
@@ -262,11 +342,15 @@ class DataParallel(nn.Module):
             return dict(summary.values()) | dict(evaluation.scores)
 
     def predict(self, loader: AnyLoader, step: Callable[..., Any] | None = None) -> list[Any]:
-        """Each sample's output, once and in order, on the CPU. All ranks get the whole list.
+        """Returns each sample's output, once and in order, on the CPU.
 
-        `step` is a function of the module and a batch. By default it is the module's
-        `predict_step`, or else the `outputs` of the validation step. Its tensors, arrays and lists
-        have a row or an item for each sample, within any dicts and tuples.
+        Every rank calls it, and gets the whole list.
+
+        Args:
+            loader: isotrain's or torch's.
+            step: A function of the module and a batch. By default it is the module's
+                `predict_step`, or else the `outputs` of the validation step. Its tensors, arrays
+                and lists have a row or an item for each sample, within any dicts and tuples.
         """
         own, outputs = as_loader("loader", loader, training=False), list[Outputs]()
         with self._evaluating(), self._steps.predicting(step):
@@ -297,7 +381,11 @@ class DataParallel(nn.Module):
             modes.go_back()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Has rank 0 write the weights as safetensors, if all ranks have the same."""
+        """Has rank 0 write the weights as safetensors, if all ranks have the same.
+
+        Args:
+            path: The file to write. Every rank must make the call.
+        """
         self._steps.variables.check_unchanged()
         path, trial = check.path("path", path), _native.Trial.current()
         if trial and not Path(path).absolute().is_relative_to(trial.folder):
@@ -309,7 +397,11 @@ class DataParallel(nn.Module):
         """Calls the module on this rank's own inputs, on its device.
 
         As under PyTorch's DDP, a backward pass from the result averages the gradients over the
-        ranks. The bits then depend on the number of ranks.
+        ranks. That needs one shard a rank, and the bits then depend on the number of ranks.
+
+        Args:
+            *args: The module's arguments. Their tensors are moved to its device.
+            **kwargs: The module's keywords, which are moved too.
         """
         if torch.is_grad_enabled() and not self._watches_backward:
             self._watches_backward = True
@@ -327,7 +419,10 @@ class DataParallel(nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Leaves the averaging of `forward`'s gradients to a later backward pass."""
+        """In its `with` block, leaves the averaging of gradients to a later backward pass.
+
+        It is DDP's `no_sync`, for backward passes from `forward`. `train_step` does not need it.
+        """
         before, self._averages = self._averages, False
         try:
             yield
@@ -371,12 +466,34 @@ def _checksum(batch: Any) -> int:
 def wrap_distributed_model(
     model: nn.Module, device: str | torch.device = "auto", **options: Any
 ) -> DataParallel:
-    """Moves the model to this rank's device, and wraps it for all ranks."""
+    """Moves the model to this rank's device, and wraps it in a `DataParallel` for all ranks.
+
+    Args:
+        model: The model.
+        device: `"cpu"`, `"cuda"` or another name. `"auto"` takes a GPU if there is one.
+        **options: Keywords of `DataParallel`, such as `shards` and `step`.
+
+    Examples:
+        >>> net = isotrain.wrap_distributed_model(torch.nn.Linear(2, 1), "cpu", shards=4)
+        >>> net.shards, net.device.type
+        (4, 'cpu')
+    """
     return DataParallel(model, device=device, **options)
 
 
 def wrap_non_distributed_model(
     model: nn.Module, device: str | torch.device = "auto", **options: Any
 ) -> DataParallel:
-    """Moves the model to the device, and wraps it for this process alone."""
+    """Moves the model to the device, and wraps it in a `DataParallel` for this process alone.
+
+    Args:
+        model: The model.
+        device: `"cpu"`, `"cuda"` or another name. `"auto"` takes a GPU if there is one.
+        **options: Keywords of `DataParallel`, such as `shards` and `step`.
+
+    Examples:
+        >>> net = isotrain.wrap_non_distributed_model(torch.nn.Linear(2, 1), "cpu")
+        >>> net.shards
+        1
+    """
     return DataParallel(model, device=device, distributed=False, **options)

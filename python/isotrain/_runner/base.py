@@ -96,7 +96,13 @@ class BaseRun(ControlledRun):
                 self._finish()
 
     def epochs(self) -> Iterator[int]:
-        """The numbers of the epochs that are left, from 0. A resume may begin within the first."""
+        """Yields the numbers of the epochs that are left, from 0.
+
+        A resume may begin within the first. Go through them once, within the `with` block.
+
+        Raises:
+            Interrupted: A signal or the time limit has ended the run, which has been saved.
+        """
         if not self._net._is_in_run or self._has_begun:
             raise Error("a run's epochs are gone through once, within its `with` block")
         self._has_begun = True
@@ -109,9 +115,13 @@ class BaseRun(ControlledRun):
         self._leave()
 
     def batches(self) -> Iterator[ShardedBatch]:
-        """What is left of the epoch's batches, or outside `epochs` of the whole run's.
+        """Yields what is left of the epoch's batches, or outside `epochs` of the whole run's.
 
-        Between two of them, the run logs, saves, and stops if a signal has asked it to.
+        Give each to `DataParallel.train_step`. Between two of them, the run logs, saves, and stops
+        if a signal has asked it to.
+
+        Raises:
+            Interrupted: A signal or the time limit has ended the run, which has been saved.
         """
         if not self._is_in_epoch:
             for _ in self.epochs():

@@ -44,9 +44,26 @@ def goal(name: str, metric: object, mode: str | None) -> tuple[str, bool | None]
 
 
 class Ema(BuiltInHook):
-    """Keeps a moving average of the weights, which ends up in `model-ema.safetensors`.
+    """Keeps an exponential moving average of the weights, as one of a `Runner`'s `hooks`.
 
-    With `validate`, validations use the average, and so does the file of the best weights.
+    The average starts as the initial weights, and ends up in `model-ema.safetensors` in the
+    `work_dir`. Without `validate`, the runner must have a `work_dir`.
+
+    Args:
+        decay: The share of the old average that stays at each step, such as 0.999.
+        validate: Validations use the average, and so does the file of the best weights.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     return model(batch).square().mean()
+        >>> model = torch.nn.Linear(2, 1)
+        >>> loader = isotrain.DataLoader(list(torch.ones(2, 2)), batch_size=2)
+        >>> sgd, hooks = isotrain.SGD(0.1), [isotrain.Ema(0.99)]
+        >>> runner = isotrain.Runner(
+        ...     model, sgd, step=step, max_iters=2, hooks=hooks, work_dir="runs/ema"
+        ... )
+        >>> finished = runner.run(loader)
+        >>> loaded = isotrain.load_checkpoint(model, "runs/ema/model-ema.safetensors")
     """
 
     def __init__(self, decay: float, *, validate: bool = False) -> None:
@@ -94,9 +111,27 @@ class _Scheduling(_WatchingValidation):
 
 
 class EarlyStopping(BuiltInHook):
-    """Ends the run after `patience` validations in which `metric` has not improved.
+    """Ends the run once a validation value has stopped improving, as one of a `Runner`'s `hooks`.
 
-    `mode` is `"min"` or `"max"`. It is needed unless the name is a usual one.
+    Args:
+        metric: The name of the validation value to watch.
+        patience: The run ends after this many validations in a row without an improvement.
+        min_delta: By how much a value must beat the best to count as an improvement.
+        mode: `"min"` or `"max"`, whichever is better. It is needed unless the name is a usual
+            one, such as `loss` or `accuracy`.
+
+    Examples:
+        With a learning rate of 0, the second validation is no better than the first:
+
+        >>> def step(model, batch):
+        ...     return model(batch).square().mean()
+        >>> model = torch.nn.Linear(2, 1)
+        >>> loader = isotrain.DataLoader(list(torch.ones(2, 2)), batch_size=2)
+        >>> sgd, hooks = isotrain.SGD(0.0), [isotrain.EarlyStopping("loss", patience=1)]
+        >>> runner = isotrain.Runner(model, sgd, step=step, max_epochs=10, hooks=hooks)
+        >>> finished = runner.run([loader, loader])
+        >>> runner.epoch
+        2
     """
 
     _needs_validation = True
@@ -115,9 +150,42 @@ class EarlyStopping(BuiltInHook):
 
 
 class Scheduler(BuiltInHook):
-    """Multiplies the rate or the momentum by one of a recipe's curves, with that curve's numbers.
+    """Multiplies the initial learning rate or momentum by a curve, such as a cosine.
 
-    `warmup` is as in a recipe: `{"type": "linear", "steps": 500, "start": 0.1}`.
+    Give it to a `Runner` as its `scheduler` or among its `hooks`. It works with isotrain's
+    optimizers and with torch's. The curves are those of a recipe, and take these numbers:
+
+    - `"constant"`: none
+    - `"step"`: `every`, `gamma`
+    - `"multi_step"`: `milestones`, `gamma`
+    - `"exponential"`: `gamma`
+    - `"polynomial"`: `power`, `end`
+    - `"cosine"`: `end`
+    - `"cosine_restarts"`: `period`, `growth`, `end`
+    - `"one_cycle"`: `start`, `peak_at` (a share of the run), `end`
+    - `"plateau"`: `metric`, `gamma`, `patience` (in validations), `maximize`
+
+    Args:
+        curve: The name of the curve.
+        by_epoch: Whether the curve counts epochs, or else steps.
+        warmup: A further multiplier that rises from `start` to 1, as in `{"type": "linear",
+            "steps": 500, "start": 0.1}`. The type can also be `constant` or `exponential`.
+        of: `"lr"`, or `"momentum"`, which for Adam is the first beta.
+        phase: The name of the one optimizer to schedule, if the step has a phase for each of
+            several. By default, all are scheduled.
+        **numbers: The curve's numbers. `end` is the multiplier at the end of the run.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     return model(batch).square().mean()
+        >>> model = torch.nn.Linear(2, 1)
+        >>> loader = isotrain.DataLoader(list(torch.ones(2, 2)), batch_size=2)
+        >>> halving = isotrain.Scheduler("step", every=1, gamma=0.5)
+        >>> sgd = isotrain.SGD(0.1)
+        >>> runner = isotrain.Runner(model, sgd, step=step, max_iters=3, scheduler=halving)
+        >>> finished = runner.run(loader)
+        >>> runner.current_lr()  # that of the third step
+        [0.025]
     """
 
     def __init__(

@@ -40,16 +40,53 @@ if TYPE_CHECKING:
 class Run(BaseRun):
     """Gives a loop of your own its batches, and between them logs, saves, resumes and stops.
 
-        with isotrain.Run(net, loader, max_epochs=3, work_dir="run", state={"adam": adam}) as run:
-            for epoch in run.epochs():
-                for batch in run.batches():
-                    net.train_step(batch)
-                    adam.step()
-                run.validate(val_loader)
+    Use it in a `with` block. With a `work_dir`, running the script again resumes the loop, also
+    within an epoch. Leaving the loop early ends the run for good.
 
-    `state` has what checkpoints keep beside the model: optimizers, schedulers, any other object
-    with `state_dict` and `load_state_dict`, and dicts, lists and generators, which are refilled in
-    place. The other keywords are a `Runner`'s. Leaving the loop early ends the run for good.
+    Args:
+        model: The wrapped model, whose `train_step` the loop calls.
+        loader: The training loader, isotrain's or torch's.
+        max_epochs: The length of the run in epochs. Give either this or `max_iters`.
+        max_iters: The length of the run in training steps, which is to say in batches.
+        work_dir: The folder for checkpoints, logs and weights. Give it on every rank; rank 0
+            writes it. Without one, nothing is saved.
+        state: What checkpoints keep beside the model, by name: optimizers, schedulers, any other
+            object with `state_dict` and `load_state_dict`, and tensors, dicts, lists and
+            generators, which are refilled in place.
+        keep_best: The validation value whose best weights are kept, or `(name, "min")` or
+            `(name, "max")`. Only a usual name, such as `loss` or `accuracy`, needs no direction.
+        checkpoint_every: Steps between checkpoints. By default, one follows each epoch.
+        keep_last: How many of the newest checkpoints stay, beside the best.
+        time_limit: Seconds after which the run saves, and raises `Interrupted`.
+        log_every: Steps that a line of the log covers.
+        progress: Whether progress is shown.
+        allow_reshard: Resume although the number of shards has changed. The weights will differ
+            from an uninterrupted run's.
+        allow_new_data: Resume although the data has changed.
+        allow_new_model: Resume although the model's layers have changed.
+        fingerprints: Whether each step records digests, by which the run can be verified.
+        audit_every: Once in so many steps, a shard is computed again to find a faulty machine.
+        split_optimizer: Each rank updates a share of the parameters, and keeps only their
+            optimizer state, as in ZeRO-1. The result is the same.
+        meta: JSON values to store in every checkpoint. `CLASSES` there names the classes.
+        settings: JSON values that decide the result. A resume is refused if one has changed.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     return model(batch).square().mean()
+        >>> model = torch.nn.Linear(2, 1)
+        >>> loader = isotrain.DataLoader(list(torch.ones(2, 2)), batch_size=2)
+        >>> net = isotrain.DataParallel(model, shards=2, step=step)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with isotrain.Run(net, loader, max_epochs=2, state={"sgd": sgd}) as run:
+        ...     for epoch in run.epochs():
+        ...         for batch in run.batches():
+        ...             outputs = net.train_step(batch)
+        ...             sgd.step()
+        ...             sgd.zero_grad()
+        ...         print(epoch, list(run.validate(loader)))
+        0 ['loss']
+        1 ['loss']
     """
 
     def __init__(
@@ -139,7 +176,7 @@ class Run(BaseRun):
 
     @property
     def fingerprint(self) -> str | None:
-        """The head of the chain of the finished steps' fingerprints. Equal runs have the same."""
+        """A hash that chains the finished steps' fingerprints. Equal runs have the same."""
         return self._progress.fingerprint()
 
     def stop(self) -> None:
@@ -149,7 +186,19 @@ class Run(BaseRun):
     def validate(
         self, loader: AnyLoader | Mapping[str, AnyLoader], *, metrics: Iterable[Metric] = ()
     ) -> dict[str, float]:
-        """As `DataParallel.evaluate`. It also logs the values, and keeps the best weights."""
+        """Evaluates as `DataParallel.evaluate` does, logs the values, and keeps the best weights.
+
+        Every rank calls it, within the `with` block.
+
+        Args:
+            loader: A validation loader, or a dict of them by name. The values of a dict's loaders
+                are called `NAME/VALUE`.
+            metrics: Functions from all the steps' `outputs` to a dict of numbers, or objects of
+                torchmetrics. In a dict of metrics, the keys name the values.
+
+        Returns:
+            The mean loss, the means of `log_vars`, and the metrics, by name.
+        """
         net = self._net
         if not net._is_in_run:
             raise Error("validate is for within the run's `with` block")
@@ -252,6 +301,14 @@ class Run(BaseRun):
         return super()._advance()
 
     def batches(self) -> Iterator[ShardedBatch]:
+        """Yields what is left of the epoch's batches, or outside `epochs` of the whole run's.
+
+        Give each to `DataParallel.train_step`. Between two of them, the run logs, saves, and stops
+        if a signal has asked it to.
+
+        Raises:
+            Interrupted: A signal or the time limit has ended the run, which has been saved.
+        """
         caller = sys._getframe(1)
         if caller.f_globals is not vars(sys.modules[BaseRun.__module__]):
             self._has_epoch_loop = self._is_in_epoch

@@ -50,38 +50,93 @@ MMCV_ARGUMENTS = {"batch_processor": "step", "grad_clip": "clip_norm", "save_bes
 
 @dataclass(frozen=True, kw_only=True)
 class Finished:
-    """A run that reached its end, or that a hook stopped."""
+    """The result of `Runner.run`, for a run that reached its end or that a hook stopped.
+
+    Args:
+        validation: The values of the last validation, or `None` if there was none.
+        best_step: With `keep_best`, the step of the best validation.
+        best_score: With `keep_best`, the watched value in that validation.
+        fingerprint: A hash that chains all steps' fingerprints. Equal runs have the same.
+    """
 
     validation: dict[str, float] | None
-    """The values of the last validation."""
     best_step: int | None
     best_score: float | None
     fingerprint: str | None = None
-    """The head of the chain of all steps' fingerprints. Equal runs have the same."""
 
 
 class Runner(RunState):
     """Trains a model on all ranks, validates, logs, saves, and calls hooks.
 
     With a `work_dir`, running the same script again resumes it, on any number of ranks up to
-    `shards`, to the weights of an unbroken run. Further keywords are those of `DataParallel`.
+    `shards`, to the weights of an uninterrupted run.
+
+    A step gets one shard's batch, and the runner runs the backward pass. The step returns the
+    mean loss, or a dict of `loss` and, if you like, `log_vars`, `num_samples` and `outputs`.
 
     Args:
-        optimizer: torch's, isotrain's, mmcv's dict, a dict of these by name, or mmengine's wrapper.
-        max_epochs, max_iters: The length of the run. Give one.
-        shards: The logical replicas of a batch. By default, the first command's processes.
-        step, val_step: For a model without those methods, functions of the model and a batch.
-        scheduler, lr_config: torch's schedulers or a `Scheduler`, or else mmcv's dict.
-        manual_optimization: The step runs the backward pass and the optimizer itself.
-        metrics: Functions from a validation's `outputs` to a dict of numbers, or torchmetrics'.
-        keep_best: The validation value whose best weights are kept, or `(name, "min")`.
-        checkpoint_every, log_every: In steps. By default, a checkpoint follows each epoch.
+        model: An `nn.Module`, or a `DataParallel`, which then has the shards and the steps.
+        optimizer: One of `torch.optim` that needs no closure, one of isotrain's, mmcv's config
+            dict, a dict of these by name, or mmengine's `OptimWrapper`.
+        max_epochs: The length of the run in epochs. Give either this or `max_iters`.
+        max_iters: The length of the run in training steps, which is to say in batches.
+        work_dir: The folder for checkpoints, logs and weights. Give it on every rank; rank 0
+            writes it. Without one, nothing is saved.
+        shards: The logical replicas that share a batch, as GPUs do under DDP. By default they
+            are the processes that the first command asks for, and stay with the run.
+        step: The training step, a function of the model and a batch. By default it is the
+            model's `train_step` method.
+        val_step: The validation step, for a model without that method. By default, `step`.
+        scheduler: A `Scheduler`; or for a torch optimizer, one of torch, transformers, timm or
+            mmengine, or a `TorchScheduler`. Several go in a list or a dict.
+        lr_config: mmcv's config dict for the learning rate, in place of `scheduler`.
+        clip_norm: The limit on the gradient's global norm.
+        clip_value: The limit on each element of the gradient.
+        manual_optimization: The step runs the backward pass and its torch optimizers itself.
+        hooks: `Hook`s, the built-in ones such as `Ema`, or those of mmcv or mmengine.
+        metrics: Functions from a validation's `outputs` to a dict of numbers, or objects of
+            torchmetrics. In a dict of metrics, the keys name the values.
+        keep_best: The validation value whose best weights are kept, or `(name, "min")` or
+            `(name, "max")`. Only a usual name, such as `loss` or `accuracy`, needs no direction.
+        checkpoint_every: Steps between checkpoints. By default, one follows each epoch.
+        keep_last: How many of the newest checkpoints stay, beside the best.
         time_limit: Seconds after which the run saves, and raises `Interrupted`.
-        fingerprints: Each step records digests, by which the run can be verified.
+        log_every: Steps that a line of the log covers.
+        progress: Whether progress is shown.
+        allow_reshard: Resume although the number of shards has changed. The weights will differ
+            from an uninterrupted run's.
+        allow_new_data: Resume although the data has changed.
+        allow_new_model: Resume although the model's layers have changed.
+        fingerprints: Whether each step records digests, by which the run can be verified.
         audit_every: Once in so many steps, a shard is computed again to find a faulty machine.
-        split_optimizer: Each rank updates a share of the parameters, and keeps only their state.
-        meta: JSON values for every checkpoint.
+        split_optimizer: Each rank updates a share of the parameters, and keeps only their
+            optimizer state, as in ZeRO-1. The result is the same.
+        meta: JSON values to store in every checkpoint. `CLASSES` there names the classes.
         settings: JSON values that decide the result. A resume is refused if one has changed.
+        **parallel: Keywords of `DataParallel`, such as `device`, `precision` and `seed`.
+
+    Attributes:
+        model: The model, as it was given.
+        model_name: The name of the model's class.
+        optimizer: The optimizer, or a dict of several by name.
+        max_epochs: The run's epochs. With `max_iters`, `run` works them out if it can.
+        max_iters: The run's steps. With `max_epochs`, `run` works them out if it can.
+        work_dir: The run's folder, or `None`.
+        meta: The values for every checkpoint, which count as they are when `run` is called.
+        logger: The `logging.Logger` named `isotrain`.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     inputs, targets = batch
+        ...     return torch.nn.functional.mse_loss(model(inputs), targets)
+        >>> model = torch.nn.Linear(2, 1)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> data = torch.utils.data.TensorDataset(torch.ones(8, 2), torch.zeros(8, 1))
+        >>> loader = isotrain.DataLoader(data, batch_size=4)
+        >>> runner = isotrain.Runner(model, sgd, step=step, max_epochs=1, shards=2)
+        >>> finished = runner.run([loader, loader])  # for training, and for validation
+        >>> runner.iter, list(finished.validation)
+        (2, ['loss'])
     """
 
     def __init__(
@@ -201,11 +256,11 @@ class Runner(RunState):
 
     @property
     def hooks(self) -> list[Any]:
-        """In the order in which they are called."""
+        """The registered hooks, in order of priority, which is that in which they are called."""
         return [hook for hook, _ in sorted(self._hooks, key=lambda entry: entry[1])]
 
     def current_lr(self) -> list[float] | dict[str, list[float]]:
-        """Each parameter group's rate, by optimizer if there are several."""
+        """Returns each parameter group's learning rate, in a dict if optimizers have names."""
 
         def rates(optimizer: Any) -> list[float]:
             groups = getattr(optimizer, "param_groups", None)
@@ -216,7 +271,13 @@ class Runner(RunState):
         return rates(self.optimizer)
 
     def register_hook(self, hook: Any, priority: int | str | None = None) -> None:
-        """Adds a hook, before `run`. Equal priorities keep their order."""
+        """Adds a hook, before `run` is called.
+
+        Args:
+            hook: A `Hook`, a built-in hook, or one of mmcv or mmengine.
+            priority: A `Priority`, its name or a number, in place of the hook's own. Equal
+                priorities keep their order. A built-in hook's cannot be set.
+        """
         if self._is_running:
             raise Error("a hook must be registered before run is called")
         if isinstance(hook, TorchScheduler):
@@ -236,7 +297,15 @@ class Runner(RunState):
         self._hooks.append((hook, priority_of(usual if priority is None else priority)))
 
     def load_checkpoint(self, filename: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-        """Loads weights to start from, as `isotrain.load_checkpoint` does."""
+        """Loads weights to start from, as `isotrain.load_checkpoint` does.
+
+        Args:
+            filename: A PyTorch or safetensors file, a run's folder, or `hf:owner/name`.
+            **options: Keywords of `isotrain.load_checkpoint`, such as `strict`.
+
+        Returns:
+            A dict of `state_dict`, `meta`, `classes` and `report`.
+        """
         return load_checkpoint(self._module, filename, **options)
 
     def resume(
@@ -250,9 +319,14 @@ class Runner(RunState):
 
         It takes the weights, the optimizer, the epoch or iter, mmengine's schedulers, and a moving
         average. Leave the call in the script. Once `work_dir` has a checkpoint, that one counts.
+        isotrain's own runs resume without this call.
 
-        mmcv's `EMAHook` swaps the weights with its `ema_` buffers as an epoch ends. If that came
-        before the `CheckpointHook`, as with a priority above NORMAL, pass `holds_average=True`.
+        Args:
+            checkpoint: The path of the file.
+            resume_optimizer: Whether the optimizer's state is loaded too.
+            holds_average: Pass `True` if mmcv's `EMAHook` ran before the `CheckpointHook`, as it
+                does with a priority above NORMAL. It swaps the weights with its `ema_` buffers as
+                an epoch ends, so the file's weights are then the average.
         """
         path = check.path("checkpoint", checkpoint)
         saved = MmcvCheckpoint(path, self._module, resume_optimizer, holds_average)
@@ -265,11 +339,22 @@ class Runner(RunState):
         workflow: Sequence[tuple[str, int]] | None = None,
         **keywords: Any,
     ) -> Finished:
-        """Trains to the end, on a loader, or a list of one for training and one for validation.
+        """Trains to the end, from the checkpoint in `work_dir` if there is one.
 
-        A dict in place of the latter has several validation sets. A `workflow` such as `[("train",
-        2), ("val", 1)]` has a loader for each stage, and counts epochs, or steps with `max_iters`.
-        The keywords go to each step.
+        Args:
+            data_loaders: A loader, isotrain's or torch's, or a list of one for training and one
+                for validation. A dict in place of the latter has several validation sets.
+            workflow: Stages such as `[("train", 2), ("val", 1)]`, with a loader for each. It
+                counts epochs, or steps with `max_iters`.
+            **keywords: Passed to each step.
+
+        Returns:
+            The last validation's values, the best step and score, and the run's fingerprint.
+
+        Raises:
+            Interrupted: A signal or the time limit has ended the run, which has been saved.
+            NonFiniteError: A loss or a gradient is NaN or infinite.
+            Error: The ranks disagree, or the run in `work_dir` cannot be resumed.
         """
         for key in keywords.keys() & {"max_epochs", "max_iters"}:
             raise TypeError(f"{key} is an argument of Runner, not of run")
@@ -307,7 +392,14 @@ class Runner(RunState):
         return Finished(validation=last, best_step=step, best_score=score, fingerprint=head)
 
     def predict(self, loader: AnyLoader, step: Callable[..., Any] | None = None) -> list[Any]:
-        """Each sample's output, as `DataParallel.predict` gives them."""
+        """Returns each sample's output, in order and on the CPU, as `DataParallel.predict` does.
+
+        Args:
+            loader: isotrain's or torch's.
+            step: A function of the module and a batch. By default it is the module's
+                `predict_step`, or else the `outputs` of the validation step. Its tensors, arrays
+                and lists have a row or an item for each sample, within any dicts and tuples.
+        """
         with keeping_generators():
             self._net = self._net or self._wrap(None)
             return self._net.predict(loader, step)

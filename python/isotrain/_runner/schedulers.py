@@ -40,8 +40,27 @@ class SchedulerSettings:
 class TorchScheduler(SchedulerSettings, Hook):
     """Steps a scheduler of torch, transformers, timm or mmengine after each epoch or step.
 
-    One that waits for a plateau is stepped after each validation, with its `metric`: by default the
-    loss. timm's are told of both each step and each epoch, and choose for themselves.
+    A `Runner` wraps its `scheduler` in one for you. Make your own to choose when it is stepped,
+    or the value that it watches. One that waits for a plateau is stepped after each validation.
+    timm's are told of both each step and each epoch, and choose for themselves.
+
+    Args:
+        scheduler: The scheduler, built on the runner's optimizer.
+        by_epoch: Whether it is stepped after each epoch, or else after each training step.
+        metric: The validation value for one that waits for a plateau. By default, the loss.
+
+    Examples:
+        >>> def step(model, batch):
+        ...     return model(batch).square().mean()
+        >>> model = torch.nn.Linear(2, 1)
+        >>> loader = isotrain.DataLoader(list(torch.ones(2, 2)), batch_size=2)
+        >>> sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> halving = torch.optim.lr_scheduler.StepLR(sgd, step_size=1, gamma=0.5)
+        >>> scheduler = isotrain.TorchScheduler(halving, by_epoch=False)
+        >>> runner = isotrain.Runner(model, sgd, step=step, max_iters=2, scheduler=scheduler)
+        >>> finished = runner.run(loader)
+        >>> runner.current_lr()
+        [0.025]
     """
 
     priority = Priority.VERY_HIGH
@@ -72,6 +91,7 @@ class TorchScheduler(SchedulerSettings, Hook):
         self._clock = self._metric if self._needs_validation else "epoch" if by_epoch else "step"
 
     def after_train_iter(self, runner: "Runner") -> None:
+        """Steps the scheduler if it counts steps, or if it counts epochs and this one ends."""
         if self._is_timms:
             self.scheduler.step_update(runner.iter + 1)
         elif not self._by_epoch and not self._needs_validation:
@@ -80,6 +100,7 @@ class TorchScheduler(SchedulerSettings, Hook):
             self._end_epoch(runner)
 
     def after_train_epoch(self, runner: "Runner") -> None:
+        """Steps a scheduler that counts epochs, if the epoch's end was not known in advance."""
         if runner._has_open_epochs and runner._progress.is_between_epochs():
             self._end_epoch(runner)
 
@@ -88,6 +109,7 @@ class TorchScheduler(SchedulerSettings, Hook):
             self.scheduler.step(*[runner.epoch + 1] * self._takes_count)
 
     def after_val_epoch(self, runner: "Runner") -> None:
+        """Steps a scheduler that waits for a plateau, with the value that it watches."""
         if not self._needs_validation or runner.is_extra_validation:
             return
         values = runner.epoch_outputs["log_vars"]
@@ -103,9 +125,11 @@ class TorchScheduler(SchedulerSettings, Hook):
             self.scheduler.step(*[runner.epoch] * self._takes_count, values[watched])
 
     def state_dict(self) -> Any:
+        """Returns the scheduler's state, for a checkpoint."""
         return state_of_scheduler(self.scheduler)
 
     def load_state_dict(self, state: Any) -> None:
+        """Gives the scheduler the state that `state_dict` returned."""
         self.scheduler.load_state_dict(state)
 
     def _review_clock(

@@ -27,13 +27,21 @@ class Position(NamedTuple):
 
 
 class LogBuffer:
-    """The values of the latest 256 training steps."""
+    """The logged values of the latest 256 training steps. A hook reads `runner.log_buffer`.
+
+    Args:
+        progress: The engine's record of the run, which the runner supplies.
+    """
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
 
     def average(self, n: int = 256) -> dict[str, float]:
-        """The means over the last `n` steps, weighted by their `num_samples`."""
+        """Returns each value's mean over the last steps, weighted by their `num_samples`.
+
+        Args:
+            n: How many steps. At most the latest 256 count.
+        """
         return dict(self._progress.recent_summary(check.whole("n", n)).values())
 
 
@@ -46,7 +54,7 @@ class RunState:
 
     @property
     def mode(self) -> str:
-        """`"train"` or `"val"`."""
+        """`"val"` during a validation, and otherwise `"train"`."""
         return "val" if self._position.validates else "train"
 
     @property
@@ -69,7 +77,7 @@ class RunState:
 
     @property
     def data_loader(self) -> DataLoader:
-        """That of the current mode."""
+        """The validation's loader during a validation, and otherwise the training loader."""
         if not (loop := self._loop):
             raise Error("there is no data_loader before run is called")
         is_val = self._position.validates
@@ -83,17 +91,20 @@ class RunState:
 
     @property
     def epoch_outputs(self) -> dict[str, Any]:
-        """The same for this epoch so far. In `after_val_epoch`, it has the metrics too."""
+        """Like `outputs`, for this epoch so far. In `after_val_epoch`, it has the metrics too."""
         return as_outputs(self._progress.epoch_summary())
 
     @property
     def log_buffer(self) -> LogBuffer:
-        """The values of the latest steps."""
+        """The logged values of the latest training steps."""
         return LogBuffer(self._progress)
 
     @property
     def is_extra_validation(self) -> bool:
-        """Whether it runs only because training has ended, and so should not steer training."""
+        """True if this validation runs only because training has ended.
+
+        Such a validation should not steer training, as by stepping a scheduler.
+        """
         return self._position.is_extra_validation
 
     @property
