@@ -3,9 +3,8 @@
 import statistics
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from processes import KEEP_FREED_MEMORY, ROOT, Command, run, torchrun
+from processes import KEEP_FREED_MEMORY, ROOT, Command, launch, run, torchrun
 from results import Comparison, say
 
 # Each one's description, and the steps of a run.
@@ -16,6 +15,8 @@ MODELS = {
     "gpt2": ("GPT-2, 4 layers of 384, 8 × 128 tokens", 14),
     "vit_tiny": ("ViT-Tiny, 112 px, batch 32", 19),
 }
+GPU_MODELS = {"resnet50_224": "ResNet-50", "gpt2_small": "GPT-2 small"}
+MINIATURE = ["2", "--warm-up=1", "--compile=eager"]
 FAST, PLAIN, EAGER, COMPILED = "fast_kernels", "isotrain", "eager DDP", "compiled DDP"
 
 
@@ -23,13 +24,9 @@ def _speed(command: Command) -> float:
     return float(run(command)[0]["samples_per_s"])
 
 
-def _launch(nproc: int) -> list[str]:
-    return [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
-
-
 def model_sizes() -> Iterator[str]:
     def sizes(nproc: int, *arguments: object) -> str:
-        start = _launch(nproc) if nproc > 1 else [sys.executable]
+        start = launch(nproc) if nproc > 1 else [sys.executable]
         command = [*start, str(ROOT / "bench/model_sizes.py"), *map(str, arguments)]
         return f"{run(command)[0]['model_sizes']:.2f}"
 
@@ -42,13 +39,13 @@ def model_sizes() -> Iterator[str]:
 def compare_own_model(name: str, nproc: int, rounds: int) -> Iterator[Comparison | str]:
     work, steps = MODELS[name]
     say(f"{work}: {rounds} rounds")
-    ours = [*_launch(nproc), str(ROOT / "bench/python_own_model.py"), name, str(steps)]
+    ours = launch(nproc, ROOT / "bench/python_own_model.py", name, steps)
     ddp = [*KEEP_FREED_MEMORY, *torchrun(nproc, "ddp_own_model", name, steps)]
     sides = {
         FAST: [*ours, "--fast-kernels"],
         EAGER: ddp,
         PLAIN: ours,
-        COMPILED: [*ddp, "--compile"],
+        COMPILED: [*ddp, "--compile=inductor"],
     }
     found = [{side: _speed(command) for side, command in sides.items()} for _ in range(rounds)]
     for own, peer in (FAST, EAGER), (FAST, COMPILED), (PLAIN, EAGER):
@@ -58,3 +55,22 @@ def compare_own_model(name: str, nproc: int, rounds: int) -> Iterator[Comparison
     medians = {side: statistics.median(speeds[side] for speeds in found) for side in sides}
     shares = (f"{side} {own * operations / nproc / peak:.0%}" for side, own in medians.items())
     yield f"{work}, of a peak of {peak / 1e9:.0f} GFLOP/s a core: {', '.join(shares)}"
+
+
+def compare_on_gpus(name: str, gpus: int, rounds: int) -> Iterator[Comparison]:
+    """One of `peers.gpu_models` in bf16, compiled. Without a GPU, it is a miniature on the CPU."""
+    nproc, device = gpus or 1, "cuda" if gpus else "cpu"
+    work = f"{GPU_MODELS[name]} on {device}, from Python, data in memory"
+    say(f"{work} (rounds: {rounds})")
+    size = ["100", "--warm-up=20", "--compile=inductor"] if gpus else MINIATURE
+    flags = [name, *size, "--bf16", f"--device={device}"]
+    ours = launch(nproc, ROOT / "bench/python_own_model.py", *flags)
+    sides = {
+        COMPILED: torchrun(nproc, "ddp_own_model", *flags),
+        "fastest kernels": [*ours, "--fastest"],
+        "deterministic kernels": ours,
+    }
+    found = [{side: _speed(command) for side, command in sides.items()} for _ in range(rounds)]
+    for own in list(sides)[1:]:
+        pairs = [(speeds[own], speeds[COMPILED]) for speeds in found]
+        yield Comparison(f"{work}, {own}, against {COMPILED}", "samples/s", True, pairs)

@@ -13,6 +13,7 @@ from processes import (
     ROOT,
     Command,
     json_lines,
+    launch,
     peak_memory,
     run,
     run_together,
@@ -108,11 +109,10 @@ def compare_python(work: Training, nproc: int, rounds: int, scratch: Path) -> Co
     name = f"{work.name}, from Python, against mmengine"
     say(f"{name}: {rounds} rounds")
     recipe, out = resolved_recipe(work, nproc, scratch), scratch / "run"
-    launch = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
 
     def ours() -> float:
         shutil.rmtree(out)
-        run([*launch, str(ROOT / "bench/python_lenet.py"), recipe, str(out)])
+        run(launch(nproc, ROOT / "bench/python_lenet.py", recipe, out))
         return work.logged_speed(out)
 
     peer = at_its_fastest("mmengine", torchrun(nproc, "mmengine_train", recipe))

@@ -33,6 +33,12 @@ def isotrain(*args: object) -> Command:
     return [str(ROOT / "target/release/isotrain"), *map(str, args)]
 
 
+def launch(nproc: int, *script: object) -> Command:
+    """Starts a script with the launcher of the package that this Python has."""
+    launcher = str(Path(sys.executable).with_name("isotrain"))
+    return [launcher, "launch", f"--nproc={nproc}", *map(str, script)]
+
+
 def torchrun(nproc: int, module: str, *args: object) -> Command:
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}", *local]

@@ -1,34 +1,45 @@
-"""python_own_model.py MODEL STEPS [--fast-kernels]: `peers.ddp_own_model` in a `Runner`."""
-
-import json
-import sys
+"""The work of `peers.ddp_own_model`, under `isotrain.Runner`."""
 
 import isotrain
-import torch
-from peers.own_models import Stopwatch, parts
-
-stopwatch = Stopwatch()
+from peers.own_model_run import Stopwatch, parser, parts
+from torch.utils.data import Subset, TensorDataset
 
 
 class Timing(isotrain.Hook):
+    waits_for_steps = False
+
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._note_step = stopwatch.note_step
+
     def after_train_iter(self, runner: isotrain.Runner) -> None:
-        stopwatch.note_step()
+        self._note_step()
 
 
 def main() -> None:
-    model, optimizer, step, data, batch_size = parts(sys.argv[1])
+    flags = parser()
+    flags.add_argument("--fast-kernels", action="store_true")
+    flags.add_argument("--fastest", action="store_true", help="allow any of a GPU's kernels")
+    args = flags.parse_args()
+    model, optimizer, step, data, batch_size = parts(args)
+    if args.compile:
+        model.compile(backend=args.compile)
+    stopwatch = Stopwatch(args)
     runner = isotrain.Runner(
         model,
         optimizer,
         step=step,
-        max_iters=int(sys.argv[2]),
-        hooks=[Timing()],
+        max_iters=args.steps,
+        hooks=[Timing(stopwatch)],
         progress=False,
-        fast_kernels="--fast-kernels" in sys.argv,
+        precision="bf16" if args.bf16 else "full",
+        deterministic=not args.fastest,
+        fast_kernels=args.fast_kernels,
     )
-    runner.run(isotrain.DataLoader(torch.utils.data.TensorDataset(*data), batch_size))
+    # One epoch, as the peer has.
+    repeated = [index % len(data[0]) for index in range(args.steps * batch_size)]
+    runner.run(isotrain.DataLoader(Subset(TensorDataset(*data), repeated), batch_size))
     if runner.rank == 0:
-        print(json.dumps({"samples_per_s": stopwatch.steps_per_s() * batch_size}))
+        stopwatch.print_speed(batch_size)
 
 
 if __name__ == "__main__":

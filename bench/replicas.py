@@ -1,19 +1,16 @@
 """Several shards on a rank that meet in collectives, against a process for each shard."""
 
 import functools
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from processes import ROOT, Command, peak_memory, run
+from processes import ROOT, Command, launch, peak_memory, run
 from results import Comparison, in_turn, say
 
 SHARDS = 8
 
 
 def command(nproc: int, work: str) -> Command:
-    launcher = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
-    return [*launcher, str(ROOT / "bench/python_replicas.py"), work]
+    return launch(nproc, ROOT / "bench/python_replicas.py", work)
 
 
 def speed(job: Command) -> float:

@@ -3,14 +3,13 @@
 import json
 import os
 import shutil
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from peer_training import speed
 from PIL import Image
-from processes import ROOT, run, torchrun
+from processes import ROOT, launch, run, torchrun
 from results import Comparison, say
 from training import Training, logged_speed
 
@@ -40,13 +39,15 @@ class Plan:
     precision: str
     compiler: str
     photos: Path
-
-    @property
-    def workers(self) -> int:
-        return max(1, len(os.sched_getaffinity(0)) // self.nproc - 2)
+    # Of each rank.
+    workers: int
 
     def title(self, how: str) -> str:
         return f"ResNet-50 on {self.device}, {self.size} px, batch {self.batch}, {how}"
+
+    def limited_by_decoding(self) -> "Plan":
+        """So few workers that the GPU waits for them, and fewer steps to make up for it."""
+        return replace(self, workers=min(self.workers, 2), steps=min(self.steps, 2 * self.warm_up))
 
     def peer_speed(self, recipe: object, *flags: str) -> float:
         usual = [f"--workers={self.workers}", f"--device={self.device}", "--channels-last"]
@@ -56,9 +57,10 @@ class Plan:
 def prepare(gpus: int, scratch: Path) -> Plan:
     photos = scratch / "photos/train"
     if gpus:
-        plan = Plan(gpus, "cuda", 224, 256 * gpus, 20, 120, "bf16", "inductor", photos)
+        workers = max(1, len(os.sched_getaffinity(0)) // gpus - 2)
+        plan = Plan(gpus, "cuda", 224, 256 * gpus, 20, 120, "bf16", "inductor", photos, workers)
     else:
-        plan = Plan(1, "cpu", 32, 4, 1, 2, "full", "eager", photos)
+        plan = Plan(1, "cpu", 32, 4, 1, 2, "full", "eager", photos, 1)
     photos.parent.mkdir()
     # One epoch, so that neither loader starts again.
     make_photos(photos.parent, max(plan.batch * plan.steps, CLASSES))
@@ -92,7 +94,7 @@ def compare_command(plan: Plan, rounds: int, scratch: Path) -> Iterator[Comparis
 
 def compare_compiled(plan: Plan, rounds: int, scratch: Path) -> Comparison:
     """It needs no engine, so it writes the part of a recipe that both sides read."""
-    name = plan.title("from Python, compiled, fastest kernels, against compiled DDP")
+    name = plan.title(f"from Python, JPEGs, workers: {plan.workers}, against compiled DDP")
     say(f"{name} (rounds: {rounds})")
     settings = {
         "model.name": "resnet50",
@@ -114,12 +116,11 @@ def compare_compiled(plan: Plan, rounds: int, scratch: Path) -> Comparison:
     }
     recipe, out = scratch / "compiled.toml", scratch / "compiled"
     recipe.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
-    launch = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={plan.nproc}"]
     script = [ROOT / "bench/python_resnet50.py", recipe, out, plan.device, plan.compiler]
 
     def ours() -> float:
         shutil.rmtree(out, ignore_errors=True)
-        run([*launch, *map(str, script)])
+        run(launch(plan.nproc, *script))
         return logged_speed(out, plan.warm_up)
 
     pairs = [(ours(), plan.peer_speed(recipe, f"--compile={plan.compiler}")) for _ in range(rounds)]

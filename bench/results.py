@@ -33,7 +33,8 @@ def in_turn(rounds: int, sides: Mapping[str, Callable[[], T]]) -> dict[str, list
 
 
 def print_table(nproc: int, results: Iterable[Comparison]) -> None:
-    print(f"| Work on {nproc} {'rank' if nproc == 1 else 'ranks'} | isotrain | The peer | Better by (median) | Range |")
+    ranks = "1 rank" if nproc == 1 else f"{nproc} ranks"
+    print(f"| Work on {ranks} | isotrain | The peer | Better by (median) | Range |")
     print("| --- | --- | --- | --- | --- |")
     for result in results:
         print(result.row(), flush=True)

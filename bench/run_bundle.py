@@ -1,4 +1,4 @@
-"""Runs isotrain's device tests, and ResNet-50 beside PyTorch, with the PyTorch of this Python.
+"""Runs isotrain's device tests, and benchmarks beside DDP, with the PyTorch of this Python.
 
 Without a GPU, or with --cpu, the tests run on their own plug-in and the benchmark is a miniature.
 """
@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import processes
+from own_models import GPU_MODELS, compare_on_gpus
 from processes import ROOT, Command, isotrain
 from resnet50 import compare_command, compare_compiled, prepare
 from results import Comparison, print_table, say
 
+BENCHMARKS = [*GPU_MODELS, "jpegs", "command"]
 # In a process of its own, so that this one holds no GPU and no memory.
 ASK_TORCH = "import torch; print(torch.__version__, torch.cuda.device_count(), torch.__file__)"
 
@@ -71,17 +73,25 @@ def all_pass(commands: list[Command]) -> bool:
     return not any(process.returncode for process in started)
 
 
-def benchmarks(gpus: int, has_engine: bool, rounds: int, scratch: Path) -> Iterator[Comparison]:
-    plan = prepare(gpus, scratch)
-    if has_engine:
-        yield from compare_command(plan, rounds, scratch)
-    yield compare_compiled(plan, rounds, scratch)
+def benchmarks(parts: list[str], gpus: int, rounds: int, scratch: Path) -> Iterator[Comparison]:
+    for part in parts:
+        if part in GPU_MODELS:
+            yield from compare_on_gpus(part, gpus, rounds)
+            continue
+        folder = scratch / part
+        folder.mkdir()
+        plan = prepare(gpus, folder)
+        if part == "command":
+            yield from compare_command(plan, rounds, folder)
+        else:
+            for own in plan, plan.limited_by_decoding():
+                yield compare_compiled(own, rounds, folder)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="leave any GPU alone")
-    parser.add_argument("--only", choices=["tests", "bench"])
+    parser.add_argument("--only", choices=["tests", "bench", *BENCHMARKS])
     parser.add_argument("--no-engine", action="store_true", help="only the Python half")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", default=1)
     parser.add_argument("names", nargs="*", help="run only the tests whose names contain these")
@@ -98,11 +108,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         libtorch = Path(file).parent if has_engine else None
         processes.ENVIRONMENT |= environment("cuda" if gpus else "mock", libtorch, scratch)
-        if args.only != "bench":
-            say(f"Testing on {gpus} GPU(s)" if gpus else "Testing on the plug-in, without a GPU")
+        if args.only in (None, "tests"):
+            say(
+                f"Testing on the GPUs ({gpus})" if gpus else "Testing on the plug-in, without a GPU"
+            )
             passed = all_pass(tests(gpus, has_engine, args.names))
         if args.only != "tests":
-            print_table(gpus or 1, benchmarks(gpus, has_engine, args.rounds, Path(scratch)))
+            parts = [args.only] if args.only in BENCHMARKS else BENCHMARKS
+            parts = [part for part in parts if has_engine or part != "command"]
+            print_table(gpus or 1, benchmarks(parts, gpus, args.rounds, Path(scratch)))
     return int(not passed)
 
 

@@ -2,12 +2,11 @@
 
 import shutil
 import statistics
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from processes import ROOT, run
+from processes import ROOT, launch, run
 from results import say
 from training import Training
 
@@ -44,7 +43,6 @@ def command_costs(work: Training, nproc: int, rounds: int, scratch: Path) -> Ite
 
 
 def python_costs(work: Training, nproc: int, rounds: int, scratch: Path) -> Iterator[str]:
-    launch = [str(Path(sys.executable).with_name("isotrain")), "launch", f"--nproc={nproc}"]
     out = scratch / "run"
     for name, own in {"plain": work.but(WITHOUT), "usual": work}.items():
         run(own.command(nproc, scratch / name))
@@ -52,7 +50,7 @@ def python_costs(work: Training, nproc: int, rounds: int, scratch: Path) -> Iter
     def speed(name: str, *flags: str) -> float:
         shutil.rmtree(out, ignore_errors=True)
         script, recipe = ROOT / "bench/python_lenet.py", scratch / name / "recipe.toml"
-        run([*launch, *flags, str(script), str(recipe), str(out)])
+        run(launch(nproc, *flags, script, recipe, out))
         return work.logged_speed(out)
 
     sides = {

@@ -1,6 +1,5 @@
 """Models that people bring, with data in memory, for isotrain's side and DDP's."""
 
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -65,19 +64,3 @@ def parts(name: str) -> Parts:
 
     side, batch_size = {"resnet18": (64, 32), "resnet50": (112, 16)}.get(name, (112, 32))
     return _classifier(torchvision.models.get_model(name), side, batch_size)
-
-
-class Stopwatch:
-    """Times the steps after a warm-up."""
-
-    WARM_UP = 4
-
-    def __init__(self) -> None:
-        self._ends: list[float] = []
-
-    def note_step(self) -> None:
-        self._ends.append(time.perf_counter())
-
-    def steps_per_s(self) -> float:
-        ends = self._ends[self.WARM_UP - 1 :]
-        return (len(ends) - 1) / (ends[-1] - ends[0])
