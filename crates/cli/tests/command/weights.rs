@@ -135,6 +135,21 @@ fn a_vit_trains_to_the_same_bits_from_weights_of_another_size() {
 }
 
 #[test]
+fn a_head_that_shares_no_class_with_the_file_starts_from_the_probe_too() {
+    let root = photos();
+    let first = Job::resnet(root.path(), 1, &SHORT).succeed();
+    for split in ["train", "val"].map(|split| root.path().join(split)) {
+        for class in ["rose", "daisy", "tulip é"] {
+            fs::rename(split.join(class), split.join(format!("wild {class}"))).unwrap();
+        }
+    }
+    let start = format!("model.weights={}", first.runs()[0].display());
+    let keys = [&SHORT[..], &["model.probe_head=true", &start]].concat();
+    let messages = Job::resnet(root.path(), 1, &keys).messages();
+    assert!(messages.contains("the head starts from a linear probe on"), "{messages}");
+}
+
+#[test]
 fn a_new_head_starts_from_the_linear_probe_on_any_rank_count() {
     let root = photos();
     let first = Job::resnet(root.path(), 1, &SHORT).succeed();

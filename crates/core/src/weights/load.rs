@@ -135,10 +135,8 @@ pub fn plan(
     adapt: Adapt,
 ) -> Result<LoadPlan> {
     let (report, changes) = match_keys(variables, saved, options, adapt)?;
-    let gives_values = |entry: &Entry| {
-        let is_empty = matches!(entry.outcome, Outcome::ClassMapped { matched: 0, .. });
-        entry.outcome.is_loaded() && !is_empty && !entry.key.ends_with(BATCH_COUNTER)
-    };
+    let gives_values =
+        |entry: &Entry| entry.outcome.gave_values() && !entry.key.ends_with(BATCH_COUNTER);
     if !report.entries.iter().any(gives_values) {
         let show = |tensors: &Shapes| {
             let first = tensors.iter().take(3).map(|(key, shape)| format!("`{key}` {shape:?}"));

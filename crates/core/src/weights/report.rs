@@ -37,6 +37,11 @@ impl Outcome {
         self < Self::Mismatched
     }
 
+    /// Like [`is_loaded`](Self::is_loaded), but false for a head of which no class matched.
+    pub fn gave_values(self) -> bool {
+        self.is_loaded() && !matches!(self, Self::ClassMapped { matched: 0, .. })
+    }
+
     /// Whether strict loading fails on it.
     pub fn is_fault(self) -> bool {
         matches!(self, Self::Mismatched | Self::Unexpected | Self::Missing)

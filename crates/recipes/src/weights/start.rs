@@ -85,8 +85,10 @@ impl StartingWeights {
                 "{faults} tensors beside the head are missing, unexpected or mismatched: are these weights of another model?"
             );
         }
-        let is_new_head =
-            |entry: &Entry| entry.outcome == Outcome::Mismatched && is_head(&entry.key);
+        let is_new_head = |entry: &Entry| {
+            matches!(entry.outcome, Outcome::Mismatched | Outcome::ClassMapped { matched: 0, .. })
+                && is_head(&entry.key)
+        };
         if group.is_master() && report.entries.iter().any(is_new_head) {
             tracing::info!(
                 "the head starts afresh, for the {} classes here",
@@ -95,7 +97,7 @@ impl StartingWeights {
         }
         let is_new = |probe: &&LinearProbe| {
             let weight = format!("{}.weight", probe.head);
-            !report.entries.iter().any(|entry| entry.key == weight && entry.outcome.is_loaded())
+            !report.entries.iter().any(|entry| entry.key == weight && entry.outcome.gave_values())
         };
         self.probe
             .as_ref()
