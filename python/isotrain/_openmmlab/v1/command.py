@@ -148,6 +148,10 @@ def train(cfg: Any, flags: Mapping[str, Any]) -> None:
         built = build_runner(cfg, package, placement, model, datasets, validates, meta)
         runner = built.runner
         updates = Updates(runner, flags["amp"] or cfg.get("fp16") is not None, placement.device)
+        if updates.is_manual and placement.options.on_non_finite == "skip":
+            raise ConfigError(
+                "on_non_finite='skip' cannot undo the update of a step that runs its own optimizers"
+            )
         training = _training(cfg, runner, built.loaders, updates, settings)
         calls = HookCalls(runner, placement)
         with reading_plain_pickles():
