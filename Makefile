@@ -15,7 +15,7 @@ SETUP = $(PYTHON) scripts/setup.py --libtorch "$(LIBTORCH)"
 PYTEST_FLAGS = --quiet --numprocesses auto --maxprocesses 4 --dist loadscope
 
 .PHONY: build demo wheel check test test-rust test-wheel test-torch-2.1 test-long test-kills test-fine-tuning \
-	test-stock-configs sweep-configs test-gpu-bundle compare bench gpu-bundle lint lint-quickly setup compile python
+	test-stock-configs sweep-configs test-gpu-bundle compare bench gpu-bundle docs lint lint-quickly setup compile python
 .NOTPARALLEL:
 
 build: setup compile
@@ -108,5 +108,13 @@ lint-quickly: setup
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-lint: lint-quickly
+# It fails on a link to a missing page or heading, and on a docstring that names a wrong argument.
+docs: setup
+	rm -rf target/manual && mkdir -p target/manual/pages
+	tar -cf - *.md LICENSE-* docs examples/python/*.py examples/src data/README.md scripts/train.sbatch \
+		crates/torch/src/nccl.cpp tests/device | tar -xf - -C target/manual/pages
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build
+	@echo "==> The manual is at target/manual/site/index.html" >&2
+
+lint: lint-quickly docs
 	RUSTDOCFLAGS="-D warnings" cargo doc $(CARGO_FLAGS) --no-deps

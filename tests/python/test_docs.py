@@ -1,13 +1,18 @@
 """Runs the examples of the README and the docs."""
 
+import doctest
 import inspect
 import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import isotrain
 import pytest
+import torch
 from helpers import (
+    COMMAND,
     ENGINE,
     ENVIRONMENT,
     ROOT,
@@ -21,8 +26,11 @@ from helpers import (
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = [ROOT / f"docs/{name}.md" for name in ["python", "from-ddp", "loaders"]]
+TUTORIAL = ROOT / "docs/tutorial.md"
+PUBLIC = sorted({*isotrain.__all__} - {"__version__"})
 PYTHON_PAGES = [
     ROOT / "README.md",
+    TUTORIAL,
     *MANUAL,
     *(ROOT / f"docs/{name}.md" for name in ["replicas", "openmmlab-parts", "speed", "verifying"]),
 ]
@@ -44,9 +52,39 @@ def test_the_readmes_commands_run(tmp_path):
     subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=variables, check=True)
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_tutorials_commands_run(tmp_path):
+    (tmp_path / "train.py").write_text("\n".join(blocks(TUTORIAL, "python")[:3]))
+    folders = [Path(sys.executable).parent, Path(COMMAND).parent, ENVIRONMENT["PATH"]]
+    variables = ENVIRONMENT | {"PATH": ":".join(map(str, folders))}
+    commands = ["sh", "-ec", "".join(blocks(TUTORIAL, "sh"))]
+    subprocess.run(commands, cwd=tmp_path, env=variables, check=True, timeout=300)
+    assert (tmp_path / "runs/third/starts.jsonl").read_text().count('"start"') == 2
+
+
+def test_the_docstrings_examples_run(tmp_path, monkeypatch):
+    runner, names = doctest.DocTestRunner(), {"isotrain": isotrain, "torch": torch}
+    for name in PUBLIC:
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        for test in doctest.DocTestFinder().find(getattr(isotrain, name), name, False, names):
+            runner.run(test)
+    assert runner.tries > len(PUBLIC) and not runner.failures
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert sorted(re.findall(r"::: isotrain\.(\w+)", page)) == PUBLIC
+    for public in [getattr(isotrain, name) for name in PUBLIC]:
+        if inspect.isfunction(public) or "Args:" in public.__doc__:
+            for name in inspect.signature(public).parameters:
+                assert re.search(rf"^ +\**{name}:", public.__doc__, re.MULTILINE), (public, name)
+
+
 def test_the_manual_names_everything_that_is_public():
     manual = "".join(page.read_text() for page in MANUAL)
-    names = {*isotrain.__all__} - {"__version__"}
+    names = {*PUBLIC}
     for public in [getattr(isotrain, name) for name in names]:
         assert public.__doc__, public
         if inspect.isfunction(public) or "__init__" in vars(public):
