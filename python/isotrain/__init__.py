@@ -5,8 +5,8 @@ A `Runner` trains a model on a `DataLoader`'s batches, and calls `Hook`s. For a 
 the processes.
 
 The private packages are layers, each of which imports only from earlier ones: `_base`, `_device`,
-`_distributed`, `_state`, `_data`, `_parallel`, `_optim`, `_weights`, `_runner` and `_openmmlab`.
-`_native` is Rust.
+`_distributed`, `_state`, `_data`, `_kernels`, `_parallel`, `_optim`, `_weights`, `_runner` and
+`_openmmlab`. `_native` is Rust.
 """
 
 from _isotrain_start import require_torch as _require_torch

@@ -58,7 +58,7 @@ def main(launcher: str, device_name: str, backend: str, timeout: str, link_timeo
     group = all_ranks()
     device = Device(choose_device(device_name, group.job))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    devices = [f"cpu: {count(cores, 'core')}, {platform.machine()}"]
+    devices = [f"cpu: {count(cores or 1, 'core')}, {platform.machine()}"]
     devices += [
         Device(found).model().replace(found.type, str(found), 1) for found in accelerators()
     ]

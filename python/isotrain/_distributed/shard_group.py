@@ -48,8 +48,8 @@ def _write(name: str, target: Tensor, values: Tensor) -> None:
     if target.numel() != values.numel():
         raise Error(
             f"{name} gives {describe(values)}, and its output is {describe(target)}\n"
-            "hint: a short last batch leaves the shards unequal, since nothing is padded. Give the"
-            " loader drop_last=True, or use isotrain.all_gather"
+            "hint: a short last batch leaves the shards unequal, since nothing is padded. Use"
+            " isotrain.all_gather, or in training give the loader drop_last=True"
         )
     # Like a back end, this is no operation that autograd sees.
     target.data.copy_(values.reshape(target.shape))

@@ -243,6 +243,7 @@ class Passes:
                 add_note(
                     error,
                     f"shard {batch.shard} has no samples in this batch, and ran only to join the"
-                    " others' collectives\nhint: give the loader drop_last=True",
+                    " others' collectives\nhint: give the training loader drop_last=True. In"
+                    " validation, the step must accept an empty batch",
                 )
             raise
