@@ -10,7 +10,7 @@ use crate::{DType, ReduceOp};
 pub(crate) enum Call {
     #[default]
     Barrier,
-    Meeting(Name),
+    NamedBarrier(Name),
     Broadcast {
         values: Values,
         root: usize,
@@ -71,7 +71,7 @@ impl Call {
         };
         match self {
             Self::Barrier => [0; 4],
-            Self::Meeting(name) => [7, 0, 0, name.hash],
+            Self::NamedBarrier(name) => [7, 0, 0, name.hash],
             Self::Broadcast { values, root } => with(1, values, root),
             Self::AllReduce { values, op } => with(2, values, op as usize),
             Self::AllGather { values } => with(3, values, 0),
@@ -93,7 +93,7 @@ impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Barrier => write!(f, "barrier"),
-            Self::Meeting(name) => {
+            Self::NamedBarrier(name) => {
                 f.write_str(String::from_utf8_lossy(&name.start).trim_end_matches('\0'))
             }
             Self::Broadcast { values, root } => write!(f, "broadcast({values}, from rank {root})"),

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use crate::activity::Activity;
 use crate::call::{Call, Name, Values};
-use crate::elastic::{Echo, Seat};
+use crate::elastic::{ElasticContext, StubTransport};
 use crate::net::Master;
 use crate::reduction::{Plan, Reduction};
 use crate::transport::{Alone, Transport};
@@ -36,7 +36,7 @@ struct Members {
     later: RwLock<Option<&'static Generation>>,
     transport: Mutex<Box<dyn Transport>>,
     /// Given if ranks may come and go.
-    seat: Option<Seat>,
+    elastic: Option<ElasticContext>,
     activity: Arc<Activity>,
     nanoseconds: AtomicU64,
 }
@@ -95,22 +95,22 @@ impl Group {
         (rank, world_size): (usize, usize),
         backend: Backend,
         transport: Box<dyn Transport>,
-        seat: Option<Seat>,
+        elastic: Option<ElasticContext>,
     ) -> Self {
         let first = Generation::new(0, rank, Placement::on_one_host(world_size, backend));
-        Self::of(first, transport, seat, Arc::default())
+        Self::of(first, transport, elastic, Arc::default())
     }
 
-    /// For a process that is yet to meet the others over a network. Its host has `local` ranks.
-    pub(crate) fn before_seating(
+    /// For a process that is yet to connect to the others over a network. Its host has `local` ranks.
+    pub(crate) fn before_first_generation(
         (rank, world_size): (usize, usize),
         local: usize,
         backend: Backend,
-        seat: Option<Seat>,
+        elastic: Option<ElasticContext>,
     ) -> Self {
         let local_ranks = (world_size.saturating_sub(local)..world_size).collect();
         let placement = Placement { local_ranks, ..Placement::on_one_host(world_size, backend) };
-        Self::of(Generation::new(0, rank, placement), Box::new(Alone), seat, Arc::default())
+        Self::of(Generation::new(0, rank, placement), Box::new(Alone), elastic, Arc::default())
     }
 
     pub(crate) fn placed(
@@ -125,7 +125,7 @@ impl Group {
     fn of(
         first: Generation,
         transport: Box<dyn Transport>,
-        seat: Option<Seat>,
+        elastic: Option<ElasticContext>,
         activity: Arc<Activity>,
     ) -> Self {
         let (later, nanoseconds) = Default::default();
@@ -133,7 +133,7 @@ impl Group {
             first,
             later,
             transport: transport.into(),
-            seat,
+            elastic,
             activity,
             nanoseconds,
         }))
@@ -144,8 +144,8 @@ impl Group {
         later.unwrap_or(&self.0.first)
     }
 
-    pub(crate) fn seat(&self) -> Option<&Seat> {
-        self.0.seat.as_ref()
+    pub(crate) fn elastic(&self) -> Option<&ElasticContext> {
+        self.0.elastic.as_ref()
     }
 
     pub(crate) fn enter_generation(
@@ -272,7 +272,7 @@ impl Group {
 
     /// A barrier that all ranks must call by the same name, which a mismatch then shows.
     pub fn meet(&self, name: &str) -> Result<()> {
-        self.run(Call::Meeting(Name::new(name)), |transport, call| transport.barrier(call))
+        self.run(Call::NamedBarrier(Name::new(name)), |transport, call| transport.barrier(call))
     }
 
     /// Replaces `values` with those of rank `root`.
@@ -444,15 +444,17 @@ impl Group {
         call: Call,
         collective: impl FnOnce(&mut dyn Transport, Call) -> Result<R>,
     ) -> Result<R> {
-        if let Some(seat) = self.seat().filter(|seat| seat.state.is_alone.load(Ordering::Relaxed)) {
-            let is_engines = seat.state.is_engines_turn.load(Ordering::Relaxed);
-            return collective(&mut Echo { ranks: self.world_size(), is_engines }, call);
+        if let Some(elastic) =
+            self.elastic().filter(|elastic| elastic.state.is_alone.load(Ordering::Relaxed))
+        {
+            let is_engines = elastic.state.is_engines_turn.load(Ordering::Relaxed);
+            return collective(&mut StubTransport { ranks: self.world_size(), is_engines }, call);
         }
         let (start, mut transport) = (Instant::now(), self.transport()?);
         let result = self.0.activity.during(call, || collective(&mut **transport, call));
         self.0.nanoseconds.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
-        if let (Err(Error::Lost(_)), Some(seat)) = (&result, self.seat()) {
-            seat.state.has_lost_a_rank.store(true, Ordering::Relaxed);
+        if let (Err(Error::Lost(_)), Some(elastic)) = (&result, self.elastic()) {
+            elastic.state.has_lost_a_rank.store(true, Ordering::Relaxed);
         }
         result
     }

@@ -31,12 +31,12 @@ mod tree;
 pub mod wording;
 
 pub use dtype::{DType, Element, ReduceOp};
-pub use elastic::{LiveChanges, Regrouped, Vigil, Waiting, resize};
+pub use elastic::{AbortWatchdog, LiveChanges, Regrouped, Waiting, resize};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use host_memory::HostMemory;
 pub use launch::{
-    Failure, Launcher, MAX_RANKS, OuterLauncher, Rank, Relaunch, Reprieve, StopSignals,
+    Failure, KillDelayGuard, Launcher, MAX_RANKS, OuterLauncher, Rank, Relaunch, StopSignals,
 };
 pub use net::{Backend, Cutter, Network, Store, Traffic, Wire};
 pub use os::{keep_freed_memory, memory_of_host, unnamed_file};

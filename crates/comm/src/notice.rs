@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use crate::Failure;
 
-const FIRST_REMINDER: Duration = Duration::from_secs(20);
+const FIRST_WARNING_AFTER: Duration = Duration::from_secs(20);
 
-/// Says when a wait has again become three times as long.
+/// Spaces out the warnings about a long wait: each comes after three times as long as the last.
 #[derive(Default)]
-pub(crate) struct Reminders(u32);
+pub(crate) struct WarningBackoff(u32);
 
-impl Reminders {
+impl WarningBackoff {
     pub fn is_due(&mut self, waited: Duration) -> bool {
-        let is_due = waited >= FIRST_REMINDER.saturating_mul(3_u32.saturating_pow(self.0));
+        let is_due = waited >= FIRST_WARNING_AFTER.saturating_mul(3_u32.saturating_pow(self.0));
         self.0 += u32::from(is_due);
         is_due
     }

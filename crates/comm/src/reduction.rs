@@ -52,10 +52,10 @@ impl Plan {
         self.root.leaves().iter().filter(|leaf| leaf.rank == rank).count()
     }
 
-    /// Cuts the tree where it leaves a node. `seats` has each rank's node and its place there.
-    pub fn split(&self, seats: &[(usize, usize)], nodes: usize) -> Split {
+    /// Cuts the tree where it leaves a node. `locations` has each rank's node and its place there.
+    pub fn split(&self, locations: &[(usize, usize)], nodes: usize) -> Split {
         let mut inner = Vec::from_iter((0..nodes).map(|_| Vec::new()));
-        let root = self.root.above_nodes(seats, &mut inner);
+        let root = self.root.above_nodes(locations, &mut inner);
         let most_partials = inner.iter().map(Vec::len).max().unwrap_or(1);
         Split { inner, outer: Self { root, most_partials } }
     }
@@ -77,20 +77,20 @@ impl Node {
         }
     }
 
-    fn above_nodes(&self, seats: &[(usize, usize)], inner: &mut [Vec<Plan>]) -> Self {
+    fn above_nodes(&self, locations: &[(usize, usize)], inner: &mut [Vec<Plan>]) -> Self {
         let leaves = self.leaves();
-        let node = seats[leaves[0].rank].0;
+        let node = locations[leaves[0].rank].0;
         if let Self::Pair(children) = self
-            && leaves.iter().any(|leaf| seats[leaf.rank].0 != node)
+            && leaves.iter().any(|leaf| locations[leaf.rank].0 != node)
         {
             return Self::Pair(Box::new(
-                children.each_ref().map(|child| child.above_nodes(seats, inner)),
+                children.each_ref().map(|child| child.above_nodes(locations, inner)),
             ));
         }
         // A rank's partial sums are counted from its first in this subtree.
         let renumber = |Partial { rank, index }| {
             let first = leaves.iter().find(|leaf| leaf.rank == rank).map_or(0, |leaf| leaf.index);
-            Partial { rank: seats[rank].1, index: index - first }
+            Partial { rank: locations[rank].1, index: index - first }
         };
         let most_partials = leaves.iter().map(|leaf| renumber(*leaf).index + 1).max().unwrap_or(1);
         inner[node].push(Plan { root: self.with_leaves(&renumber), most_partials });

@@ -47,15 +47,15 @@ impl Heartbeat {
     }
 }
 
-/// See `isotrain_comm::Vigil`.
+/// See `isotrain_comm::AbortWatchdog`.
 #[pyclass(module = "isotrain._native")]
-pub struct Vigil(Mutex<Option<isotrain_comm::Vigil>>);
+pub struct AbortWatchdog(Mutex<Option<isotrain_comm::AbortWatchdog>>);
 
 #[pymethods]
-impl Vigil {
+impl AbortWatchdog {
     fn finish(&self, py: Python, has_succeeded: bool) -> PyResult<()> {
-        let vigil = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
-        without_gil(py, || Ok(vigil.map_or(Ok(()), |vigil| vigil.finish(has_succeeded))?))
+        let watchdog = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        without_gil(py, || Ok(watchdog.map_or(Ok(()), |watchdog| watchdog.finish(has_succeeded))?))
     }
 }
 
@@ -160,9 +160,9 @@ impl Job {
         self.group.start_again(why)
     }
 
-    fn keep_vigil(&self, py: Python, abort: Py<PyAny>) -> PyResult<Option<Vigil>> {
-        let vigil = without_gil(py, || Ok(self.group.keep_vigil(|| as_cutter(abort))?))?;
-        Ok(vigil.map(|vigil| Vigil(Some(vigil).into())))
+    fn start_watchdog(&self, py: Python, abort: Py<PyAny>) -> PyResult<Option<AbortWatchdog>> {
+        let watchdog = without_gil(py, || Ok(self.group.keep_vigil(|| as_cutter(abort))?))?;
+        Ok(watchdog.map(|watchdog| AbortWatchdog(Some(watchdog).into())))
     }
 
     fn abort_in_time(&self, py: Python, abort: Py<PyAny>) {

@@ -34,17 +34,17 @@ def _calling() -> Iterator[None]:
 
 
 @contextmanager
-def _under_vigil(job: Job, abort: Callable[[], None]) -> Iterator[bool]:
+def _with_watchdog(job: Job, abort: Callable[[], None]) -> Iterator[bool]:
     """Gives true if the run survives a lost rank. The device's work must then end within it."""
-    vigil = job.keep_vigil(abort)
+    watchdog = job.start_watchdog(abort)
     try:
-        yield bool(vigil)
+        yield bool(watchdog)
     except Exception:
-        if vigil:
-            vigil.finish(False)
+        if watchdog:
+            watchdog.finish(False)
         raise
-    if vigil:
-        vigil.finish(True)
+    if watchdog:
+        watchdog.finish(True)
 
 
 class Link:
@@ -60,14 +60,14 @@ class Link:
     @classmethod
     def open(cls, job: Job, make_backend: Callable[[Any, int, int], object]) -> "Link":
         """Makes a back end from a store, the rank and the world size. Every rank must call it."""
-        with _under_vigil(job, lambda: None):
+        with _with_watchdog(job, lambda: None):
             store = job.open_store()
             return cls(job, make_backend(store.tcp, job.rank, job.world_size), store)
 
     @contextmanager
     def surviving_a_loss(self, device: torch.device) -> Iterator[None]:
         """Around collectives. If the run can go on without a rank, it waits for the device."""
-        with _under_vigil(self._job, self.abort) as must_end:
+        with _with_watchdog(self._job, self.abort) as must_end:
             yield
             if must_end and (ended := Device(device).record_event()) is not None:
                 ended.synchronize()

@@ -6,8 +6,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::seat::Seating;
-use super::{Board, LiveChanges, Seat, Waiting};
+use super::context::GenerationSetup;
+use super::{ElasticContext, LiveChanges, MembershipTable, Waiting};
 use crate::{Error, Failure, Group, Result};
 
 /// What a new generation has brought.
@@ -19,35 +19,35 @@ pub struct Regrouped {
     pub has_new_master: bool,
 }
 
-fn settled_on(board: &Board) -> Map<String, Value> {
-    serde_json::from_str(&board.settled.get()).unwrap_or_default()
+fn settled_on(table: &MembershipTable) -> Map<String, Value> {
+    serde_json::from_str(&table.settled.get()).unwrap_or_default()
 }
 
 /// The engine's side of `--min-nproc` and `--min-nnodes`.
 #[doc(hidden)]
 impl Group {
-    fn board(&self) -> Option<&Board> {
-        self.seat().map(Seat::board)
+    fn table(&self) -> Option<&MembershipTable> {
+        self.elastic().map(ElasticContext::table)
     }
 
     /// True if its launcher lets it go on without a rank.
     pub fn is_elastic(&self) -> bool {
-        self.seat().is_some()
+        self.elastic().is_some()
     }
 
     /// Which of its host's devices is this process's. It stays when the ranks change.
     pub fn device_number(&self) -> usize {
-        self.seat().map_or_else(|| self.local_rank(), |seat| seat.post)
+        self.elastic().map_or_else(|| self.local_rank(), |elastic| elastic.slot)
     }
 
     /// The shards of a job that names no number: one for each rank that its command asks for.
     pub fn default_shards(&self) -> usize {
-        self.seat().map_or_else(|| self.world_size(), |seat| seat.planned_ranks)
+        self.elastic().map_or_else(|| self.world_size(), |elastic| elastic.planned_ranks)
     }
 
     /// Returns whether it is this process's first, which alone a newcomer can get to.
     pub fn begin_run(&self) -> bool {
-        self.seat().is_none_or(|seat| !seat.state.has_begun_a_run.swap(true, Relaxed))
+        self.elastic().is_none_or(|elastic| !elastic.state.has_begun_a_run.swap(true, Relaxed))
     }
 
     /// True on rank 0, and on all ranks of an elastic job, which keep what it would take with it.
@@ -57,18 +57,19 @@ impl Group {
 
     /// True if a collective has failed for that. All do, until [`regroup`](Self::regroup).
     pub fn has_lost_a_rank(&self) -> bool {
-        self.seat().is_some_and(|seat| seat.state.has_lost_a_rank.load(Relaxed))
+        self.elastic().is_some_and(|elastic| elastic.state.has_lost_a_rank.load(Relaxed))
     }
 
     /// True in a process that was started to join a running job, until it has.
     pub fn is_joining(&self) -> bool {
-        self.seat().is_some_and(|seat| seat.state.is_joining.load(Relaxed))
+        self.elastic().is_some_and(|elastic| elastic.state.is_joining.load(Relaxed))
     }
 
     /// Says whether a joining process's collectives are the engine's, which are then answered as if
     /// all ranks agreed with it. Returns what was said before.
     pub fn set_engines_turn(&self, is_engines: bool) -> bool {
-        self.seat().is_some_and(|seat| seat.state.is_engines_turn.swap(is_engines, Relaxed))
+        self.elastic()
+            .is_some_and(|elastic| elastic.state.is_engines_turn.swap(is_engines, Relaxed))
     }
 
     /// Runs a part of the engine's set-up. See [`set_engines_turn`](Self::set_engines_turn).
@@ -83,15 +84,15 @@ impl Group {
     pub fn settle<T: Serialize + DeserializeOwned>(&self, key: &str, own: T) -> Result<T> {
         let not_json = |error: serde_json::Error| Error::Argument(format!("{key}: {error}"));
         if self.is_joining() {
-            let value = self.board().and_then(|board| settled_on(board).remove(key));
+            let value = self.table().and_then(|table| settled_on(table).remove(key));
             return value.map_or(Ok(own), serde_json::from_value).map_err(not_json);
         }
-        if let Some(board) = self.board().filter(|_| self.rank() == 0) {
-            let mut settled = settled_on(board);
+        if let Some(table) = self.table().filter(|_| self.rank() == 0) {
+            let mut settled = settled_on(table);
             settled.insert(key.into(), serde_json::to_value(&own).map_err(not_json)?);
             let text = Value::from(settled).to_string();
-            if board.settled.has_room_for(&text) {
-                board.settled.set(&text);
+            if table.settled.has_room_for(&text) {
+                table.settled.set(&text);
             }
         }
         let mut bytes = serde_json::to_vec(&own).map_err(not_json)?;
@@ -101,70 +102,71 @@ impl Group {
 
     /// A newcomer has received the run's state, and loads it while the others wait.
     pub fn step_aside(&self) {
-        self.seat().iter().for_each(|seat| seat.state.is_alone.store(true, Relaxed));
+        self.elastic().iter().for_each(|elastic| elastic.state.is_alone.store(true, Relaxed));
     }
 
     /// It has loaded that, and is a rank like any other.
     pub fn finish_joining(&self) {
-        if let Some(seat) = self.seat() {
-            seat.state.is_alone.store(false, Relaxed);
-            seat.state.is_joining.store(false, Relaxed);
-            seat.state.survives_a_loss.store(true, Relaxed);
+        if let Some(elastic) = self.elastic() {
+            elastic.state.is_alone.store(false, Relaxed);
+            elastic.state.is_joining.store(false, Relaxed);
+            elastic.state.survives_a_loss.store(true, Relaxed);
         }
     }
 
     /// Tells the launcher that a run of so many `shards` has begun.
     pub fn announce_run(&self, shards: usize, changes: LiveChanges, folder: Option<(u64, u64)>) {
-        if let Some(seat) = self.seat() {
-            let (board, (device, inode)) = (seat.board(), folder.unwrap_or_default());
-            seat.state.survives_a_loss.store(changes > LiveChanges::None, Relaxed);
-            board.folder[0].store(device, SeqCst);
-            board.folder[1].store(inode, SeqCst);
-            board.announce_run(shards, changes);
+        if let Some(elastic) = self.elastic() {
+            let (table, (device, inode)) = (elastic.table(), folder.unwrap_or_default());
+            elastic.state.survives_a_loss.store(changes > LiveChanges::None, Relaxed);
+            table.folder[0].store(device, SeqCst);
+            table.folder[1].store(inode, SeqCst);
+            table.announce_run(shards, changes);
         }
     }
 
     /// From here on, a loss makes the launcher start the other ranks again.
     pub fn withdraw_run(&self) {
-        if let Some(seat) = self.seat() {
-            seat.state.survives_a_loss.store(false, Relaxed);
-            seat.board().shards.store(0, SeqCst);
+        if let Some(elastic) = self.elastic() {
+            elastic.state.survives_a_loss.store(false, Relaxed);
+            elastic.table().shards.store(0, SeqCst);
         }
     }
 
     /// Lets the launcher see whether the job gets anywhere between two losses.
     pub fn announce_progress(&self, step: u64, val_batches: u64) {
-        if let Some(board) = self.board().filter(|_| !self.is_joining()) {
-            board.step.store(step, Relaxed);
-            board.val_batches.store(val_batches, Relaxed);
+        if let Some(table) = self.table().filter(|_| !self.is_joining()) {
+            table.step.store(step, Relaxed);
+            table.val_batches.store(val_batches, Relaxed);
         }
     }
 
     /// True if the launcher wants to let ranks in or out. The ranks must agree before they act.
     pub fn is_asked_to_pause(&self) -> bool {
-        self.board().is_some_and(|board| board.wants_a_pause.load(Relaxed))
+        self.table().is_some_and(|table| table.wants_a_pause.load(Relaxed))
     }
 
     /// Waits for the next generation, and takes this process's place in it.
     ///
     /// If that has no place for it, the launcher ends the process meanwhile.
     pub fn regroup(&self, why: Waiting) -> Result<Regrouped> {
-        let seat = self.seat().ok_or(Error::Argument("the group's ranks are fixed".into()))?;
-        let Seating { lineup, rank, placement, transport } =
-            seat.next_seating(why, self.backend())?;
-        self.enter_generation(lineup.generation, rank, placement, transport)?;
-        seat.state.has_lost_a_rank.store(false, Relaxed);
-        seat.state.is_alone.store(false, Relaxed);
-        Ok(Regrouped { newcomers: lineup.newcomers, has_new_master: lineup.has_new_master })
+        let elastic =
+            self.elastic().ok_or(Error::Argument("the group's ranks are fixed".into()))?;
+        let GenerationSetup { assignment, rank, placement, transport } =
+            elastic.join_next_generation(why, self.backend())?;
+        self.enter_generation(assignment.generation, rank, placement, transport)?;
+        elastic.state.has_lost_a_rank.store(false, Relaxed);
+        elastic.state.is_alone.store(false, Relaxed);
+        Ok(Regrouped { newcomers: assignment.newcomers, has_new_master: assignment.has_new_master })
     }
 
-    fn networked_seat(&self) -> Option<&Seat> {
-        self.seat().filter(|seat| seat.networking.is_some())
+    fn networked_context(&self) -> Option<&ElasticContext> {
+        self.elastic().filter(|elastic| elastic.networking.is_some())
     }
 
     /// Over a network, returns once the first generation is connected.
     pub(crate) fn start_together(&self) -> Result<()> {
-        if self.networked_seat().is_none() || self.is_joining() {
+        if self.networked_context().is_none() || self.is_joining() {
             return Ok(());
         }
         self.regroup(Waiting::AtStart)?;
@@ -173,10 +175,10 @@ impl Group {
 
     /// Over a network, returns once all ranks have done their work.
     pub(crate) fn finish_together(&self) -> Result<()> {
-        let Some(seat) = self.networked_seat() else { return Ok(()) };
+        let Some(elastic) = self.networked_context() else { return Ok(()) };
         // A collective, so that a rank that leaves early is a mismatch like any other.
         self.meet("the end of its work")?;
-        seat.wait(Waiting::AtEnd, 0)
+        elastic.wait(Waiting::AtEnd, 0)
     }
 
     /// Ends a process that has just joined. The others lose it, and no further one is started.
@@ -186,8 +188,8 @@ impl Group {
 
     /// Has the launcher start the ranks again, since they cannot go on from memory.
     pub fn start_again(&self, why: &str) -> ! {
-        if let Some(seat) = self.seat() {
-            seat.segment.first_cause().offer(&Failure::death(why.into()));
+        if let Some(elastic) = self.elastic() {
+            elastic.segment.first_cause().offer(&Failure::death(why.into()));
         }
         signal_hook::low_level::exit(1)
     }

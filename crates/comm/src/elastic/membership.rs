@@ -10,12 +10,12 @@ pub(crate) type Host = usize;
 /// The host that has the run's folder, and so rank 0.
 pub(crate) const MASTER: Host = 0;
 
-/// After so many deaths at one moment, the cause is taken to be in the job.
-const MOST_LOSSES_AT_A_MOMENT: usize = 3;
+/// After so many deaths at one position in the run, the cause is taken to be in the job.
+const MOST_LOSSES_AT_A_POSITION: usize = 3;
 
 /// How far a run has come: its finished steps, and its validation batches since.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Moment {
+pub(crate) struct RunPosition {
     pub step: u64,
     pub val_batches: u64,
 }
@@ -69,7 +69,7 @@ pub enum Waiting {
     BetweenSteps = 2,
     /// It does not have the run's state yet.
     Newcomer = 3,
-    /// It is to meet the others over a network, for the first time.
+    /// The process is about to connect to the others over a network, for the first time.
     AtStart = 4,
     /// It has done its work, and its exit would close connections that others may still read.
     AtEnd = 5,
@@ -81,7 +81,7 @@ pub(crate) enum Event {
     /// A loss has reached it over a network, when it had the results of so many collectives.
     Interrupted(Id, u64),
     /// It was killed or has crashed.
-    Died(Id, Moment),
+    Died(Id, RunPosition),
     /// A newcomer has ended with an error, which another would only repeat.
     CannotJoin(Id),
     /// A host is to have so many processes.
@@ -101,7 +101,7 @@ pub(crate) enum Order {
     /// So many of this generation's collectives have succeeded on all survivors, and no others.
     Confirm(u64),
     /// These form the next generation, in this order. The last `newcomers` need the run's state.
-    Seat {
+    AssignRanks {
         ranks: Vec<Id>,
         newcomers: usize,
         has_new_master: bool,
@@ -129,7 +129,7 @@ pub(crate) struct Membership {
     interrupted: BTreeMap<Id, u64>,
     next_number: usize,
     /// When a rank last died, and how many generations have ended then.
-    losses: (Moment, usize),
+    losses: (RunPosition, usize),
 }
 
 impl Membership {
@@ -194,13 +194,13 @@ impl Membership {
         self.minimum.shortage(self.wanted_hosts())
     }
 
-    /// True if ranks have died so often at one moment that they would again.
+    /// True if ranks have died so often at one position in the run that they would again.
     pub fn is_hopeless(&self) -> bool {
-        self.losses.1 >= MOST_LOSSES_AT_A_MOMENT
+        self.losses.1 >= MOST_LOSSES_AT_A_POSITION
     }
 
     /// When a rank last died, and how often ranks have died then.
-    pub fn losses(&self) -> (Moment, usize) {
+    pub fn losses(&self) -> (RunPosition, usize) {
         self.losses
     }
 
@@ -259,7 +259,7 @@ impl Membership {
 
     pub fn on(&mut self, event: Event) -> Vec<Order> {
         let mut orders = Vec::new();
-        self.note(event, &mut orders);
+        self.record(event, &mut orders);
         let survivors = self.survivors();
         if !self.minimum.is_met_by(&survivors) || self.is_hopeless() {
             return vec![Order::GiveUp];
@@ -275,16 +275,16 @@ impl Membership {
             self.waiting.retain(|id, _| !survivors.contains(id));
             orders.push(Order::Dismiss);
         } else if survivors.iter().all(|id| self.waiting.contains_key(id)) {
-            let Some(seating) = self.seat(&survivors, &mut orders) else {
+            let Some(assignment) = self.assign_ranks(&survivors, &mut orders) else {
                 return vec![Order::GiveUp];
             };
-            orders.push(seating);
+            orders.push(assignment);
         }
         self.balance(&mut orders);
         orders
     }
 
-    fn note(&mut self, event: Event, orders: &mut Vec<Order>) {
+    fn record(&mut self, event: Event, orders: &mut Vec<Order>) {
         match event {
             // Another host's report may cross the order that has ended its process.
             Event::Waits(id, _)
@@ -294,8 +294,8 @@ impl Membership {
                 if !self.is_alive(id) => {}
             Event::Waits(id, why) => drop(self.waiting.insert(id, why)),
             Event::Interrupted(id, collectives) => drop(self.interrupted.insert(id, collectives)),
-            Event::Died(id, moment) => {
-                self.count_loss(id, moment);
+            Event::Died(id, position) => {
+                self.count_loss(id, position);
                 if self.remove(id, orders) && !self.use_a_restart() {
                     self.expect(id.host, self.wanted_on(id.host) - 1);
                 }
@@ -328,9 +328,9 @@ impl Membership {
         (self.ranks.contains(&id) && !self.dead.contains(&id)) || self.outside.contains(&id)
     }
 
-    fn count_loss(&mut self, id: Id, moment: Moment) {
+    fn count_loss(&mut self, id: Id, position: RunPosition) {
         if self.rank_of(id).is_some() && !self.has_loss() {
-            self.losses = (moment, if self.losses.0 == moment { self.losses.1 + 1 } else { 1 });
+            self.losses = (position, if self.losses.0 == position { self.losses.1 + 1 } else { 1 });
         }
     }
 
@@ -347,7 +347,7 @@ impl Membership {
     }
 
     /// Once all `survivors` wait. It fails if too few of them have the run's state.
-    fn seat(&mut self, survivors: &[Id], orders: &mut Vec<Order>) -> Option<Order> {
+    fn assign_ranks(&mut self, survivors: &[Id], orders: &mut Vec<Order>) -> Option<Order> {
         // A newcomer whose hand-over was cut short waits for the next pause.
         let has_state = |id: &Id| self.waiting[id] != Waiting::Newcomer;
         let (mut ranks, unserved): (Vec<Id>, Vec<Id>) =
@@ -370,7 +370,7 @@ impl Membership {
         self.waiting.retain(|id, _| !ranks.contains(id));
         self.dead.clear();
         self.ranks.clone_from(&ranks);
-        Some(Order::Seat { ranks, newcomers: newcomers.len(), has_new_master })
+        Some(Order::AssignRanks { ranks, newcomers: newcomers.len(), has_new_master })
     }
 
     fn stop(&mut self, processes: Vec<Id>, orders: &mut Vec<Order>) {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use proptest::prelude::*;
 
-use super::{Event, Host, Id, MASTER, Membership, Minimum, Moment, Order, Waiting};
+use super::{Event, Host, Id, MASTER, Membership, Minimum, Order, RunPosition, Waiting};
 
 const HOSTS: usize = 3;
 
-fn after(step: u64, val_batches: u64) -> Moment {
-    Moment { step, val_batches }
+fn after(step: u64, val_batches: u64) -> RunPosition {
+    RunPosition { step, val_batches }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -109,8 +109,8 @@ impl Job {
                     assert_eq!(Some(&collectives), self.asked.values().min());
                     assert_eq!(self.confirmed.replace(collectives), None);
                 }
-                Order::Seat { ranks, newcomers, has_new_master } => {
-                    self.seat(ranks, newcomers, has_new_master)
+                Order::AssignRanks { ranks, newcomers, has_new_master } => {
+                    self.assign_ranks(ranks, newcomers, has_new_master)
                 }
                 Order::Dismiss => panic!("no rank has finished"),
                 Order::SaveAndStop => self.has_stopped = true,
@@ -119,7 +119,7 @@ impl Job {
         }
     }
 
-    fn seat(&mut self, ranks: Vec<Id>, newcomers: usize, has_new_master: bool) {
+    fn assign_ranks(&mut self, ranks: Vec<Id>, newcomers: usize, has_new_master: bool) {
         // The segment is about to be used anew, so no process may still be in a collective.
         assert!(!self.is_anyone_busy());
         assert!(is_enough(self.minimum, ranks[..ranks.len() - newcomers].iter().copied()));

@@ -1,18 +1,18 @@
 //! Starts the ranks of one host and sees to it that they end together.
 //!
 //! The launcher runs this program again once for each rank, and becomes their `supervisor`. In
-//! each copy the same call finds a `ticket` in the environment, and becomes a `rank`. A process
+//! each copy the same call finds its `launch_info` in the environment, and becomes a `rank`. A process
 //! that an `outer` launcher has started is a rank already.
 
 mod elastic;
 mod failure;
+mod launch_info;
 mod outer;
 mod rank;
 mod relaunch;
 mod signals;
 mod slurm;
 mod supervisor;
-mod ticket;
 
 use std::error::Error;
 use std::ffi::OsString;
@@ -26,12 +26,12 @@ pub use outer::OuterLauncher;
 pub use rank::Rank;
 pub use relaunch::Relaunch;
 pub(crate) use signals::StopState;
-pub use signals::{Reprieve, StopSignals};
+pub use signals::{KillDelayGuard, StopSignals};
 
 use crate::elastic::Minimum;
-use crate::net::{Master, Meeting, Place};
+use crate::net::{Master, Place, Rendezvous};
 use crate::{Backend, Group, Network};
-use ticket::Ticket;
+use launch_info::LaunchInfo;
 
 /// The most ranks that one launcher starts.
 pub const MAX_RANKS: usize = 1024;
@@ -95,7 +95,7 @@ impl Launcher {
 
     /// Whether a launcher started this process, so that [`run`](Self::run) will make it a rank.
     pub fn started_this_process() -> bool {
-        Ticket::from_env().is_some()
+        LaunchInfo::from_env().is_some()
     }
 
     /// Makes this host number `index` of `count`, which all run the same launch.
@@ -189,8 +189,8 @@ impl Launcher {
         E: Into<Box<dyn Error>>,
     {
         let work = |group| work(group).map_err(|error| Failure::from_error(&*error.into()));
-        if let Some(ticket) = Ticket::from_env() {
-            Rank::with_ticket(ticket, self.network).run(work)?;
+        if let Some(launch_info) = LaunchInfo::from_env() {
+            Rank::from_launch_info(launch_info, self.network).run(work)?;
             std::process::exit(0)
         }
         static LAUNCHED: AtomicBool = AtomicBool::new(false);
@@ -234,8 +234,8 @@ impl Launcher {
     /// It is for a program whose work is no single function, such as an interpreter.
     #[doc(hidden)]
     pub fn join(&self) -> Result<Rank, Failure> {
-        if let Some(ticket) = Ticket::from_env() {
-            return Ok(Rank::with_ticket(ticket, self.network));
+        if let Some(launch_info) = LaunchInfo::from_env() {
+            return Ok(Rank::from_launch_info(launch_info, self.network));
         }
         let outer = if self.joins_outer { OuterLauncher::detect()? } else { None };
         outer.map_or(Ok(Rank::alone(self.backend)), |outer| self.join_under(&outer))
@@ -247,7 +247,7 @@ impl Launcher {
         if outer.world_size == 1 {
             return Ok(Rank::alone(self.backend));
         }
-        let place = self.place(outer.rank, outer.world_size, outer.meeting(self.backend)?);
+        let place = self.place(outer.rank, outer.world_size, outer.rendezvous(self.backend)?);
         Ok(Rank::at(&place, self.network, None))
     }
 
@@ -284,9 +284,9 @@ impl Launcher {
         }
     }
 
-    fn place(&self, rank: usize, world_size: usize, meeting: Meeting) -> Place {
+    fn place(&self, rank: usize, world_size: usize, rendezvous: Rendezvous) -> Place {
         let Self { backend, timeout, link_timeout, .. } = *self;
-        Place { rank, world_size, meeting, backend, timeout, link_timeout }
+        Place { rank, world_size, rendezvous, backend, timeout, link_timeout }
     }
 
     /// That of this host's first rank, unless the supervisor's own memory is all that the job needs.
@@ -316,7 +316,7 @@ impl Launcher {
         let parsed = Master::parse(&master).ok_or_else(|| {
             wrong(format!("the master must be HOST or HOST:PORT, not `{master}`"))
         })?;
-        Ok(Some(self.place(index * self.nproc, count * self.nproc, Meeting::At(parsed))))
+        Ok(Some(self.place(index * self.nproc, count * self.nproc, Rendezvous::At(parsed))))
     }
 }
 

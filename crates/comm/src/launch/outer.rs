@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use super::Failure;
 use super::slurm::{first_host, is_interactive_shell};
-use crate::net::{Backend, Master, Meeting};
+use crate::net::{Backend, Master, Rendezvous};
 use crate::notice;
 
 /// Ranks that are numbered beyond this are surely a mistake.
@@ -202,12 +202,12 @@ impl OuterLauncher {
         format!("{} {}", crate::net::host_name(), crate::os::machine())
     }
 
-    pub(super) fn meeting(&self, backend: Backend) -> Result<Meeting, Failure> {
+    pub(super) fn rendezvous(&self, backend: Backend) -> Result<Rendezvous, Failure> {
         match (&self.on_one_host, &self.master) {
             (Some(job), _) if backend != Backend::Gloo && crate::os::SHARES_MEMORY => {
-                Ok(Meeting::OnHost(job.clone()))
+                Ok(Rendezvous::OnHost(job.clone()))
             }
-            (_, Some(master)) => Ok(Meeting::At(master.clone())),
+            (_, Some(master)) => Ok(Rendezvous::At(master.clone())),
             (_, None) => {
                 let how = match self.name {
                     "Open MPI" => ", as in `mpirun -x MASTER_ADDR=HOST`",
@@ -240,10 +240,10 @@ mod tests {
                 .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         };
         let describe = |found: OuterLauncher| {
-            let meeting = found
-                .meeting(Backend::Auto)
-                .map_or_else(|error| error.to_string(), |meeting| meeting.to_string());
-            (found.to_string(), meeting)
+            let rendezvous = found
+                .rendezvous(Backend::Auto)
+                .map_or_else(|error| error.to_string(), |rendezvous| rendezvous.to_string());
+            (found.to_string(), rendezvous)
         };
         Ok(Variables(find).read()?.map(describe))
     }
@@ -253,7 +253,7 @@ mod tests {
 
     #[test]
     fn the_innermost_launcher_gives_the_rank_and_the_way_to_rank_0() {
-        for (variables, identity, meeting) in [
+        for (variables, identity, rendezvous) in [
             ("", "rank 5 of 8 (from Slurm)", "rank 0 at gpu08, port 22342"),
             ("SLURM_STEP_NUM_NODES=1", "rank 5 of 8 (from Slurm)", "rank 0 on this host"),
             (
@@ -280,7 +280,7 @@ mod tests {
         ] {
             assert_eq!(
                 read(&format!("{variables} {STEP}")),
-                Ok(Some((identity.into(), meeting.into()))),
+                Ok(Some((identity.into(), rendezvous.into()))),
                 "{variables}"
             );
         }

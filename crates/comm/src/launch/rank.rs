@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering;
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::Failure;
-use super::ticket::{ElasticPlace, Ticket};
-use crate::elastic::{Networking, Seat, SeatState, give_up_joining};
+use super::launch_info::{ElasticPlace, LaunchInfo};
+use crate::elastic::{ElasticContext, ElasticState, Networking, give_up_joining};
 use crate::net::{Member, Place};
 use crate::shm::{Segment, SharedMemory};
 use crate::{Backend, Group, Network, catch_panic, notice};
 
-/// Set beside the ticket, if the job has more ranks than this launcher's or uses the network.
+/// The launcher sets this beside the [`LaunchInfo`] if the job has ranks elsewhere or
+/// uses the network.
 pub(super) const PLACE_VARIABLE: &str = "ISOTRAIN_PLACE";
 
 /// This process as one rank of a job, from [`Launcher::join`](super::Launcher::join).
@@ -22,19 +23,20 @@ pub(super) const PLACE_VARIABLE: &str = "ISOTRAIN_PLACE";
 /// It must [`leave`](Self::leave) before it exits, or the others may take it for dead.
 pub struct Rank {
     group: Group,
-    tie: Tie,
+    supervision: Supervision,
     timeout: Option<std::time::Duration>,
 }
 
-enum Tie {
+/// What watches this rank, and is told how its work went.
+enum Supervision {
     Alone,
     Supervisor(Arc<Segment>),
-    Hub(Member),
+    ControlServer(Member),
 }
 
 impl Rank {
     pub(super) fn alone(backend: Backend) -> Self {
-        Self { group: Group::alone(backend), tie: Tie::Alone, timeout: None }
+        Self { group: Group::alone(backend), supervision: Supervision::Alone, timeout: None }
     }
 
     pub(super) fn at(
@@ -43,43 +45,54 @@ impl Rank {
         supervisor: Option<Arc<Segment>>,
     ) -> Self {
         let (member, group) = Member::join(place, network, supervisor);
-        Self { group, tie: Tie::Hub(member), timeout: Some(place.timeout) }
+        Self {
+            group,
+            supervision: Supervision::ControlServer(member),
+            timeout: Some(place.timeout),
+        }
     }
 
-    pub(super) fn with_ticket(ticket: Ticket, network: Option<&'static dyn Network>) -> Self {
-        let Ticket { rank, world_size, backend, timeout, .. } = ticket;
-        let (segment, place) = join(ticket).unwrap_or_else(|error| {
+    pub(super) fn from_launch_info(
+        launch_info: LaunchInfo,
+        network: Option<&'static dyn Network>,
+    ) -> Self {
+        let LaunchInfo { rank, world_size, backend, timeout, .. } = launch_info;
+        let (segment, place) = join(launch_info).unwrap_or_else(|error| {
             let _ = writeln!(io::stderr(), "error: rank {rank} cannot join its job: {error}");
             std::process::exit(1)
         });
-        super::relaunch::note_supervisor(
+        super::relaunch::set_supervisor(
             &segment,
             place.as_ref().map_or(world_size, |place| place.world_size),
         );
-        if let Some(place) = place.as_ref().filter(|_| ticket.elastic.is_none()) {
+        if let Some(place) = place.as_ref().filter(|_| launch_info.elastic.is_none()) {
             return Self::at(place, network, Some(segment));
         }
         let networking = place.clone().map(|place| Networking { place, library: network });
-        let seat =
-            ticket.elastic.map(|ElasticPlace { id, post, is_newcomer, planned_ranks, .. }| {
-                let (segment, state) = (Arc::clone(&segment), SeatState::new(is_newcomer));
-                Seat { segment, id, post, planned_ranks, timeout, networking, state }
-            });
+        let elastic = launch_info.elastic.map(
+            |ElasticPlace { id, slot, is_newcomer, planned_ranks, .. }| {
+                let (segment, state) = (Arc::clone(&segment), ElasticState::new(is_newcomer));
+                ElasticContext { segment, id, slot, planned_ranks, timeout, networking, state }
+            },
+        );
         let group = match place {
-            Some(place) => {
-                Group::before_seating((place.rank, place.world_size), world_size, backend, seat)
-            }
+            Some(place) => Group::before_first_generation(
+                (place.rank, place.world_size),
+                world_size,
+                backend,
+                elastic,
+            ),
             None => {
                 let transport =
                     SharedMemory::among(Arc::clone(&segment), (rank, world_size), Some(timeout));
-                Group::on_one_host((rank, world_size), backend, Box::new(transport), seat)
+                Group::on_one_host((rank, world_size), backend, Box::new(transport), elastic)
             }
         };
         if let Err(error) = group.start_together() {
             segment.first_cause().offer(&Failure::new(error.to_string()));
             signal_hook::low_level::exit(1)
         }
-        Self { group, tie: Tie::Supervisor(segment), timeout: Some(timeout) }
+        Self { group, supervision: Supervision::Supervisor(segment), timeout: Some(timeout) }
     }
 
     /// How long the job waits for a stuck rank, unless this process is alone and has no launcher.
@@ -107,14 +120,14 @@ impl Rank {
         let together =
             |()| self.group.finish_together().map_err(|error| Failure::new(error.to_string()));
         let outcome = outcome.and_then(together);
-        match (self.tie, outcome) {
-            (Tie::Alone, outcome) => return outcome,
-            (Tie::Hub(member), outcome) => member.leave(&self.group, outcome),
-            (Tie::Supervisor(segment), Ok(())) => {
-                segment.seats()[self.group.local_rank()].left.store(true, Ordering::Release);
-                self.group.seat().into_iter().for_each(Seat::leave);
+        match (self.supervision, outcome) {
+            (Supervision::Alone, outcome) => return outcome,
+            (Supervision::ControlServer(member), outcome) => member.leave(&self.group, outcome),
+            (Supervision::Supervisor(segment), Ok(())) => {
+                segment.rank_states()[self.group.local_rank()].left.store(true, Ordering::Release);
+                self.group.elastic().into_iter().for_each(ElasticContext::leave);
             }
-            (Tie::Supervisor(segment), Err(failure)) => {
+            (Supervision::Supervisor(segment), Err(failure)) => {
                 let has_hosts = self.group.hosts() > 1;
                 let host = if has_hosts {
                     format!(" on {}", self.group.host_names()[rank])
@@ -140,18 +153,18 @@ impl Rank {
     }
 }
 
-fn join(ticket: Ticket) -> io::Result<(Arc<Segment>, Option<Place>)> {
-    let [segment, lifeline] = ticket.redeem()?;
+fn join(launch_info: LaunchInfo) -> io::Result<(Arc<Segment>, Option<Place>)> {
+    let [segment, lifeline] = launch_info.take_descriptors()?;
     let segment = Arc::new(Segment::open(
         segment,
-        ticket.elastic.map_or(ticket.world_size, |own| own.seats),
+        launch_info.elastic.map_or(launch_info.world_size, |own| own.max_ranks),
     )?);
     super::signals::share_with(Some(&segment));
-    super::signals::count_as(ticket.elastic.map_or(0, |own| own.post));
+    super::signals::count_as(launch_info.elastic.map_or(0, |own| own.slot));
     let watched = Arc::clone(&segment);
     std::thread::Builder::new()
         .name("lifeline".into())
-        .spawn(move || die_with_launcher(lifeline.into(), &watched, ticket.launcher))?;
+        .spawn(move || die_with_launcher(lifeline.into(), &watched, launch_info.launcher))?;
     // From here that thread ends the rank, and says why. A stopped rank must be woken to do so.
     crate::os::on_parents_death(Signal::CONT)?;
     let place = std::env::var(PLACE_VARIABLE).ok().map(|text| serde_json::from_str(&text));

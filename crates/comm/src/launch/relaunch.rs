@@ -13,7 +13,7 @@ use crate::{Error, Group, ReduceOp, Result};
 /// This process's launcher, and the size of the job that it is a part of.
 static SUPERVISOR: OnceLock<(Arc<Segment>, usize)> = OnceLock::new();
 
-pub(super) fn note_supervisor(segment: &Arc<Segment>, world_size: usize) {
+pub(super) fn set_supervisor(segment: &Arc<Segment>, world_size: usize) {
     SUPERVISOR.get_or_init(|| (Arc::clone(segment), world_size));
 }
 
@@ -45,7 +45,7 @@ impl Relaunch {
         group.all_reduce(&mut all_can, ReduceOp::Min)?;
         let Some((segment, _)) = supervisor.filter(|_| all_can[0]) else { return Ok(()) };
         if group.is_joining() {
-            segment.board().relaunch.offer(&text);
+            segment.table().relaunch.offer(&text);
             signal_hook::low_level::exit(crate::elastic::CANNOT_JOIN)
         }
         // Each launcher must have its request before any rank ends, which it would take for a death.

@@ -10,25 +10,25 @@ use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
-use crate::elastic::POSTS;
+use crate::elastic::MAX_PROCESSES;
 use crate::shm::Segment;
 
 /// Tools that signal both a process and its group send two at once, which is not a second Ctrl-C.
-const ECHO: Duration = Duration::from_millis(100);
+const DUPLICATE_WITHIN: Duration = Duration::from_millis(100);
 
 /// With the time that it takes to notice a lost host, this keeps a job's end within 15 seconds.
-const LONGEST_REPRIEVE: Duration = Duration::from_secs(3);
+const LONGEST_KILL_DELAY: Duration = Duration::from_secs(3);
 
-/// This process's place in [`Holders`]. The processes of a job that ends with any of them share one.
-static OWN_POST: AtomicUsize = AtomicUsize::new(0);
+/// This process's index in [`GuardCounts`]. In a job that is not elastic, all processes share one.
+static OWN_SLOT: AtomicUsize = AtomicUsize::new(0);
 
 /// How many guards each process holds, so that those of a killed one can be forgotten.
 #[repr(C)]
-struct Holders([AtomicU32; POSTS]);
+struct GuardCounts([AtomicU32; MAX_PROCESSES]);
 
-impl Holders {
+impl GuardCounts {
     const fn none() -> Self {
-        Self([const { AtomicU32::new(0) }; POSTS])
+        Self([const { AtomicU32::new(0) }; MAX_PROCESSES])
     }
 
     fn any(&self) -> bool {
@@ -36,11 +36,11 @@ impl Holders {
     }
 
     fn take(&self) {
-        self.0[OWN_POST.load(Relaxed)].fetch_add(1, Relaxed);
+        self.0[OWN_SLOT.load(Relaxed)].fetch_add(1, Relaxed);
     }
 
     fn release(&self) {
-        let own = &self.0[OWN_POST.load(Relaxed)];
+        let own = &self.0[OWN_SLOT.load(Relaxed)];
         let _ = own.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1));
     }
 }
@@ -48,9 +48,9 @@ impl Holders {
 /// Whether the job can stop in good order, and whether it has been asked to.
 #[repr(C)]
 pub(crate) struct StopState {
-    listeners: Holders,
+    listeners: GuardCounts,
     requested: AtomicBool,
-    reprieves: Holders,
+    kill_delays: GuardCounts,
     /// True if a request makes only this host leave, which its launcher sees to.
     is_for_this_host: AtomicBool,
     /// True if the launcher itself wants the job to stop, in order to start other ranks.
@@ -66,9 +66,9 @@ impl StopState {
         self.requested.store(is_requested, Relaxed);
     }
 
-    /// The process that had this post has ended.
-    pub fn forget(&self, post: usize) {
-        [&self.listeners, &self.reprieves].iter().for_each(|all| all.0[post].store(0, Relaxed));
+    /// Clears the guards of the process in this slot, which has ended.
+    pub fn forget(&self, slot: usize) {
+        [&self.listeners, &self.kill_delays].iter().for_each(|all| all.0[slot].store(0, Relaxed));
     }
 
     pub fn keep_requests_to_this_host(&self) {
@@ -92,9 +92,9 @@ impl StopState {
 /// The job that this process launches or belongs to. Its processes share one state.
 static JOB: Mutex<Option<Arc<Segment>>> = Mutex::new(None);
 static ALONE: StopState = StopState {
-    listeners: Holders::none(),
+    listeners: GuardCounts::none(),
     requested: AtomicBool::new(false),
-    reprieves: Holders::none(),
+    kill_delays: GuardCounts::none(),
     is_for_this_host: AtomicBool::new(false),
     is_for_a_change: AtomicBool::new(false),
 };
@@ -110,8 +110,8 @@ pub(super) fn share_with(job: Option<&Arc<Segment>>) {
     *JOB.lock().unwrap_or_else(|poisoned| poisoned.into_inner()) = job.cloned();
 }
 
-pub(super) fn count_as(post: usize) {
-    OWN_POST.store(post, Relaxed);
+pub(super) fn count_as(slot: usize) {
+    OWN_SLOT.store(slot, Relaxed);
 }
 
 pub(super) fn listen() -> io::Result<()> {
@@ -136,8 +136,8 @@ fn handle(mut alarm: io::PipeReader, latest: &AtomicUsize) {
     let mut first_interrupt = None;
     while alarm.read_exact(&mut [0]).is_ok() {
         let signal = latest.load(Relaxed) as i32;
-        let insists =
-            signal == SIGINT && first_interrupt.get_or_insert_with(Instant::now).elapsed() > ECHO;
+        let insists = signal == SIGINT
+            && first_interrupt.get_or_insert_with(Instant::now).elapsed() > DUPLICATE_WITHIN;
         if insists || with_state(|state| !state.listeners.any()) {
             let _ = signal_hook::low_level::emulate_default_handler(signal);
         }
@@ -195,20 +195,20 @@ impl Drop for StopSignals {
 ///
 /// It is for work that should not be cut short, such as writing a checkpoint.
 #[derive(Debug)]
-pub struct Reprieve(());
+pub struct KillDelayGuard(());
 
-impl Reprieve {
-    /// Starts one.
+impl KillDelayGuard {
+    /// Starts to delay the kill.
     pub fn begin() -> Self {
-        with_state(|state| state.reprieves.take());
+        with_state(|state| state.kill_delays.take());
         Self(())
     }
 
-    /// Returns once none is left, or their time is up, or nothing is left to wait for.
+    /// Returns once all guards are dropped, or their time is up, or `is_worth_it` returns false.
     pub(crate) fn wait(mut is_worth_it: impl FnMut() -> bool) {
         let began = Instant::now();
-        while with_state(|state| state.reprieves.any())
-            && began.elapsed() < LONGEST_REPRIEVE
+        while with_state(|state| state.kill_delays.any())
+            && began.elapsed() < LONGEST_KILL_DELAY
             && is_worth_it()
         {
             std::thread::sleep(Duration::from_millis(10));
@@ -216,8 +216,8 @@ impl Reprieve {
     }
 }
 
-impl Drop for Reprieve {
+impl Drop for KillDelayGuard {
     fn drop(&mut self) {
-        with_state(|state| state.reprieves.release());
+        with_state(|state| state.kill_delays.release());
     }
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
+use super::launch_info::LaunchInfo;
 use super::rank::PLACE_VARIABLE;
-use super::ticket::Ticket;
-use super::{Failure, Launcher, Relaunch, Reprieve, signals};
-use crate::net::{Master, Meeting, Place, host_name};
+use super::{Failure, KillDelayGuard, Launcher, Relaunch, signals};
+use crate::net::{Master, Place, Rendezvous, host_name};
 use crate::notice;
 use crate::shm::Segment;
 
@@ -86,7 +86,7 @@ fn start_and_watch(
     let mut ranks = Ranks(Vec::new());
     let own_port = launcher.program.as_ref().map(|_| super::free_port()).transpose()?;
     for rank in 0..launcher.nproc {
-        let ticket = Ticket {
+        let launch_info = LaunchInfo {
             launcher: std::process::id(),
             rank,
             world_size: launcher.nproc,
@@ -97,11 +97,11 @@ fn start_and_watch(
             elastic: None,
         };
         let place = first.clone().map(|first| Place { rank: first.rank + rank, ..first });
-        ranks.0.push(start(launcher, ticket, place, own_port)?);
+        ranks.0.push(start(launcher, launch_info, place, own_port)?);
     }
     let outcome = watch(&mut ranks, segment, first.as_ref());
     // It is the first rank that writes.
-    Reprieve::wait(|| matches!(ranks.0[0].try_wait(), Ok(None)));
+    KillDelayGuard::wait(|| matches!(ranks.0[0].try_wait(), Ok(None)));
     if outcome.is_err() && first.is_some() {
         std::thread::sleep(TELL_OTHER_HOSTS);
     }
@@ -114,15 +114,15 @@ fn start_and_watch(
 
 /// What torchrun sets, so that a program can also make a group of `torch.distributed`.
 fn torch_variables(
-    ticket: Ticket,
+    launch_info: LaunchInfo,
     place: Option<&Place>,
     own_port: u16,
 ) -> [(&'static str, String); 6] {
-    let (rank, world_size) =
-        place.map_or((ticket.rank, ticket.world_size), |place| (place.rank, place.world_size));
-    let (host, port) = match place.map(|place| &place.meeting) {
+    let (rank, world_size) = place
+        .map_or((launch_info.rank, launch_info.world_size), |place| (place.rank, place.world_size));
+    let (host, port) = match place.map(|place| &place.rendezvous) {
         // The job itself may still need the master's own port.
-        Some(Meeting::At(master)) if world_size > ticket.world_size => {
+        Some(Rendezvous::At(master)) if world_size > launch_info.world_size => {
             (master.host.clone(), master.port.wrapping_add(1))
         }
         _ => (Master::loopback().host, own_port),
@@ -130,8 +130,8 @@ fn torch_variables(
     [
         ("RANK", rank.to_string()),
         ("WORLD_SIZE", world_size.to_string()),
-        ("LOCAL_RANK", ticket.elastic.map_or(ticket.rank, |own| own.post).to_string()),
-        ("LOCAL_WORLD_SIZE", ticket.world_size.to_string()),
+        ("LOCAL_RANK", launch_info.elastic.map_or(launch_info.rank, |own| own.slot).to_string()),
+        ("LOCAL_WORLD_SIZE", launch_info.world_size.to_string()),
         ("MASTER_ADDR", host),
         ("MASTER_PORT", port.to_string()),
     ]
@@ -140,14 +140,15 @@ fn torch_variables(
 /// `own_port` is a free one, if the ranks are another program.
 pub(super) fn start(
     launcher: &Launcher,
-    ticket: Ticket,
+    launch_info: LaunchInfo,
     place: Option<Place>,
     own_port: Option<u16>,
 ) -> io::Result<Child> {
     let mut command =
         Command::new(launcher.program.clone().map_or_else(std::env::current_exe, Ok)?);
-    command
-        .envs(own_port.into_iter().flat_map(|port| torch_variables(ticket, place.as_ref(), port)));
+    command.envs(
+        own_port.into_iter().flat_map(|port| torch_variables(launch_info, place.as_ref(), port)),
+    );
     match &launcher.args {
         Some(args) => command.args(args),
         None => command.args(std::env::args_os().skip(1)),
@@ -162,10 +163,10 @@ pub(super) fn start(
         Some(place) => command.env(PLACE_VARIABLE, serde_json::to_string(&place)?),
         None => command.env_remove(PLACE_VARIABLE),
     };
-    if ticket.rank != 0 {
+    if launch_info.rank != 0 {
         command.stdin(Stdio::null());
     }
-    ticket.give_to(&mut command);
+    launch_info.give_to(&mut command);
     command.spawn()
 }
 
@@ -183,7 +184,7 @@ fn watch(ranks: &mut Ranks, segment: &Segment, first: Option<&Place>) -> Result<
             match process.try_wait() {
                 Ok(None) => running.push(Pid::from_child(process)),
                 Ok(Some(status)) if status.success() => {
-                    segment.seats()[rank].left.store(true, Ordering::Release);
+                    segment.rank_states()[rank].left.store(true, Ordering::Release);
                 }
                 Ok(Some(status)) => death = death.or(Some(describe_death(&name(rank), status))),
                 Err(error) => death = death.or(Some(format!("cannot watch rank {rank}: {error}"))),

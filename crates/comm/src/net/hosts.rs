@@ -26,7 +26,7 @@ pub(super) struct Hosts {
     rank: usize,
     nodes: Vec<Vec<usize>>,
     /// For each rank, its node and its place there.
-    seats: Vec<(usize, usize)>,
+    locations: Vec<(usize, usize)>,
     local: Box<dyn Transport>,
     link: Option<Link>,
     segment: Arc<Segment>,
@@ -65,18 +65,29 @@ impl Hosts {
         wire: Option<Box<dyn Wire>>,
         segment: Arc<Segment>,
     ) -> Self {
-        let mut seats = vec![(0, 0); nodes.iter().map(Vec::len).sum()];
+        let mut locations = vec![(0, 0); nodes.iter().map(Vec::len).sum()];
         for (node, ranks) in nodes.iter().enumerate() {
-            ranks.iter().enumerate().for_each(|(place, &rank)| seats[rank] = (node, place));
+            ranks.iter().enumerate().for_each(|(place, &rank)| locations[rank] = (node, place));
         }
         let link =
-            wire.map(|wire| Link::new(wire, seats[rank].0, nodes.len(), Arc::clone(&segment)));
+            wire.map(|wire| Link::new(wire, locations[rank].0, nodes.len(), Arc::clone(&segment)));
         let (inbox, foreign_sums, spare) = Default::default();
-        Self { rank, nodes, seats, local, link, segment, calls_made: 0, inbox, foreign_sums, spare }
+        Self {
+            rank,
+            nodes,
+            locations,
+            local,
+            link,
+            segment,
+            calls_made: 0,
+            inbox,
+            foreign_sums,
+            spare,
+        }
     }
 
     fn node(&self) -> usize {
-        self.seats[self.rank].0
+        self.locations[self.rank].0
     }
 
     /// Gives every rank's bytes, of at most `room(rank)`, to the ranks of node `to` or of all.
@@ -103,7 +114,7 @@ impl Hosts {
                 others().zip(theirs.iter_mut().map(|room| &mut **room)).collect(),
             )?;
 
-            let mut all = vec![Vec::new(); self.seats.len()];
+            let mut all = vec![Vec::new(); self.locations.len()];
             for (other, message) in
                 others().zip(theirs.iter().map(|room| &**room)).chain([(node, &ours[..])])
             {
@@ -167,7 +178,7 @@ impl Transport for Hosts {
             data.copy_from_slice(&small[root]);
             return Ok(());
         }
-        let ((source, place), node) = (self.seats[root], self.node());
+        let ((source, place), node) = (self.locations[root], self.node());
         if node == source {
             self.local.broadcast(INNER, data, place)?;
         }
@@ -189,7 +200,9 @@ impl Transport for Hosts {
         let root = if let Call::GatherBytes { root } = call { root } else { None };
         match lengths.iter().all(|&length| length <= INLINE) {
             true => Ok(small),
-            false => self.share(input, |rank| lengths[rank], root.map(|root| self.seats[root].0)),
+            false => {
+                self.share(input, |rank| lengths[rank], root.map(|root| self.locations[root].0))
+            }
         }
     }
 
@@ -207,7 +220,7 @@ impl Transport for Hosts {
         }
         self.begin(call, &[])?;
         let ((node, place), split) =
-            (self.seats[self.rank], how.plan.split(&self.seats, self.nodes.len()));
+            (self.locations[self.rank], how.plan.split(&self.locations, self.nodes.len()));
 
         // The subtrees that this node holds whole. Each sum replaces the first of a rank's parts.
         let subtrees = &split.inner[node];

@@ -1,4 +1,4 @@
-//! The life of a rank that has a line to the hub: join, work, and end with the others.
+//! The life of a rank that has a channel to the control server: join, work, and end with the others.
 
 use std::fmt::Display;
 use std::fs::{File, OpenOptions};
@@ -9,20 +9,20 @@ use std::time::Duration;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
+use super::channel::{ControlMessage, VERSION, describe_loss};
 use super::hosts::Hosts;
-use super::line::{Note, VERSION, describe_loss};
-use super::rendezvous::{Contact, find_hub};
-use super::roster::{Card, Roster};
-use super::tripwire::{self, Tripwire};
+use super::link_monitor::{self, LinkMonitor};
+use super::rendezvous::{ControlSession, find_control_server};
+use super::topology::{RankInfo, Topology};
 use super::watch::{Exit, Watch};
-use super::{Backend, Meeting, Network};
+use super::{Backend, Network, Rendezvous};
 use crate::group::Placement;
 use crate::shm::{Segment, SharedMemory};
 use crate::transport::{Alone, Transport};
 use crate::{Failure, Group};
 
 const LONGEST_JOIN: Duration = Duration::from_secs(10 * 60);
-/// By how much a rank outwaits the hub, whose message says more.
+/// A rank waits this much longer than the control server, whose error message says more.
 const JOIN_MARGIN: Duration = Duration::from_secs(5);
 
 /// A rank's place in its job.
@@ -30,7 +30,8 @@ const JOIN_MARGIN: Duration = Duration::from_secs(5);
 pub(crate) struct Place {
     pub rank: usize,
     pub world_size: usize,
-    pub meeting: Meeting,
+    #[serde(rename = "meeting")]
+    pub rendezvous: Rendezvous,
     pub backend: Backend,
     pub timeout: Duration,
     pub link_timeout: Duration,
@@ -45,7 +46,7 @@ impl Place {
         let (rank, host, limit) = (self.rank, super::host_name(), self.join_limit());
         Failure::new(format!(
             "rank {rank} on {host} could not reach {} within {limit:?}: {why}",
-            self.meeting
+            self.rendezvous
         ))
     }
 }
@@ -56,7 +57,7 @@ impl Place {
 pub(crate) struct Member {
     watch: Watch,
     who: String,
-    _tripwire: Option<Tripwire>,
+    _link_monitor: Option<LinkMonitor>,
 }
 
 impl Member {
@@ -67,11 +68,11 @@ impl Member {
         supervisor: Option<Arc<Segment>>,
     ) -> (Self, Group) {
         let exit = Exit(supervisor);
-        let (contact, roster, memory) =
+        let (session, topology, memory) =
             register(place, network).unwrap_or_else(|cause| exit.now(&cause, true));
-        let Contact { line, token, store, server } = contact;
-        let (rank, hosts) = (place.rank, roster.hosts());
-        let who = roster.name(&[rank]);
+        let ControlSession { channel, token, store, server } = session;
+        let (rank, hosts) = (place.rank, topology.hosts());
+        let who = topology.name(&[rank]);
         let cannot_join =
             |error: io::Error| Failure::new(format!("{who} cannot join its job: {error}"));
 
@@ -81,7 +82,7 @@ impl Member {
             _ => hosts.clone(),
         };
         let node = nodes.iter().position(|ranks| ranks.contains(&rank)).unwrap_or_default();
-        let segment = open_segment(&roster, &nodes[node])
+        let segment = open_segment(&topology, &nodes[node])
             .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
         let placement = Placement {
             local_ranks: hosts
@@ -89,25 +90,25 @@ impl Member {
                 .find(|ranks| ranks.contains(&rank))
                 .cloned()
                 .unwrap_or_default(),
-            host_names: roster.cards.iter().map(|card| card.host.clone()).collect(),
+            host_names: topology.ranks.iter().map(|info| info.host.clone()).collect(),
             hosts: hosts.len(),
             uses_network: nodes.len() > 1,
             backend: place.backend,
-            master: place.meeting.master(),
+            master: place.rendezvous.master(),
         };
-        let outer_address = roster.outer_address;
-        let leaders = Vec::from_iter(hosts.iter().map(|ranks| roster.name(&ranks[..1])));
-        let watch = Watch::start(line, place, roster, &segment, exit.clone())
+        let outer_address = topology.outer_address;
+        let leaders = Vec::from_iter(hosts.iter().map(|ranks| topology.name(&ranks[..1])));
+        let watch = Watch::start(channel, place, topology, &segment, exit.clone())
             .unwrap_or_else(|error| exit.now(&cannot_join(error), true));
 
         let local: Box<dyn Transport> = match nodes[node].iter().position(|&other| other == rank) {
             // The watch keeps the time, since a rank here may be held up by one elsewhere.
-            Some(seat) if nodes[node].len() > 1 => {
-                Box::new(SharedMemory::new(Arc::clone(&segment), seat, None))
+            Some(local_rank) if nodes[node].len() > 1 => {
+                Box::new(SharedMemory::new(Arc::clone(&segment), local_rank, None))
             }
             _ => Box::new(Alone),
         };
-        let mut tripwire = None;
+        let mut link_monitor = None;
         let connect = || -> io::Result<Box<dyn Transport>> {
             let Some((store, own)) = store.filter(|_| nodes.len() > 1) else {
                 return if nodes.len() == 1 {
@@ -129,14 +130,15 @@ impl Member {
             if let Some(host) =
                 hosts.iter().position(|ranks| ranks[0] == rank).filter(|_| hosts.len() > 1)
             {
-                let own = tripwire::End { store: &*store, token: &token, host, address };
+                let own = link_monitor::End { store: &*store, token: &token, host, address };
                 let segment = Arc::clone(&segment);
                 let on_cut = move |other: usize| {
                     let (first, second) = (&leaders[host.min(other)], &leaders[host.max(other)]);
                     let cause = format!("the link between {first} and {second} is cut");
                     segment.first_cause().offer(&Failure::death(cause));
                 };
-                tripwire = Some(own.lay(hosts.len(), place.link_timeout, on_cut).map_err(hint)?);
+                link_monitor =
+                    Some(own.start(hosts.len(), place.link_timeout, on_cut).map_err(hint)?);
             }
             Ok(Box::new(Hosts::new(rank, nodes, local, wire, Arc::clone(&segment))))
         };
@@ -148,7 +150,7 @@ impl Member {
             watch.fail(&cause)
         }
         drop((server, memory));
-        (Self { watch, who, _tripwire: tripwire }, group)
+        (Self { watch, who, _link_monitor: link_monitor }, group)
     }
 
     /// Returns once all ranks have succeeded.
@@ -168,11 +170,11 @@ fn meet(group: &Group, name: &str) -> Result<(), Failure> {
     group.meet(name).map_err(|error| Failure::new(error.to_string()))
 }
 
-/// Says hello to the hub, and waits for its roster.
+/// Says hello to the control server, and waits for the topology.
 fn register(
     place: &Place,
     network: Option<&'static dyn Network>,
-) -> Result<(Contact, Roster, File), Failure> {
+) -> Result<(ControlSession, Topology, File), Failure> {
     // Rank 0 has a few sockets for each rank. If the limit stays, running out is reported.
     let files = getrlimit(Resource::Nofile);
     let _ =
@@ -184,35 +186,35 @@ fn register(
         Failure::new(format!("rank {} cannot join its job: {error}", place.rank))
     };
     std::thread::Builder::new()
-        .spawn(move || found.send(find_hub(&own, network)).is_ok())
+        .spawn(move || found.send(find_control_server(&own, network)).is_ok())
         .map_err(failed)?;
     let patience = place.join_limit() + JOIN_MARGIN;
-    let mut contact =
+    let mut session =
         finding.recv_timeout(patience).map_err(|_| place.cannot_reach("it does not answer"))??;
 
     let (memory, path) = crate::unnamed_file().map_err(failed)?;
-    let card = Card::new(place, path);
-    let hello = Note::Hello {
-        token: contact.token.clone(),
+    let info = RankInfo::new(place, path);
+    let hello = ControlMessage::Hello {
+        token: session.token.clone(),
         version: VERSION.into(),
-        who: format!("rank {} on {}", card.rank, card.host),
-        card: serde_json::json!(card),
+        who: format!("rank {} on {}", info.rank, info.host),
+        info: serde_json::json!(info),
     };
-    let lost = |error| describe_loss(&place.meeting.to_string(), &error);
-    contact.line.send(&hello).map_err(lost)?;
+    let lost = |error| describe_loss(&place.rendezvous.to_string(), &error);
+    session.channel.send(&hello).map_err(lost)?;
     let began = std::time::Instant::now();
     while began.elapsed() < patience {
-        match contact.line.receive(Duration::from_secs(1)).map_err(lost)? {
-            Some(Note::Roster(roster)) => return Ok((contact, roster, memory)),
-            Some(Note::Failed { cause, .. }) => return Err(cause),
+        match session.channel.receive(Duration::from_secs(1)).map_err(lost)? {
+            Some(ControlMessage::Topology(topology)) => return Ok((session, topology, memory)),
+            Some(ControlMessage::Failed { cause, .. }) => return Err(cause),
             _ => {}
         }
     }
     Err(place.cannot_reach("it does not answer"))
 }
 
-fn open_segment(roster: &Roster, ranks: &[usize]) -> io::Result<Arc<Segment>> {
-    let path = &roster.cards[ranks[0]].memory;
+fn open_segment(topology: &Topology, ranks: &[usize]) -> io::Result<Arc<Segment>> {
+    let path = &topology.ranks[ranks[0]].memory;
     let file = OpenOptions::new().read(true).write(true).open(path).map_err(|error| {
         io::Error::other(format!(
             "cannot open the memory of rank {}: {error}\nhint: use --backend gloo",

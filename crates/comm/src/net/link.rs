@@ -9,7 +9,7 @@ use crate::reduction::{Partial, Reduction, SpareBlocks, Split};
 use crate::shm::Segment;
 use crate::{DType, Error, Failure, Result};
 
-/// How long a network error waits for the hub or the master to name the dead rank behind it.
+/// How long a network error waits for the control server or the master to name the dead rank.
 pub(super) const DEATH_IS_NAMED_WITHIN: Duration = Duration::from_secs(5);
 
 /// Bytes that are aligned for every element type, and kept for the next collective.
@@ -34,7 +34,7 @@ pub(super) fn break_job(segment: &Segment, problem: String) -> Error {
 
 /// Why this host's ranks should wait no longer, if there is a reason.
 pub(super) fn interruption(segment: &Segment) -> Option<Error> {
-    let lost = segment.board().lost.get().map(|rank| Error::Lost(rank as usize));
+    let lost = segment.table().lost.get().map(|rank| Error::Lost(rank as usize));
     lost.or_else(|| segment.first_cause().get().map(|cause| Error::Broken(cause.to_string())))
 }
 

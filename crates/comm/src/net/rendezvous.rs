@@ -1,7 +1,7 @@
-//! How a rank finds the hub.
+//! How a rank finds the control server.
 //!
-//! On one host that is a socket with a name, and no port. Otherwise rank 0 leaves the hub's port in
-//! the master's store, where Gloo's ranks later find each other too.
+//! On one host that is a socket with a name, and no port. Otherwise rank 0 leaves the server's port
+//! in the master's store, where Gloo's ranks later find each other too.
 
 use std::fmt;
 use std::io;
@@ -12,13 +12,13 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
-use super::line::Line;
-use super::{Network, Place, Store, hub};
+use super::channel::ControlChannel;
+use super::{Network, Place, Store, control_server};
 use crate::os::{self, is_own_users};
 use crate::{Failure, notice};
 
 /// torchrun's store may outlive a restart, so the value can be stale. Its port is then closed.
-const HUB_KEY: &str = "isotrain/hub";
+const CONTROL_SERVER_KEY: &str = "isotrain/hub";
 const RETRY_EVERY: Duration = Duration::from_millis(50);
 const CONNECT_WITHIN: Duration = Duration::from_secs(3);
 
@@ -32,7 +32,7 @@ pub(crate) struct Master {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Meeting {
+pub(crate) enum Rendezvous {
     /// All ranks are on this host, where this tells their job from others.
     OnHost(String),
     At(Master),
@@ -99,7 +99,7 @@ impl Master {
     }
 }
 
-impl Meeting {
+impl Rendezvous {
     /// Where rank 0's host is reached.
     pub fn master(&self) -> Master {
         match self {
@@ -109,7 +109,7 @@ impl Meeting {
     }
 }
 
-impl fmt::Display for Meeting {
+impl fmt::Display for Rendezvous {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::OnHost(_) => f.write_str("rank 0 on this host"),
@@ -118,31 +118,34 @@ impl fmt::Display for Meeting {
     }
 }
 
-/// Where the hub listens until all ranks have come.
-pub(super) enum Door {
+/// The socket on which the control server listens until all ranks have joined.
+pub(super) enum Listener {
     Unix(UnixListener),
     Tcp(TcpListener),
 }
 
-impl Door {
-    /// The next line, and this end's address if it comes from another host.
-    pub fn accept(&self, link_timeout: Duration) -> io::Result<Option<(Line, Option<IpAddr>)>> {
+impl Listener {
+    /// Returns the next channel, and this end's address if the peer is on another host.
+    pub fn accept(
+        &self,
+        link_timeout: Duration,
+    ) -> io::Result<Option<(ControlChannel, Option<IpAddr>)>> {
         match self {
             Self::Unix(listener) => {
                 let (socket, _) = listener.accept()?;
-                Ok(is_own_users(&socket)?.then(|| (Line::new(socket), None)))
+                Ok(is_own_users(&socket)?.then(|| (ControlChannel::new(socket), None)))
             }
             Self::Tcp(listener) => {
                 let (socket, _) = listener.accept()?;
                 let address =
                     Some(socket.local_addr()?.ip().to_canonical()).filter(|own| !own.is_loopback());
-                Ok(Some((Line::kept_alive(socket, link_timeout)?, address)))
+                Ok(Some((ControlChannel::kept_alive(socket, link_timeout)?, address)))
             }
         }
     }
 }
 
-impl AsFd for Door {
+impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
             Self::Unix(listener) => listener.as_fd(),
@@ -151,9 +154,9 @@ impl AsFd for Door {
     }
 }
 
-/// A rank's way to the others.
-pub(super) struct Contact {
-    pub line: Line,
+/// A rank's connections to the control server and to the store.
+pub(super) struct ControlSession {
+    pub channel: ControlChannel,
     /// Tells this start of the job from others.
     pub token: String,
     /// With the address by which this host reaches it.
@@ -162,33 +165,46 @@ pub(super) struct Contact {
     pub server: Option<Box<dyn Store>>,
 }
 
-pub(super) fn find_hub(place: &Place, network: Option<&dyn Network>) -> Result<Contact, Failure> {
+pub(super) fn find_control_server(
+    place: &Place,
+    network: Option<&dyn Network>,
+) -> Result<ControlSession, Failure> {
     let no_network = || Failure::new(super::NEEDS_A_LIBRARY);
-    match (&place.meeting, place.rank) {
-        (Meeting::OnHost(job), 0) => {
-            let door = os::listen_for(job).map_err(|error| {
+    match (&place.rendezvous, place.rank) {
+        (Rendezvous::OnHost(job), 0) => {
+            let listener = os::listen_for(job).map_err(|error| {
                 Failure::new(format!("cannot start job `{job}` on this host: {error}\nhint: give each job its own MASTER_PORT"))
             })?;
-            let line = start_hub(Door::Unix(door), job, place)?;
-            Ok(Contact { line, token: job.clone(), store: None, server: None })
+            let channel = start_control_server(Listener::Unix(listener), job, place)?;
+            Ok(ControlSession { channel, token: job.clone(), store: None, server: None })
         }
-        (Meeting::OnHost(job), _) => retry(place, || {
+        (Rendezvous::OnHost(job), _) => retry(place, || {
             let socket = os::connect_to(job)?;
             is_own_users(&socket)?.then_some(()).ok_or(io::ErrorKind::PermissionDenied)?;
-            Ok(Contact { line: Line::new(socket), token: job.clone(), store: None, server: None })
+            Ok(ControlSession {
+                channel: ControlChannel::new(socket),
+                token: job.clone(),
+                store: None,
+                server: None,
+            })
         }),
-        (Meeting::At(master), 0) => host_at(master, place, network.ok_or_else(no_network)?),
-        (Meeting::At(master), _) => visit(master, place, network.ok_or_else(no_network)?),
+        (Rendezvous::At(master), 0) => host_at(master, place, network.ok_or_else(no_network)?),
+        (Rendezvous::At(master), _) => visit(master, place, network.ok_or_else(no_network)?),
     }
 }
 
-fn start_hub(door: Door, token: &str, place: &Place) -> Result<Line, Failure> {
+fn start_control_server(
+    listener: Listener,
+    token: &str,
+    place: &Place,
+) -> Result<ControlChannel, Failure> {
     let start = || {
-        let ((own, hubs), token, place) = (UnixStream::pair()?, token.to_owned(), place.clone());
-        std::thread::Builder::new()
-            .name("hub".into())
-            .spawn(move || hub::serve(door, Line::new(hubs), token, place))?;
-        Ok(Line::new(own))
+        let ((own, server_end), token, place) =
+            (UnixStream::pair()?, token.to_owned(), place.clone());
+        std::thread::Builder::new().name("hub".into()).spawn(move || {
+            control_server::serve(listener, ControlChannel::new(server_end), token, place)
+        })?;
+        Ok(ControlChannel::new(own))
     };
     start()
         .map_err(|error: io::Error| Failure::new(format!("rank 0 cannot start its job: {error}")))
@@ -202,11 +218,15 @@ fn open_store(master: &Master, network: &dyn Network) -> io::Result<(Box<dyn Sto
     Ok((network.open_store(there, None)?, here))
 }
 
-fn host_at(master: &Master, place: &Place, network: &dyn Network) -> Result<Contact, Failure> {
+fn host_at(
+    master: &Master,
+    place: &Place,
+    network: &dyn Network,
+) -> Result<ControlSession, Failure> {
     let cannot_listen = |error| master.cannot_listen(&error);
     let serve = || network.serve_store(master.listen(master.port)?);
     let server = (!master.is_served).then(serve).transpose().map_err(cannot_listen)?;
-    let door = master.listen(0).map_err(cannot_listen)?;
+    let listener = master.listen(0).map_err(cannot_listen)?;
     let token =
         format!("{}-{}", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos());
     let announce = || {
@@ -218,31 +238,31 @@ fn host_at(master: &Master, place: &Place, network: &dyn Network) -> Result<Cont
             let elsewhere = || io::Error::other("another rank 0 answers there");
             store.get(&token)?.ok_or_else(elsewhere)?;
         }
-        store.set(HUB_KEY, &format!("{} {token}", door.local_addr()?.port()))?;
+        store.set(CONTROL_SERVER_KEY, &format!("{} {token}", listener.local_addr()?.port()))?;
         Ok((store, address))
     };
     let store = announce().map_err(|error| master.is_elsewhere(&error))?;
-    Ok(Contact {
-        line: start_hub(Door::Tcp(door), &token, place)?,
+    Ok(ControlSession {
+        channel: start_control_server(Listener::Tcp(listener), &token, place)?,
         token,
         store: Some(store),
         server,
     })
 }
 
-fn visit(master: &Master, place: &Place, network: &dyn Network) -> Result<Contact, Failure> {
+fn visit(master: &Master, place: &Place, network: &dyn Network) -> Result<ControlSession, Failure> {
     let mut kept = None;
     retry(place, || {
         // A store that has failed is opened anew.
         let (store, address) = kept.take().map_or_else(|| open_store(master, network), Ok)?;
-        let value = store.get(HUB_KEY)?.unwrap_or_default();
+        let value = store.get(CONTROL_SERVER_KEY)?.unwrap_or_default();
         let (port, token) = value.split_once(' ').unwrap_or_default();
         let port = port.parse().map_err(|_| io::Error::other("it has not started"));
         match port.and_then(|port| master.reach(port)) {
             Ok(socket) => {
-                let line = Line::kept_alive(socket, place.link_timeout)?;
-                Ok(Contact {
-                    line,
+                let channel = ControlChannel::kept_alive(socket, place.link_timeout)?;
+                Ok(ControlSession {
+                    channel,
                     token: token.into(),
                     store: Some((store, address)),
                     server: None,
@@ -257,16 +277,16 @@ fn visit(master: &Master, place: &Place, network: &dyn Network) -> Result<Contac
 }
 
 fn retry<T>(place: &Place, mut attempt: impl FnMut() -> io::Result<T>) -> Result<T, Failure> {
-    let (began, limit, mut reminders) =
-        (Instant::now(), place.join_limit(), notice::Reminders::default());
+    let (began, limit, mut backoff) =
+        (Instant::now(), place.join_limit(), notice::WarningBackoff::default());
     loop {
         match attempt() {
             Ok(found) => return Ok(found),
             Err(error) if began.elapsed() > limit => return Err(place.cannot_reach(error)),
-            Err(error) if reminders.is_due(began.elapsed()) => {
+            Err(error) if backoff.is_due(began.elapsed()) => {
                 notice::warn(format!(
                     "rank {} is waiting for {}: {error}",
-                    place.rank, place.meeting
+                    place.rank, place.rendezvous
                 ));
             }
             Err(_) => std::thread::sleep(RETRY_EVERY),

@@ -1,4 +1,4 @@
-//! Each rank's thread that listens to the hub, and ends the process when the job cannot go on.
+//! Each rank's thread that listens to the control server, and ends the process if the job fails.
 
 use std::io;
 use std::sync::Arc;
@@ -7,17 +7,17 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::Place;
-use super::line::{Line, Note, describe_loss, is_closed};
-use super::roster::Roster;
+use super::channel::{ControlChannel, ControlMessage, describe_loss, is_closed};
+use super::topology::Topology;
 use crate::activity::Activity;
-use crate::notice::{self, Reminders};
+use crate::notice::{self, WarningBackoff};
 use crate::shm::Segment;
-use crate::{Failure, Reprieve};
+use crate::{Failure, KillDelayGuard};
 
 const TICK: Duration = Duration::from_millis(50);
 const ASK_EVERY: Duration = Duration::from_secs(1);
 /// After this long without an answer, rank 0 is taken to be stopped.
-const HUB_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
+const SERVER_ANSWERS_WITHIN: Duration = Duration::from_secs(3);
 /// Launchers kill all ranks when the first exits, so the one that prints must have a head start.
 const HEAD_START: Duration = Duration::from_millis(300);
 
@@ -32,7 +32,7 @@ impl Exit {
             None if speaks => notice::last_words(cause),
             None => std::thread::sleep(HEAD_START),
         }
-        Reprieve::wait(|| true);
+        KillDelayGuard::wait(|| true);
         // `exit` would run C++ destructors under the threads that are still computing.
         signal_hook::low_level::exit(cause.exit_code().into())
     }
@@ -46,19 +46,19 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    /// A cause in `segment` becomes the job's, unless another reaches the hub first.
+    /// A cause in `segment` becomes the job's, unless another reaches the control server first.
     pub fn start(
-        line: Line,
+        channel: ControlChannel,
         place: &Place,
-        roster: Roster,
+        topology: Topology,
         segment: &Arc<Segment>,
         exit: Exit,
     ) -> io::Result<Self> {
         let (activity, finished) = (Arc::<Activity>::default(), Arc::<AtomicBool>::default());
         let watcher = Watcher {
-            line,
+            channel,
             place: place.clone(),
-            roster,
+            topology,
             segment: Arc::clone(segment),
             activity: Arc::clone(&activity),
             exit,
@@ -83,20 +83,20 @@ impl Watch {
 
     pub fn fail(self, cause: &Failure) -> ! {
         self.segment.first_cause().offer(cause);
-        // The thread ends the process, once the hub has said which cause came first.
+        // The thread ends the process, once the control server has said which cause came first.
         let _ = self.thread.join();
         Exit(None).now(cause, true)
     }
 }
 
 struct Watcher {
-    line: Line,
+    channel: ControlChannel,
     place: Place,
-    roster: Roster,
+    topology: Topology,
     segment: Arc<Segment>,
     activity: Arc<Activity>,
     exit: Exit,
-    /// The hub's last answer, and for how long it has owed one.
+    /// The control server's last answer, and for how long it has owed one.
     late: Vec<usize>,
     unanswered: Option<Duration>,
 }
@@ -104,12 +104,12 @@ struct Watcher {
 impl Watcher {
     fn run(mut self, finished: &AtomicBool) {
         // Counting ticks, not the clock, keeps a suspended and resumed job from timing out.
-        let (mut seen, mut waited, mut reminders) = (None, Duration::ZERO, Reminders::default());
+        let (mut seen, mut waited, mut backoff) = (None, Duration::ZERO, WarningBackoff::default());
         let mut said_done = false;
         loop {
             match self.receive(TICK) {
-                Some(Note::Done) => return,
-                Some(Note::Late(late)) => (self.late, self.unanswered) = (late, None),
+                Some(ControlMessage::Done) => return,
+                Some(ControlMessage::Late(late)) => (self.late, self.unanswered) = (late, None),
                 _ => self.unanswered = self.unanswered.map(|owed| owed + TICK),
             }
             if let Some(cause) = self.segment.first_cause().get() {
@@ -117,32 +117,32 @@ impl Watcher {
             }
             if !said_done && finished.load(Ordering::Acquire) {
                 said_done = true;
-                self.send(&Note::Done);
+                self.send(&ControlMessage::Done);
             }
             let current = self.activity.current();
             if (current.is_some() || said_done) && current == seen {
                 waited += TICK;
-                self.keep_waiting(waited, &mut reminders);
+                self.keep_waiting(waited, &mut backoff);
             } else {
-                (seen, waited, reminders) = (current, Duration::ZERO, Reminders::default());
+                (seen, waited, backoff) = (current, Duration::ZERO, WarningBackoff::default());
             }
         }
     }
 
-    fn keep_waiting(&mut self, waited: Duration, reminders: &mut Reminders) {
+    fn keep_waiting(&mut self, waited: Duration, backoff: &mut WarningBackoff) {
         if self.unanswered.is_none() && waited.as_millis().is_multiple_of(ASK_EVERY.as_millis()) {
             self.unanswered = Some(Duration::ZERO);
-            self.send(&Note::Waiting);
+            self.send(&ControlMessage::Waiting);
         }
         // By then, every rank that waits has said so, and a stopped rank 0 has shown itself.
         let limit = self.place.timeout;
-        let is_over = waited >= limit.max(2 * HUB_ANSWERS_WITHIN);
-        if !is_over && !reminders.is_due(waited) {
+        let is_over = waited >= limit.max(2 * SERVER_ANSWERS_WITHIN);
+        if !is_over && !backoff.is_due(waited) {
             return;
         }
-        let hub_is_stopped = self.unanswered.is_some_and(|owed| owed >= HUB_ANSWERS_WITHIN);
-        let late = if hub_is_stopped { vec![0] } else { self.late.clone() };
-        let (who, call) = (self.roster.name(&late), self.activity.call());
+        let server_is_stopped = self.unanswered.is_some_and(|owed| owed >= SERVER_ANSWERS_WITHIN);
+        let late = if server_is_stopped { vec![0] } else { self.late.clone() };
+        let (who, call) = (self.topology.name(&late), self.activity.call());
         match (is_over, late.is_empty()) {
             (true, true) => {
                 let cause = format!(
@@ -161,7 +161,7 @@ impl Watcher {
     /// Whether this is the first rank of its host that can print.
     fn speaks(&self, silent: &[usize]) -> bool {
         let rank = self.place.rank;
-        let own = self.roster.hosts().into_iter().find(|ranks| ranks.contains(&rank));
+        let own = self.topology.hosts().into_iter().find(|ranks| ranks.contains(&rank));
         own.into_iter()
             .flatten()
             .find(|other| !silent.contains(other))
@@ -173,15 +173,15 @@ impl Watcher {
     }
 
     fn report(&mut self, cause: Failure, mut silent: Vec<usize>) -> ! {
-        self.send(&Note::Failed { cause: cause.clone(), silent: silent.clone() });
-        for _ in 0..HUB_ANSWERS_WITHIN.as_millis() / TICK.as_millis() {
+        self.send(&ControlMessage::Failed { cause: cause.clone(), silent: silent.clone() });
+        for _ in 0..SERVER_ANSWERS_WITHIN.as_millis() / TICK.as_millis() {
             // A stopped rank 0 that others have just killed is no new cause.
-            match self.line.receive(TICK) {
-                Ok(Some(Note::Failed { cause, silent })) => self.end(&cause, &silent),
+            match self.channel.receive(TICK) {
+                Ok(Some(ControlMessage::Failed { cause, silent })) => self.end(&cause, &silent),
                 Ok(_) => {}
-                // A tripwire has only been the first to see that rank 0's host is out of reach.
+                // A link monitor has only been the first to see that rank 0's host is out of reach.
                 Err(error) if cause.is_death() && !is_closed(&error) => {
-                    self.end(&describe_loss(&self.roster.name(&[0]), &error), &[0])
+                    self.end(&describe_loss(&self.topology.name(&[0]), &error), &[0])
                 }
                 Err(_) => break,
             }
@@ -190,16 +190,16 @@ impl Watcher {
         self.end(&cause, &silent)
     }
 
-    /// A broken line shows when it is read, after any last note.
-    fn send(&mut self, note: &Note) {
-        let _ = self.line.send(note);
+    /// Ignores errors: reading a broken channel reports them, after any last message.
+    fn send(&mut self, message: &ControlMessage) {
+        let _ = self.channel.send(message);
     }
 
-    fn receive(&mut self, time: Duration) -> Option<Note> {
-        match self.line.receive(time) {
-            Ok(Some(Note::Failed { cause, silent })) => self.end(&cause, &silent),
-            Ok(note) => note,
-            Err(error) => self.end(&describe_loss(&self.roster.name(&[0]), &error), &[0]),
+    fn receive(&mut self, time: Duration) -> Option<ControlMessage> {
+        match self.channel.receive(time) {
+            Ok(Some(ControlMessage::Failed { cause, silent })) => self.end(&cause, &silent),
+            Ok(message) => message,
+            Err(error) => self.end(&describe_loss(&self.topology.name(&[0]), &error), &[0]),
         }
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct SharedMemory {
 impl SharedMemory {
     /// Without a `timeout`, it waits in silence until the segment has a first cause.
     pub fn new(segment: Arc<Segment>, rank: usize, timeout: Option<Duration>) -> Self {
-        let ranks = segment.seats().len();
+        let ranks = segment.rank_states().len();
         Self::among(segment, (rank, ranks), timeout)
     }
 

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::segment::{Header, Seat, Segment};
+use super::segment::{Header, RankState, Segment};
 use crate::call::{Call, describe_mismatch, name_ranks};
-use crate::notice::{self, Reminders};
+use crate::notice::{self, WarningBackoff};
 use crate::{Error, Failure, Result, os};
 
 /// How often a wait looks before it gives up its core.
@@ -53,12 +53,12 @@ impl<'a> Received<'a> {
 
     /// The length that `rank` gave to `begin`. Valid after a collective's first round.
     pub fn length(self, rank: usize) -> usize {
-        header(&self.segment.seats()[rank], self.round).length.load(Relaxed) as usize
+        header(&self.segment.rank_states()[rank], self.round).length.load(Relaxed) as usize
     }
 }
 
-fn header(seat: &Seat, round: u32) -> &Header {
-    &seat.headers[round as usize % 2]
+fn header(rank_state: &RankState, round: u32) -> &Header {
+    &rank_state.headers[round as usize % 2]
 }
 
 impl Rounds {
@@ -97,7 +97,7 @@ impl Rounds {
         }
         (self.call, self.call_checked) = (call, false);
         self.calls_made += 1;
-        let header = header(self.seat(), self.round.wrapping_add(1));
+        let header = header(self.rank_state(), self.round.wrapping_add(1));
         for (cell, word) in header.signature.iter().zip(call.signature()) {
             cell.store(word, Relaxed);
         }
@@ -127,20 +127,20 @@ impl Rounds {
         Received { segment: &self.segment, ranks: self.ranks, round: self.round }
     }
 
-    fn seats(&self) -> &[Seat] {
-        &self.segment.seats()[..self.ranks]
+    fn rank_states(&self) -> &[RankState] {
+        &self.segment.rank_states()[..self.ranks]
     }
 
-    fn seat(&self) -> &Seat {
-        &self.segment.seats()[self.rank]
+    fn rank_state(&self) -> &RankState {
+        &self.segment.rank_states()[self.rank]
     }
 
     fn finish_round(&mut self) -> Result<()> {
-        let seat = self.seat();
+        let rank_state = self.rank_state();
         // Sequential consistency with `sleep_on`: it sees the new round, or is counted here.
-        seat.round.store(self.round.wrapping_add(1), SeqCst);
-        if seat.sleepers.load(SeqCst) > 0 {
-            os::wake_all(&seat.round);
+        rank_state.round.store(self.round.wrapping_add(1), SeqCst);
+        if rank_state.sleepers.load(SeqCst) > 0 {
+            os::wake_all(&rank_state.round);
         }
         (0..self.world_size()).try_for_each(|peer| self.wait_for(peer))?;
         self.round = self.round.wrapping_add(1);
@@ -148,7 +148,7 @@ impl Rounds {
     }
 
     fn is_behind(&self, rank: usize) -> bool {
-        self.segment.seats()[rank].round.load(Acquire) == self.round
+        self.segment.rank_states()[rank].round.load(Acquire) == self.round
     }
 
     fn wait_for(&self, peer: usize) -> Result<()> {
@@ -163,50 +163,50 @@ impl Rounds {
             std::thread::yield_now();
         }
         // Counting naps, not the clock, keeps a suspended and resumed job from timing out.
-        let (mut waited, mut reminders) = (Duration::ZERO, Reminders::default());
+        let (mut waited, mut backoff) = (Duration::ZERO, WarningBackoff::default());
         while self.is_behind(peer) {
             // A rank that has died after finishing this round fails only the next, on all alike.
-            if self.seats()[peer].is_lost.load(SeqCst) && self.is_behind(peer) {
+            if self.rank_states()[peer].is_lost.load(SeqCst) && self.is_behind(peer) {
                 return Err(Error::Lost(peer));
             }
-            if self.sleep_on(&self.seats()[peer]) {
+            if self.sleep_on(&self.rank_states()[peer]) {
                 waited += NAP;
-                self.check_job(waited, &mut reminders).map_err(Error::Broken)?;
+                self.check_job(waited, &mut backoff).map_err(Error::Broken)?;
             }
         }
         Ok(())
     }
 
     /// Returns whether the nap ran its full length.
-    fn sleep_on(&self, seat: &Seat) -> bool {
-        seat.sleepers.fetch_add(1, SeqCst);
-        let ran_out = os::sleep_on(&seat.round, self.round, NAP);
-        seat.sleepers.fetch_sub(1, SeqCst);
+    fn sleep_on(&self, rank_state: &RankState) -> bool {
+        rank_state.sleepers.fetch_add(1, SeqCst);
+        let ran_out = os::sleep_on(&rank_state.round, self.round, NAP);
+        rank_state.sleepers.fetch_sub(1, SeqCst);
         ran_out
     }
 
     fn check_job(
         &self,
         waited: Duration,
-        reminders: &mut Reminders,
+        backoff: &mut WarningBackoff,
     ) -> std::result::Result<(), String> {
         if let Some(cause) = self.segment.first_cause().get() {
             return Err(cause.to_string());
         }
         let waiting = format!("rank {} waits for it in {}", self.rank, self.call);
-        let seats = self.seats();
+        let rank_states = self.rank_states();
         // `left` is read first: a rank may finish this round and leave between the two loads.
-        let gone = |&rank: &usize| seats[rank].left.load(Acquire) && self.is_behind(rank);
-        if let Some(rank) = (0..seats.len()).find(gone) {
+        let gone = |&rank: &usize| rank_states[rank].left.load(Acquire) && self.is_behind(rank);
+        if let Some(rank) = (0..rank_states.len()).find(gone) {
             return Err(format!("rank {rank} finished early, while {waiting}"));
         }
-        let late: Vec<_> = (0..seats.len()).filter(|&rank| self.is_behind(rank)).collect();
+        let late: Vec<_> = (0..rank_states.len()).filter(|&rank| self.is_behind(rank)).collect();
         let Some(limit) = self.timeout.filter(|_| !late.is_empty()) else { return Ok(()) };
         if waited >= limit {
             return Err(notice::stuck(&name_ranks(&late), self.call, limit));
         }
         let is_first_to_wait = (0..self.rank).all(|rank| late.contains(&rank));
-        if reminders.is_due(waited) && is_first_to_wait {
+        if backoff.is_due(waited) && is_first_to_wait {
             notice::warn(notice::waiting(&name_ranks(&late), self.call, waited));
         }
         Ok(())
@@ -217,16 +217,18 @@ impl Rounds {
             return Ok(());
         }
         let ours = self.call.signature();
-        let agrees = |seat: &Seat| {
-            header(seat, self.round).signature.each_ref().map(|cell| cell.load(Relaxed)) == ours
+        let agrees = |rank_state: &RankState| {
+            header(rank_state, self.round).signature.each_ref().map(|cell| cell.load(Relaxed))
+                == ours
         };
-        if self.seats().iter().all(agrees) {
+        if self.rank_states().iter().all(agrees) {
             return Ok(());
         }
         // Every rank sees a difference, so all of them come to this extra round.
-        self.seat().call.set(&self.call.to_string());
+        self.rank_state().call.set(&self.call.to_string());
         self.finish_round()?;
-        let calls: Vec<_> = self.seats().iter().map(|seat| seat.call.get()).collect();
+        let calls: Vec<_> =
+            self.rank_states().iter().map(|rank_state| rank_state.call.get()).collect();
         Err(Error::Broken(describe_mismatch(self.calls_made, &calls)))
     }
 }

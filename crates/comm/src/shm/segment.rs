@@ -12,7 +12,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{fstat, ftruncate};
 
 use crate::Failure;
-use crate::elastic::Board;
+use crate::elastic::MembershipTable;
 use crate::launch::StopState;
 
 /// Bytes in a window: room for a block of `f64` from each of a rank's partial sums (fewer than
@@ -110,7 +110,7 @@ pub(crate) struct Header {
 
 /// One rank's state. The alignment keeps ranks off each other's cache lines.
 #[repr(C, align(128))]
-pub(crate) struct Seat {
+pub(crate) struct RankState {
     /// The last round that this rank has finished writing. Others sleep on this word.
     pub round: AtomicU32,
     /// How many ranks are asleep on `round`.
@@ -130,10 +130,10 @@ struct Control {
     stop: StopState,
     first_cause: FirstCause,
     relaunch: Request,
-    board: Board,
+    table: MembershipTable,
 }
 
-/// A [`Control`], then a [`Seat`] and two windows for each rank.
+/// A [`Control`], then a [`RankState`] and two windows for each rank.
 pub(crate) struct Segment {
     file: OwnedFd,
     map: MmapRaw,
@@ -143,16 +143,16 @@ pub(crate) struct Segment {
 #[derive(Clone, Copy)]
 struct Layout {
     ranks: usize,
-    seats_at: usize,
+    rank_states_at: usize,
     windows_at: usize,
     total: usize,
 }
 
 impl Layout {
     fn new(ranks: usize) -> Self {
-        let seats_at = size_of::<Control>().next_multiple_of(PAGE);
-        let windows_at = (seats_at + ranks * size_of::<Seat>()).next_multiple_of(PAGE);
-        Self { ranks, seats_at, windows_at, total: windows_at + 2 * ranks * WINDOW }
+        let rank_states_at = size_of::<Control>().next_multiple_of(PAGE);
+        let windows_at = (rank_states_at + ranks * size_of::<RankState>()).next_multiple_of(PAGE);
+        Self { ranks, rank_states_at, windows_at, total: windows_at + 2 * ranks * WINDOW }
     }
 }
 
@@ -189,21 +189,25 @@ impl Segment {
         &self.control().relaunch
     }
 
-    pub fn board(&self) -> &Board {
-        &self.control().board
+    pub fn table(&self) -> &MembershipTable {
+        &self.control().table
     }
 
     /// Makes the round that a dead rank has not finished fail on the others.
     pub fn mark_lost(&self, rank: usize) {
-        self.seats()[rank].is_lost.store(true, SeqCst);
-        crate::os::wake_all(&self.seats()[rank].round);
+        self.rank_states()[rank].is_lost.store(true, SeqCst);
+        crate::os::wake_all(&self.rank_states()[rank].round);
     }
 
     /// For a new generation. No process may be in a collective.
-    pub fn clear_seats(&self) {
-        for seat in self.seats() {
-            [&seat.round, &seat.sleepers].iter().for_each(|count| count.store(0, SeqCst));
-            [&seat.left, &seat.is_lost].iter().for_each(|flag| flag.store(false, SeqCst));
+    pub fn clear_rank_states(&self) {
+        for rank_state in self.rank_states() {
+            [&rank_state.round, &rank_state.sleepers]
+                .iter()
+                .for_each(|count| count.store(0, SeqCst));
+            [&rank_state.left, &rank_state.is_lost]
+                .iter()
+                .for_each(|flag| flag.store(false, SeqCst));
         }
     }
 
@@ -217,10 +221,10 @@ impl Segment {
         unsafe { &*self.map.as_ptr().cast() }
     }
 
-    pub fn seats(&self) -> &[Seat] {
-        let Layout { seats_at, ranks, .. } = self.layout;
-        // SAFETY: as for `control`; the layout reserves `ranks` seats on a page boundary.
-        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(seats_at).cast(), ranks) }
+    pub fn rank_states(&self) -> &[RankState] {
+        let Layout { rank_states_at, ranks, .. } = self.layout;
+        // SAFETY: as for `control`; the layout reserves `ranks` states on a page boundary.
+        unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(rank_states_at).cast(), ranks) }
     }
 
     /// The page-aligned window that `rank` of `ranks` writes for `round`. `Rounds` says who may touch

@@ -2,7 +2,7 @@
 
 use std::thread::{self, JoinHandle};
 
-use isotrain_comm::Reprieve;
+use isotrain_comm::KillDelayGuard;
 
 use super::{Checkpoint, CheckpointStore, WEIGHTS};
 use crate::tensor::TensorBytes;
@@ -42,9 +42,9 @@ impl CheckpointWriter {
     ) -> Result<()> {
         self.wait()?;
         let (store, keep_last) = (self.store.clone(), self.keep_last);
-        let reprieve = Reprieve::begin();
+        let kill_delay = KillDelayGuard::begin();
         let write = move || {
-            let _until_written = reprieve;
+            let _until_written = kill_delay;
             check_numbers(&checkpoint, &allowed)?;
             store.commit(&checkpoint, keep_last)
         };

@@ -55,9 +55,9 @@ impl ProcessGroup {
                 return Ok(Some("ranks share a device".into()));
             }
         }
-        let (maker, vigil) = (maker?, self.0.keep_vigil(|| Box::new(|| ()))?);
+        let (maker, watchdog) = (maker?, self.0.keep_vigil(|| Box::new(|| ()))?);
         let link = Link::open(&self.0, maker);
-        vigil.map_or(Ok(()), |vigil| vigil.finish(link.is_ok()))?;
+        watchdog.map_or(Ok(()), |watchdog| watchdog.finish(link.is_ok()))?;
         let connection = Connection { device, link: link? };
         *self.1.lock().unwrap_or_else(PoisonError::into_inner) = Some(connection.into());
         Ok(None)

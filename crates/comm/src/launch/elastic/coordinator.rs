@@ -7,16 +7,17 @@ use std::process::ExitStatus;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::cuts::Cuts;
+use super::broken_links::BrokenLinks;
 use super::messages::{Command, Exit, Report};
-use super::other_hosts::News;
+use super::other_hosts::HostEvent;
 use super::stalls::Stalls;
 use super::starts::Job;
 use super::{LOOK_EVERY, processes};
 use crate::Failure;
 use crate::call::name_ranks;
 use crate::elastic::{
-    Board, CANNOT_JOIN, Event, Host, Id, Lineup, LiveChanges, MASTER, Moment, Order, Waiting,
+    CANNOT_JOIN, Event, Host, Id, LiveChanges, MASTER, MembershipTable, Order, RankAssignment,
+    RunPosition, Waiting,
 };
 use crate::launch::supervisor::describe_death;
 use crate::wording::count;
@@ -47,7 +48,7 @@ pub(super) struct Coordinator<'a> {
     /// One of them that had not done its work, in words.
     finished_early: Option<String>,
     stalls: Stalls,
-    cuts: Cuts,
+    broken_links: BrokenLinks,
     /// The hosts that have joined in the current generation.
     new_hosts: Vec<Host>,
     /// The first reason to end. Deaths that show soon after it are its cause.
@@ -59,7 +60,7 @@ impl<'a> Coordinator<'a> {
         let world_size = ranks.len();
         job.command_all(Command::Begin(ranks))?;
         Ok(Self {
-            // Without a network, the first generation needs no seating.
+            // Without a network, the first generation needs no rank assignment.
             next_generation: job.place.is_none().into(),
             job,
             world_size,
@@ -68,7 +69,7 @@ impl<'a> Coordinator<'a> {
             exited: BTreeSet::new(),
             finished_early: None,
             stalls: Stalls::default(),
-            cuts: Cuts::default(),
+            broken_links: BrokenLinks::default(),
             new_hosts: Vec::new(),
             end: None,
         })
@@ -76,11 +77,12 @@ impl<'a> Coordinator<'a> {
 
     pub fn watch(mut self) -> io::Result<End> {
         loop {
-            let own = self.job.crew.look()?.into_iter().map(|own| News::Reported(MASTER, own));
-            for news in Vec::from_iter(own.chain(self.job.hosts.look())) {
-                self.hear(news)?;
+            let own =
+                self.job.local.look()?.into_iter().map(|own| HostEvent::Reported(MASTER, own));
+            for host_event in Vec::from_iter(own.chain(self.job.hosts.look())) {
+                self.hear(host_event)?;
             }
-            for host in self.cuts.take_verdict(&self.job.hosts.present()) {
+            for host in self.broken_links.take_verdict(&self.job.hosts.present()) {
                 self.drop_host(host, |who| {
                     format!("a link that carries the data of {who} is cut")
                 })?;
@@ -99,12 +101,12 @@ impl<'a> Coordinator<'a> {
         }
     }
 
-    fn board(&self) -> &Board {
-        self.job.crew.segment.board()
+    fn table(&self) -> &MembershipTable {
+        self.job.local.segment.table()
     }
 
     fn step(&self) -> u64 {
-        self.board().step.load(SeqCst)
+        self.table().step.load(SeqCst)
     }
 
     fn end_with(&mut self, end: End) {
@@ -126,7 +128,7 @@ impl<'a> Coordinator<'a> {
             _ if self.job.membership.has_loss() => End::Lost(Failure::death(loss.clone())),
             why if why.is_death() => End::Lost(why),
             stop if stop.exit_code() == Failure::INTERRUPTED
-                && self.job.crew.segment.stop_state().is_for_a_change() =>
+                && self.job.local.segment.stop_state().is_for_a_change() =>
             {
                 End::Saved(stop)
             }
@@ -149,14 +151,14 @@ impl<'a> Coordinator<'a> {
         Vec::from_iter(hosts.into_iter().map(of_host)).join(" and ")
     }
 
-    fn hear(&mut self, news: News) -> io::Result<()> {
-        let (host, report) = match news {
-            News::Came(host) => {
+    fn hear(&mut self, host_event: HostEvent) -> io::Result<()> {
+        let (host, report) = match host_event {
+            HostEvent::Joined(host) => {
                 self.job.arrived.insert(host);
                 return Ok(());
             }
-            News::Lost(host, loss) => return self.on_lost_host(host, &loss),
-            News::Reported(host, report) => (host, report),
+            HostEvent::Lost(host, loss) => return self.on_lost_host(host, &loss),
+            HostEvent::Reported(host, report) => (host, report),
         };
         match report {
             Report::Exited(id, exit) if self.job.membership.is_alive(id) => {
@@ -171,7 +173,8 @@ impl<'a> Coordinator<'a> {
                 let (mut stalls, waited) =
                     (std::mem::take(&mut self.stalls), Duration::from_secs(seconds));
                 let (ranks, limit) = (self.job.membership.survivors(), self.job.launcher.timeout);
-                if let Err(stuck) = stalls.note((id, waited), &ranks, limit, |ids| self.name(ids)) {
+                if let Err(stuck) = stalls.record((id, waited), &ranks, limit, |ids| self.name(ids))
+                {
                     self.end_with(End::Finished(Err(stuck)));
                 }
                 self.stalls = stalls;
@@ -182,7 +185,7 @@ impl<'a> Coordinator<'a> {
                 self.job.leaving.insert(host);
                 self.tell(Event::Leaves(host))?;
             }
-            Report::CutOff(other) => self.cuts.note(host, other),
+            Report::CutOff(other) => self.broken_links.record(host, other),
             Report::CannotConnect(generation) if generation + 1 == self.next_generation => {
                 for host in std::mem::take(&mut self.new_hosts) {
                     self.drop_host(host, |who| format!("the network does not let {who} join"))?;
@@ -220,14 +223,14 @@ impl<'a> Coordinator<'a> {
 
     fn on_exit(&mut self, id: Id, Exit { status, has_left }: Exit) -> io::Result<()> {
         let (status, who) = (ExitStatus::from_raw(status), self.name(&[id]));
-        let moment =
-            Moment { step: self.step(), val_batches: self.board().val_batches.load(SeqCst) };
-        let (death, died) = (describe_death(&who, status), Event::Died(id, moment));
+        let position =
+            RunPosition { step: self.step(), val_batches: self.table().val_batches.load(SeqCst) };
+        let (death, died) = (describe_death(&who, status), Event::Died(id, position));
         match (self.job.membership.rank_of(id), status.code()) {
             (Some(rank), Some(0)) => {
                 self.exited.insert(id);
                 match self.job.place {
-                    None => self.job.crew.segment.seats()[rank].left.store(true, SeqCst),
+                    None => self.job.local.segment.rank_states()[rank].left.store(true, SeqCst),
                     Some(_) => {
                         self.finished_early =
                             self.finished_early.take().or((!has_left).then_some(who))
@@ -260,7 +263,7 @@ impl<'a> Coordinator<'a> {
             Event::Died(id, _) if is_rank_0(id) => LiveChanges::All,
             _ => LiveChanges::Shrinking,
         };
-        if self.board().live_changes() < Some(needed) {
+        if self.table().live_changes() < Some(needed) {
             self.give_up();
         }
         self.tell(event)
@@ -284,15 +287,15 @@ impl<'a> Coordinator<'a> {
 
     /// Lets hosts in, and follows `isotrain resize`.
     fn follow_wishes(&mut self) -> io::Result<()> {
-        if let Some(changes) = self.board().live_changes() {
-            self.job.shards = self.board().shards.load(SeqCst);
+        if let Some(changes) = self.table().live_changes() {
+            self.job.shards = self.table().shards.load(SeqCst);
             while let Some((host, ranks)) = self.job.next_arrival() {
                 self.tell(Event::Resize(host, ranks))?;
             }
             if let Some(ranks) = self.next_resize() {
                 self.tell(Event::Resize(MASTER, ranks))?;
             }
-            let stop = self.job.crew.segment.stop_state();
+            let stop = self.job.local.segment.stop_state();
             let needs_new_start = match changes {
                 LiveChanges::None => !self.job.membership.is_settled(),
                 LiveChanges::Shrinking => self.job.membership.is_growing(),
@@ -316,15 +319,15 @@ impl<'a> Coordinator<'a> {
             return Ok(());
         }
         // Before any rank goes on, which would otherwise pause again.
-        self.board().wants_a_pause.store(self.job.membership.wants_a_pause(), SeqCst);
+        self.table().wants_a_pause.store(self.job.membership.wants_a_pause(), SeqCst);
         let refuses_newcomers =
-            self.board().live_changes().is_some_and(|own| own < LiveChanges::All);
+            self.table().live_changes().is_some_and(|own| own < LiveChanges::All);
         for order in orders {
-            let stop = self.job.crew.segment.stop_state();
+            let stop = self.job.local.segment.stop_state();
             match order {
                 Order::Start(_) if stop.is_requested() || refuses_newcomers => {}
                 Order::Start(id) => {
-                    let (world_size, settled) = (self.world_size, self.board().settled.get());
+                    let (world_size, settled) = (self.world_size, self.table().settled.get());
                     self.job.command(id.host, Command::Add { id, world_size, settled })?;
                 }
                 Order::Stop(id) => self.job.command(id.host, Command::Stop(id))?,
@@ -332,11 +335,11 @@ impl<'a> Coordinator<'a> {
                 Order::Confirm(collectives) => {
                     self.job.command_all(Command::Confirm(collectives))?
                 }
-                Order::Seat { ranks, newcomers, has_new_master } => {
+                Order::AssignRanks { ranks, newcomers, has_new_master } => {
                     if !matches!(event, Event::Waits(_, Waiting::AtStart)) {
                         self.announce(&ranks, had_loss);
                     }
-                    self.seat(ranks, newcomers, has_new_master)?;
+                    self.assign_ranks(ranks, newcomers, has_new_master)?;
                 }
                 Order::Dismiss => self.job.command_all(Command::Dismiss)?,
                 Order::SaveAndStop => {
@@ -365,8 +368,13 @@ impl<'a> Coordinator<'a> {
         self.job.say(line);
     }
 
-    fn seat(&mut self, ranks: Vec<Id>, newcomers: usize, has_new_master: bool) -> io::Result<()> {
-        let lineup = Lineup {
+    fn assign_ranks(
+        &mut self,
+        ranks: Vec<Id>,
+        newcomers: usize,
+        has_new_master: bool,
+    ) -> io::Result<()> {
+        let assignment = RankAssignment {
             generation: self.next_generation,
             newcomers,
             has_new_master,
@@ -375,14 +383,14 @@ impl<'a> Coordinator<'a> {
             address: self.job.hosts.own_address(),
             ranks,
         };
-        (self.next_generation, self.new_hosts) = (self.next_generation + 1, lineup.new_hosts());
-        self.job.command_all(Command::Seat(lineup))
+        (self.next_generation, self.new_hosts) = (self.next_generation + 1, assignment.new_hosts());
+        self.job.command_all(Command::AssignRanks(assignment))
     }
 
     fn next_resize(&mut self) -> Option<usize> {
-        let folder = self.board().folder.each_ref().map(|word| word.load(SeqCst));
-        let Job { requests, minimum, crew, hosts, shards, .. } = &mut *self.job;
-        let (ranks, seats) = (requests.next(folder)?, crew.segment.seats().len());
+        let folder = self.table().folder.each_ref().map(|word| word.load(SeqCst));
+        let Job { requests, minimum, local, hosts, shards, .. } = &mut *self.job;
+        let (ranks, max_ranks) = (requests.next(folder)?, local.segment.rank_states().len());
         let problem = match ranks {
             _ if hosts.expected() > 1 => {
                 "the job is on several hosts\nhint: start or stop the command of a host".into()
@@ -393,7 +401,7 @@ impl<'a> Coordinator<'a> {
             _ if ranks > *shards => {
                 format!("the job has {}, and every process needs one", count(*shards, "shard"))
             }
-            _ if ranks > seats => format!("the job can grow to {seats} processes at most"),
+            _ if ranks > max_ranks => format!("the job can grow to {max_ranks} processes at most"),
             _ => return Some(ranks),
         };
         requests.answer(&problem);

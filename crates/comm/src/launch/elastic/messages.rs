@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::elastic::{Host, Id, Lineup, Waiting};
+use crate::elastic::{Host, Id, RankAssignment, Waiting};
 use crate::{Backend, Failure};
 
 /// A host's first words. They must stay as they are, so that releases can say that they differ.
@@ -34,7 +34,8 @@ pub(super) enum Command {
     Stop(Id),
     MarkLost(usize),
     Confirm(u64),
-    Seat(Lineup),
+    #[serde(rename = "Seat")]
+    AssignRanks(RankAssignment),
     Dismiss,
     /// Ends all processes, and is answered with [`Report::Halted`].
     Halt,

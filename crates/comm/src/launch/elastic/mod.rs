@@ -1,16 +1,16 @@
 //! The launchers of a job whose ranks come and go.
 //!
-//! Each host's launcher has a `crew` of processes, which obeys commands and makes reports: the
+//! Each host's launcher has its `local_processes`, which take commands and make reports: the
 //! `messages`. The master's launcher is also the `coordinator`, which turns all hosts' reports into
-//! the membership's events, and its orders into commands. It has a line to each of the
+//! the membership's events, and its orders into commands. It has a channel to each of the
 //! `other_hosts`, whose launcher is only an `agent` that passes both on. `starts` has what happens
 //! between one start of all ranks and the next. `stalls` finds a rank that keeps the others waiting,
-//! and `cuts` the hosts whose data no longer gets through.
+//! and `broken_links` the hosts whose data no longer gets through.
 
 mod agent;
+mod broken_links;
 mod coordinator;
-mod crew;
-mod cuts;
+mod local_processes;
 mod messages;
 mod other_hosts;
 mod stalls;

@@ -1,4 +1,4 @@
-//! The master's port, and its lines to the other hosts' launchers.
+//! The master's port, and its channels to the other hosts' launchers.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,10 +8,10 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use super::LOOK_EVERY;
 use super::messages::{Command, Hello, Report};
 use crate::elastic::{Host, MASTER};
-use crate::net::{Line, Master, VERSION, describe_loss, host_name};
+use crate::net::{ControlChannel, Master, VERSION, describe_loss, host_name};
 use crate::{Failure, Launcher, notice};
 
-/// By how much a host that comes again outwaits the line of its last command.
+/// A host that reconnects waits this much longer than its previous channel takes to time out.
 const MARGIN: Duration = Duration::from_secs(3);
 const MOST_VISITORS: usize = 256;
 
@@ -23,7 +23,7 @@ pub(super) fn hello_of(launcher: &Launcher) -> Hello {
 
 /// A connection that has not been answered yet.
 struct Visitor {
-    line: Line,
+    channel: ControlChannel,
     since: Instant,
     /// This end's, if the visitor is on another machine.
     address: Option<IpAddr>,
@@ -31,15 +31,15 @@ struct Visitor {
 }
 
 struct Remote {
-    line: Line,
+    channel: ControlChannel,
     name: String,
     /// The orders to halt that it has not answered yet. Until it has, its reports are out of date.
     halts: usize,
 }
 
 /// What the other hosts have to tell.
-pub(super) enum News {
-    Came(Host),
+pub(super) enum HostEvent {
+    Joined(Host),
     Reported(Host, Report),
     Lost(Host, Failure),
 }
@@ -47,7 +47,7 @@ pub(super) enum News {
 pub(super) struct OtherHosts {
     own: Hello,
     /// Given in a job of several hosts.
-    door: Option<TcpListener>,
+    listener: Option<TcpListener>,
     visitors: Vec<Visitor>,
     present: BTreeMap<Host, Remote>,
     /// Where other machines have reached this one, whose own name may lead to loopback here.
@@ -59,17 +59,17 @@ impl OtherHosts {
     pub fn open(launcher: &Launcher, master: Option<Master>) -> Result<Self, Failure> {
         let mut hosts = Self {
             own: hello_of(launcher),
-            door: None,
+            listener: None,
             visitors: Vec::new(),
             present: BTreeMap::new(),
             outer_address: None,
             has_warned_of_stranger: false,
         };
         if let Some(master) = master.filter(|_| hosts.own.hosts > 1) {
-            let door = master
+            let listener = master
                 .listen(master.port)
-                .and_then(|door| door.set_nonblocking(true).map(|()| door));
-            hosts.door = Some(door.map_err(|error| master.cannot_listen(&error))?);
+                .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
+            hosts.listener = Some(listener.map_err(|error| master.cannot_listen(&error))?);
             hosts.hear_itself(&master).map_err(|error| master.is_elsewhere(&error))?;
         }
         Ok(hosts)
@@ -78,8 +78,8 @@ impl OtherHosts {
     /// A second master would train on by itself.
     fn hear_itself(&mut self, master: &Master) -> io::Result<()> {
         let token = format!("{:?}", UNIX_EPOCH.elapsed().unwrap_or_default());
-        let mut line = Line::new(master.reach(master.port)?);
-        line.send(&Hello { name: token.clone(), ..self.own.clone() })?;
+        let mut channel = ControlChannel::new(master.reach(master.port)?);
+        channel.send(&Hello { name: token.clone(), ..self.own.clone() })?;
         let began = Instant::now();
         while began.elapsed() < MARGIN {
             self.hear_visitors();
@@ -111,11 +111,11 @@ impl OtherHosts {
         self.outer_address.unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
-    /// A broken line shows when it is read.
+    /// Ignores errors, because the next read of a broken channel reports them.
     pub fn send(&mut self, host: Host, command: &Command) {
         if let Some(remote) = self.present.get_mut(&host) {
             remote.halts += usize::from(matches!(command, Command::Halt));
-            let _ = remote.line.send(command);
+            let _ = remote.channel.send(command);
         }
     }
 
@@ -126,21 +126,21 @@ impl OtherHosts {
     /// Ends a host's command, and forgets the host.
     pub fn dismiss(&mut self, host: Host, outcome: Result<(), Failure>) {
         self.send(host, &Command::End(outcome));
-        self.present.remove(&host).into_iter().for_each(|remote| remote.line.close());
+        self.present.remove(&host).into_iter().for_each(|remote| remote.channel.close());
     }
 
-    pub fn look(&mut self) -> Vec<News> {
-        let mut news = Vec::new();
+    pub fn look(&mut self) -> Vec<HostEvent> {
+        let mut events = Vec::new();
         self.present.retain(|&host, remote| {
             loop {
-                match remote.line.receive(Duration::ZERO) {
+                match remote.channel.receive(Duration::ZERO) {
                     Ok(None) => return true,
                     Ok(Some(Report::Halted)) => remote.halts = remote.halts.saturating_sub(1),
                     Ok(Some(_)) if remote.halts > 0 => {}
-                    Ok(Some(report)) => news.push(News::Reported(host, report)),
+                    Ok(Some(report)) => events.push(HostEvent::Reported(host, report)),
                     Err(error) => {
                         let who = format!("host {host} ({})", remote.name);
-                        news.push(News::Lost(host, describe_loss(&who, &error)));
+                        events.push(HostEvent::Lost(host, describe_loss(&who, &error)));
                         return false;
                     }
                 }
@@ -148,22 +148,24 @@ impl OtherHosts {
         });
         self.hear_visitors();
         for visitor in std::mem::take(&mut self.visitors) {
-            news.extend(self.answer(visitor).map(News::Came));
+            events.extend(self.answer(visitor).map(HostEvent::Joined));
         }
-        news
+        events
     }
 
     /// Whatever is no host of a job is dropped.
     fn hear_visitors(&mut self) {
-        while let Some((socket, _)) = self.door.as_ref().and_then(|door| door.accept().ok()) {
+        while let Some((socket, _)) =
+            self.listener.as_ref().and_then(|listener| listener.accept().ok())
+        {
             let address = socket.local_addr().ok().map(|own| own.ip().to_canonical());
             let address = address.filter(|own| !own.is_loopback());
-            let line = socket
+            let channel = socket
                 .set_nonblocking(false)
-                .and_then(|()| Line::kept_alive(socket, self.own.link_timeout));
-            let line = line.ok().filter(|_| self.visitors.len() < MOST_VISITORS);
-            self.visitors.extend(line.map(|line| Visitor {
-                line,
+                .and_then(|()| ControlChannel::kept_alive(socket, self.own.link_timeout));
+            let channel = channel.ok().filter(|_| self.visitors.len() < MOST_VISITORS);
+            self.visitors.extend(channel.map(|channel| Visitor {
+                channel,
                 since: Instant::now(),
                 address,
                 hello: None,
@@ -171,7 +173,7 @@ impl OtherHosts {
         }
         let patience = self.own.link_timeout.saturating_add(MARGIN);
         let mut has_stranger = false;
-        self.visitors.retain_mut(|visitor| match visitor.line.receive(Duration::ZERO) {
+        self.visitors.retain_mut(|visitor| match visitor.channel.receive(Duration::ZERO) {
             Ok(hello) => {
                 visitor.hello = visitor.hello.take().or(hello);
                 let stays = visitor.hello.is_some() || visitor.since.elapsed() < patience;
@@ -189,7 +191,7 @@ impl OtherHosts {
         }
     }
 
-    /// Returns the host, if it is let in. One whose number is taken waits for that line to break.
+    /// Returns the host, if it is let in. One whose number is taken waits for that channel to break.
     fn answer(&mut self, mut visitor: Visitor) -> Option<Host> {
         let is_patient = visitor.since.elapsed() < self.own.link_timeout.saturating_add(MARGIN);
         let is_ready = |hello: &Hello| !(is_patient && self.present.contains_key(&hello.host));
@@ -199,12 +201,14 @@ impl OtherHosts {
         };
         if let Some(problem) = self.refusal(&hello) {
             notice::warn(format!("a host cannot join the job: {problem}"));
-            let _ = visitor.line.send(&Command::End(Err(Failure::new(problem).with_exit_code(2))));
-            visitor.line.close();
+            let _ =
+                visitor.channel.send(&Command::End(Err(Failure::new(problem).with_exit_code(2))));
+            visitor.channel.close();
             return None;
         }
         self.outer_address = self.outer_address.or(visitor.address);
-        self.present.insert(hello.host, Remote { line: visitor.line, name: hello.name, halts: 0 });
+        self.present
+            .insert(hello.host, Remote { channel: visitor.channel, name: hello.name, halts: 0 });
         self.send(hello.host, &Command::Welcome);
         Some(hello.host)
     }

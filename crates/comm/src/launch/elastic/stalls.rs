@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::Failure;
 use crate::elastic::Id;
-use crate::notice::{self, Reminders};
+use crate::notice::{self, WarningBackoff};
 
 /// A waiting rank says so every second.
 const STILL_WAITING: Duration = Duration::from_secs(3);
@@ -15,12 +15,12 @@ const CALL: &str = "a collective";
 pub(super) struct Stalls {
     /// When each rank last said that it was waiting.
     waiting: BTreeMap<Id, Instant>,
-    reminders: Reminders,
+    backoff: WarningBackoff,
 }
 
 impl Stalls {
     /// Takes the word of one of the `ranks` that it has `waited`. Fails if that is over the `limit`.
-    pub fn note(
+    pub fn record(
         &mut self,
         (id, waited): (Id, Duration),
         ranks: &[Id],
@@ -29,13 +29,13 @@ impl Stalls {
     ) -> Result<(), Failure> {
         if waited.is_zero() {
             self.waiting.remove(&id);
-            self.reminders = Reminders::default();
+            self.backoff = WarningBackoff::default();
             return Ok(());
         }
         self.waiting.insert(id, Instant::now());
         // By then, every rank that waits has said so.
         let is_over = waited >= limit.max(2 * STILL_WAITING);
-        if !is_over && !self.reminders.is_due(waited) {
+        if !is_over && !self.backoff.is_due(waited) {
             return Ok(());
         }
         let is_late =

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use super::coordinator::{Coordinator, End};
-use super::crew::Crew;
+use super::local_processes::LocalProcesses;
 use super::messages::{Command, Report};
-use super::other_hosts::{News, OtherHosts};
+use super::other_hosts::{HostEvent, OtherHosts};
 use super::{LOOK_EVERY, cannot_start, processes};
-use crate::elastic::{Host, MASTER, Membership, Minimum, Moment, ResizeRequests, Shortage};
+use crate::elastic::{Host, MASTER, Membership, Minimum, ResizeRequests, RunPosition, Shortage};
 use crate::net::Place;
 use crate::wording::count;
 use crate::{Failure, Launcher, notice};
@@ -18,8 +18,8 @@ pub(super) struct Job {
     pub launcher: Launcher,
     pub minimum: Minimum,
     pub membership: Membership,
-    pub crew: Crew,
-    /// Given if the ranks meet over a network.
+    pub local: LocalProcesses,
+    /// Given if the ranks connect over a network.
     pub place: Option<Place>,
     pub hosts: OtherHosts,
     /// Hosts that have come, and have no part in the job yet.
@@ -37,8 +37,9 @@ pub(super) fn coordinate(
     minimum: Minimum,
 ) -> Result<(), Failure> {
     let mut job = Job {
-        hosts: OtherHosts::open(launcher, place.as_ref().map(|own| own.meeting.master()))?,
-        crew: Crew::new(launcher.clone(), MASTER, place.clone()).map_err(cannot_start)?,
+        hosts: OtherHosts::open(launcher, place.as_ref().map(|own| own.rendezvous.master()))?,
+        local: LocalProcesses::new(launcher.clone(), MASTER, place.clone())
+            .map_err(cannot_start)?,
         membership: Membership::new(launcher.nproc, minimum, launcher.max_restarts),
         launcher: launcher.clone(),
         minimum,
@@ -49,7 +50,7 @@ pub(super) fn coordinate(
         requests: ResizeRequests::default(),
     };
     let outcome = job.run();
-    job.crew.close();
+    job.local.close();
     job.hosts.present().into_iter().for_each(|host| job.hosts.dismiss(host, outcome.clone()));
     outcome
 }
@@ -66,7 +67,7 @@ impl Job {
             let end = Coordinator::begin(self, ranks)
                 .and_then(Coordinator::watch)
                 .map_err(cannot_start)?;
-            let is_told_to_stop = self.crew.segment.stop_state().is_requested();
+            let is_told_to_stop = self.local.segment.stop_state().is_requested();
             let loss = match end {
                 End::Finished(outcome) => return outcome,
                 End::Relaunch if is_told_to_stop => {
@@ -88,10 +89,11 @@ impl Job {
 
     /// Fails unless the job can start again after a `loss`.
     fn make_up_for(&mut self, loss: &Failure) -> Result<(), Failure> {
-        let (Minimum { ranks, hosts }, (moment, times)) = (self.minimum, self.membership.losses());
-        let when = match moment {
-            Moment { step, val_batches: 0 } => format!("at step {}", step + 1),
-            Moment { step, val_batches } => {
+        let (Minimum { ranks, hosts }, (position, times)) =
+            (self.minimum, self.membership.losses());
+        let when = match position {
+            RunPosition { step, val_batches: 0 } => format!("at step {}", step + 1),
+            RunPosition { step, val_batches } => {
                 format!("after validation batch {val_batches} of step {step}")
             }
         };
@@ -124,7 +126,7 @@ impl Job {
     /// Returns once all have come, or enough and then no more within the link's time limit.
     fn wait_for_hosts(&mut self) -> Result<(), Failure> {
         let Some(place) = self.place.clone() else { return Ok(()) };
-        let (began, mut reminders) = (Instant::now(), notice::Reminders::default());
+        let (began, mut backoff) = (Instant::now(), notice::WarningBackoff::default());
         let mut enough_since = None;
         while self.lacks_hosts() {
             let has_enough = self.membership.shortage().is_none();
@@ -138,9 +140,9 @@ impl Job {
                 return Err(Failure::new(format!(
                     "only {some} came within {:?}\nhint: see that every host runs the command with the same flags, and can reach {}",
                     place.join_limit(),
-                    place.meeting
+                    place.rendezvous
                 )));
-            } else if reminders.is_due(began.elapsed()) {
+            } else if backoff.is_due(began.elapsed()) {
                 notice::warn(format!("waiting for more hosts, with {some} so far"));
             }
             std::thread::sleep(LOOK_EVERY);
@@ -151,15 +153,15 @@ impl Job {
 
     /// While there are no ranks.
     fn look_at_hosts(&mut self) {
-        for news in self.hosts.look() {
-            match news {
-                News::Came(host) => _ = self.arrived.insert(host),
-                News::Reported(host, Report::IsToldToStop) => {
+        for host_event in self.hosts.look() {
+            match host_event {
+                HostEvent::Joined(host) => _ = self.arrived.insert(host),
+                HostEvent::Reported(host, Report::IsToldToStop) => {
                     self.membership.expect(host, 0);
                     self.leaving.insert(host);
                 }
-                News::Reported(..) => {}
-                News::Lost(host, _) => {
+                HostEvent::Reported(..) => {}
+                HostEvent::Lost(host, _) => {
                     self.membership.expect(host, 0);
                     self.forget(host);
                 }
@@ -215,12 +217,12 @@ impl Job {
 
     pub fn command(&mut self, host: Host, command: Command) -> std::io::Result<()> {
         self.hosts.send(host, &command);
-        if host == MASTER { self.crew.obey(command) } else { Ok(()) }
+        if host == MASTER { self.local.obey(command) } else { Ok(()) }
     }
 
     pub fn command_all(&mut self, command: Command) -> std::io::Result<()> {
         self.hosts.send_to_all(&command);
-        self.crew.obey(command)
+        self.local.obey(command)
     }
 
     /// On every host.

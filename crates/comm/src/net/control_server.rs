@@ -1,13 +1,13 @@
-//! Rank 0's thread that admits the ranks, and then tells all what it hears from one.
+//! The control server: a thread of rank 0 that admits the ranks, and then relays their messages.
 
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use super::line::{Line, Note, VERSION, describe_loss, ready};
-use super::rendezvous::Door;
-use super::roster::{Card, Roster};
+use super::channel::{ControlChannel, ControlMessage, VERSION, describe_loss, ready};
+use super::rendezvous::Listener;
+use super::topology::{RankInfo, Topology};
 use super::{Backend, Place};
 use crate::call::name_ranks;
 use crate::{Failure, notice};
@@ -19,14 +19,14 @@ const LINGER: Duration = Duration::from_secs(3);
 const STILL_WAITING: Duration = Duration::from_secs(3);
 
 struct Member {
-    line: Line,
+    channel: ControlChannel,
     /// Unset until it has said hello.
-    card: Option<Card>,
+    info: Option<RankInfo>,
     waiting: Option<Instant>,
     done: bool,
 }
 
-struct Hub {
+struct ControlServer {
     place: Place,
     token: String,
     /// Rank 0 is the first, and once all have joined the others follow in order.
@@ -37,60 +37,62 @@ struct Hub {
 /// A cause, and the ranks that cannot report it.
 type Ending = (Failure, Vec<usize>);
 
-pub(super) fn serve(door: Door, own: Line, token: String, place: Place) {
-    let mut hub = Hub { place, token, members: Vec::new(), outer_address: None };
-    hub.add(own);
-    let last = match hub
-        .admit(door)
+pub(super) fn serve(listener: Listener, own: ControlChannel, token: String, place: Place) {
+    let mut server = ControlServer { place, token, members: Vec::new(), outer_address: None };
+    server.add(own);
+    let last = match server
+        .admit(listener)
         .map_err(|cause| (cause, Vec::new()))
-        .and_then(|roster| hub.relay(roster))
+        .and_then(|topology| server.relay(topology))
     {
-        Ok(()) => Note::Done,
-        Err((cause, silent)) => Note::Failed { cause, silent },
+        Ok(()) => ControlMessage::Done,
+        Err((cause, silent)) => ControlMessage::Failed { cause, silent },
     };
-    hub.tell_all(&last);
+    server.tell_all(&last);
 }
 
 fn broken(error: io::Error) -> Failure {
     Failure::new(format!("rank 0 cannot listen to the other ranks: {error}"))
 }
 
-impl Hub {
-    fn add(&mut self, line: Line) {
-        self.members.push(Member { line, card: None, waiting: None, done: false });
+impl ControlServer {
+    fn add(&mut self, channel: ControlChannel) {
+        self.members.push(Member { channel, info: None, waiting: None, done: false });
     }
 
-    /// Rank 0 hears last, since it ends this thread's process. A broken line shows when it is read.
-    fn tell_all(&mut self, note: &Note) {
-        self.members.iter_mut().rev().for_each(|member| drop(member.line.send(note)));
+    /// Rank 0 hears last, since it ends this thread's process.
+    ///
+    /// Errors are ignored here, because the next read of a broken channel reports them.
+    fn tell_all(&mut self, message: &ControlMessage) {
+        self.members.iter_mut().rev().for_each(|member| drop(member.channel.send(message)));
     }
 
     fn missing(&self) -> Vec<usize> {
         let mut missing = vec![true; self.place.world_size];
         self.members
             .iter()
-            .flat_map(|member| &member.card)
-            .for_each(|card| missing[card.rank] = false);
+            .flat_map(|member| &member.info)
+            .for_each(|info| missing[info.rank] = false);
         (0..missing.len()).filter(|&rank| missing[rank]).collect()
     }
 
-    fn admit(&mut self, door: Door) -> Result<Roster, Failure> {
+    fn admit(&mut self, listener: Listener) -> Result<Topology, Failure> {
         let (began, limit) = (Instant::now(), self.place.join_limit());
-        let mut reminders = notice::Reminders::default();
+        let mut backoff = notice::WarningBackoff::default();
         let mut refusal: Option<(Failure, Instant)> = None;
         loop {
-            let lines = self.members.iter().map(|member| member.line.as_fd());
-            let sockets = Vec::from_iter(lines.chain([door.as_fd()]));
-            let at_door = self.members.len();
+            let channels = self.members.iter().map(|member| member.channel.as_fd());
+            let sockets = Vec::from_iter(channels.chain([listener.as_fd()]));
+            let listener_index = self.members.len();
             for at in ready(&sockets, TICK).map_err(broken)?.into_iter().rev() {
-                if at == at_door {
-                    let Some((line, address)) =
-                        door.accept(self.place.link_timeout).map_err(broken)?
+                if at == listener_index {
+                    let Some((channel, address)) =
+                        listener.accept(self.place.link_timeout).map_err(broken)?
                     else {
                         continue;
                     };
                     self.outer_address = self.outer_address.or(address);
-                    self.add(line);
+                    self.add(channel);
                 } else if let Err(cause) = self.greet(at) {
                     refusal.get_or_insert((cause, Instant::now()));
                 }
@@ -100,16 +102,16 @@ impl Hub {
                 Some((cause, since)) if missing.is_empty() || since.elapsed() > LINGER => {
                     return Err(cause.clone());
                 }
-                None if missing.is_empty() => return self.roster(),
+                None if missing.is_empty() => return self.topology(),
                 None if waited > limit => {
                     return Err(Failure::new(format!(
                         "{} of {} did not join within {limit:?}\nhint: see that every host runs the command, and can reach {}",
                         name_ranks(&missing),
                         self.place.world_size,
-                        self.place.meeting
+                        self.place.rendezvous
                     )));
                 }
-                _ if reminders.is_due(waited) => {
+                _ if backoff.is_due(waited) => {
                     notice::warn(format!("waiting for {} to join", name_ranks(&missing)))
                 }
                 _ => {}
@@ -117,15 +119,17 @@ impl Hub {
         }
     }
 
-    /// Reads from a member that has come before the roster. One that is no rank of this job is dropped.
+    /// Reads from a member while ranks are still joining. Drops it if it is no rank of this job.
     fn greet(&mut self, at: usize) -> Result<(), Failure> {
-        let (version, who, card) = match self.members[at].line.receive(Duration::ZERO) {
+        let (version, who, info) = match self.members[at].channel.receive(Duration::ZERO) {
             Ok(None) => return Ok(()),
-            Ok(Some(Note::Hello { token, version, who, card })) if token == self.token => {
-                (version, who, card)
+            Ok(Some(ControlMessage::Hello { token, version, who, info }))
+                if token == self.token =>
+            {
+                (version, who, info)
             }
             other => {
-                let Some(Card { rank, host, .. }) = self.members.remove(at).card else {
+                let Some(RankInfo { rank, host, .. }) = self.members.remove(at).info else {
                     return Ok(());
                 };
                 let error = other.err().unwrap_or(io::ErrorKind::InvalidData.into());
@@ -133,30 +137,30 @@ impl Hub {
             }
         };
         let Place { world_size, backend, .. } = self.place;
-        let problem = match serde_json::from_value::<Card>(card) {
+        let problem = match serde_json::from_value::<RankInfo>(info) {
             _ if version != VERSION => format!(
                 "the versions differ: rank 0 runs isotrain {VERSION}, and {who} runs {version}"
             ),
             Err(error) => format!("{who} runs another build of isotrain than rank 0: {error}"),
-            Ok(card) if card.world_size != world_size || card.rank >= world_size => format!(
+            Ok(info) if info.world_size != world_size || info.rank >= world_size => format!(
                 "rank 0 expects {world_size} ranks, and {who} expects {}\nhint: give every host the same --nnodes and --nproc",
-                card.world_size
+                info.world_size
             ),
-            Ok(card) if card.backend != backend => {
+            Ok(info) if info.backend != backend => {
                 format!("{who} has another --backend than rank 0")
             }
-            Ok(card) => match self
+            Ok(info) => match self
                 .members
                 .iter()
-                .flat_map(|member| &member.card)
-                .find(|other| other.rank == card.rank)
+                .flat_map(|member| &member.info)
+                .find(|other| other.rank == info.rank)
             {
                 Some(other) => format!(
                     "there are two of rank {}, on {} and on {}\nhint: give each host its own --node-rank, and each job its own port",
-                    card.rank, other.host, card.host
+                    info.rank, other.host, info.host
                 ),
                 None => {
-                    self.members[at].card = Some(card);
+                    self.members[at].info = Some(info);
                     return Ok(());
                 }
             },
@@ -164,37 +168,37 @@ impl Hub {
         Err(Failure::new(problem))
     }
 
-    fn roster(&mut self) -> Result<Roster, Failure> {
-        self.members.retain(|member| member.card.is_some());
-        self.members.sort_by_key(|member| member.card.as_ref().map(|card| card.rank));
-        let cards = self.members.iter().filter_map(|member| member.card.clone()).collect();
-        let roster = Roster { cards, outer_address: self.outer_address };
-        match &roster.hosts()[..] {
+    fn topology(&mut self) -> Result<Topology, Failure> {
+        self.members.retain(|member| member.info.is_some());
+        self.members.sort_by_key(|member| member.info.as_ref().map(|info| info.rank));
+        let ranks = self.members.iter().filter_map(|member| member.info.clone()).collect();
+        let topology = Topology { ranks, outer_address: self.outer_address };
+        match &topology.hosts()[..] {
             [_, other, ..] if self.place.backend == Backend::Shm => Err(Failure::new(format!(
                 "{} and {} cannot share memory\nhint: leave out --backend",
-                roster.name(&[0]),
-                roster.name(&other[..1])
+                topology.name(&[0]),
+                topology.name(&other[..1])
             ))),
-            _ => Ok(roster),
+            _ => Ok(topology),
         }
     }
 
     /// Returns once all ranks are done.
-    fn relay(&mut self, roster: Roster) -> Result<(), Ending> {
-        self.tell_all(&Note::Roster(roster.clone()));
+    fn relay(&mut self, topology: Topology) -> Result<(), Ending> {
+        self.tell_all(&ControlMessage::Topology(topology.clone()));
         while !self.members.iter().all(|member| member.done) {
-            let sockets = Vec::from_iter(self.members.iter().map(|member| member.line.as_fd()));
+            let sockets = Vec::from_iter(self.members.iter().map(|member| member.channel.as_fd()));
             for rank in
                 ready(&sockets, STILL_WAITING).map_err(|error| (broken(error), Vec::new()))?
             {
-                let lost = |error| (describe_loss(&roster.name(&[rank]), &error), vec![rank]);
-                while let Some(note) =
-                    self.members[rank].line.receive(Duration::ZERO).map_err(lost)?
+                let lost = |error| (describe_loss(&topology.name(&[rank]), &error), vec![rank]);
+                while let Some(message) =
+                    self.members[rank].channel.receive(Duration::ZERO).map_err(lost)?
                 {
-                    match note {
-                        Note::Failed { cause, silent } => return Err((cause, silent)),
-                        Note::Done => self.members[rank].done = true,
-                        Note::Waiting => self.answer(rank).map_err(lost)?,
+                    match message {
+                        ControlMessage::Failed { cause, silent } => return Err((cause, silent)),
+                        ControlMessage::Done => self.members[rank].done = true,
+                        ControlMessage::Waiting => self.answer(rank).map_err(lost)?,
                         _ => {}
                     }
                 }
@@ -210,6 +214,6 @@ impl Hub {
             !done && waiting.is_none_or(|said| said.elapsed() > STILL_WAITING)
         };
         let late = (0..self.members.len()).filter(is_late).collect();
-        self.members[rank].line.send(&Note::Late(late))
+        self.members[rank].channel.send(&ControlMessage::Late(late))
     }
 }

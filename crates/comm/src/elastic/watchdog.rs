@@ -17,7 +17,7 @@ const DOES_NOT_LET_GO: &str = "the devices' back end has not let go of the last 
 
 /// A thread that aborts the library's collective once a rank is lost.
 #[doc(hidden)]
-pub struct Vigil {
+pub struct AbortWatchdog {
     group: Group,
     waiting: Sender<()>,
     /// It returns whether it has aborted the collective.
@@ -26,9 +26,11 @@ pub struct Vigil {
 
 #[doc(hidden)]
 impl Group {
-    /// Call it before the library's collective. It gives nothing unless the run survives a loss.
-    pub fn keep_vigil(&self, abort: impl FnOnce() -> Cutter) -> Result<Option<Vigil>> {
-        if !self.seat().is_some_and(|seat| seat.state.survives_a_loss.load(Relaxed)) {
+    /// Starts an [`AbortWatchdog`]. Call it before the library's collective.
+    ///
+    /// It returns `None` unless the run can survive the loss of a rank.
+    pub fn keep_vigil(&self, abort: impl FnOnce() -> Cutter) -> Result<Option<AbortWatchdog>> {
+        if !self.elastic().is_some_and(|elastic| elastic.state.survives_a_loss.load(Relaxed)) {
             return Ok(None);
         }
         let (group, abort, (waiting, has_returned)) =
@@ -48,7 +50,7 @@ impl Group {
         let thread = thread::Builder::new().name("vigil".into()).spawn(watch);
         let thread =
             thread.map_err(|error| Error::Broken(format!("cannot start a thread: {error}")))?;
-        Ok(Some(Vigil { group: self.clone(), waiting, thread }))
+        Ok(Some(AbortWatchdog { group: self.clone(), waiting, thread }))
     }
 
     /// If `abort` hangs, the ranks are started again.
@@ -62,12 +64,13 @@ impl Group {
 
     /// Unlike [`has_lost_a_rank`](Self::has_lost_a_rank), it needs no collective to have failed.
     fn is_short_of_a_rank(&self) -> bool {
-        let seats = self.seat().map(|seat| seat.segment.seats()).unwrap_or_default();
-        seats.iter().any(|seat| seat.is_lost.load(SeqCst))
+        let states =
+            self.elastic().map(|elastic| elastic.segment.rank_states()).unwrap_or_default();
+        states.iter().any(|state| state.is_lost.load(SeqCst))
     }
 }
 
-impl Vigil {
+impl AbortWatchdog {
     /// Every rank calls it once the collective has ended on its device, or has failed.
     ///
     /// If a loss has spoilt it on any rank, this fails on all. Another failure is the caller's to report.

@@ -12,18 +12,19 @@ const SHOW_WITHIN: Duration = Duration::from_secs(2);
 type Link = (Host, Host);
 
 #[derive(Default)]
-pub(super) struct Cuts {
+pub(super) struct BrokenLinks {
     links: BTreeSet<Link>,
     since: Option<Instant>,
 }
 
-impl Cuts {
-    pub fn note(&mut self, one: Host, other: Host) {
-        self.links.insert((one.min(other), one.max(other)));
+impl BrokenLinks {
+    pub fn record(&mut self, first: Host, second: Host) {
+        self.links.insert((first.min(second), first.max(second)));
         self.since.get_or_insert_with(Instant::now);
     }
 
-    /// Returns those to drop of the `others` beside the master, once all cuts have had time to show.
+    /// Returns which of the `others` (all hosts but the master) to drop, once every broken link has
+    /// had time to be reported.
     pub fn take_verdict(&mut self, others: &[Host]) -> Vec<Host> {
         if self.since.take_if(|since| others.len() < 2 || since.elapsed() > SHOW_WITHIN).is_none() {
             return Vec::new();
@@ -34,15 +35,15 @@ impl Cuts {
     }
 }
 
-/// First those that the master cannot reach, then those with most cuts, and then the last.
+/// Prefers hosts that the master cannot reach, then those with most broken links, then the last.
 fn hosts_to_drop(mut links: BTreeSet<Link>) -> Vec<Host> {
     let mut dropped = Vec::new();
     loop {
-        let mut cuts = BTreeMap::<Host, usize>::new();
+        let mut counts = BTreeMap::<Host, usize>::new();
         let ends = links.iter().flat_map(|&(first, second)| [first, second]);
-        ends.filter(|&host| host != MASTER).for_each(|host| *cuts.entry(host).or_default() += 1);
-        let blame = |&(host, cuts): &(Host, usize)| (links.contains(&(MASTER, host)), cuts, host);
-        let Some((host, _)) = cuts.into_iter().max_by_key(blame) else { return dropped };
+        ends.filter(|&host| host != MASTER).for_each(|host| *counts.entry(host).or_default() += 1);
+        let blame = |&(host, count): &(Host, usize)| (links.contains(&(MASTER, host)), count, host);
+        let Some((host, _)) = counts.into_iter().max_by_key(blame) else { return dropped };
         links.retain(|&(first, second)| first != host && second != host);
         dropped.push(host);
     }
@@ -64,14 +65,14 @@ mod tests {
     }
 
     #[test]
-    fn a_verdict_waits_for_further_cuts_and_passes_over_hosts_that_have_gone() {
-        let mut cuts = Cuts::default();
-        cuts.note(2, 1);
-        assert!(cuts.take_verdict(&[1, 2, 3]).is_empty());
-        cuts.note(1, MASTER);
-        cuts.note(3, 4);
-        cuts.since = cuts.since.map(|since| since - SHOW_WITHIN);
-        assert_eq!(cuts.take_verdict(&[1, 2, 3]), [1]);
-        assert!(cuts.take_verdict(&[2]).is_empty());
+    fn a_verdict_waits_for_further_broken_links_and_passes_over_hosts_that_have_gone() {
+        let mut broken_links = BrokenLinks::default();
+        broken_links.record(2, 1);
+        assert!(broken_links.take_verdict(&[1, 2, 3]).is_empty());
+        broken_links.record(1, MASTER);
+        broken_links.record(3, 4);
+        broken_links.since = broken_links.since.map(|since| since - SHOW_WITHIN);
+        assert_eq!(broken_links.take_verdict(&[1, 2, 3]), [1]);
+        assert!(broken_links.take_verdict(&[2]).is_empty());
     }
 }

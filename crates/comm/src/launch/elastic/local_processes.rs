@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::messages::{Command, Exit, Report};
 use super::other_hosts::hello_of;
-use crate::elastic::{CANNOT_JOIN, Host, Id, Lineup, MASTER, MOST_GROWN, POSTS};
+use crate::elastic::{CANNOT_JOIN, Host, Id, MASTER, MAX_PROCESSES, MOST_GROWN, RankAssignment};
+use crate::launch::launch_info::{ElasticPlace, LaunchInfo};
 use crate::launch::supervisor::{apply_relaunch, start, take_relaunch};
-use crate::launch::ticket::{ElasticPlace, Ticket};
-use crate::launch::{Launcher, Reprieve, free_port, signals};
+use crate::launch::{KillDelayGuard, Launcher, free_port, signals};
 use crate::net::Place;
 use crate::notice;
 use crate::shm::Segment;
@@ -30,8 +30,8 @@ struct Start {
 struct Process {
     child: Child,
     segment: Arc<Segment>,
-    /// The lowest that was free, so it also numbers the process's device.
-    post: usize,
+    /// Its slot in the table. It is the lowest that was free, so it also numbers the process's device.
+    slot: usize,
     start: Start,
     /// The launcher's variables that it has got.
     variables: usize,
@@ -42,14 +42,14 @@ impl Drop for Process {
     fn drop(&mut self) {
         // Errors mean that the process is gone already.
         let _ = (self.child.kill(), self.child.wait());
-        self.segment.stop_state().forget(self.post);
+        self.segment.stop_state().forget(self.slot);
     }
 }
 
-pub(super) struct Crew {
+pub(super) struct LocalProcesses {
     launcher: Launcher,
     host: Host,
-    /// Given if the ranks meet over a network.
+    /// Given if the ranks connect over a network.
     place: Option<Place>,
     pub segment: Arc<Segment>,
     processes: BTreeMap<Id, Process>,
@@ -60,7 +60,7 @@ pub(super) struct Crew {
     has_relaunched_newcomers: bool,
 }
 
-impl Crew {
+impl LocalProcesses {
     pub fn new(launcher: Launcher, host: Host, place: Option<Place>) -> io::Result<Self> {
         let segment = Arc::new(Segment::create(launcher.nproc.max(MOST_GROWN))?);
         if host != MASTER {
@@ -83,7 +83,7 @@ impl Crew {
     }
 
     pub fn obey(&mut self, command: Command) -> io::Result<()> {
-        let board = self.segment.board();
+        let table = self.segment.table();
         match command {
             Command::Begin(ranks) => {
                 let own =
@@ -94,8 +94,8 @@ impl Crew {
                 }
             }
             Command::Add { id, world_size, settled } => {
-                if self.host != MASTER && board.settled.get() != settled {
-                    board.settled.set(&settled);
+                if self.host != MASTER && table.settled.get() != settled {
+                    table.settled.set(&settled);
                 }
                 let all = world_size.max(2);
                 let here = if self.place.is_some() { self.launcher.nproc.min(all) } else { all };
@@ -105,17 +105,18 @@ impl Crew {
             Command::Stop(id) => drop(self.processes.remove(&id)),
             // Any rank here may be waiting for the leader, which waits for the lost one.
             Command::MarkLost(rank) if self.place.is_some() => {
-                if board.lost.get().is_none() {
-                    board.lost.set(rank as u64);
-                    (0..self.segment.seats().len()).for_each(|seat| self.segment.mark_lost(seat));
+                if table.lost.get().is_none() {
+                    table.lost.set(rank as u64);
+                    (0..self.segment.rank_states().len())
+                        .for_each(|rank| self.segment.mark_lost(rank));
                 }
             }
             Command::MarkLost(rank) => self.segment.mark_lost(rank),
-            Command::Confirm(collectives) => board.confirmed.set(collectives),
-            Command::Seat(lineup) => self.seat(&lineup)?,
+            Command::Confirm(collectives) => table.confirmed.set(collectives),
+            Command::AssignRanks(assignment) => self.assign_ranks(&assignment)?,
             Command::Dismiss => {
                 let ranks = self.processes.values().filter(|own| !own.start.is_newcomer);
-                ranks.for_each(|own| board.posts[own.post].answer());
+                ranks.for_each(|own| table.slots[own.slot].answer());
             }
             Command::Halt => {
                 self.halt();
@@ -131,13 +132,14 @@ impl Crew {
     }
 
     fn spawn(&mut self, id: Id, at: Start) -> io::Result<()> {
-        let is_free = |post: &usize| self.processes.values().all(|own| own.post != *post);
-        let post =
-            (0..POSTS).find(is_free).ok_or_else(|| io::Error::other("there are too many"))?;
-        self.segment.board().posts[post].clear();
-        let (seats, is_newcomer) = (self.segment.seats().len(), at.is_newcomer);
+        let is_free = |slot: &usize| self.processes.values().all(|own| own.slot != *slot);
+        let slot = (0..MAX_PROCESSES)
+            .find(is_free)
+            .ok_or_else(|| io::Error::other("there are too many"))?;
+        self.segment.table().slots[slot].clear();
+        let (max_ranks, is_newcomer) = (self.segment.rank_states().len(), at.is_newcomer);
         let planned_ranks = self.launcher.nproc * hello_of(&self.launcher).hosts;
-        let ticket = Ticket {
+        let launch_info = LaunchInfo {
             launcher: std::process::id(),
             rank: at.on_host.0,
             world_size: at.on_host.1,
@@ -145,29 +147,29 @@ impl Crew {
             lifeline: self.lifeline.0.as_raw_fd(),
             backend: self.launcher.backend,
             timeout: self.launcher.timeout,
-            elastic: Some(ElasticPlace { id, seats, post, is_newcomer, planned_ranks }),
+            elastic: Some(ElasticPlace { id, max_ranks, slot, is_newcomer, planned_ranks }),
         };
         let (rank, world_size) = at.in_job;
         let place = self.place.clone().map(|place| Place { rank, world_size, ..place });
-        let child = start(&self.launcher, ticket, place, self.own_port)?;
+        let child = start(&self.launcher, launch_info, place, self.own_port)?;
         let variables = self.launcher.env.len();
         let segment = Arc::clone(&self.segment);
         let process =
-            Process { child, segment, post, start: at, variables, seconds_in_collective: 0 };
+            Process { child, segment, slot, start: at, variables, seconds_in_collective: 0 };
         self.processes.insert(id, process);
         Ok(())
     }
 
     /// No process may be in a collective.
-    fn seat(&mut self, lineup: &Lineup) -> io::Result<()> {
-        let board = self.segment.board();
-        self.segment.clear_seats();
-        [&board.lost, &board.confirmed].iter().for_each(|slot| _ = slot.take());
-        board.lineup.set(&serde_json::to_string(lineup)?);
+    fn assign_ranks(&mut self, assignment: &RankAssignment) -> io::Result<()> {
+        let table = self.segment.table();
+        self.segment.clear_rank_states();
+        [&table.lost, &table.confirmed].iter().for_each(|value| _ = value.take());
+        table.assignment.set(&serde_json::to_string(assignment)?);
         for (id, process) in &mut self.processes {
-            process.start.is_newcomer = !lineup.ranks.contains(id);
+            process.start.is_newcomer = !assignment.ranks.contains(id);
             if !process.start.is_newcomer {
-                board.posts[process.post].answer();
+                table.slots[process.slot].answer();
             }
         }
         Ok(())
@@ -177,7 +179,7 @@ impl Crew {
     fn halt(&mut self) {
         // The oldest is rank 0, if any of them is.
         if let Some(Process { child, .. }) = self.processes.values_mut().next() {
-            Reprieve::wait(|| matches!(child.try_wait(), Ok(None)));
+            KillDelayGuard::wait(|| matches!(child.try_wait(), Ok(None)));
         }
         // All at once, so that none sees another's end.
         self.processes.values_mut().for_each(|own| drop(own.child.kill()));
@@ -202,12 +204,12 @@ impl Crew {
         reports.extend(end.filter(|_| !std::mem::replace(&mut self.has_reported_end, true)));
         for (id, status) in exits {
             let Some(process) = self.processes.remove(&id) else { continue };
-            let has_left = segment.board().posts[process.post].has_left.load(SeqCst);
+            let has_left = segment.table().slots[process.slot].has_left.load(SeqCst);
             match status.code() {
                 Some(_) if has_ended => {}
                 Some(CANNOT_JOIN) if self.has_new_variables_for(&process) => {
                     let start = process.start;
-                    // Its post may be the next one's.
+                    // This frees its slot, which the next process may take.
                     drop(process);
                     self.spawn(id, start)?;
                 }
@@ -215,22 +217,22 @@ impl Crew {
             }
         }
         for (&id, process) in &mut self.processes {
-            let post = &segment.board().posts[process.post];
-            reports.extend(post.interrupted.take().map(|results| Report::Interrupted(id, results)));
-            reports.extend(post.take_waiting().map(|(why, port)| Report::Waits(id, why, port)));
-            let seconds = post.seconds_in_collective.load(SeqCst);
+            let slot = &segment.table().slots[process.slot];
+            reports.extend(slot.interrupted.take().map(|results| Report::Interrupted(id, results)));
+            reports.extend(slot.take_waiting().map(|(why, port)| Report::Waits(id, why, port)));
+            let seconds = slot.seconds_in_collective.load(SeqCst);
             if seconds != std::mem::replace(&mut process.seconds_in_collective, seconds) {
                 reports.push(Report::SecondsInCollective(id, seconds));
             }
         }
-        reports.extend(segment.board().cut_off.take().map(|host| Report::CutOff(host as Host)));
-        reports.extend(segment.board().unconnected.take().map(Report::CannotConnect));
+        reports.extend(segment.table().cut_off.take().map(|host| Report::CutOff(host as Host)));
+        reports.extend(segment.table().unconnected.take().map(Report::CannotConnect));
         Ok(reports)
     }
 
     /// True if this host's newcomers have asked for other variables than that one had.
     fn has_new_variables_for(&mut self, process: &Process) -> bool {
-        let asked = self.segment.board().relaunch.get().filter(|_| !self.has_relaunched_newcomers);
+        let asked = self.segment.table().relaunch.get().filter(|_| !self.has_relaunched_newcomers);
         self.has_relaunched_newcomers |=
             asked.is_some_and(|text| apply_relaunch(&text, &mut self.launcher));
         process.start.is_newcomer && process.variables < self.launcher.env.len()

@@ -19,7 +19,7 @@ use crate::elastic::Id;
 const VARIABLE: &str = "ISOTRAIN_TICKET";
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Ticket {
+pub(super) struct LaunchInfo {
     pub launcher: u32,
     pub rank: usize,
     pub world_size: usize,
@@ -36,16 +36,18 @@ pub(super) struct Ticket {
 pub(super) struct ElasticPlace {
     pub id: Id,
     /// The ranks that the segment has room for.
-    pub seats: usize,
-    /// The process's own on the board, and the number of its device.
-    pub post: usize,
+    #[serde(rename = "seats")]
+    pub max_ranks: usize,
+    /// The process's slot in the membership table, which is also the number of its device.
+    #[serde(rename = "post")]
+    pub slot: usize,
     pub is_newcomer: bool,
     /// The ranks that the command asks for, on all hosts.
     pub planned_ranks: usize,
 }
 
-impl Ticket {
-    /// Hands the ticket to the process that `command` starts. The descriptors must stay open
+impl LaunchInfo {
+    /// Passes this to the process that `command` starts. The descriptors must stay open
     /// until then.
     pub fn give_to(self, command: &mut Command) {
         command.env(VARIABLE, serde_json::json!(self).to_string());
@@ -66,9 +68,9 @@ impl Ticket {
     }
 
     pub fn from_env() -> Option<Self> {
-        let ticket: Self = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
+        let launch_info: Self = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
         // A program that a rank starts inherits the variable, but is not a rank.
-        ticket.is_for_this_process().then_some(ticket)
+        launch_info.is_for_this_process().then_some(launch_info)
     }
 
     fn is_for_this_process(&self) -> bool {
@@ -76,9 +78,9 @@ impl Ticket {
     }
 
     /// Takes ownership of the segment's descriptor and the lifeline's.
-    pub fn redeem(self) -> io::Result<[OwnedFd; 2]> {
-        static REDEEMED: AtomicBool = AtomicBool::new(false);
-        if REDEEMED.swap(true, Ordering::Relaxed) {
+    pub fn take_descriptors(self) -> io::Result<[OwnedFd; 2]> {
+        static TAKEN: AtomicBool = AtomicBool::new(false);
+        if TAKEN.swap(true, Ordering::Relaxed) {
             return Err(io::Error::other("a rank cannot launch ranks of its own"));
         }
         // SAFETY: the parent left these two open for this call alone, and it runs only once.

@@ -12,12 +12,12 @@ use super::{Host, Id, Waiting};
 use crate::os;
 use crate::shm::{Request, Text};
 
-/// One for each process that may live at once.
-pub(crate) const POSTS: usize = 2 * crate::MAX_RANKS;
+/// The most processes that may be alive at once on a host. Each has a [`ProcessSlot`].
+pub(crate) const MAX_PROCESSES: usize = 2 * crate::MAX_RANKS;
 
-/// All zeros are a board on which no run has begun. Pages that are never touched cost nothing.
+/// An all-zero table means that no run has begun. Pages that are never touched cost nothing.
 #[repr(C)]
-pub(crate) struct Board {
+pub(crate) struct MembershipTable {
     /// The run's shards, from its first step to its last. Otherwise 0.
     pub shards: AtomicUsize,
     /// That run's [`LiveChanges`].
@@ -30,20 +30,20 @@ pub(crate) struct Board {
     pub folder: [AtomicU64; 2],
     pub wants_a_pause: AtomicBool,
     /// Over a network, the first rank that this generation has lost.
-    pub lost: Slot,
+    pub lost: AtomicOption,
     /// After that, how many of its collectives have succeeded on all survivors.
-    pub confirmed: Slot,
+    pub confirmed: AtomicOption,
     /// A host that the data of this one no longer reaches.
-    pub cut_off: Slot,
+    pub cut_off: AtomicOption,
     /// A generation in which this host could not connect to the others.
-    pub unconnected: Slot,
+    pub unconnected: AtomicOption,
     /// The JSON of the [`Relaunch`](crate::Relaunch) that this host's newcomers ask for.
     pub relaunch: Request,
     /// What rank 0 has settled for all ranks, as a JSON object.
     pub settled: Text<{ 16 << 20 }>,
-    /// The JSON of the current [`Lineup`].
-    pub lineup: Text<{ 4 << 20 }>,
-    pub posts: [Post; POSTS],
+    /// The JSON of the current [`RankAssignment`].
+    pub assignment: Text<{ 4 << 20 }>,
+    pub slots: [ProcessSlot; MAX_PROCESSES],
 }
 
 /// The changes of its ranks that a run can follow in memory. Any other needs a new start.
@@ -58,7 +58,7 @@ pub enum LiveChanges {
     All,
 }
 
-impl Board {
+impl MembershipTable {
     pub fn announce_run(&self, shards: usize, changes: LiveChanges) {
         self.live_changes.store(changes as u8, SeqCst);
         self.shards.store(shards, SeqCst);
@@ -72,11 +72,11 @@ impl Board {
     }
 }
 
-/// An optional number.
+/// An atomic `Option<u64>`, whose zero bytes mean `None`.
 #[repr(C)]
-pub(crate) struct Slot(AtomicU64);
+pub(crate) struct AtomicOption(AtomicU64);
 
-impl Slot {
+impl AtomicOption {
     pub fn set(&self, number: u64) {
         self.0.store(number.saturating_add(1), SeqCst);
     }
@@ -90,9 +90,9 @@ impl Slot {
     }
 }
 
-/// Who forms a generation, and where they meet.
+/// The processes that form a generation, in rank order, and the address at which they connect.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Lineup {
+pub(crate) struct RankAssignment {
     pub generation: u64,
     pub ranks: Vec<Id>,
     /// How many of the last ranks need the run's state.
@@ -105,7 +105,7 @@ pub(crate) struct Lineup {
     pub address: IpAddr,
 }
 
-impl Lineup {
+impl RankAssignment {
     /// The hosts that have only newcomers.
     pub fn new_hosts(&self) -> Vec<Host> {
         let old = &self.ranks[..self.ranks.len() - self.newcomers];
@@ -114,23 +114,23 @@ impl Lineup {
     }
 }
 
-/// Where one process says that it waits, and gets its answer.
+/// One process's entry in the table. The process says here that it waits, and the launcher answers.
 #[repr(C)]
-pub(crate) struct Post {
+pub(crate) struct ProcessSlot {
     waiting: AtomicU8,
     /// The port on which it would serve a store, if it became rank 0.
     port: AtomicU16,
     /// The number of answers so far. The process sleeps on this word.
     answers: AtomicU32,
     /// The collectives whose results it had when a loss reached it.
-    pub interrupted: Slot,
+    pub interrupted: AtomicOption,
     /// For how long it has been in one collective over a network.
     pub seconds_in_collective: AtomicU64,
     /// True once the process has finished its work in good order.
     pub has_left: AtomicBool,
 }
 
-impl Post {
+impl ProcessSlot {
     /// Returns what to give to [`is_answered`](Self::is_answered).
     pub fn wait(&self, why: Waiting, port: u16) -> u32 {
         let answers = self.answers.load(SeqCst);
@@ -158,7 +158,7 @@ impl Post {
         os::wake_all(&self.answers);
     }
 
-    /// For the next process that gets this post.
+    /// Resets the slot for the next process that gets it.
     pub fn clear(&self) {
         self.waiting.store(0, SeqCst);
         self.interrupted.take();

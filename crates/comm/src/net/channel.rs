@@ -1,4 +1,6 @@
-//! A connection between a rank and the hub, or between two launchers, which carries a few lines of JSON.
+//! A connection between a rank and the control server, or between two launchers.
+//!
+//! It carries a few messages, each as one line of JSON.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -12,47 +14,46 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::roster::Roster;
+use super::topology::Topology;
 use crate::Failure;
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// Far above any roster.
-const LONGEST_NOTE: usize = 64 << 20;
+/// This is far above the size of any [`Topology`], which is the longest message.
+const LONGEST_MESSAGE: usize = 64 << 20;
 
 /// `Hello` and `Failed` must stay as they are, so that different releases can say that they differ.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Note {
+pub(super) enum ControlMessage {
     Hello {
         token: String,
         version: String,
         who: String,
-        card: Value,
+        #[serde(rename = "card")]
+        info: Value,
     },
-    Roster(Roster),
+    #[serde(rename = "Roster")]
+    Topology(Topology),
     /// From a rank that has been in one collective for a while.
     Waiting,
-    /// The hub's answer: the ranks that are not waiting.
+    /// The control server's answer: the ranks that are not waiting.
     Late(Vec<usize>),
-    /// From a rank that has finished, and from the hub once all have.
+    /// From a rank that has finished, and from the control server once all have.
     Done,
     /// The `silent` ranks are dead or stopped, and cannot report it themselves.
-    Failed {
-        cause: Failure,
-        silent: Vec<usize>,
-    },
+    Failed { cause: Failure, silent: Vec<usize> },
 }
 
-pub(crate) struct Line {
+pub(crate) struct ControlChannel {
     socket: File,
     unread: Vec<u8>,
 }
 
-impl Line {
+impl ControlChannel {
     pub fn new(socket: impl Into<OwnedFd>) -> Self {
         Self { socket: socket.into().into(), unread: Vec::new() }
     }
 
-    /// The line breaks once the other host's kernel has been silent for `limit`. That of a stopped
+    /// The channel breaks once the other host's kernel has been silent for `limit`. That of a stopped
     /// or busy process still answers.
     pub fn kept_alive(socket: TcpStream, limit: Duration) -> io::Result<Self> {
         let every = (limit / 10).clamp(Duration::from_secs(1), Duration::from_secs(10));
@@ -64,19 +65,19 @@ impl Line {
         Ok(Self::new(socket))
     }
 
-    pub fn send(&mut self, note: &impl Serialize) -> io::Result<()> {
-        let mut text = serde_json::to_vec(note)?;
+    pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        let mut text = serde_json::to_vec(message)?;
         text.push(b'\n');
         self.socket.write_all(&text)
     }
 
-    /// The next note, if it comes within about `time`. It is an error once the line has ended.
+    /// Returns the next message, if it comes within about `time`. Fails once the channel has closed.
     pub fn receive<T: DeserializeOwned>(&mut self, time: Duration) -> io::Result<Option<T>> {
         loop {
             if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                let note = serde_json::from_slice(&self.unread[..end])?;
+                let message = serde_json::from_slice(&self.unread[..end])?;
                 self.unread.drain(..=end);
-                return Ok(Some(note));
+                return Ok(Some(message));
             }
             if ready(&[self.socket.as_fd()], time)?.is_empty() {
                 return Ok(None);
@@ -84,7 +85,7 @@ impl Line {
             let mut more = [0; 16 << 10];
             match self.socket.read(&mut more)? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-                _ if self.unread.len() > LONGEST_NOTE => {
+                _ if self.unread.len() > LONGEST_MESSAGE => {
                     return Err(io::ErrorKind::InvalidData.into());
                 }
                 count => self.unread.extend(&more[..count]),
@@ -98,7 +99,7 @@ impl Line {
     }
 }
 
-impl AsFd for Line {
+impl AsFd for ControlChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
@@ -121,7 +122,7 @@ pub(super) fn is_closed(error: &io::Error) -> bool {
     matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe)
 }
 
-/// What it means that the line to `who` has ended with `error`.
+/// Describes the failure behind `error`, with which the channel to `who` has ended.
 pub(crate) fn describe_loss(who: &str, error: &io::Error) -> Failure {
     Failure::death(match is_closed(error) {
         true => format!("{who} was killed, or crashed"),

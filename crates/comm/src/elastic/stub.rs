@@ -7,12 +7,12 @@ use crate::{Error, Result};
 
 /// It answers as if every rank had given the same as this one. That is right for the engine's own
 /// comparisons, and for whatever the run's state replaces. Other data is refused.
-pub(crate) struct Echo {
+pub(crate) struct StubTransport {
     pub ranks: usize,
     pub is_engines: bool,
 }
 
-impl Echo {
+impl StubTransport {
     fn allow(&self, call: Call) -> Result<()> {
         if self.is_engines { Ok(()) } else { Err(refusal(call)) }
     }
@@ -24,7 +24,7 @@ fn refusal(call: Call) -> Error {
     ))
 }
 
-impl Transport for Echo {
+impl Transport for StubTransport {
     fn barrier(&mut self, _: Call) -> Result<()> {
         Ok(())
     }

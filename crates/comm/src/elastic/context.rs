@@ -1,13 +1,13 @@
-//! A process's place at its launcher's board, where it waits for the next generation.
+//! A process's state in an elastic job, and how it waits for its rank in the next generation.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use super::{Board, Id, Lineup, MASTER, Post, Waiting};
+use super::{Id, MASTER, MembershipTable, ProcessSlot, RankAssignment, Waiting};
 use crate::group::Placement;
-use crate::net::{Confirming, Place};
+use crate::net::{ElasticTransport, Place};
 use crate::shm::{Segment, SharedMemory};
 use crate::transport::Transport;
 use crate::{Backend, Error, Failure, Network, Result, notice};
@@ -22,7 +22,7 @@ pub(crate) fn give_up_joining(why: &str) -> ! {
     signal_hook::low_level::exit(CANNOT_JOIN)
 }
 
-/// What a process needs in order to meet the others over a network.
+/// What a process needs in order to connect to the others over a network.
 #[derive(Clone)]
 pub(crate) struct Networking {
     /// Its rank and world size are those that the process has started with.
@@ -30,18 +30,18 @@ pub(crate) struct Networking {
     pub library: Option<&'static dyn Network>,
 }
 
-pub(crate) struct Seat {
+pub(crate) struct ElasticContext {
     pub segment: Arc<Segment>,
     pub id: Id,
-    pub post: usize,
+    pub slot: usize,
     pub planned_ranks: usize,
     pub timeout: Duration,
     pub networking: Option<Networking>,
-    pub state: SeatState,
+    pub state: ElasticState,
 }
 
 #[derive(Default)]
-pub(crate) struct SeatState {
+pub(crate) struct ElasticState {
     /// True while a run is training that can go on without a rank.
     pub survives_a_loss: AtomicBool,
     pub has_lost_a_rank: AtomicBool,
@@ -53,38 +53,38 @@ pub(crate) struct SeatState {
     pub has_begun_a_run: AtomicBool,
 }
 
-impl SeatState {
+impl ElasticState {
     pub fn new(is_newcomer: bool) -> Self {
         Self { is_joining: is_newcomer.into(), is_alone: is_newcomer.into(), ..Self::default() }
     }
 }
 
-/// This process's part in a generation.
-pub(super) struct Seating {
-    pub lineup: Lineup,
+/// This process's rank and transport in a new generation.
+pub(super) struct GenerationSetup {
+    pub assignment: RankAssignment,
     pub rank: usize,
     pub placement: Placement,
     pub transport: Box<dyn Transport>,
 }
 
-impl Seat {
-    pub fn board(&self) -> &Board {
-        self.segment.board()
+impl ElasticContext {
+    pub fn table(&self) -> &MembershipTable {
+        self.segment.table()
     }
 
-    fn post(&self) -> &Post {
-        &self.board().posts[self.post]
+    fn slot(&self) -> &ProcessSlot {
+        &self.table().slots[self.slot]
     }
 
     /// Says that this process's exit is no loss.
     pub fn leave(&self) {
-        self.post().has_left.store(true, SeqCst);
+        self.slot().has_left.store(true, SeqCst);
     }
 
     /// Returns once the launcher answers. If that has no place for the process, it ends it instead.
     pub(super) fn wait(&self, why: Waiting, port: u16) -> Result<()> {
-        let (answers, mut waited) = (self.post().wait(why, port), Duration::ZERO);
-        while !self.post().is_answered(answers, NAP) {
+        let (answers, mut waited) = (self.slot().wait(why, port), Duration::ZERO);
+        while !self.slot().is_answered(answers, NAP) {
             // A newcomer waits for as long as a step or a validation takes.
             waited += if why == Waiting::Newcomer { Duration::ZERO } else { NAP };
             if waited >= self.timeout {
@@ -103,11 +103,15 @@ impl Seat {
         Ok(())
     }
 
-    pub(super) fn next_seating(&self, why: Waiting, backend: Backend) -> Result<Seating> {
+    pub(super) fn join_next_generation(
+        &self,
+        why: Waiting,
+        backend: Backend,
+    ) -> Result<GenerationSetup> {
         // Any process of the master's host may become rank 0, and the others must know its port.
         let on_master = self.networking.as_ref().filter(|_| self.id.host == MASTER);
         let listen = |own: &Networking| {
-            let listener = own.place.meeting.master().listen(0)?;
+            let listener = own.place.rendezvous.master().listen(0)?;
             std::io::Result::Ok((listener.local_addr()?.port(), listener))
         };
         let cannot_listen = |error| Error::Broken(format!("cannot open a port: {error}"));
@@ -115,21 +119,22 @@ impl Seat {
         self.wait(why, port.unwrap_or(0))?;
 
         let unreadable = || Error::Broken("the launcher's list of ranks cannot be read".into());
-        let lineup: Lineup =
-            serde_json::from_str(&self.board().lineup.get()).map_err(|_| unreadable())?;
-        let rank = lineup.ranks.iter().position(|&id| id == self.id).ok_or_else(unreadable)?;
+        let assignment: RankAssignment =
+            serde_json::from_str(&self.table().assignment.get()).map_err(|_| unreadable())?;
+        let rank = assignment.ranks.iter().position(|&id| id == self.id).ok_or_else(unreadable)?;
         let (placement, transport): (_, Box<dyn Transport>) = match &self.networking {
             Some(networking) => {
                 let listener = listener.filter(|_| rank == 0);
-                let transport = Confirming::new(self, networking, &lineup, rank, listener)?;
+                let transport =
+                    ElasticTransport::new(self, networking, &assignment, rank, listener)?;
                 (transport.placement(), Box::new(transport))
             }
             None => {
-                let (segment, ranks) = (Arc::clone(&self.segment), lineup.ranks.len());
+                let (segment, ranks) = (Arc::clone(&self.segment), assignment.ranks.len());
                 let transport = SharedMemory::among(segment, (rank, ranks), Some(self.timeout));
                 (Placement::on_one_host(ranks, backend), Box::new(transport))
             }
         };
-        Ok(Seating { lineup, rank, placement, transport })
+        Ok(GenerationSetup { assignment, rank, placement, transport })
     }
 }

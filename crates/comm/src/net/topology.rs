@@ -14,7 +14,7 @@ const HOST_VARIABLE: &str = "ISOTRAIN_HOST";
 
 /// What a rank says of itself when it joins.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Card {
+pub(super) struct RankInfo {
     pub rank: usize,
     pub world_size: usize,
     pub backend: Backend,
@@ -29,7 +29,7 @@ pub(crate) fn host_name() -> String {
     named.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into())
 }
 
-impl Card {
+impl RankInfo {
     pub fn new(place: &Place, memory: PathBuf) -> Self {
         Self {
             rank: place.rank,
@@ -43,21 +43,22 @@ impl Card {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Roster {
+pub(super) struct Topology {
     /// By rank.
-    pub cards: Vec<Card>,
+    #[serde(rename = "cards")]
+    pub ranks: Vec<RankInfo>,
     /// Where other hosts have reached rank 0's, whose own name may lead to loopback there.
     pub outer_address: Option<IpAddr>,
 }
 
-impl Roster {
+impl Topology {
     /// The ranks of each host, in the order of their first.
     pub fn hosts(&self) -> Vec<Vec<usize>> {
         let (mut hosts, mut places) = (Vec::new(), HashMap::new());
-        for card in &self.cards {
-            let place = *places.entry((&card.host, &card.machine)).or_insert(hosts.len());
+        for info in &self.ranks {
+            let place = *places.entry((&info.host, &info.machine)).or_insert(hosts.len());
             hosts.resize(hosts.len().max(place + 1), Vec::new());
-            hosts[place].push(card.rank);
+            hosts[place].push(info.rank);
         }
         hosts
     }
@@ -66,7 +67,7 @@ impl Roster {
     pub fn name(&self, ranks: &[usize]) -> String {
         let of_host = |mut own: Vec<usize>| {
             own.retain(|rank| ranks.contains(rank));
-            Some(format!("{} on {}", name_ranks(&own), self.cards[*own.first()?].host))
+            Some(format!("{} on {}", name_ranks(&own), self.ranks[*own.first()?].host))
         };
         Vec::from_iter(self.hosts().into_iter().filter_map(of_host)).join(" and ")
     }

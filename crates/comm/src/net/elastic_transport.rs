@@ -12,11 +12,11 @@ use std::time::Duration;
 
 use super::hosts::Hosts;
 use super::link::{DEATH_IS_NAMED_WITHIN, await_loss, interruption};
-use super::tripwire::{self, Tripwire};
+use super::link_monitor::{self, LinkMonitor};
 use super::{Backend, Cutter, Store, Traffic, Wire};
 use crate::activity::Activity;
 use crate::call::Call;
-use crate::elastic::{Lineup, Networking, Seat};
+use crate::elastic::{ElasticContext, Networking, RankAssignment};
 use crate::group::Placement;
 use crate::reduction::Reduction;
 use crate::shm::{Segment, SharedMemory};
@@ -27,7 +27,7 @@ const TICK: Duration = Duration::from_millis(20);
 const KILL_SHOWS_WITHIN: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_millis(2);
 
-pub(crate) struct Confirming {
+pub(crate) struct ElasticTransport {
     plan: Plan,
     /// Rank 0's, for the store.
     listener: Option<TcpListener>,
@@ -37,7 +37,7 @@ pub(crate) struct Confirming {
     results: u64,
     loss: Option<Error>,
     watched: Arc<Watched>,
-    post: usize,
+    slot: usize,
 }
 
 /// Who is to be connected, and how.
@@ -45,7 +45,7 @@ pub(crate) struct Confirming {
 struct Plan {
     segment: Arc<Segment>,
     networking: Networking,
-    lineup: Lineup,
+    assignment: RankAssignment,
     rank: usize,
     /// The ranks of each host.
     hosts: Vec<Vec<usize>>,
@@ -56,11 +56,11 @@ struct Plan {
 struct Connection {
     transport: Box<dyn Transport>,
     _server: Option<Box<dyn Store>>,
-    _tripwire: Option<Tripwire>,
+    _link_monitor: Option<LinkMonitor>,
 }
 
 /// A leader's connections.
-type Wired = (Box<dyn Wire>, Option<Box<dyn Store>>, Option<Tripwire>);
+type Wired = (Box<dyn Wire>, Option<Box<dyn Store>>, Option<LinkMonitor>);
 
 /// What a second thread needs, since the first may be waiting in the network library.
 #[derive(Default)]
@@ -73,45 +73,50 @@ fn place_in(groups: &[Vec<usize>], rank: usize) -> usize {
     groups.iter().position(|ranks| ranks.contains(&rank)).unwrap_or_default()
 }
 
-impl Confirming {
+impl ElasticTransport {
     pub fn new(
-        seat: &Seat,
+        elastic: &ElasticContext,
         networking: &Networking,
-        lineup: &Lineup,
+        assignment: &RankAssignment,
         rank: usize,
         listener: Option<TcpListener>,
     ) -> Result<Self> {
-        let ranks = 0..lineup.ranks.len();
-        let on =
-            |host| Vec::from_iter(ranks.clone().filter(|&rank| lineup.ranks[rank].host == host));
-        let hosts = Vec::from_iter(lineup.host_names.keys().copied().map(on));
+        let ranks = 0..assignment.ranks.len();
+        let on = |host| {
+            Vec::from_iter(ranks.clone().filter(|&rank| assignment.ranks[rank].host == host))
+        };
+        let hosts = Vec::from_iter(assignment.host_names.keys().copied().map(on));
         let nodes = match networking.place.backend == Backend::Gloo || !crate::os::SHARES_MEMORY {
             true => ranks.map(|rank| vec![rank]).collect(),
             false => hosts.clone(),
         };
-        if lineup.generation == 0 && hosts.len() > 1 {
-            super::interface::pass_on_to_nccl(lineup.address);
+        if assignment.generation == 0 && hosts.len() > 1 {
+            super::interface::pass_on_to_nccl(assignment.address);
         }
-        let (segment, post, watched) = (Arc::clone(&seat.segment), seat.post, Arc::default());
+        let (segment, slot, watched) = (Arc::clone(&elastic.segment), elastic.slot, Arc::default());
         let seen = (Arc::downgrade(&watched), Arc::clone(&segment));
         std::thread::Builder::new()
             .name("watch".into())
-            .spawn(move || watch(&seen.0, &seen.1, post))
+            .spawn(move || watch(&seen.0, &seen.1, slot))
             .map_err(|error| Error::Broken(format!("cannot start a thread: {error}")))?;
-        let (networking, lineup) = (networking.clone(), lineup.clone());
-        let plan = Plan { segment, networking, lineup, rank, hosts, nodes };
-        Ok(Self { plan, listener, connection: None, results: 0, loss: None, watched, post })
+        let (networking, assignment) = (networking.clone(), assignment.clone());
+        let plan = Plan { segment, networking, assignment, rank, hosts, nodes };
+        Ok(Self { plan, listener, connection: None, results: 0, loss: None, watched, slot })
     }
 
     pub fn placement(&self) -> Placement {
-        let Plan { networking, lineup, rank, hosts, nodes, .. } = &self.plan;
+        let Plan { networking, assignment, rank, hosts, nodes, .. } = &self.plan;
         Placement {
             local_ranks: hosts[place_in(hosts, *rank)].clone(),
-            host_names: lineup.ranks.iter().map(|id| lineup.host_names[&id.host].clone()).collect(),
+            host_names: assignment
+                .ranks
+                .iter()
+                .map(|id| assignment.host_names[&id.host].clone())
+                .collect(),
             hosts: hosts.len(),
             uses_network: nodes.len() > 1,
             backend: networking.place.backend,
-            master: networking.place.meeting.master(),
+            master: networking.place.rendezvous.master(),
         }
     }
 
@@ -139,11 +144,11 @@ impl Confirming {
 
     /// Returns how many collectives count, and the lost rank.
     fn ask_the_master(&self) -> Result<(u64, usize)> {
-        let (segment, board) = (&self.plan.segment, self.plan.segment.board());
-        board.posts[self.post].interrupted.set(self.results);
+        let (segment, table) = (&self.plan.segment, self.plan.segment.table());
+        table.slots[self.slot].interrupted.set(self.results);
         loop {
-            if let Some(confirmed) = board.confirmed.get() {
-                return Ok((confirmed, board.lost.get().unwrap_or_default() as usize));
+            if let Some(confirmed) = table.confirmed.get() {
+                return Ok((confirmed, table.lost.get().unwrap_or_default() as usize));
             }
             if let Some(cause) = segment.first_cause().get() {
                 return Err(Error::Broken(cause.to_string()));
@@ -163,23 +168,25 @@ impl Confirming {
     fn connect(&mut self) -> Result<Connection> {
         let Plan { segment, rank, nodes, .. } = self.plan.clone();
         let own = &nodes[place_in(&nodes, rank)];
-        let seat = own.partition_point(|&other| other < rank);
+        let local_rank = own.partition_point(|&other| other < rank);
         let local: Box<dyn Transport> = match own.len() {
             1 => Box::new(Alone),
             // The master keeps the time, since a rank here may be held up by one elsewhere.
-            ranks => Box::new(SharedMemory::among(Arc::clone(&segment), (seat, ranks), None)),
+            ranks => Box::new(SharedMemory::among(Arc::clone(&segment), (local_rank, ranks), None)),
         };
         if nodes.len() == 1 {
-            return Ok(Connection { transport: local, _server: None, _tripwire: None });
+            return Ok(Connection { transport: local, _server: None, _link_monitor: None });
         }
-        let (wire, server, tripwire) = match seat {
-            0 => self.open_wire().map(|(wire, server, tripwire)| (Some(wire), server, tripwire))?,
+        let (wire, server, link_monitor) = match local_rank {
+            0 => self
+                .open_wire()
+                .map(|(wire, server, link_monitor)| (Some(wire), server, link_monitor))?,
             _ => (None, None, None),
         };
         *self.watched.cutter.lock().unwrap_or_else(PoisonError::into_inner) =
             wire.as_ref().map(|wire| wire.cutter());
         let transport = Box::new(Hosts::new(rank, nodes, local, wire, segment));
-        Ok(Connection { transport, _server: server, _tripwire: tripwire })
+        Ok(Connection { transport, _server: server, _link_monitor: link_monitor })
     }
 
     /// On a thread that can be left behind, since the library waits a minute for a lost peer.
@@ -188,7 +195,7 @@ impl Confirming {
             (self.plan.clone(), self.listener.take(), mpsc::channel());
         let open = move || drop(opened.send(plan.open_wire(listener)));
         let started = std::thread::Builder::new().name("connect".into()).spawn(open);
-        let Plan { segment, networking, lineup, .. } = &self.plan;
+        let Plan { segment, networking, assignment, .. } = &self.plan;
         let outcome = match started {
             Ok(_) => loop {
                 match opening.recv_timeout(TICK) {
@@ -202,8 +209,8 @@ impl Confirming {
             Err(error) => Err(error),
         };
         outcome.map_err(|error| {
-            let error = super::with_address_hint(&error, lineup.address);
-            if !lineup.new_hosts().is_empty() {
+            let error = super::with_address_hint(&error, assignment.address);
+            if !assignment.new_hosts().is_empty() {
                 self.blame_new_hosts(&error);
             }
             let patience = networking.place.link_timeout.saturating_add(DEATH_IS_NAMED_WITHIN);
@@ -213,7 +220,7 @@ impl Confirming {
 
     /// The others were connected until they came, and go on without them.
     fn blame_new_hosts(&self, error: &io::Error) {
-        let Plan { segment, lineup, .. } = &self.plan;
+        let Plan { segment, assignment, .. } = &self.plan;
         // A process that has died would explain the error.
         for _ in 0..KILL_SHOWS_WITHIN.as_millis() / TICK.as_millis() {
             if interruption(segment).is_some() {
@@ -222,57 +229,63 @@ impl Confirming {
             std::thread::sleep(TICK);
         }
         notice::warn(format!("cannot connect the hosts from {}: {error}", super::host_name()));
-        segment.board().unconnected.set(lineup.generation);
+        segment.table().unconnected.set(assignment.generation);
     }
 }
 
 impl Plan {
     fn open_wire(&self, listener: Option<TcpListener>) -> io::Result<Wired> {
-        let Self { segment, networking: Networking { place, library }, lineup, rank, hosts, nodes } =
-            self;
+        let Self {
+            segment,
+            networking: Networking { place, library },
+            assignment,
+            rank,
+            hosts,
+            nodes,
+        } = self;
         let library = library.ok_or_else(|| io::Error::other(super::NEEDS_A_LIBRARY))?;
         let server = listener.map(|listener| library.serve_store(listener)).transpose()?;
-        let probe = place.meeting.master().reach(lineup.store_port)?;
+        let probe = place.rendezvous.master().reach(assignment.store_port)?;
         let store = library.open_store(probe.peer_addr()?, None)?;
-        let (token, address) = (lineup.generation.to_string(), lineup.address);
+        let (token, address) = (assignment.generation.to_string(), assignment.address);
         let wire = store.connect(&token, place_in(nodes, *rank), nodes.len(), address)?;
 
         let (host, segment) = (place_in(hosts, *rank), Arc::clone(segment));
-        let numbers = Vec::from_iter(lineup.host_names.keys().copied());
+        let numbers = Vec::from_iter(assignment.host_names.keys().copied());
         let on_cut = move |other: usize| {
-            let board = segment.board();
+            let table = segment.table();
             // The launcher takes one at a time.
-            while board.cut_off.get().is_some() {
+            while table.cut_off.get().is_some() {
                 std::thread::sleep(NAP);
             }
-            board.cut_off.set(numbers[other] as u64);
+            table.cut_off.set(numbers[other] as u64);
         };
-        let own = tripwire::End { store: &*store, token: &token, host, address };
-        let lay = || own.lay(hosts.len(), place.link_timeout, on_cut);
-        let tripwire = (hosts.len() > 1 && hosts[host][0] == *rank).then(lay).transpose()?;
-        Ok((wire, server, tripwire))
+        let own = link_monitor::End { store: &*store, token: &token, host, address };
+        let start = || own.start(hosts.len(), place.link_timeout, on_cut);
+        let link_monitor = (hosts.len() > 1 && hosts[host][0] == *rank).then(start).transpose()?;
+        Ok((wire, server, link_monitor))
     }
 }
 
 /// After a loss it ends the library's waits. It also tells the launcher how long the rank has waited.
-fn watch(watched: &Weak<Watched>, segment: &Segment, post: usize) {
+fn watch(watched: &Weak<Watched>, segment: &Segment, slot: usize) {
     // Counting ticks, not the clock, keeps a suspended and resumed job from timing out.
-    let (board, mut seen, mut waited) = (segment.board(), None, Duration::ZERO);
+    let (table, mut seen, mut waited) = (segment.table(), None, Duration::ZERO);
     while let Some(watched) = watched.upgrade() {
-        if board.lost.get().is_some() {
+        if table.lost.get().is_some() {
             let cutter = watched.cutter.lock().unwrap_or_else(PoisonError::into_inner).take();
             cutter.into_iter().for_each(|cut| cut());
         }
         let current = watched.activity.current();
         waited = if current.is_some() && current == seen { waited + TICK } else { Duration::ZERO };
         seen = current;
-        board.posts[post].seconds_in_collective.store(waited.as_secs(), SeqCst);
+        table.slots[slot].seconds_in_collective.store(waited.as_secs(), SeqCst);
         drop(watched);
         std::thread::sleep(TICK);
     }
 }
 
-impl Transport for Confirming {
+impl Transport for ElasticTransport {
     fn barrier(&mut self, call: Call) -> Result<()> {
         self.run(call, |all| all.barrier(call))
     }
