@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use isotrain_comm::Failure;
 use isotrain_comm::wording::shown;
-use isotrain_core::run::{Comparison, Unlike, compare_runs};
+use isotrain_core::run::{Comparison, Mismatch, compare_runs};
 use serde_json::json;
 
 use crate::verify::{count_matches, warn_of_incomparable_checkpoints};
@@ -52,7 +52,7 @@ fn describe(args: &Args, found: &Comparison) -> Vec<String> {
     for (title, all) in [("settings", &found.settings), ("versions and machines", &found.machines)]
     {
         lines.extend((!all.is_empty()).then(|| format!("{title} that differ:")));
-        lines.extend(all.iter().map(|Unlike { name, values: [first, second] }| {
+        lines.extend(all.iter().map(|Mismatch { name, values: [first, second] }| {
             format!("  `{name}` is {first} in {}, and {second} in {}", names[0], names[1])
         }));
     }

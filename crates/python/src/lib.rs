@@ -56,7 +56,7 @@ mod _native {
         run::{Progress, RunControl, check_folder, choices_of_run, shards_of_run},
         run_command,
         schedule::{EarlyStopping, Scheduler},
-        steps::{Mark, StepControl, Summary, Totals},
+        steps::{RestorePoint, StepControl, Summary, Totals},
         tensors::{checksum, decode_tensors, encode_tensors, save_tensors},
         verifying::{Trial, digest_all, digest_share, work_dir_for},
         weights::{LoadPlan, class_map, read_weights},

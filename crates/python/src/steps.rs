@@ -110,9 +110,9 @@ impl Totals {
     }
 }
 
-/// See the core's `Mark`.
+/// See the core's `RestorePoint`.
 #[pyclass(module = "isotrain._native", frozen)]
-pub struct Mark(step::Mark);
+pub struct RestorePoint(step::RestorePoint);
 
 /// The fields of the core's `ShardResult`.
 type Computed = (usize, Vec<usize>, f64, u64, f64, Option<String>, Vec<Option<u64>>);
@@ -264,12 +264,12 @@ impl StepControl {
         without_gil(py, || self.0.note_phase(&totals.all, gradient_share))
     }
 
-    fn mark(&self) -> Mark {
-        Mark(self.0.mark())
+    fn restore_point(&self) -> RestorePoint {
+        RestorePoint(self.0.restore_point())
     }
 
-    fn back_to(&mut self, mark: &Mark) {
-        self.0.back_to(mark.0);
+    fn roll_back(&mut self, point: &RestorePoint) {
+        self.0.roll_back(point.0);
     }
 
     fn skips(&self, step: u64) -> bool {

@@ -104,7 +104,7 @@ class Replica:
         self._may_overlap, self._may_add_early = self._is_sent_slowly(), True
         self.mirror: Mirror | None = None
         """Given in a run that survives a lost rank."""
-        self._unfinished: _native.Mark | None = None
+        self._unfinished: _native.RestorePoint | None = None
         self.go_to(0)
 
     def _is_sent_slowly(self) -> bool:
@@ -134,7 +134,7 @@ class Replica:
             return
         self.turns.has_begun_pass = self.turns.has_kept_changes = False
         self.mirror.before_pass()
-        self._unfinished = self.control.mark()
+        self._unfinished = self.control.restore_point()
         yield
         self.mirror.after_pass()
         self._unfinished = None
@@ -147,10 +147,10 @@ class Replica:
 
     def settle(self) -> str | None:
         """Undoes what a lost rank has cut short. Returns why the run cannot go on from memory."""
-        mark, self._unfinished, turns = self._unfinished, None, self.turns
-        is_in_pass = bool(mark) and turns.has_begun_pass
-        if mark:
-            self.control.back_to(mark)
+        point, self._unfinished, turns = self._unfinished, None, self.turns
+        is_in_pass = bool(point) and turns.has_begun_pass
+        if point:
+            self.control.roll_back(point)
         if is_in_pass and turns.has_kept_changes:
             return "the step has changed a parameter or a buffer's shape"
         if is_in_pass:

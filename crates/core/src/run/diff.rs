@@ -29,9 +29,9 @@ pub struct Comparison {
     /// The head of both chains, if the runs are equal.
     pub fingerprint: Option<String>,
     /// The settings that differ.
-    pub settings: Vec<Unlike>,
+    pub settings: Vec<Mismatch>,
     /// The same for the versions and machines, where the runs part or else at their end.
-    pub machines: Vec<Unlike>,
+    pub machines: Vec<Mismatch>,
     /// For each run, the steps that one of its own resumes computed differently.
     pub repeated_differently: [Vec<Difference>; 2],
 }
@@ -39,7 +39,7 @@ pub struct Comparison {
 /// Something that differs between two runs.
 #[derive(Debug, Serialize)]
 #[allow(missing_docs)]
-pub struct Unlike {
+pub struct Mismatch {
     pub name: String,
     pub values: [String; 2],
 }
@@ -48,20 +48,20 @@ pub struct Unlike {
 pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
     let [first, second] = folders;
     let identities = [stored_identity(first)?, stored_identity(second)?];
-    let unlike = |[name, first, second]: [String; 3]| Unlike { name, values: [first, second] };
+    let mismatch = |[name, first, second]: [String; 3]| Mismatch { name, values: [first, second] };
     let mut found = Comparison {
         difference: None,
         equal_steps: 0,
         equal_checkpoints: 0,
         incomparable_checkpoints: Vec::new(),
         fingerprint: None,
-        settings: identities[0].differences(&identities[1]).into_iter().map(unlike).collect(),
+        settings: identities[0].differences(&identities[1]).into_iter().map(mismatch).collect(),
         machines: Vec::new(),
         repeated_differently: Default::default(),
     };
     let skips = [skipped_steps(first)?, skipped_steps(second)?].map(|own| format!("{own:?}"));
     found.settings.extend(
-        (skips[0] != skips[1]).then(|| Unlike { name: "skipped steps".into(), values: skips }),
+        (skips[0] != skips[1]).then(|| Mismatch { name: "skipped steps".into(), values: skips }),
     );
 
     let records = [Record::read(first)?, Record::read(second)?];
@@ -70,8 +70,8 @@ pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
     let saved = found.compare_checkpoints(folders)?;
     let ends = [recorded[0].max(saved[0]), recorded[1].max(saved[1])];
     if found.difference.is_none() && saved == [ends[0]; 2] && ends[0] == ends[1] {
-        let unlike = |tensor| Difference::in_saved_state(ends[0], Some(tensor));
-        found.difference = first_unlike_weights(folders)?.map(unlike);
+        let in_weights = |tensor| Difference::in_saved_state(ends[0], Some(tensor));
+        found.difference = first_differing_weights(folders)?.map(in_weights);
     }
     if found.difference.is_none() && found.equal_steps + found.equal_checkpoints == 0 {
         return Err(Error::Setting(
@@ -90,14 +90,14 @@ pub fn compare_runs(folders: [&Path; 2]) -> Result<Comparison> {
         let (first, second) = (first.facts(), second.facts());
         let machines = differences(&first, &second).into_iter();
         found.machines =
-            machines.map(|own| unlike(<[_; 3]>::from(own).map(String::from))).collect();
+            machines.map(|own| mismatch(<[_; 3]>::from(own).map(String::from))).collect();
     }
     found.repeated_differently = starts.map(|own| own.repeated_differently);
     Ok(found)
 }
 
 /// The first file of weights that both runs have, with other bytes.
-fn first_unlike_weights(folders: [&Path; 2]) -> Result<Option<String>> {
+fn first_differing_weights(folders: [&Path; 2]) -> Result<Option<String>> {
     for name in [WEIGHTS_FILE, EMA_WEIGHTS_FILE, BEST_WEIGHTS_FILE] {
         let [first, second] = folders.map(|folder| folder.join(name));
         if first.exists() && second.exists() && fs_err::read(first)? != fs_err::read(second)? {

@@ -15,7 +15,7 @@ mod work_dir;
 mod workflow;
 
 pub use control::{Action, RunControl};
-pub use diff::{Comparison, Unlike, compare_runs, where_fingerprints_part};
+pub use diff::{Comparison, Mismatch, compare_runs, where_fingerprints_part};
 pub use options::{AUDIT_VARIABLE, RunOptions};
 pub use progress::{Mode, OpenEpochs, Point, RunProgress};
 pub(crate) use rewind::SkippedSteps;

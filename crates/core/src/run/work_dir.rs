@@ -58,8 +58,8 @@ fn has_logged(folder: &Path) -> bool {
     folder.join(LOG_FILE).metadata().is_ok_and(|log| log.len() > 0)
 }
 
-/// A run's hold on its folder.
-pub(super) struct Claim {
+/// The folder that a run has locked, and the time at which the run first started.
+pub(super) struct AcquiredFolder {
     pub folder: Arc<OwnedFolder>,
     pub started: u64,
 }
@@ -67,12 +67,12 @@ pub(super) struct Claim {
 /// Takes the folder for a run, and returns the checkpoint to go on from, if any.
 ///
 /// Nothing in it changes unless it is new, or holds this same run.
-pub(super) fn claim(
+pub(super) fn acquire(
     folder: &Path,
     identity: &Identity,
     now: u64,
     allowed: AllowedChanges,
-) -> Result<(Claim, Option<CheckpointFiles>)> {
+) -> Result<(AcquiredFolder, Option<CheckpointFiles>)> {
     let refuse = |why: String| {
         Err(Error::Setting(format!(
             "{} {why}\nhint: choose another folder, or remove this one",
@@ -118,7 +118,7 @@ pub(super) fn claim(
     files::write_atomically(&run_file, &files::to_json(&described)?)?;
     owned.needs(run_file);
     let files = newest.map(|(id, files)| store.set_aside_after(id).map(|()| files)).transpose()?;
-    Ok((Claim { folder: owned, started }, files))
+    Ok((AcquiredFolder { folder: owned, started }, files))
 }
 
 /// What tells a run's folder from any other that is given its name.
@@ -127,7 +127,11 @@ pub(super) fn id_of(folder: &Path) -> Option<(u64, u64)> {
 }
 
 /// Takes the folder of a rank 0 that is gone, if it is still the one with that `id`.
-pub(super) fn take_over(folder: &Path, id: Option<(u64, u64)>, started: u64) -> Result<Claim> {
+pub(super) fn take_over(
+    folder: &Path,
+    id: Option<(u64, u64)>,
+    started: u64,
+) -> Result<AcquiredFolder> {
     let run_file = folder.join(RUN_FILE);
     let is_same_run = files::read_json(&run_file).is_ok_and(|run: RunFile| run.started == started);
     if id_of(folder) != id || !is_same_run {
@@ -136,5 +140,5 @@ pub(super) fn take_over(folder: &Path, id: Option<(u64, u64)>, started: u64) -> 
     let owned = Lock::take_over(folder)?.own(folder)?;
     owned.needs(run_file);
     files::remove_partial_files(folder).and(CheckpointStore::new(folder).remove_partial_files())?;
-    Ok(Claim { folder: owned, started })
+    Ok(AcquiredFolder { folder: owned, started })
 }

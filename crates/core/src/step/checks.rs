@@ -1,6 +1,6 @@
 //! What a run asks of its steps beside training: digests, audits, and batches to skip.
 
-use super::probation::Probation;
+use super::newcomer_audit::NewcomerAudit;
 use super::{ShardResult, StepControl, Totals};
 use crate::agreement::exchange;
 use crate::run::SkippedSteps;
@@ -27,7 +27,7 @@ pub(crate) struct Checks {
     pub has_warned_of_staying: bool,
     /// What this rank has computed in the audit that is under way.
     pub audited: Vec<ShardResult>,
-    pub probation: Probation,
+    pub newcomer_audit: NewcomerAudit,
     pub skipped: SkippedSteps,
 }
 

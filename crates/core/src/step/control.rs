@@ -24,9 +24,9 @@ pub enum Draws {
     BeforeValidation,
 }
 
-/// See [`StepControl::mark`].
+/// The counters to restore if a lost rank interrupts a phase. See [`StepControl::restore_point`].
 #[derive(Debug, Clone, Copy)]
-pub struct Mark {
+pub struct RestorePoint {
     scaler: Option<Scaler>,
     skips_in_a_row: u32,
     counts: (u64, u64),
@@ -220,9 +220,9 @@ impl StepControl {
         self.checks.is_elastic
     }
 
-    /// What to go back to if a phase or a validation batch is cut short by a lost rank.
-    pub fn mark(&self) -> Mark {
-        Mark {
+    /// Returns the state to restore if a lost rank interrupts a phase or a validation batch.
+    pub fn restore_point(&self) -> RestorePoint {
+        RestorePoint {
             scaler: self.scaler,
             skips_in_a_row: self.skips_in_a_row,
             counts: (self.phases, self.val_batches),
@@ -230,11 +230,11 @@ impl StepControl {
         }
     }
 
-    /// Forgets what has been noted since.
-    pub fn back_to(&mut self, mark: Mark) {
-        (self.scaler, self.skips_in_a_row) = (mark.scaler, mark.skips_in_a_row);
-        (self.phases, self.val_batches) = mark.counts;
-        self.checks.phases.truncate(mark.digests);
+    /// Discards everything that was recorded after `point`.
+    pub fn roll_back(&mut self, point: RestorePoint) {
+        (self.scaler, self.skips_in_a_row) = (point.scaler, point.skips_in_a_row);
+        (self.phases, self.val_batches) = point.counts;
+        self.checks.phases.truncate(point.digests);
         self.checks.audited.clear();
     }
 

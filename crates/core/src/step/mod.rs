@@ -9,8 +9,8 @@ mod audit;
 mod checks;
 mod control;
 mod layout;
+mod newcomer_audit;
 mod non_finite;
-mod probation;
 mod scaler;
 mod settings;
 mod split;
@@ -20,7 +20,7 @@ mod weights;
 
 pub use audit::{Recomputation, ShardResult};
 pub(crate) use checks::PhaseDigests;
-pub use control::{Draws, Mark, StepControl};
+pub use control::{Draws, RestorePoint, StepControl};
 pub use layout::{Bucket, CPU_PIECE, Layout, OverlapBucket, Slot, Span, TensorSpec};
 pub use non_finite::Evidence;
 pub use scaler::Scaler;

@@ -88,7 +88,7 @@ impl Replica {
         self.buffers.rebind()?;
         self.spare_gradients.extend(self.parameters.clear_gradient()?);
         self.buffers.begin_phase()?;
-        self.unfinished = Some(self.control.mark());
+        self.unfinished = Some(self.control.restore_point());
         FreezeGuard::except(phase, &self.parameters)
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use isotrain_core::agreement::same_weights;
 use isotrain_core::identity::Keys;
 use isotrain_core::notice;
-use isotrain_core::step::{Draws, Mark, RankReport, StepControl, Totals, UnitCount};
+use isotrain_core::step::{Draws, RankReport, RestorePoint, StepControl, Totals, UnitCount};
 use isotrain_torch::{Autocast, libtorch_version};
 use tch::nn::{VarStore, Variables};
 use tch::{Kind, Tensor};
@@ -37,7 +37,7 @@ pub(crate) struct Replica {
     pub(super) buffers: Buffers,
     pub(super) spare_gradients: Vec<Flat>,
     /// Given while a phase or a validation batch is under way.
-    pub(super) unfinished: Option<Mark>,
+    pub(super) unfinished: Option<RestorePoint>,
 }
 
 /// A shard's number, and its batch if it has samples.
@@ -200,7 +200,7 @@ impl Replica {
         outputs: Option<&mut OutputCollector>,
     ) -> Result<Summary> {
         self.buffers.begin_phase()?;
-        self.unfinished = Some(self.control.mark());
+        self.unfinished = Some(self.control.restore_point());
         if !self.control.settings.broadcast_buffers {
             self.buffers.broadcast(&self.group)?;
         }
@@ -234,8 +234,8 @@ impl Replica {
 
     /// Before the ranks change: undoes what a loss has cut short, or else takes in hooks' changes.
     pub fn settle(&mut self) -> Result<()> {
-        let Some(mark) = self.unfinished.take() else { return self.buffers.begin_phase() };
-        self.control.back_to(mark);
+        let Some(point) = self.unfinished.take() else { return self.buffers.begin_phase() };
+        self.control.roll_back(point);
         self.buffers.rebind()?;
         self.spare_gradients.clear();
         self.parameters.clear_gradient().map(drop)

@@ -234,9 +234,9 @@ impl RunControl {
         let becomes_master = self.group.rank() == 0 && !run.is_master;
         run.is_master |= becomes_master;
         if let Some(path) = run.work_dir().filter(|_| becomes_master) {
-            let claim = work_dir::take_over(path, self.elastic.folder_id, run.started)?;
+            let acquired = work_dir::take_over(path, self.elastic.folder_id, run.started)?;
             let writer = CheckpointWriter::new(CheckpointStore::new(path), self.options.keep_last);
-            self.folder = Some((writer, claim));
+            self.folder = Some((writer, acquired));
             self.recorder.take_over(run, steps)?;
         }
         logs.map_or(Ok(()), |logs| logs.regroup(run, steps.shards))?;

@@ -13,7 +13,7 @@ pub use next::Action;
 use self::elastic::Elastic;
 use super::recorder::Recorder;
 use super::timing::Stopwatch;
-use super::work_dir::{self, Claim};
+use super::work_dir::{self, AcquiredFolder};
 use super::workflow::Workflow;
 use super::{AUDIT_VARIABLE, RunOptions, RunProgress, Stage};
 use crate::agreement::exchange;
@@ -24,7 +24,7 @@ use crate::step::StepControl;
 use crate::trial::TrialControl;
 use crate::{Error, Result, notice};
 
-type Folder = (CheckpointWriter, Claim);
+type Folder = (CheckpointWriter, AcquiredFolder);
 
 /// Steers a run from one start of the program to its end or interruption.
 ///
@@ -88,7 +88,7 @@ impl RunControl {
         let (folder, files) = if group.is_joining() {
             (None, Some(elastic::receive_run(&identity, run, steps)?))
         } else {
-            claim_folder(&options, &identity, run, &group)?
+            acquire_folder(&options, &identity, run, &group)?
         };
         let manifest = files.as_ref().map(CheckpointFiles::manifest).transpose()?;
         if let Some(manifest) = &manifest {
@@ -208,8 +208,8 @@ impl RunControl {
     ///
     /// The time limit counts only `after_step`, so that every start makes some progress.
     pub fn agree_on_stopping(&mut self, run: &mut RunProgress, after_step: bool) -> Result<()> {
-        if let Some((writer, claim)) = &mut self.folder {
-            claim.folder.check()?;
+        if let Some((writer, acquired)) = &mut self.folder {
+            acquired.folder.check()?;
             writer.check()?;
         }
         let is_signalled = self.signals.as_ref().is_some_and(StopSignals::received);
@@ -258,7 +258,7 @@ impl RunControl {
 }
 
 /// Has rank 0 take the run's folder, and gives all ranks its newest checkpoint.
-fn claim_folder(
+fn acquire_folder(
     options: &RunOptions,
     identity: &Identity,
     run: &mut RunProgress,
@@ -267,11 +267,11 @@ fn claim_folder(
     let mut started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     let (mut folder, mut files) = (None, None);
     if let Some(path) = run.work_dir().filter(|_| run.is_master()) {
-        let claim;
-        (claim, files) = work_dir::claim(path, identity, started, options.allowed)?;
-        started = claim.started;
+        let acquired;
+        (acquired, files) = work_dir::acquire(path, identity, started, options.allowed)?;
+        started = acquired.started;
         folder =
-            Some((CheckpointWriter::new(CheckpointStore::new(path), options.keep_last), claim));
+            Some((CheckpointWriter::new(CheckpointStore::new(path), options.keep_last), acquired));
     }
     run.started = exchange(group, &started)?[0];
     Ok((folder, CheckpointFiles::share(files, group)?))

@@ -8,7 +8,7 @@ use crate::agreement::exchange;
 use crate::{Error, Result};
 
 #[derive(Debug, Default)]
-pub(crate) struct Probation {
+pub(crate) struct NewcomerAudit {
     /// After which step this process has joined.
     joined_at: Option<u64>,
     /// A step, and the ranks that have joined after it.
@@ -17,24 +17,24 @@ pub(crate) struct Probation {
 
 impl StepControl {
     pub(crate) fn note_joining(&mut self) {
-        self.checks.probation.joined_at = Some(self.step());
+        self.checks.newcomer_audit.joined_at = Some(self.step());
     }
 
-    fn is_on_probation(&self) -> bool {
-        self.checks.probation.joined_at == Some(self.step())
+    fn has_just_joined(&self) -> bool {
+        self.checks.newcomer_audit.joined_at == Some(self.step())
     }
 
     /// After a change of the ranks. Every rank must call it.
     pub(crate) fn find_newcomers(&mut self) -> Result<()> {
-        let all = exchange(&self.group, &self.is_on_probation())?;
+        let all = exchange(&self.group, &self.has_just_joined())?;
         let ranks = (0..all.len()).filter(|&rank| all[rank]).collect();
-        self.checks.probation.newcomers = (self.step(), ranks);
+        self.checks.newcomer_audit.newcomers = (self.step(), ranks);
         Ok(())
     }
 
     /// The current step's audit, if it is a newcomer's first. All newcomers run one program.
     pub(super) fn audit_of_newcomer(&self) -> Option<Recomputation> {
-        let (step, newcomers) = &self.checks.probation.newcomers;
+        let (step, newcomers) = &self.checks.newcomer_audit.newcomers;
         let applies = *step == self.step() && self.is_repeatable() && !self.has_unlike_machines();
         let shard = self.shards.of_rank(*newcomers.first().filter(|_| applies)?).start;
         let rank = (0..self.group.world_size()).find(|rank| !newcomers.contains(rank))?;
@@ -43,7 +43,7 @@ impl StepControl {
 
     /// Ends the newcomers. The other ranks get the error of a lost rank, and repeat the step.
     pub(super) fn dismiss_newcomers(&self, phase: &str) -> Error {
-        if self.is_on_probation() {
+        if self.has_just_joined() {
             self.group.give_up_joining(&format!(
                 "it computes {} differently from the others\n\
                  hint: keep what changes during the run in the model, or in a hook's saved state. \
