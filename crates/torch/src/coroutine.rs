@@ -12,7 +12,7 @@ use std::thread::{Builder, Scope, ScopedJoinHandle};
 const STACK_BYTES: usize = 8 << 20;
 
 /// A value that moves to the coroutine's thread, or back.
-struct Handed<T>(T);
+struct AssertSend<T>(T);
 
 // SAFETY: what is not `Send` or `Sync` is so because two threads could reach it at once. Here the
 // caller is blocked from before the coroutine runs until after it has paused, or until its thread has
@@ -20,9 +20,9 @@ struct Handed<T>(T);
 // and `Pause` cannot go to a third thread. The two thus act as one thread with two stacks. That leaves a
 // value which its system ties to one thread, such as a held pthread mutex. The docs of the engine's
 // `CrossShard` say that a step must not use one from outside itself.
-unsafe impl<T> Send for Handed<T> {}
+unsafe impl<T> Send for AssertSend<T> {}
 
-impl<T> Handed<T> {
+impl<T> AssertSend<T> {
     fn into_inner(self) -> T {
         self.0
     }
@@ -56,7 +56,7 @@ pub struct Coroutine<'scope, Q, A, T> {
     /// `None` comes when the function has ended.
     questions: Receiver<Option<Q>>,
     answers: Option<Sender<A>>,
-    thread: Option<ScopedJoinHandle<'scope, Handed<T>>>,
+    thread: Option<ScopedJoinHandle<'scope, AssertSend<T>>>,
     stays_on_its_thread: PhantomData<*const ()>,
 }
 
@@ -76,11 +76,11 @@ impl<'scope, Q: Send + 'scope, A: Send + 'scope, T: 'scope> Coroutine<'scope, Q,
         work: impl FnOnce(Pause<Q, A>) -> T + 'scope,
     ) -> io::Result<(Self, Progress<Q, T>)> {
         let ((ask, questions), (answer, answers)) = (channel(), channel());
-        let work = Handed(work);
+        let work = AssertSend(work);
         let thread = Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || {
             let _ending = Ending(ask.clone());
             let pause = Pause { questions: ask, answers, stays_on_its_thread: PhantomData };
-            Handed(work.into_inner()(pause))
+            AssertSend(work.into_inner()(pause))
         })?;
         let mut started = Self {
             questions,

@@ -15,13 +15,14 @@ static_assert(TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR >= 11 && TORCH_VER
 
 namespace {
 
-struct Lodging {
-  c10::Storage home;
+// Keeps a flat buffer alive while a tensor's storage points into it.
+struct BufferRef {
+  c10::Storage buffer;
   // NumPy keeps a bare pointer to the memory of a tensor that it shares.
   at::DataPtr former;
 };
 
-void release_lodging(void* lodging) { delete static_cast<Lodging*>(lodging); }
+void release_buffer_ref(void* ref) { delete static_cast<BufferRef*>(ref); }
 
 // A Rust closure from a number and two tensors to a tensor. Autograd's graphs share it.
 struct Work : torch::CustomClassHolder {
@@ -130,10 +131,10 @@ const char* isotrain_move_into(const at::Tensor* tensor, const at::Tensor* home)
                                home->is_non_overlapping_and_dense();
     if (fills_storage && !tensor->storage().is_alias_of(home->storage())) {
       // Changing the storage, not the tensor, takes existing views of the tensor along.
-      auto* lodging = new Lodging{home->storage(), {}};
+      auto* ref = new BufferRef{home->storage(), {}};
       at::DataPtr former =
-          tensor->storage().set_data_ptr(at::DataPtr(home->data_ptr(), lodging, release_lodging, home->device()));
-      if (!tensor->storage().resizable()) lodging->former = std::move(former);
+          tensor->storage().set_data_ptr(at::DataPtr(home->data_ptr(), ref, release_buffer_ref, home->device()));
+      if (!tensor->storage().resizable()) ref->former = std::move(former);
     } else {
       tensor->set_data(*home);
     }

@@ -93,11 +93,11 @@ fn a_broken_image_stops_the_run_unless_it_is_skipped_and_then_the_bits_hold() {
     let mistakes = details["mistakes"].as_array().unwrap();
     assert!(!mistakes.is_empty());
     assert_eq!(details["mistakes"], scored["mistakes"]);
-    for one in mistakes {
-        let index = one["index"].as_u64().unwrap();
+    for mistake in mistakes {
+        let index = mistake["index"].as_u64().unwrap();
         let class = ["daisy", "rose", "tulip é"][index as usize / 7];
-        assert!(one["label"] == class && one["prediction"] != class, "{one}");
-        assert!(one["path"].as_str().unwrap().ends_with(&format!("{class}/{}.png", index % 7)));
+        assert!(mistake["label"] == class && mistake["prediction"] != class, "{mistake}");
+        assert!(mistake["path"].as_str().unwrap().ends_with(&format!("{class}/{}.png", index % 7)));
     }
 }
 

@@ -108,7 +108,7 @@ fn serve() -> (String, Arc<Mutex<Vec<String>>>) {
     let listeners =
         ["127.0.0.1:0", "127.0.0.2:0"].map(|address| TcpListener::bind(address).unwrap());
     let [hub, store] =
-        listeners.each_ref().map(|one| format!("http://{}", one.local_addr().unwrap()));
+        listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
     let requests = Arc::new(Mutex::new(Vec::new()));
     for listener in listeners {
         let (addresses, requests) = ([hub.clone(), store.clone()], Arc::clone(&requests));
@@ -155,8 +155,8 @@ fn a_model_is_fetched_once_through_faults_into_the_standard_cache() {
         seen.iter().partition(|request| request.contains(" /blob "));
     assert_eq!(to_store.len(), 3, "each byte comes once");
     assert!(
-        to_hub.iter().all(|one| one.contains("Bearer secret"))
-            && to_store.iter().all(|one| !one.contains("secret"))
+        to_hub.iter().all(|request| request.contains("Bearer secret"))
+            && to_store.iter().all(|request| !request.contains("secret"))
     );
     assert!([fetch(""), fetch("1")].iter().all(|again| again.stdout == outputs[0].stdout));
     assert_eq!(requests.lock().unwrap().len(), seen.len());

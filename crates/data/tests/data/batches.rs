@@ -114,7 +114,7 @@ fn mixed_images_get_the_boxes_of_what_shows() {
         let pasted = batch.pixels().unwrap()[..24 * 16].iter().sum::<f32>();
         let boxes = batch.samples()[0].target.boxes();
         let area = |class| {
-            boxes.iter().filter(|one| one.class == class).map(|one| one.area()).sum::<f32>()
+            boxes.iter().filter(|bbox| bbox.class == class).map(|bbox| bbox.area()).sum::<f32>()
         };
         assert_eq!([area(0), area(1)], [if pasted > 288.0 { 0.0 } else { 384.0 }, pasted]);
         hidden += usize::from(area(0) == 0.0);

@@ -40,7 +40,12 @@ fn gaps_crowds_empty_images_and_empty_boxes_are_dealt_with() {
     assert_eq!(splits.classes, ["zebra", "yak", "ant"]);
     let boxes = |index| {
         Vec::from_iter(
-            splits.train.target(index).boxes().iter().map(|one| (one.edges, one.class, one.crowd)),
+            splits
+                .train
+                .target(index)
+                .boxes()
+                .iter()
+                .map(|bbox| (bbox.edges, bbox.class, bbox.crowd)),
         )
     };
     assert_eq!(boxes(0), [([1.0, 2.0, 4.0, 6.5], 2, false), ([0.0, 0.0, 30.0, 20.0], 0, true)]);

@@ -46,7 +46,7 @@ fn perform(case: &Value, sample: &mut Sample) -> u8 {
             return 1;
         }
         name => {
-            let operation = Augmentation::ALL.iter().find(|one| format!("{one:?}") == name);
+            let operation = Augmentation::ALL.iter().find(|known| format!("{known:?}") == name);
             operation.unwrap().apply(sample, number(0));
             return if ["Brightness", "Color", "Contrast", "Sharpness"].contains(&name) {
                 1

@@ -137,7 +137,7 @@ impl ImageTensors {
     pub fn staged(batch: &ImageBatch, device: Device) -> Result<Self> {
         let each = |crowd: bool, convert: fn(Vec<&BoundingBox>) -> _| {
             let of = |sample: &Sample| {
-                convert(sample.target.boxes().iter().filter(|one| one.crowd == crowd).collect())
+                convert(sample.target.boxes().iter().filter(|bbox| bbox.crowd == crowd).collect())
             };
             batch.samples().iter().map(of).collect::<Result<_>>().map(PerSample)
         };
@@ -161,14 +161,14 @@ impl ImageTensors {
 }
 
 fn edges(boxes: Vec<&BoundingBox>) -> Result<Tensor> {
-    let edges: Vec<_> = boxes.iter().flat_map(|one| one.edges).collect();
+    let edges: Vec<_> = boxes.iter().flat_map(|bbox| bbox.edges).collect();
     Tensor::f_from_slice(&edges)
         .and_then(|all| all.f_view([boxes.len() as i64, 4]))
         .map_err(from_torch)
 }
 
 fn classes(boxes: Vec<&BoundingBox>) -> Result<Tensor> {
-    Tensor::f_from_slice(&Vec::from_iter(boxes.iter().map(|one| i64::from(one.class))))
+    Tensor::f_from_slice(&Vec::from_iter(boxes.iter().map(|bbox| i64::from(bbox.class))))
         .map_err(from_torch)
 }
 

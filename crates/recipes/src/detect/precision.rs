@@ -40,10 +40,12 @@ pub(super) fn count_image(tallies: &mut [Tally], found: &[Found], objects: &[Bou
         .iter()
         .for_each(|object| tallies[object.class as usize].objects += u32::from(!object.crowd));
     let mut taken = vec![[false; THRESHOLDS]; objects.len()];
-    for one in found {
-        let rivals = objects.iter().enumerate().filter(|(_, object)| object.class == one.class);
+    for detection in found {
         let rivals =
-            Vec::from_iter(rivals.map(|(at, object)| (at, object.crowd, overlap(one, object))));
+            objects.iter().enumerate().filter(|(_, object)| object.class == detection.class);
+        let rivals = Vec::from_iter(
+            rivals.map(|(at, object)| (at, object.crowd, overlap(detection, object))),
+        );
         let verdicts = std::array::from_fn(|level| {
             let near =
                 || rivals.iter().filter(|(.., overlap)| *overlap >= 0.5 + 0.05 * level as f64);
@@ -57,7 +59,7 @@ pub(super) fn count_image(tallies: &mut [Tally], found: &[Found], objects: &[Bou
                 None => Verdict::Miss,
             }
         });
-        tallies[one.class as usize].judged.push((one.score, verdicts));
+        tallies[detection.class as usize].judged.push((detection.score, verdicts));
     }
 }
 

@@ -1,14 +1,14 @@
 //! Image generation: a generator and a discriminator, each with a phase and an optimizer.
 
-mod game;
+mod model;
 mod samples;
 
-use game::{DISCRIMINATOR, GENERATOR, Game};
 use isotrain::cross_shard::CrossShard;
 use isotrain::data::images::{ImageBatch, Source};
 use isotrain::data::{self, ImageTensors};
 use isotrain::tch::{Tensor, nn};
 use isotrain::{DataParallel, Device, Error, Outputs, Phase, Result, Runner};
+use model::{DISCRIMINATOR, GENERATOR, GanModel};
 use samples::SampleGrids;
 pub use samples::sample;
 
@@ -24,14 +24,14 @@ pub(crate) fn only_samples() -> Error {
 }
 
 impl Task for Generation {
-    type Model = Game;
+    type Model = GanModel;
 
     fn tensors(batch: ImageBatch, _: usize, device: Device) -> data::Result<Tensor> {
         Ok(ImageTensors::staged(&batch, device)?.images)
     }
 
-    fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Game> {
-        Game::new(run, path, across)
+    fn model(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<GanModel> {
+        GanModel::new(run, path, across)
     }
 
     fn phases() -> Vec<Phase> {
@@ -40,7 +40,7 @@ impl Task for Generation {
             .into()
     }
 
-    fn add_hooks(runner: Runner<Game>, run: &Run) -> Result<Runner<Game>> {
+    fn add_hooks(runner: Runner<GanModel>, run: &Run) -> Result<Runner<GanModel>> {
         Ok(runner.hook(SampleGrids::new(run)?))
     }
 
@@ -48,7 +48,7 @@ impl Task for Generation {
         Err(only_samples())
     }
 
-    fn predict(_: &Run, _: &DataParallel<Game>, _: &ImageTensors) -> Result<Prediction> {
+    fn predict(_: &Run, _: &DataParallel<GanModel>, _: &ImageTensors) -> Result<Prediction> {
         Err(only_samples())
     }
 }

@@ -7,7 +7,7 @@ use isotrain::tch::nn::{ModuleT, VarStore};
 use isotrain::tch::{self, Device, Kind, Tensor};
 use isotrain::{Error, Hook, NamedTensors, Result, RunState};
 
-use super::game::{GENERATOR, generator};
+use super::model::{GENERATOR, generator};
 use crate::models::Generator;
 use crate::{Run, SAMPLES_FOLDER, TaskName, Weights};
 use isotrain_recipe_core::data::canvas::{encode_png, paste, zoomed};

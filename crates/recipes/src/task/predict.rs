@@ -62,12 +62,12 @@ impl Predictor {
             image = if *channels == 1 { image.into_grey() } else { image };
             image = image.resize(*width as usize, *height as usize, Filter::Antialiased)?;
         }
-        let one = Arc::new(One(image, isotrain_comm::wording::spelled(path)));
-        let one = recipe.dataset(one, *channels as usize, &recipe.data.val_transforms)?;
-        let one = ImageTensors::new(one.collate(vec![one.sample(&SampleKey::new(0))?])?)?;
-        let (_, channels, height, width) = one.images.size4()?;
+        let source = Arc::new(SingleImage(image, isotrain_comm::wording::spelled(path)));
+        let dataset = recipe.dataset(source, *channels as usize, &recipe.data.val_transforms)?;
+        let batch = ImageTensors::new(dataset.collate(vec![dataset.sample(&SampleKey::new(0))?])?)?;
+        let (_, channels, height, width) = batch.images.size4()?;
         recipe.check_input(self.run.input, [channels, height, width])?;
-        (self.apply)(&self.run, &one)
+        (self.apply)(&self.run, &batch)
     }
 
     /// The bytes of a PNG file of the image at `path`, with these boxes on it.
@@ -76,10 +76,10 @@ impl Predictor {
     }
 }
 
-/// An image and its name.
-struct One(Image, String);
+/// A source that holds one image and its name.
+struct SingleImage(Image, String);
 
-impl Source for One {
+impl Source for SingleImage {
     fn len(&self) -> usize {
         1
     }

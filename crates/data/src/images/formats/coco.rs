@@ -13,7 +13,7 @@ use super::catalog::{Catalog, CocoIds};
 use super::json::{self, Each, scalar_text};
 use super::labels::{Labels, composed};
 use super::locate::Listed;
-use super::{Reading, box_labels};
+use super::{ReadContext, box_labels};
 use crate::images::BoundingBox;
 use crate::{Error, Result};
 
@@ -189,11 +189,11 @@ impl<'de> Visitor<'de> for &mut Contents<'_> {
     }
 }
 
-pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> {
-    Catalog::agreed(files, |file| read_one(file, reading))
+pub(super) fn read(files: &[PathBuf], context: &mut ReadContext) -> Result<Catalog> {
+    Catalog::agreed(files, |file| read_one(file, context))
 }
 
-fn read_one(file: &Path, reading: &mut Reading) -> Result<Catalog> {
+fn read_one(file: &Path, context: &mut ReadContext) -> Result<Catalog> {
     let mut contents = Contents {
         listed: Listed::new(file, None),
         sizes: Vec::new(),
@@ -204,12 +204,12 @@ fn read_one(file: &Path, reading: &mut Reading) -> Result<Catalog> {
         spelled: CocoIds::default(),
         boxes: Vec::new(),
     };
-    json::visit(reading.options.text_file(file), true, &mut contents)?;
+    json::visit(context.options.text_file(file), true, &mut contents)?;
     let (labels, notices) = contents.labels().map_err(|problem| Error::file(file, problem))?;
-    reading.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", file.display())));
+    context.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", file.display())));
     Ok(Catalog {
         sizes: contents.sizes,
         ids: contents.spelled,
-        ..Catalog::listed(file, contents.listed.locate(reading)?, labels)
+        ..Catalog::listed(file, contents.listed.locate(context)?, labels)
     })
 }

@@ -7,7 +7,7 @@ use super::options::words;
 use super::series::{archives, check_series, is_archive};
 use super::sidecars::{self, BoxSet};
 use super::walk::{self, has_ending, name};
-use super::{Format, Reading, SourceOptions, Split, folder, idx, json, list};
+use super::{Format, ReadContext, SourceOptions, Split, folder, idx, json, list};
 use crate::text::TextFile;
 use crate::{Error, Result};
 
@@ -49,7 +49,7 @@ impl Layout {
     fn new(format: Format, mut files: [Vec<PathBuf>; 3]) -> Self {
         let has_split_column = format == Format::List
             && files[1].is_empty()
-            && files[0].first().is_some_and(|file| list::glance(file).has_split_column);
+            && files[0].first().is_some_and(|file| list::sniff(file).has_split_column);
         if has_split_column {
             files = std::array::from_fn(|_| files[0].clone());
         }
@@ -84,19 +84,19 @@ pub(super) fn is_layout_folder(folder: &Path) -> bool {
     Split::of_name(folder).is_some() || LAYOUT_FOLDERS.contains(&&*name(folder).to_lowercase())
 }
 
-pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
-    let named = reading.options.format;
+pub(super) fn layout(root: &Path, context: &mut ReadContext) -> Result<Layout> {
+    let named = context.options.format;
     if !root.metadata().map_err(|error| Error::file(root, error))?.is_dir() {
         let format = named.map_or_else(|| format_of_file(root), Ok)?;
         if format == Format::Yolo {
-            let set = sidecars::find(root, reading.options)?;
+            let set = sidecars::find(root, context.options)?;
             let set = set.ok_or_else(|| {
                 Error::file(
                     root,
                     "it has no `train`, and no images with YOLO's files lie beside it",
                 )
             })?;
-            return Ok(Layout::of_boxes(set, &mut reading.notices));
+            return Ok(Layout::of_boxes(set, &mut context.notices));
         }
         if matches!(format, Format::Folders | Format::Idx | Format::Voc) {
             return Err(Error::file(root, format!("the format `{format}` needs a folder")));
@@ -105,40 +105,40 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
     }
     let is_image = |name: &Path, is_folder: bool| !is_folder && walk::has_image_ending(name);
     // Any text files beside them are captions.
-    if reading.options.ignore_labels
+    if context.options.ignore_labels
         && named.is_none_or(|named| named == Format::Folders)
         && !walk::entries(root, is_image)?.is_empty()
     {
         return Ok(Layout::new(Format::Folders, [vec![root.into()], Vec::new(), Vec::new()]));
     }
-    let survey = Survey::new(root, named.is_some())?;
+    let scan = FolderScan::new(root, named.is_some())?;
     let wants_boxes = named
-        .map_or(reading.options.prefers_boxes, |named| matches!(named, Format::Voc | Format::Yolo));
+        .map_or(context.options.prefers_boxes, |named| matches!(named, Format::Voc | Format::Yolo));
     let has_yaml =
         wants_boxes && !walk::entries(root, |name, _| sidecars::is_yaml(name))?.is_empty();
-    if let Some(inner) = survey.wrapped(reading.options)?.filter(|_| !has_yaml) {
-        return layout(inner, reading);
+    if let Some(inner) = scan.wrapped(context.options)?.filter(|_| !has_yaml) {
+        return layout(inner, context);
     }
     let has_coco =
-        || survey.files(Format::Coco, &mut Vec::new()).map(|[train, ..]| !train.is_empty());
+        || scan.files(Format::Coco, &mut Vec::new()).map(|[train, ..]| !train.is_empty());
     if wants_boxes && (named.is_some() || !has_coco()?) {
-        if let Some(set) = sidecars::find(root, reading.options)? {
-            return Ok(Layout::of_boxes(set, &mut reading.notices));
+        if let Some(set) = sidecars::find(root, context.options)? {
+            return Ok(Layout::of_boxes(set, &mut context.notices));
         }
-        if let Some(inner) = survey.wrapped(reading.options)? {
-            return layout(inner, reading);
+        if let Some(inner) = scan.wrapped(context.options)? {
+            return layout(inner, context);
         }
     }
     // img2dataset writes a Parquet file of metadata beside each tar file.
     let formats = [Format::Idx, Format::Coco, Format::WebDataset, Format::Parquet, Format::List];
     for format in formats.into_iter().filter(|format| named.is_none_or(|named| named == *format)) {
-        let files = survey.files(format, &mut reading.notices)?;
+        let files = scan.files(format, &mut context.notices)?;
         if files.iter().any(|files| !files.is_empty()) {
             return Ok(Layout::new(format, files));
         }
     }
     match named {
-        None | Some(Format::Folders) if !survey.folders.is_empty() => {}
+        None | Some(Format::Folders) if !scan.folders.is_empty() => {}
         Some(named) => return Err(Error::file(root, format!("this folder has no `{named}` data"))),
         None => {
             return Err(Error::file(
@@ -148,13 +148,13 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         }
     }
     let (tables, mut other_tables): (Vec<_>, Vec<_>) =
-        survey.tables.iter().cloned().partition(|file| {
-            let glance = list::glance(file);
-            glance.may_label_images || (glance.has_a_label && is_telling(file))
+        scan.tables.iter().cloned().partition(|file| {
+            let traits = list::sniff(file);
+            traits.may_label_images || (traits.has_a_label && is_telling(file))
         });
     other_tables.retain(|file| has_ending(file, &["csv", "tsv"]));
-    let lists = survey.by_split(tables, &mut Vec::new()).map(|mut files| {
-        prefer(&mut files, |file| list::glance(file).may_label_images);
+    let lists = scan.by_split(tables, &mut Vec::new()).map(|mut files| {
+        prefer(&mut files, |file| list::sniff(file).may_label_images);
         files
     });
     let mut notices = Vec::new();
@@ -164,15 +164,15 @@ pub(super) fn layout(root: &Path, reading: &mut Reading) -> Result<Layout> {
         ..Layout::new(Format::Folders, folder::splits(root, &mut notices)?)
     };
     // The column may also be that of the validation's list.
-    let SourceOptions { label_column, val_root, .. } = reading.options;
+    let SourceOptions { label_column, val_root, .. } = context.options;
     if label_column.is_some() && val_root.is_none() {
-        let list = folders.lists[0].first().filter(|file| list::glance(file).may_label_images);
+        let list = folders.lists[0].first().filter(|file| list::sniff(file).may_label_images);
         if let Some(list) = list.filter(|_| named.is_none()) {
             return Ok(folders.by_list(list));
         }
         notices.extend(folders.lists[1..].iter().all(Vec::is_empty).then(|| COLUMN_UNUSED.into()));
     }
-    reading.notices.append(&mut notices);
+    context.notices.append(&mut notices);
     Ok(folders)
 }
 
@@ -181,13 +181,13 @@ pub(super) fn has_class_folders(root: &Path) -> bool {
     let is_vocs = root.join("JPEGImages").is_dir()
         || walk::folders(root)
             .is_ok_and(|all| all.iter().any(|own| own.join("JPEGImages").is_dir()));
-    !is_vocs && Survey::new(root, false).is_ok_and(|survey| survey.classes != ClassFolders::No)
+    !is_vocs && FolderScan::new(root, false).is_ok_and(|scan| scan.classes != ClassFolders::No)
 }
 
 /// True if a list in the folder gives images labels, and not just a split.
 pub(super) fn has_labelled_list(root: &Path) -> bool {
-    Survey::new(root, false).is_ok_and(|survey| {
-        survey.tables.iter().take(20).any(|file| list::glance(file).may_label_images)
+    FolderScan::new(root, false).is_ok_and(|scan| {
+        scan.tables.iter().take(20).any(|file| list::sniff(file).may_label_images)
     })
 }
 
@@ -218,7 +218,7 @@ fn prefer(files: &mut Vec<PathBuf>, is_better: impl Fn(&Path) -> bool) {
     }
 }
 
-struct Survey<'a> {
+struct FolderScan<'a> {
     root: &'a Path,
     folders: Vec<PathBuf>,
     /// Files that may be lists or COCO files.
@@ -234,7 +234,7 @@ enum ClassFolders {
     InTrain,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> FolderScan<'a> {
     fn new(root: &'a Path, format_is_named: bool) -> Result<Self> {
         let folders = walk::folders(root)?;
         let is_table = |name: &Path, is_folder: bool| {
@@ -301,7 +301,7 @@ impl<'a> Survey<'a> {
             (Format::List, ClassFolders::No | ClassFolders::InRoot) => self.lists(notices),
             // Beside a list of images, an archive is what they were unpacked from.
             (Format::WebDataset | Format::Parquet, ClassFolders::No)
-                if !self.tables.iter().any(|file| list::glance(file).names_images) =>
+                if !self.tables.iter().any(|file| list::sniff(file).names_images) =>
             {
                 let splits = self.by_split(archives(self.root, format, ARCHIVE_DEPTH)?, notices);
                 splits.iter().try_for_each(|files| check_series(files))?;
@@ -314,7 +314,7 @@ impl<'a> Survey<'a> {
     fn lists(&self, notices: &mut Vec<String>) -> [Vec<PathBuf>; 3] {
         let mut files = self.tables.clone();
         if self.classes == ClassFolders::No
-            && !files.iter().any(|file| list::glance(file).may_label_images)
+            && !files.iter().any(|file| list::sniff(file).may_label_images)
         {
             let unusual = self.unusual_lists();
             if !unusual.is_empty() {
@@ -322,12 +322,12 @@ impl<'a> Survey<'a> {
             }
         }
         if self.classes == ClassFolders::InRoot {
-            files.retain(|file| is_telling(file) && list::glance(file).names_images);
+            files.retain(|file| is_telling(file) && list::sniff(file).names_images);
         }
         prefer(&mut files, |file| is_telling(file) || words(&name(file)).contains(&"dev".into()));
         self.by_split(files, notices).map(|mut files| {
-            prefer(&mut files, |file| list::glance(file).has_a_row);
-            prefer(&mut files, |file| list::glance(file).names_images);
+            prefer(&mut files, |file| list::sniff(file).has_a_row);
+            prefer(&mut files, |file| list::sniff(file).names_images);
             files
         })
     }
@@ -351,7 +351,7 @@ impl<'a> Survey<'a> {
         let files = places.flat_map(|place| {
             walk::entries(place, is_candidate).unwrap_or_default().into_iter().take(20)
         });
-        files.filter(|file| is_text(file) && list::glance(file).names_images).collect()
+        files.filter(|file| is_text(file) && list::sniff(file).names_images).collect()
     }
 
     /// Files that name no split are for training, unless others name that.

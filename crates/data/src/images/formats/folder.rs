@@ -12,7 +12,7 @@ use super::folder_names::{holds_images, is_a_piece, may_hold_masks};
 use super::labels::Labels;
 use super::strings::Strings;
 use super::walk::{self, has_ending, has_image_ending, name};
-use super::{LabelKind, Reading, Split};
+use super::{LabelKind, ReadContext, Split};
 use crate::images::decode::{SIGNATURE_BYTES, is_image};
 use crate::regular_file::open_regular;
 use crate::{Error, Result};
@@ -60,8 +60,9 @@ pub(super) fn splits(root: &Path, notices: &mut Vec<String>) -> Result<[Vec<Path
         })
     };
     // Without folders inside, `train`, `valid` and `test tube` are classes like any other.
-    let nested =
-        |found: &[Vec<PathBuf>; 3]| found.iter().flatten().filter(|one| has_folders(one)).count();
+    let nested = |found: &[Vec<PathBuf>; 3]| {
+        found.iter().flatten().filter(|folder| has_folders(folder)).count()
+    };
     let (exact, loose) = (find(&|folder| Split::of_word(&name(folder))), find(&Split::of_name));
     let found = match (nested(&exact), exact.iter().flatten().count()) {
         (1.., _) if !exact[0].is_empty() || !exact[1].is_empty() => exact,
@@ -145,17 +146,17 @@ fn check_are_classes(root: &Path, folders: &[PathBuf]) -> Result<()> {
     }
 }
 
-pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<Catalog> {
+pub(super) fn read(root: &Path, split: Split, context: &mut ReadContext) -> Result<Catalog> {
     let mut folders = folders_in(root)?;
     let mut loose = walk::entries(root, |name, is_folder| !is_folder && has_image_ending(name))?;
-    if reading.options.ignore_labels && !loose.is_empty() {
+    if context.options.ignore_labels && !loose.is_empty() {
         (folders, loose) = (vec![root.into()], Vec::new());
     }
     if folders.is_empty() {
         return Err(Error::file(root, "this folder needs a sub-folder of images for each class"));
     }
     folders.sort_by_cached_key(|folder| super::labels::composed(&name(folder)));
-    if !(reading.options.trust_labels || reading.options.ignore_labels) {
+    if !(context.options.trust_labels || context.options.ignore_labels) {
         check_are_classes(root, &folders)?;
     }
     let mut files = Files { root: root.into(), names: Strings::default(), lengths: 0 };
@@ -173,7 +174,7 @@ pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<C
                 example.get_or_insert_with(|| file.to_owned());
             }
         })?;
-        if labels.len() == before && split == Split::Train && reading.options.classes.is_none() {
+        if labels.len() == before && split == Split::Train && context.options.classes.is_none() {
             let hint =
                 other_layout(folder).map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
             return Err(Error::file(folder, format!("this class has no image{hint}")));
@@ -181,13 +182,13 @@ pub(super) fn read(root: &Path, split: Split, reading: &mut Reading) -> Result<C
     }
     let is_split =
         |inner: &PathBuf| Split::of_word(&name(inner)).is_some_and(|inner| inner != split);
-    reading.notices.extend(walk::folders(&folders[0])?.into_iter().find(is_split).map(|inner| {
+    context.notices.extend(walk::folders(&folders[0])?.into_iter().find(is_split).map(|inner| {
         format!(
             "{} counts as {split} images: a split's folder must be above the classes'",
             inner.display()
         )
     }));
-    reading.notices.extend(example.map(|example| {
+    context.notices.extend(example.map(|example| {
         let example = example.display();
         format!(
             "skipped {}, such as {example}: only images in a class's folder are read",

@@ -7,7 +7,7 @@ use isotrain_comm::wording::shown;
 
 use super::catalog::Catalog;
 use super::detect::{Layout, is_layout_folder};
-use super::{LabelKind, Reading, SourceOptions, Split, columns, list, walk};
+use super::{LabelKind, ReadContext, SourceOptions, Split, columns, list, walk};
 use crate::images::{Source, Target};
 use crate::{Error, Result};
 
@@ -38,7 +38,7 @@ fn classes_and_labels(
 }
 
 fn read_quietly(file: &Path, options: &SourceOptions) -> Result<Catalog> {
-    list::read(&[file.into()], None, &mut Reading { options, notices: Vec::new() })
+    list::read(&[file.into()], None, &mut ReadContext { options, notices: Vec::new() })
 }
 
 /// True if the rows of a list, which have no endings, are the names of most images.
@@ -60,15 +60,15 @@ fn names_most_images(file: &Path, images: &Catalog, options: &SourceOptions) -> 
 pub(super) fn rival<'a>(
     layout: &'a Layout,
     folders: &Catalog,
-    reading: &mut Reading,
+    context: &mut ReadContext,
 ) -> Option<&'a PathBuf> {
-    let (names, options) = (folders.labels.names(), reading.options);
+    let (names, options) = (folders.labels.names(), context.options);
     let classes = HashSet::from_iter(names.iter().map(String::as_str));
     let place =
         |catalog: &Catalog, index| std::path::absolute(catalog.describe(index)).unwrap_or_default();
     // Most such lists agree with the folders, which shows without a look at the disk.
     let mut lists = layout.lists[0].iter().chain(&layout.other_tables).filter(|file| {
-        if !list::glance(file).may_label_images {
+        if !list::sniff(file).may_label_images {
             return names_most_images(file, folders, options);
         }
         let pairs = classes_and_labels(file, &classes, options);
@@ -79,7 +79,7 @@ pub(super) fn rival<'a>(
             Ok(listed) if listed.labels.kind() == LabelKind::Classes => listed,
             Ok(_) => return false,
             Err(error) => {
-                reading.notices.push(format!("the folders give the classes, and a list beside them cannot be read: {error}"));
+                context.notices.push(format!("the folders give the classes, and a list beside them cannot be read: {error}"));
                 return false;
             }
         };
@@ -94,7 +94,7 @@ pub(super) fn rival<'a>(
         let wins = is_whole && listed.origin.label_column.as_deref().is_some_and(is_known);
         if !wins {
             let file = shown(file);
-            reading.notices.push(format!("the folders give the classes, but {file} has others: to use it, make it `data.root`"));
+            context.notices.push(format!("the folders give the classes, but {file} has others: to use it, make it `data.root`"));
         }
         wins
     })
@@ -113,7 +113,7 @@ pub(super) fn name_as_folders(
     val: &mut Catalog,
     classes: &[String],
     layout: &Layout,
-    reading: &mut Reading,
+    context: &mut ReadContext,
 ) -> bool {
     let (known, names) =
         (HashSet::from_iter(classes.iter().map(String::as_str)), val.labels.names());
@@ -124,7 +124,7 @@ pub(super) fn name_as_folders(
         return true;
     }
     let from_list =
-        layout.lists[0].iter().map(|file| classes_and_labels(file, &known, reading.options));
+        layout.lists[0].iter().map(|file| classes_and_labels(file, &known, context.options));
     let from_list = from_list.filter(|pairs| !differ(pairs.clone())).find_map(|pairs| {
         let table = HashMap::<_, _>::from_iter(
             pairs.into_iter().filter_map(|(class, label)| Some((label, class?))),
@@ -143,7 +143,7 @@ pub(super) fn name_as_folders(
         };
         if let Some(file) = val.origin.files.first().filter(|_| names.iter().any(is_another_place))
         {
-            reading.notices.push(format!(
+            context.notices.push(format!(
                 "the labels of {} are taken for the class folders' names, and not for their places when sorted",
                 shown(file)
             ));
@@ -163,7 +163,7 @@ pub(super) fn name_as_folders(
     }
     if is_guessed && let Some(file) = val.origin.files.first() {
         let (file, first) = (shown(file), &classes[0]);
-        reading.notices.push(format!(
+        context.notices.push(format!(
             "the labels of {file} are taken to number the sorted class folders, so 0 is `{first}`"
         ));
     }
@@ -176,24 +176,24 @@ pub(super) fn read_flat(
     layout: &Layout,
     split: Split,
     classes: &[String],
-    reading: &mut Reading,
+    context: &mut ReadContext,
 ) -> Result<Catalog> {
     let folder = &layout.files(split)[0];
     let numbers = (2..=COLUMNS_TO_TRY).map(|number| Some(number.to_string()));
-    let columns = Vec::from_iter([reading.options.label_column.clone()].into_iter().chain(numbers));
+    let columns = Vec::from_iter([context.options.label_column.clone()].into_iter().chain(numbers));
     let mut first_fault = None;
     for file in &layout.lists[split as usize] {
         for (tried, label_column) in columns.iter().cloned().enumerate() {
             let fault = match read_quietly(
                 file,
-                &SourceOptions { label_column, ..reading.options.clone() },
+                &SourceOptions { label_column, ..context.options.clone() },
             ) {
                 Ok(mut val) => {
                     // A column of numbers that nobody has named may be anything.
                     let is_named =
                         |name: &String| classes.contains(name) && name.parse::<f64>().is_err();
                     let may_fit = tried == 0 || val.labels.names().first().is_some_and(is_named);
-                    if may_fit && name_as_folders(&mut val, classes, layout, reading) {
+                    if may_fit && name_as_folders(&mut val, classes, layout, context) {
                         return Ok(val);
                     }
                     let Target::Text(label) = val.labels.spelled_out(0) else { continue };

@@ -13,7 +13,7 @@ use super::labels::composed;
 use super::scattered::Ambiguity;
 use super::strings::Strings;
 use super::walk::{self, has_image_ending};
-use super::{Reading, SourceOptions, Split, scattered};
+use super::{ReadContext, SourceOptions, Split, scattered};
 use crate::{Error, Result};
 
 /// How many names are tried in each folder that might hold the images.
@@ -48,8 +48,8 @@ impl<'a> Listed<'a> {
         Ok(())
     }
 
-    pub fn locate(self, reading: &mut Reading) -> Result<Files> {
-        let options = reading.options;
+    pub fn locate(self, context: &mut ReadContext) -> Result<Files> {
+        let options = context.options;
         let (root, dropped) = match self.find_folder(options) {
             Ok(found) => found,
             Err(ambiguous) => return self.search(options).unwrap_or(Err(ambiguous)),
@@ -277,7 +277,7 @@ impl Finder {
                 {
                     listing
                         .entry(folded(&name, self.encoding))
-                        .and_modify(|one| *one = None)
+                        .and_modify(|entry| *entry = None)
                         .or_insert(Some(name));
                 }
                 listing

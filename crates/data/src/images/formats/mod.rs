@@ -1,8 +1,8 @@
 //! The ways in which people keep labelled images.
 //!
 //! `detect` finds the format and each split's files. That format's module then reads them into a
-//! `catalog`: an index of where each image is, and its `labels`. `doubts` refuses labels that are
-//! plainly something else, and `unread` names the formats that have no module.
+//! `catalog`: an index of where each image is, and its `labels`. `label_issues` refuses labels
+//! that are plainly something else, and `unread` names the formats that have no module.
 
 mod archives;
 mod box_labels;
@@ -10,12 +10,12 @@ mod catalog;
 mod coco;
 mod columns;
 mod detect;
-mod doubts;
 mod folder;
 mod folder_names;
 mod held_out;
 mod idx;
 mod json;
+mod label_issues;
 mod labels;
 mod list;
 mod lists_beside;
@@ -81,12 +81,12 @@ pub struct Splits {
 }
 
 /// What the formats' readers share.
-struct Reading<'a> {
+struct ReadContext<'a> {
     options: &'a SourceOptions,
     notices: Vec<String>,
 }
 
-impl Reading<'_> {
+impl ReadContext<'_> {
     fn read(&mut self, layout: &Layout, split: Split) -> Result<Catalog> {
         let files = layout.files(split);
         let mut catalog = match layout.format {
@@ -153,20 +153,20 @@ impl Reading<'_> {
         }
         let train = train?;
         let has_cells = layout.format != Format::Folders && !ignore_labels && !trust_labels;
-        if let Some(doubt) = has_cells
-            .then(|| doubts::about(&train.labels, train.origin.label_column.as_deref()))
+        if let Some(issue) = has_cells
+            .then(|| label_issues::find(&train.labels, train.origin.label_column.as_deref()))
             .flatten()
         {
             let file = &train.origin.files[0];
-            if doubt.is_strong {
-                let choice = if layout.format == Format::List && doubt.problem.contains("fields") {
+            if issue.is_strong {
+                let choice = if layout.format == Format::List && issue.problem.contains("fields") {
                     "\nhint: if one field is the label, set `data.label_column` to its number, counting the path as 1"
                 } else {
                     ""
                 };
-                return Err(Error::file(file, format!("{}{choice}\n{TRUST_HINT}", doubt.problem)));
+                return Err(Error::file(file, format!("{}{choice}\n{TRUST_HINT}", issue.problem)));
             }
-            self.notices.push(format!("{}: {}", file.display(), doubt.problem));
+            self.notices.push(format!("{}: {}", file.display(), issue.problem));
         }
         Ok(train)
     }
@@ -238,8 +238,8 @@ impl Splits {
     }
 
     fn read(root: &Path, options: &SourceOptions) -> Result<Self> {
-        let mut reading = Reading { options, notices: Vec::new() };
-        let mut layout = detect::layout(root, &mut reading)?;
+        let mut context = ReadContext { options, notices: Vec::new() };
+        let mut layout = detect::layout(root, &mut context)?;
         if layout.files(Split::Train).is_empty() {
             let others =
                 [Split::Val, Split::Test].into_iter().flat_map(|split| layout.files(split));
@@ -248,7 +248,7 @@ impl Splits {
                 "there are no training images beside it\nhint: to use these, make it the root",
             ));
         }
-        let mut train = reading.training(&mut layout)?;
+        let mut train = context.training(&mut layout)?;
         let labels = train.labels.kind();
         let (images, names) = (train.len(), train.labels.names().len());
         if labels == LabelKind::Classes
@@ -256,7 +256,7 @@ impl Splits {
             && images >= 5
             && (images / 2 + 1..=images).contains(&names)
         {
-            reading.notices.push(format!(
+            context.notices.push(format!(
                 "{images} images have {names} classes: should `data.labels` be text, or `data.label_column` another?"
             ));
         }
@@ -272,7 +272,7 @@ impl Splits {
         let val = if options.ignore_labels {
             None
         } else {
-            reading.validation(root, &layout, &own_classes)?
+            context.validation(root, &layout, &own_classes)?
         };
         let origins =
             [&train].into_iter().chain(&val).map(|catalog| catalog.origin.clone()).collect();
@@ -294,7 +294,7 @@ impl Splits {
                 (train, val, held_out)
             }
         };
-        let mut notices = reading.notices;
+        let mut notices = context.notices;
         notices.extend(labels::look_alikes(&classes));
         Ok(Self { format: layout.format, labels, classes, train, val, held_out, origins, notices })
     }

@@ -20,7 +20,7 @@ use serde_json::Value;
 use super::archives::Archives;
 use super::catalog::Catalog;
 use super::labels::{Labels, class_name};
-use super::{LabelKind, Origin, Reading, SourceOptions, columns, unpacked};
+use super::{LabelKind, Origin, ReadContext, SourceOptions, columns, unpacked};
 use crate::regular_file::open_regular;
 use crate::{Error, Result};
 
@@ -198,14 +198,14 @@ impl<'a> Table<'a> {
     }
 }
 
-pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> {
+pub(super) fn read(files: &[PathBuf], context: &mut ReadContext) -> Result<Catalog> {
     let (mut store, mut labels, mut is_ordered) = (Archives::default(), None, true);
     let mut label_column = None;
     for path in files {
         let read = || {
             let count = |labels: &Option<Labels>| labels.as_ref().map_or(0, Labels::len);
             let (table, before) = (Table::open(path)?, count(&labels));
-            let (column, names_classes) = table.read_labels(&mut labels, reading.options)?;
+            let (column, names_classes) = table.read_labels(&mut labels, context.options)?;
             is_ordered &= names_classes;
             label_column = Some(column);
             table.read_images(count(&labels) - before, &mut store)

@@ -14,7 +14,7 @@ use super::catalog::Catalog;
 use super::json::{self, scalar_text};
 use super::labels::Labels;
 use super::walk::{has_image_ending, is_litter};
-use super::{LabelKind, Reading, SourceOptions, columns};
+use super::{LabelKind, ReadContext, SourceOptions, columns};
 use crate::regular_file::open_regular;
 use crate::{Error, Result, text};
 
@@ -98,7 +98,8 @@ fn label(
             )
         })
     };
-    let with = |ending: &str| members.iter().find(|one| one.ending.eq_ignore_ascii_case(ending));
+    let with =
+        |ending: &str| members.iter().find(|member| member.ending.eq_ignore_ascii_case(ending));
     let mut usual = [("cls", LabelKind::Classes), ("txt", LabelKind::Text)];
     usual.sort_by_key(|(_, kind)| Some(*kind) != options.labels);
     let plain = match &options.label_column {
@@ -116,7 +117,7 @@ fn label(
     Ok((label.ok_or_else(|| format!("`{}` is not a string or a number", names[column]))?, kind))
 }
 
-pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> {
+pub(super) fn read(files: &[PathBuf], context: &mut ReadContext) -> Result<Catalog> {
     let (mut store, mut labels) = (Archives::default(), None);
     for path in files {
         let (file, length) = open_regular(path).map_err(|error| Error::file(path, error))?;
@@ -139,12 +140,12 @@ pub(super) fn read(files: &[PathBuf], reading: &mut Reading) -> Result<Catalog> 
                     )));
                 }
             };
-            let (label, kind) = label(&file, &members, reading.options).map_err(wrong)?;
+            let (label, kind) = label(&file, &members, context.options).map_err(wrong)?;
             labels.get_or_insert_with(|| Labels::new(kind)).push(&label).map_err(wrong)?;
             store.push(image.offset, image.length);
             store.names.push(format!("{key}.{}", image.ending));
         }
-        reading.notices.extend(without_image.first().map(|key| {
+        context.notices.extend(without_image.first().map(|key| {
             let keys = wording::count(without_image.len(), "key");
             let path = path.display();
             format!("{path}: skipped {keys} without an image, such as `{key}`")

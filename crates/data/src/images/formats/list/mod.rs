@@ -13,13 +13,13 @@ use super::catalog::Catalog;
 use super::labels::Labels;
 use super::locate::Listed;
 use super::walk::{has_ending, has_image_ending};
-use super::{LabelKind, Reading, SourceOptions, Split, columns};
+use super::{LabelKind, ReadContext, SourceOptions, Split, columns};
 use crate::Result;
 use crate::text::TextFile;
 
 /// What stands for the name of the labels' column in a one-hot table.
 pub(super) const ONE_HOT: &str = "one for each class";
-const ROWS_TO_GLANCE_AT: usize = 200;
+const ROWS_TO_SNIFF: usize = 200;
 
 struct Row<'a> {
     /// `None` inside a JSON document, whose entries are counted instead.
@@ -63,7 +63,7 @@ pub(super) fn each_label(
 
 /// What a file's first rows say about it.
 #[derive(Default)]
-pub(super) struct Glance {
+pub(super) struct ListTraits {
     pub has_a_row: bool,
     pub has_a_label: bool,
     pub names_images: bool,
@@ -72,25 +72,25 @@ pub(super) struct Glance {
     pub has_split_column: bool,
 }
 
-pub(super) fn glance(file: &Path) -> Glance {
-    let mut glance = Glance::default();
+pub(super) fn sniff(file: &Path) -> ListTraits {
+    let mut traits = ListTraits::default();
     // Any column will do for now: which one is the label may be for the options to say.
     for column in [None, Some("2".into())] {
         let options = SourceOptions { label_column: column, ..SourceOptions::default() };
-        let mut rows = 0..ROWS_TO_GLANCE_AT;
+        let mut rows = 0..ROWS_TO_SNIFF;
         let _stopped = each_row(TextFile::lossy(file), &options, &mut |row| {
-            glance.has_a_row = true;
-            glance.has_a_label |= !row.label.is_empty();
-            glance.names_images |= has_image_ending(row.path) && !row.label.is_empty();
-            glance.may_label_images |= glance.names_images || columns::names_classes(row.column);
-            glance.has_split_column |= row.split.is_some_and(|split| split.is_ok());
+            traits.has_a_row = true;
+            traits.has_a_label |= !row.label.is_empty();
+            traits.names_images |= has_image_ending(row.path) && !row.label.is_empty();
+            traits.may_label_images |= traits.names_images || columns::names_classes(row.column);
+            traits.has_split_column |= row.split.is_some_and(|split| split.is_ok());
             rows.next().map(drop).ok_or(String::new())
         });
-        if glance.has_a_row {
+        if traits.has_a_row {
             break;
         }
     }
-    glance
+    traits
 }
 
 /// An image may come twice, but not in two classes.
@@ -119,12 +119,12 @@ fn check_repeats(listed: &Listed, labels: &Labels) -> Result<()> {
 pub(super) fn read(
     files: &[PathBuf],
     only: Option<Split>,
-    reading: &mut Reading,
+    context: &mut ReadContext,
 ) -> Result<Catalog> {
     Catalog::agreed(files, |file| {
         let (mut listed, mut labels) = (Listed::new(file, only), None);
         let mut column = None;
-        each_row(reading.options.text_file(file), reading.options, &mut |row| {
+        each_row(context.options.text_file(file), context.options, &mut |row| {
             if only.is_some() {
                 let unknown = |word| format!("the split is `{word}`, not train, val or test");
                 if Some(row.split.unwrap_or(Err("")).map_err(unknown)?) != only {
@@ -138,7 +138,7 @@ pub(super) fn read(
         let mut labels = labels.unwrap_or(Labels::new(LabelKind::Classes));
         labels.sort();
         check_repeats(&listed, &labels)?;
-        let mut catalog = Catalog::listed(file, listed.locate(reading)?, labels);
+        let mut catalog = Catalog::listed(file, listed.locate(context)?, labels);
         catalog.origin.label_column = column;
         Ok(catalog)
     })

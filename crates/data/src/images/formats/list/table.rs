@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::super::walk::has_image_ending;
-use super::super::{LabelKind, SourceOptions, columns, doubts};
+use super::super::{LabelKind, SourceOptions, columns, label_issues};
 use super::cells::{Separator, trim};
 use super::one_hot::OneHot;
 use super::quoting::{Columns, Quoting};
@@ -84,7 +84,7 @@ fn with_fields(lines: &[Line], options: &SourceOptions) -> Separator {
     let are_numbers = || {
         let labels =
             lines.iter().filter_map(|(_, line)| Separator::Spaces.cells(line)?.get(1).cloned());
-        2 * labels.filter(|label| doubts::is_numbers(label)).count() > lines.len()
+        2 * labels.filter(|label| label_issues::is_numbers(label)).count() > lines.len()
     };
     match options.label_column.as_ref().and_then(|column| column.parse::<usize>().ok()) {
         Some(column @ 3..) if options.labels == Some(LabelKind::Text) => Separator::Fields(column),

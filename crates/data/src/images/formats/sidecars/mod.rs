@@ -22,7 +22,7 @@ use split_lists::{SplitLists, named_split};
 use super::catalog::{Catalog, CocoIds, Files};
 use super::strings::Strings;
 use super::walk::{self, has_image_ending};
-use super::{Format, Origin, Reading, SourceOptions, Split, box_labels};
+use super::{Format, Origin, ReadContext, SourceOptions, Split, box_labels};
 use crate::images::BoundingBox;
 use crate::{Error, Result};
 
@@ -158,13 +158,13 @@ impl BoxSet {
         })
     }
 
-    pub fn read(&self, split: Split, reading: &mut Reading) -> Result<Catalog> {
-        let pairs = self.pairs_to_read(split, reading)?;
+    pub fn read(&self, split: Split, context: &mut ReadContext) -> Result<Catalog> {
+        let pairs = self.pairs_to_read(split, context)?;
         let (mut names, annotations, form) = if self.format == Format::Voc {
-            let (names, annotations) = voc::read(&pairs, reading.options)?;
+            let (names, annotations) = voc::read(&pairs, context.options)?;
             (names, annotations, "are `xmin` to `ymax` in pixels?")
         } else {
-            let (names, annotations) = yolo::read(&pairs, self, reading)?;
+            let (names, annotations) = yolo::read(&pairs, self, context)?;
             (names, annotations, "is a line the class, the centre, the width and the height?")
         };
         let mut boxes = Vec::new();
@@ -181,7 +181,7 @@ impl BoxSet {
         let (labels, notices) = box_labels::tidy(names, boxes, &sizes, form);
         let first =
             pairs.iter().find_map(|pair| pair.boxes.as_deref()?.parent()).unwrap_or(&self.root);
-        reading.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", shown(first))));
+        context.notices.extend(notices.iter().map(|notice| format!("{}: {notice}", shown(first))));
 
         let mut files = Files { root: self.root.clone(), names: Strings::default(), lengths: 0 };
         for Pair { image, .. } in &pairs {
@@ -203,7 +203,7 @@ impl BoxSet {
     }
 
     /// To YOLO an image without a file has no object. VOC has a file for those too.
-    fn pairs_to_read(&self, split: Split, reading: &mut Reading) -> Result<Vec<&Pair>> {
+    fn pairs_to_read(&self, split: Split, context: &mut ReadContext) -> Result<Vec<&Pair>> {
         let mut pairs = Vec::from_iter(&self.splits[split as usize]);
         let mut owners = HashMap::new();
         for Pair { image, boxes } in self.splits.iter().flatten() {
@@ -231,7 +231,7 @@ impl BoxSet {
                 "count as having no object"
             };
             let (lacking, all, first) = (lacking.len(), pairs.len(), shown(first));
-            reading.notices.push(format!(
+            context.notices.push(format!(
                 "{lacking} of {all} images have no file of boxes, and {fate}, such as {first}"
             ));
         }

@@ -8,7 +8,7 @@ use isotrain_comm::wording::shown;
 
 use super::super::labels::{class_name, composed};
 use super::super::walk::{self, has_ending};
-use super::super::{Reading, SourceOptions};
+use super::super::{ReadContext, SourceOptions};
 use super::{Annotation, BoxSet, Pair};
 use crate::images::decode::size_of_file;
 use crate::images::{BoundingBox, DecodeOptions};
@@ -132,9 +132,9 @@ fn sizes(pairs: &[&Pair], options: &SourceOptions) -> Result<Vec<[u32; 2]>> {
 pub(super) fn read(
     pairs: &[&Pair],
     set: &BoxSet,
-    reading: &mut Reading,
+    context: &mut ReadContext,
 ) -> Result<(IndexSet<String>, Vec<Annotation>)> {
-    let (options, yaml) = (reading.options, set.yaml.as_ref());
+    let (options, yaml) = (context.options, set.yaml.as_ref());
     let has_key_points = yaml.is_some_and(|yaml| yaml.has_key_points);
     let (mut classes, mut annotations, mut names_in) =
         (IndexSet::new(), Vec::new(), HashMap::new());
@@ -187,7 +187,7 @@ pub(super) fn read(
     );
     let polygons = "lines of more than 6 numbers are taken for polygons: key points need a data.yaml with `kpt_shape`";
     for (holds, notice) in [(unnamed > 0, notice), (has_polygons, polygons.into())] {
-        reading.notices.extend((holds && !reading.notices.contains(&notice)).then_some(notice));
+        context.notices.extend((holds && !context.notices.contains(&notice)).then_some(notice));
     }
     classes.extend((0..unnamed).map(|class| class.to_string()));
     Ok((classes, annotations))

@@ -12,7 +12,7 @@ use crate::{Recipe, Run};
 pub(super) const DISCRIMINATOR: &str = "discriminator";
 pub(super) const GENERATOR: &str = "generator";
 
-pub(crate) struct Game {
+pub(crate) struct GanModel {
     generator: Generator,
     discriminator: Discriminator,
     image: [i64; 3],
@@ -29,7 +29,7 @@ pub(super) fn generator(
     Generator::new(&(path / GENERATOR), run.recipe.gan.latent_size as i64, run.input, across)
 }
 
-impl Game {
+impl GanModel {
     pub(super) fn new(run: &Run, path: &nn::Path, across: Option<&CrossShard>) -> Result<Self> {
         let Recipe { gan, model, .. } = &run.recipe;
         let mut stddev = MinibatchStdDev::new("discriminator.stddev", gan.group_size);
@@ -84,7 +84,7 @@ impl Game {
     }
 }
 
-impl Model for Game {
+impl Model for GanModel {
     type Batch = Tensor;
 
     fn train_step(&self, real: &Tensor, info: &StepInfo) -> Result<StepOutput> {
