@@ -152,7 +152,7 @@ def load_state_dict(
         The outcome for each key.
 
     Raises:
-        Error: Nothing fits, a tensor would bring in a NaN, or `strict` is not met.
+        ValueError: Nothing fits, a tensor would bring in a NaN, or `strict` is not met.
 
     Examples:
         >>> model = torch.nn.Linear(2, 1)

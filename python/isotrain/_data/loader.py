@@ -53,8 +53,8 @@ class DataLoader:
             required, unless there is a `batch_sampler`.
         shuffle: Whether each epoch has an order of its own. By default it has, except for an
             `ImageData`'s `val`. Samplers and streams decide their own order.
-        seed: Decides the order and the augmentation. By default, a run's training follows
-            `torch.manual_seed`, and anything else takes 0.
+        seed: Decides the order and the augmentation. By default, training follows
+            `torch.manual_seed`, but takes 0 if the runner has a `seed`, as plain iteration does.
         num_workers: Threads for an `ImageData` (default 1), and otherwise processes (default 0).
         collate_fn: Joins a list of one shard's samples into a batch. By default, `collate`.
         drop_last: Leaves out an epoch's short last batch. By default it is as `shuffle`, so it
