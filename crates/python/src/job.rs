@@ -161,7 +161,7 @@ impl Job {
     }
 
     fn start_watchdog(&self, py: Python, abort: Py<PyAny>) -> PyResult<Option<AbortWatchdog>> {
-        let watchdog = without_gil(py, || Ok(self.group.keep_vigil(|| as_cutter(abort))?))?;
+        let watchdog = without_gil(py, || Ok(self.group.start_watchdog(|| as_cutter(abort))?))?;
         Ok(watchdog.map(|watchdog| AbortWatchdog(Some(watchdog).into())))
     }
 

@@ -29,7 +29,7 @@ impl Group {
     /// Starts an [`AbortWatchdog`]. Call it before the library's collective.
     ///
     /// It returns `None` unless the run can survive the loss of a rank.
-    pub fn keep_vigil(&self, abort: impl FnOnce() -> Cutter) -> Result<Option<AbortWatchdog>> {
+    pub fn start_watchdog(&self, abort: impl FnOnce() -> Cutter) -> Result<Option<AbortWatchdog>> {
         if !self.elastic().is_some_and(|elastic| elastic.state.survives_a_loss.load(Relaxed)) {
             return Ok(None);
         }

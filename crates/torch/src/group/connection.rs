@@ -55,7 +55,7 @@ impl ProcessGroup {
                 return Ok(Some("ranks share a device".into()));
             }
         }
-        let (maker, watchdog) = (maker?, self.0.keep_vigil(|| Box::new(|| ()))?);
+        let (maker, watchdog) = (maker?, self.0.start_watchdog(|| Box::new(|| ()))?);
         let link = Link::open(&self.0, maker);
         watchdog.map_or(Ok(()), |watchdog| watchdog.finish(link.is_ok()))?;
         let connection = Connection { device, link: link? };

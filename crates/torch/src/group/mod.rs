@@ -95,7 +95,7 @@ impl ProcessGroup {
             format!("{} × {} on {}", flat[0].numel(), dtype(&flat[0])?, connection.device.kind());
         self.0.meet(&call(values))?;
         if flat[0].numel() > 0 {
-            let watchdog = self.0.keep_vigil(|| connection.aborter())?;
+            let watchdog = self.0.start_watchdog(|| connection.aborter())?;
             let mut outcome = collective(&connection.link, &flat);
             if let Some(watchdog) = watchdog {
                 outcome = outcome.and_then(|()| Event::now(connection.device)?.wait(true));
