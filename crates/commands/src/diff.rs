@@ -14,7 +14,7 @@ use crate::{Outcome, print_data, print_line, usage_error};
 pub struct Args {
     /// A run's folder
     run_a: PathBuf,
-    /// Another
+    /// The other run's folder
     run_b: PathBuf,
     /// Print one JSON object
     #[arg(long)]

@@ -40,7 +40,7 @@ struct Train {
     /// A config file of mmengine or mmcv
     #[arg(value_name = "CONFIG.py")]
     config: String,
-    /// The GPUs of the job that is to be trained [default: what the config implies]
+    /// The number of GPUs that the config was written for. It decides the result, and --nproc does not [default: what the config implies]
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     shards: Option<usize>,
     /// Processes to train on, on this host. The result is the same on any number [default: 1]

@@ -32,9 +32,9 @@ enum Command {
     Verify(verify::Args),
     /// Name the first step at which two runs differ
     Diff(diff::Args),
-    /// Take a run back to a checkpoint, to go on without some batches
+    /// Take a run back to a checkpoint, and skip some batches when it resumes
     Rewind(rewind::Args),
-    /// Give a job that is training more or fewer processes
+    /// Change the number of processes of a running job
     Resize(resize::Args),
     /// Write an HTML page about one or more runs
     Report(report::Args),

@@ -8,7 +8,7 @@ use crate::{Outcome, parse_nproc, print_result};
 pub struct Args {
     /// The folder of a run that is training, and was started with --min-nproc
     run_dir: PathBuf,
-    /// The processes that it is to have
+    /// The new number of processes
     #[arg(long, value_name = "N", value_parser = parse_nproc)]
     nproc: usize,
 }

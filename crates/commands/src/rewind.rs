@@ -10,7 +10,7 @@ use crate::verify::{name_steps, parse_steps};
 use crate::{Outcome, print_result};
 
 #[derive(clap::Args)]
-#[group(id = "what", required = true, multiple = true, args = ["to", "skip"])]
+#[command(group = clap::ArgGroup::new("what").required(true).multiple(true).args(["to", "skip"]))]
 pub struct Args {
     /// The folder of a run that is not training
     run_dir: PathBuf,

@@ -16,7 +16,7 @@ use crate::{Outcome, again, print_result, usage_error};
 #[derive(clap::Args, serde::Serialize)]
 #[command(next_help_heading = "Verifying")]
 pub struct VerifyingFlags {
-    /// Do not train. Try so many steps on other ranks, with other workers and across a resume, and say what differs
+    /// Instead of training, check that the first STEPS steps give the same result on another number of processes, with other loader workers, and across a resume
     #[arg(long, value_name = "STEPS", num_args = 0..=1, require_equals = true, default_missing_value = "6", value_parser = clap::value_parser!(u64).range(2..))]
     #[serde(skip)]
     check: Option<u64>,
