@@ -71,7 +71,8 @@ def run_part(part: str, args: argparse.Namespace, scratch: Path) -> Iterator[Com
         case _ if part in MODELS:
             yield from compare_own_model(part, args.nproc, args.rounds)
         case "sizes":
-            yield from model_sizes()
+            for layers in 64, 16:
+                yield from model_sizes(layers)
         case "replicas":
             yield from compare_replicas(args.nproc, args.rounds)
         case "verifying":

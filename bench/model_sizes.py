@@ -1,17 +1,15 @@
-"""model_sizes.py SHARDS OPTIMIZER [--split]: a rank's peak memory, in sizes of a model of 268 MB.
+"""Prints the highest peak memory of any rank, in sizes of a model of 268 MB."""
 
-It is the most of any rank. With 0 shards it is that of a plain loop in PyTorch.
-"""
-
+import argparse
 import json
+import math
 import resource
-import sys
 
 import isotrain
 import torch
 from torch import Tensor, nn
 
-LAYERS, STEPS = 16, 4
+WEIGHTS, STEPS = 2**26, 4
 
 
 def step(model: nn.Module, batch: Tensor) -> Tensor:
@@ -19,9 +17,10 @@ def step(model: nn.Module, batch: Tensor) -> Tensor:
     return loss
 
 
-def peak_after_training(width: int, shards: int, kind: str) -> int:
+def peak_after_training(width: int, args: argparse.Namespace) -> int:
+    shards, kind = args.shards, args.optimizer
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS)))
+    model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(args.layers)))
     optimizer, data = getattr(torch.optim, kind)(model.parameters(), 0.01), torch.randn(16, width)
     if shards:
         runner = isotrain.Runner(
@@ -31,7 +30,7 @@ def peak_after_training(width: int, shards: int, kind: str) -> int:
             shards=shards,
             max_iters=STEPS,
             progress=False,
-            split_optimizer="--split" in sys.argv,
+            split_optimizer=args.split,
         )
         runner.run(isotrain.DataLoader(list(data), len(data)))
     for _ in range(0 if shards else STEPS):
@@ -42,9 +41,16 @@ def peak_after_training(width: int, shards: int, kind: str) -> int:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shards", type=int, help="0 for a plain loop in PyTorch")
+    parser.add_argument("optimizer")
+    parser.add_argument("--layers", type=int, choices=[16, 64], default=64)
+    parser.add_argument("--split", action="store_true")
+    args = parser.parse_args()
     # The narrow model's run loads the libraries, which do not count.
-    before, after = (peak_after_training(own, int(sys.argv[1]), sys.argv[2]) for own in (8, 2048))
-    sizes = torch.tensor((after - before) / (LAYERS * 2048 * 2048 * 4))
+    widths = 8, math.isqrt(WEIGHTS // args.layers)
+    before, after = (peak_after_training(width, args) for width in widths)
+    sizes = torch.tensor((after - before) / (WEIGHTS * 4))
     most = isotrain.reduce_tensors(sizes, "max").item()
     if isotrain.get_dist_info()[0] == 0:
         print(json.dumps({"model_sizes": most}))

@@ -24,14 +24,16 @@ def _speed(command: Command) -> float:
     return float(run(command)[0]["samples_per_s"])
 
 
-def model_sizes() -> Iterator[str]:
+def model_sizes(layers: int) -> Iterator[str]:
     def sizes(nproc: int, *arguments: object) -> str:
         start = launch(nproc) if nproc > 1 else [sys.executable]
         command = [*start, str(ROOT / "bench/model_sizes.py"), *map(str, arguments)]
+        command.append(f"--layers={layers}")
         return f"{run(command)[0]['model_sizes']:.2f}"
 
     plain, *ours = (sizes(1, shards, "SGD") for shards in (0, 1, 2, 8))
-    yield f"Model sizes under SGD: a plain loop {plain}; 1, 2 and 8 shards {', '.join(ours)}"
+    yield f"Model sizes of {layers} layers"
+    yield f"Under SGD: a plain loop {plain}; 1, 2 and 8 shards {', '.join(ours)}"
     whole, split = sizes(4, 4, "AdamW"), sizes(4, 4, "AdamW", "--split")
     yield f"Under AdamW: a plain loop {sizes(1, 0, 'AdamW')}; 4 ranks {whole}; split {split}"
 

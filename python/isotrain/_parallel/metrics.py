@@ -15,11 +15,12 @@ from .._base.patching import patched
 from .outputs import Outputs, joined
 
 Metric = Callable[[Any], Any]
+MetricsGiven = Iterable[Metric] | Mapping[str, Metric]
 Scores = list[tuple[str, float]]
 
 
 class Metrics:
-    def __init__(self, given: Iterable[Metric] | Mapping[str, Metric]) -> None:
+    def __init__(self, given: MetricsGiven) -> None:
         """In a dict, a metric may give one number, which its key names."""
         if _accumulates(given):
             named: list[tuple[str | None, Any]] = [(None, given)]

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,7 @@ from .._distributed.world import World
 from .._state.cells import EnginesHook
 from .accumulation import Accumulation
 from .evaluation import Evaluation, validation_sets
-from .metrics import Metric, Metrics
+from .metrics import Metrics, MetricsGiven
 from .modes import Modes
 from .outputs import Outputs, by_sample
 from .replica import Replica
@@ -317,7 +317,7 @@ class DataParallel(nn.Module):
             return as_outputs(self._replica.validate(self._shards_of(batch)))
 
     def evaluate(
-        self, loader: AnyLoader | Mapping[str, AnyLoader], *, metrics: Iterable[Metric] = ()
+        self, loader: AnyLoader | Mapping[str, AnyLoader], *, metrics: MetricsGiven = ()
     ) -> dict[str, float]:
         """Validates as a `Runner` does, without training. Every rank calls it.
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from .._optim.split_torch import parameters_of
 from .._optim.torch_adapter import Adapter
 from .._optim.updates import Update, resolve
 from .._parallel.evaluation import validation_sets
-from .._parallel.metrics import Metric, Metrics
+from .._parallel.metrics import Metrics, MetricsGiven
 from .._parallel.settings import Phase
 from .._parallel.wrapper import DataParallel
 from .._state.cells import checksum
@@ -184,7 +184,7 @@ class Run(BaseRun):
         self._progress.stop()
 
     def validate(
-        self, loader: AnyLoader | Mapping[str, AnyLoader], *, metrics: Iterable[Metric] = ()
+        self, loader: AnyLoader | Mapping[str, AnyLoader], *, metrics: MetricsGiven = ()
     ) -> dict[str, float]:
         """Evaluates as `DataParallel.evaluate` does, logs the values, and keeps the best weights.
 
@@ -313,8 +313,6 @@ class Run(BaseRun):
         if caller.f_globals is not vars(sys.modules[BaseRun.__module__]):
             self._has_epoch_loop = self._is_in_epoch
         return super().batches()
-
-    batches.__doc__ = BaseRun.batches.__doc__
 
     def _note_position(self) -> None:
         self._position = (*self._progress.data_position(), self._replica.control.step)

@@ -22,7 +22,7 @@ from .._optim import optim_wrapper
 from .._optim.builtin import Optimizer
 from .._optim.torch_adapter import Adapter
 from .._optim.updates import Update, plan_updates, resolve
-from .._parallel.metrics import Metric, Metrics
+from .._parallel.metrics import Metrics, MetricsGiven
 from .._parallel.steps import Steps
 from .._parallel.wrapper import DataParallel, check_module
 from .._weights import load_checkpoint
@@ -156,7 +156,7 @@ class Runner(RunState):
         clip_value: float | None = None,
         manual_optimization: bool = False,
         hooks: Iterable[Any] = (),
-        metrics: Iterable[Metric] = (),
+        metrics: MetricsGiven = (),
         keep_best: str | tuple[str, str] | None = None,
         checkpoint_every: int | None = None,
         keep_last: int = 2,
