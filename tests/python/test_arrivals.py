@@ -1,9 +1,12 @@
 """Gradients that are added to the tree during the backward pass."""
 
+import json
+
 import isotrain
 import pytest
 import torch
 from isotrain._parallel import arrivals
+from isotrain._runner.tracing import Tracer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -69,3 +72,35 @@ def test_a_gradient_is_let_go_unless_it_is_needed_and_no_bit_changes(kind, shard
     assert train(kind, shards) == expected
     # A rank with one shard takes a gradient back when it is needed, and so always lets go.
     assert held[-1] == (kind == "holding" if shards == 1 else kind != "plain")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_one_shards_weight_rounds_alike_whether_it_is_added_early_or_not(dtype, monkeypatch):
+    def gradient():
+        torch.manual_seed(0)
+        model = nn.Linear(64, 64).to(dtype)
+
+        def step(model, x):
+            # The shard's weight is this count over its samples.
+            return {"loss": model(x).float().square().mean(), "num_samples": 6}
+
+        isotrain.DataParallel(model, step=step).train_step(torch.randn(11, 64).to(dtype))
+        return model.weight.grad
+
+    expected = gradient()
+    monkeypatch.setattr(arrivals, "PIECE_BYTES", 100)
+    assert torch.equal(gradient(), expected)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_check_frees_gradients_as_the_run_does_and_still_sees_them(shards, monkeypatch, tmp_path):
+    def trace(folder):
+        torch.manual_seed(0)
+        net = isotrain.DataParallel(Tied("plain"), shards)
+        with Tracer(net._replica, folder).watching():
+            net.train_step(torch.arange(9))
+        return json.loads((folder / "1-0.json").read_text())["gradients"]
+
+    expected = trace(tmp_path / "whole")
+    monkeypatch.setattr(arrivals, "PIECE_BYTES", 100)
+    assert trace(tmp_path / "early") == expected and not held[-1]

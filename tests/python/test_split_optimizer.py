@@ -30,7 +30,11 @@ def test_the_weights_and_checkpoints_are_those_of_an_unsplit_run(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
-    [("rate", "`param_groups[1]['lr']` is 0.02 on rank 0, but 0.5"), ("weight", "`conv.bias`")],
+    [
+        ("rate", "`param_groups[1]['lr']` is 0.02 on rank 0, but 0.5"),
+        ("weight", "`conv.bias`"),
+        ("state", "the state that the optimizer was given"),
+    ],
 )
 def test_a_hook_that_acts_on_one_rank_is_named(change, named, tmp_path):
     assert named in run(launcher(2), "split.py", tmp_path, "split", "one-rank", change, status=1)
@@ -76,6 +80,14 @@ def test_the_state_goes_on_from_run_to_run(make):
     assert torch.equal(weights_after(False, True, True), weights_after(False, False, False))
     with pytest.raises(ValueError, match="split by an earlier run"):
         weights_after(True, False)
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Adafactor"), reason="needs a later torch")
+def test_an_optimizer_from_one_of_torchs_private_modules_is_split():
+    whole, split = Small(), Small()
+    train(whole, torch.optim.Adafactor(whole.parameters()), split_optimizer=False)
+    train(split, torch.optim.Adafactor(split.parameters()))
+    assert torch.equal(whole.head.weight, split.head.weight)
 
 
 def test_what_cannot_be_split_is_refused():

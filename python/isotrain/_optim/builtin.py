@@ -105,6 +105,11 @@ class Optimizer:
     def momentum(self, momentum: float) -> None:
         self._momentum = check.number("momentum", momentum)
 
+    @property
+    def weight_decay(self) -> float:
+        """It is fixed when the optimizer is made, since no checkpoint would hold a change."""
+        return self._weight_decay
+
     def step(self, model: DataParallel) -> None:
         """In a loop of your own, makes the update after `model.train_step`.
 
@@ -201,6 +206,8 @@ class Optimizer:
                 raise Error(f"`{key}` in the optimizer's state has shape {shapes}")
             elif self._is_own(slots[name]):
                 values[kind].slot(slots[name]).copy_(saved.detach())
+        if self._split:
+            self._split.note_loaded([state[key] for key in sorted(state)])
         self._values, self._updates, self._grouped = list(values.values()), updates, (None, [])
 
     def _settings(self) -> dict[str, Any]:
@@ -219,7 +226,8 @@ class Optimizer:
             self._update_own(gradient, hold)
             return
         slots = list(compress(range(len(gradient.used)), gradient.used))
-        self._split.compare_ranks(slots, {"lr": self.lr, "momentum": self.momentum})
+        settings = {"lr": self.lr, "momentum": self.momentum, "weight_decay": self.weight_decay}
+        self._split.compare_ranks(slots, settings)
         self._update_own(gradient, hold)
         self._split.share(slots)
 

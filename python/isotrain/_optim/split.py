@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import Error
-from .._data.hashing import PendingDigest
+from .._data.hashing import PendingDigest, digest_of
 from .._distributed.averaging import in_one_piece
 from .._distributed.group import all_gather_json
 from .._native import decode_tensors, encode_tensors
@@ -66,6 +66,7 @@ class Split:
         self.is_own = [owner == replica.group.job.rank for owner in self._owners]
         self.parameters = layout.tensors
         self.slots = {id(parameter): slot for slot, parameter in enumerate(self.parameters)}
+        self._loaded = ""
 
     def slots_of(self, tensors: Iterable[Tensor]) -> list[int]:
         return [self.slots[id(own)] for own in tensors if id(own) in self.slots]
@@ -77,17 +78,24 @@ class Split:
             raise ValueError("optimizer was split for another model or other ranks: make a new one")
         self._replica = replica
 
+    def note_loaded(self, state: object) -> None:
+        """Takes a whole state that the optimizer was given, which must be alike on all ranks."""
+        self._loaded = f"{digest_of(state, self._replica.device).read():016x}"
+
     def compare_ranks(self, slots: list[int], settings: Mapping[str, object]) -> None:
         """Before an update, whose exchange would hide what a script has done on some ranks."""
         replica, job = self._replica, self._replica.group.job
-        if self._ranks == 1 or replica.hold is not None:
+        if self._ranks == 1:
             return
-        weights = [self.parameters[slot] for slot in slots]
-        gradients = [own.grad for own in weights if own.grad is not None]
         facts = {name: str(value) for name, value in settings.items()}
-        for name, tensors in [("the weights' digest", weights), ("the gradient's", gradients)]:
-            digest = PendingDigest(replica.device, enumerate(map(_in_memory_order, tensors)))
-            facts[name] = f"{digest.read():016x}"
+        facts["the digest of the state that the optimizer was given"] = self._loaded
+        # While the CPU runs ahead of a device, it cannot read a digest.
+        if slots and replica.hold is None:
+            weights = [self.parameters[slot] for slot in slots]
+            gradients = [own.grad for own in weights if own.grad is not None]
+            for name, tensors in [("the weights' digest", weights), ("the gradient's", gradients)]:
+                digest = PendingDigest(replica.device, enumerate(map(_in_memory_order, tensors)))
+                facts[name] = f"{digest.read():016x}"
         try:
             job.agree("updates", facts)
         except Error:
@@ -95,25 +103,27 @@ class Split:
             replica.check_ranks_are_equal()
             raise
 
-    def share(self, slots: list[int]) -> None:
-        """After an update of these parameters, gives every rank their owners' values."""
+    def share(self, slots: list[int], gradients: bool = False) -> None:
+        """After an update, gives every rank the owners' values of these parameters or gradients."""
         group = self._replica.group
         by_owner = sorted(slots if self._ranks > 1 else [], key=self._owners.__getitem__)
         for owner, owned in groupby(by_owner, self._owners.__getitem__):
             small = []
             for slot in owned:
-                values = _in_memory_order(self.parameters[slot])
+                tensor: Any = self.parameters[slot].grad if gradients else self.parameters[slot]
+                values = _in_memory_order(tensor)
                 if values.is_contiguous() and values.nbytes >= OWN_MESSAGE_BYTES:
                     group.broadcast(values.view(-1), owner)
                 else:
                     small.append(values)
-                torch.autograd.graph.increment_version(self.parameters[slot])
+                torch.autograd.graph.increment_version(tensor)
             in_one_piece(small, functools.partial(group.broadcast, root=owner))
 
     def gather(self, own: Mapping[Any, Any]) -> dict[Any, Any]:
         """Gives rank 0 all ranks' entries. They go one at a time, so messages stay small."""
         job, whole = self._replica.group.job, dict(own)
         job.meet("gathering the optimizer's state for a checkpoint")
+        self.compare_ranks([], {})
         entries = iter(own.items() if job.rank else ())
         for _ in range(max(all_gather_json(job, len(own)))):
             sent = [state_codec.encode(entry, "the optimizer") for entry in islice(entries, 1)]

@@ -7,6 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from numbers import Number
 from types import MethodType
 from typing import Any, NoReturn
 
@@ -45,9 +46,8 @@ def split_of(optimizer: torch.optim.Optimizer) -> "SplitOptimizer | None":
 class SplitOptimizer:
     def __init__(self, optimizer: Any, split: Split) -> None:
         """It stays split, since the whole state may not fit any rank."""
-        if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(
-            optimizer, torch.optim.LBFGS
-        ):
+        is_of_torch = type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]
+        if not is_of_torch or isinstance(optimizer, torch.optim.LBFGS):
             raise ValueError(
                 f"split_optimizer is not for {type(optimizer).__name__}, whose update of a"
                 " parameter may depend on the others\nhint: use one of torch.optim or of isotrain"
@@ -57,6 +57,8 @@ class SplitOptimizer:
         # When each parameter's state was made, which is its place in an unsplit run's checkpoint.
         self._made: dict[Tensor, tuple[int, int]] = {}
         self._steps = 0
+        # The parameters that have had an update, on any rank.
+        self._updated: set[Tensor] = set()
         self.has_state = False
         """On any rank."""
         self.take_state()
@@ -78,7 +80,10 @@ class SplitOptimizer:
     def take_state(self, order: list[Tensor] | None = None) -> None:
         """Keeps this rank's part of a state that the optimizer has been given."""
         if (given := self._optimizer.state) is not _HIDDEN:
+            # A checkpoint has been cut already, and is the same for all ranks.
+            self.split.note_loaded(list(given.values()) if order is None else [])
             order = list(given) if order is None else order
+            self._updated = {own for own in order if own not in given or given[own]}
             self._made = {own: (-1, at) for at, own in enumerate(order) if self._is_own(own)}
             self._state = defaultdict(dict, {own: given[own] for own in self._made})
             self._optimizer.state, self.has_state = _HIDDEN, bool(order)
@@ -128,8 +133,11 @@ class SplitOptimizer:
     def _updating_own_parameters(self) -> Iterator[None]:
         updated = [own for own in parameters_of(self._optimizer) if own.grad is not None]
         slots = self.split.slots_of(updated)
+        self.take_state()
         self.split.compare_ranks(slots, self._settings())
-        others = [(other, other.grad) for other in updated if not self._is_own(other)]
+        guests = self._late_parameters()
+        skipped = (own for own in updated if not self._is_own(own) and own not in guests)
+        others = [(other, other.grad) for other in skipped]
         try:
             for parameter, _ in others:
                 parameter.grad = None
@@ -138,16 +146,46 @@ class SplitOptimizer:
         finally:
             for parameter, gradient in others:
                 parameter.grad = gradient
+        for guest in guests:
+            self._state.pop(guest, None)
+        self._updated.update(updated)
         for place, parameter in enumerate(updated if len(self._made) < len(self._state) else []):
             if parameter in self._state:
                 self._made.setdefault(parameter, (self._steps, place))
         self._steps, self.has_state = self._steps + 1, self.has_state or bool(updated)
         self.split.share(slots)
+        self.split.share(self.split.slots_of(self._overwritten_gradients()), gradients=True)
+
+    def _groups_of_sgd(self) -> list[dict[str, Any]]:
+        is_sgd = isinstance(self._optimizer, torch.optim.SGD)
+        return self._optimizer.param_groups if is_sgd else []
+
+    def _late_parameters(self) -> set[Tensor]:
+        """Other ranks' parameters that this rank updates too, only to take their owner's way.
+
+        SGD rounds a whole group differently if one of its parameters has no momentum yet.
+        """
+        late = {
+            (number, own.dtype): own
+            for number, group in enumerate(self._groups_of_sgd())
+            for own in group["params"]
+            if own.grad is not None and own not in self._updated
+        }
+        return {own for own in late.values() if not self._is_own(own)}
+
+    def _overwritten_gradients(self) -> Iterator[Tensor]:
+        """The parameters to whose `grad` the `foreach` form of SGD adds Nesterov's momentum."""
+        for group in self._groups_of_sgd():
+            if group["nesterov"] and not (group["weight_decay"] or group.get("fused")):
+                for own in group["params"]:
+                    is_foreach = not own.is_cpu if group["foreach"] is None else group["foreach"]
+                    if is_foreach and own.grad is not None and not own.grad.is_sparse:
+                        yield own
 
     def _settings(self) -> dict[str, object]:
         return {
             f"param_groups[{number}][{key!r}]": own.tolist() if isinstance(own, Tensor) else own
             for number, group in enumerate(self._optimizer.param_groups)
             for key, own in group.items()
-            if isinstance(own, int | float | tuple) or (isinstance(own, Tensor) and own.is_cpu)
+            if isinstance(own, Number | tuple) or (isinstance(own, Tensor) and own.is_cpu)
         }

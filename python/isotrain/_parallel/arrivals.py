@@ -1,7 +1,8 @@
 """Adds a shard's gradients to the tree during its backward pass, so as not to hold them all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any
 
 import torch
@@ -33,8 +34,11 @@ def is_worth_adding_early(parameters: Layout) -> bool:
 class Arrivals:
     """For the shard that a tree has begun. The order of the parameters changes no bit."""
 
-    def __init__(self, tree: GradientTree, parameters: Layout) -> None:
-        self._tree, self._parameters = tree, parameters
+    def __init__(
+        self, tree: GradientTree, parameters: Layout, observers: list[Callable[[int], None]]
+    ) -> None:
+        """The `observers` get each slot before its gradient is added."""
+        self._tree, self._parameters, self._observers = tree, parameters, observers
         self._slots = {id(parameter): slot for slot, parameter in enumerate(parameters.tensors)}
         self._waiting: dict[int, int] = {}
         """The bytes of each slot's gradient."""
@@ -75,6 +79,8 @@ class Arrivals:
         self._waiting[slot] = parameter.numel() * parameter.element_size()
         if sum(self._waiting.values()) >= PIECE_BYTES:
             slots, self._waiting = list(self._waiting), {}
+            for observer, waiting in product(self._observers, slots):
+                observer(waiting)
             for released in self._put_away(slots):
                 GRAD.__set__(self._parameters.tensors[released], None)
                 self._released.add(released)

@@ -145,8 +145,9 @@ class GradientTree:
 
     def add_in_place(self, slots: list[int]) -> None:
         """Like `add`, for gradients that have been copied to their `places`."""
-        if slots and self.weight != 1:
-            torch._foreach_mul_(self.places(slots), self.weight)
+        for place in self.places(slots) if self.weight != 1 else []:
+            # The operator of `add`: on the CPU, its in-place form rounds the weight to 16 bits.
+            place.copy_(torch._foreach_mul([place], self.weight)[0])
         for slot in slots:
             self._sums[-1].used[slot] = True
 

@@ -30,11 +30,17 @@ from .values import ShardValues
 class ShardObserver:
     """Sees each shard of a training phase, while the model has that shard's state."""
 
+    needs_whole_gradient = True
+    """If not, the step may add gradients to the tree during the backward pass, and free them."""
+
+    def before_release(self, slot: int) -> None:
+        """A parameter's gradient is about to be added and freed."""
+
     def before(self, batch: ShardBatch) -> None:
         pass
 
     def after(self, batch: ShardBatch, values: ShardValues) -> None:
-        """The parameters have the shard's own gradient."""
+        """The parameters have the shard's own gradient, unless it has been freed."""
 
 
 class Passes:
@@ -152,7 +158,7 @@ class Passes:
     def adding_gradients(self, tree: GradientTree, is_early: bool) -> Iterator[None]:
         """Around the turn of the shard that the tree has begun."""
         kind = ArrivalsOfOneShard if len(self.turns.local) == 1 else Arrivals
-        arrivals = kind(tree, self.parameters)
+        arrivals = kind(tree, self.parameters, [own.before_release for own in self.observers])
         with patched(self, {"_arrivals": arrivals if is_early else None}):
             yield
         arrivals.add_the_rest()

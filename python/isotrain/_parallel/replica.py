@@ -358,8 +358,9 @@ class Replica:
         self._clear_gradient()
 
     def _adds_early(self) -> bool:
-        """Observers read a shard's own gradient, and shards that meet take turns within a pass."""
-        is_ruled_out = self.passes.observers or self.passes.crosses_shards
+        """Audits read a shard's own gradient, and shards that meet take turns within a pass."""
+        is_observed = any(observer.needs_whole_gradient for observer in self.passes.observers)
+        is_ruled_out = is_observed or self.passes.crosses_shards
         return self._may_add_early and not is_ruled_out and is_worth_adding_early(self.parameters)
 
     def _sum_over_ranks(self, partials: list[Tensor], divisor: float) -> None:

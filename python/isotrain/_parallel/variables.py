@@ -207,6 +207,13 @@ class Variables:
 
 def _check(parameters: list[Variable]) -> None:
     for variable in parameters:
+        asked = getattr(variable.tensor, "grad_dtype", None)
+        if variable.tensor.requires_grad and asked not in (None, variable.tensor.dtype):
+            raise Error(
+                f"`{variable.names[0]}` has the grad_dtype {asked}, and isotrain keeps gradients"
+                " in their parameters' types\nhint: keep the parameter in float32, and pass"
+                ' precision="bf16"'
+            )
         if variable.tensor.dtype not in TRAINABLE and variable.tensor.requires_grad:
             raise Error(
                 f"parameter `{variable.names[0]}` is of type {variable.tensor.dtype},"

@@ -21,6 +21,7 @@ from .._base.errors import logger
 from .._data.batches import ShardBatch
 from .._data.hashing import DEEPEST, digest_of, members_of
 from .._native import Trial
+from .._parallel.gradients import GRAD
 from .._parallel.passes import ShardObserver
 from .._parallel.replica import Replica
 from .._parallel.values import ShardValues
@@ -58,11 +59,16 @@ def _parts_of_sample(value: Any, number: int, samples: int, depth: int = 0) -> I
 
 
 class Tracer(ShardObserver):
+    # So that a check takes the way of the run that it is for.
+    needs_whole_gradient = False
+
     def __init__(self, replica: Replica, folder: Path) -> None:
         self._replica, self._folder, self._module = replica, folder, replica.steps.variables.module
         self._names = {id(layer): name for name, layer in self._module.named_modules()}
         self._traces: dict[tuple[int, int], Trace] = {}
         self._running: dict[int, Trace] = {}
+        self._released: dict[int, int] = {}
+        """The digests of the gradients that the running shard has freed."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -92,7 +98,10 @@ class Tracer(ShardObserver):
             ]
             state = [(name, self._digest(value)) for name, value in self._state()]
             self._traces[key] = {"samples": samples, "state": state, "modules": [], "gradients": []}
-        self._running[batch.shard] = self._traces[key]
+        self._running[batch.shard], self._released = self._traces[key], {}
+
+    def before_release(self, slot: int) -> None:
+        self._released[slot] = self._digest(GRAD.__get__(self._replica.parameters.tensors[slot]))
 
     def _note_output(self, layer: nn.Module, _: Any, output: Any) -> None:
         if not is_compiling() and Now.step and (trace := self._running.get(Now.step.shard)):
@@ -102,7 +111,9 @@ class Tracer(ShardObserver):
 
     def after(self, batch: ShardBatch, values: ShardValues) -> None:
         trace, layout = self._running.pop(batch.shard), self._replica.parameters
-        named = zip(layout.names, layout.tensors, strict=True)
-        trace["gradients"] += [(name, self._digest(own.grad)) for name, own in named]
+        for slot, (name, own) in enumerate(zip(layout.names, layout.tensors, strict=True)):
+            is_freed = own.grad is None and slot in self._released
+            digest = self._released[slot] if is_freed else self._digest(own.grad)
+            trace["gradients"].append((name, digest))
         name = f"{self._replica.control.step + 1}-{batch.shard}.json"
         (self._folder / name).write_text(json.dumps(trace))

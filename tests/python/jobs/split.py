@@ -14,7 +14,7 @@ split.OWN_MESSAGE_BYTES = 500
 
 
 class Mixed(nn.Module):
-    """Its first layer gets its first gradient late, and it has several types and layouts."""
+    """Two layers get their first gradient late, and it has several types and layouts."""
 
     def __init__(self):
         super().__init__()
@@ -23,13 +23,16 @@ class Mixed(nn.Module):
         self.conv = nn.Conv2d(6, 6, 3, padding=1).to(memory_format=torch.channels_last)
         self.half_width = nn.Linear(24, 24).bfloat16()
         self.scale, self.head = nn.Parameter(torch.tensor(1.5)), nn.Linear(24, 24)
+        self.late_half = nn.Linear(24, 24).bfloat16()
         self.head.weight = self.late.weight if "tied" in options else self.head.weight
 
     def train_step(self, x):
         x = self.late(x) if isotrain.step_info().step % 3 == 2 else self.frozen(x)
         x = self.conv(x.view(-1, 6, 2, 2)).flatten(1)
         x = self.half_width(x.bfloat16()).float() * self.scale
-        return self.head(x).square().mean()
+        x = self.head(x)
+        x = self.late_half(x.bfloat16()).float() if isotrain.step_info().step > 3 else x
+        return x.square().mean()
 
 
 def in_groups(model):
@@ -42,7 +45,9 @@ def in_groups(model):
 
 OPTIMIZERS = {
     "adamw": lambda model: torch.optim.AdamW(in_groups(model), 0.01, amsgrad=True),
-    "sgd": lambda model: torch.optim.SGD(model.parameters(), 0.01, 0.9, foreach=True),
+    "sgd": lambda model: torch.optim.SGD(
+        model.parameters(), 0.01, 0.9, nesterov=True, foreach=True
+    ),
     "adagrad": lambda model: torch.optim.Adagrad(model.parameters()),
     "own adamw": lambda _: isotrain.AdamW(0.01, groups={"conv.": {"lr_mult": 0.5}}),
     "own sgd": lambda _: isotrain.SGD(0.01, 0.9, nesterov=True),
@@ -93,6 +98,8 @@ class OnOneRank(isotrain.Hook):
     def before_train_iter(self, runner):
         if runner.iter == 3 and runner.rank == 1 and "rate" in options:
             runner.optimizer.param_groups[1]["lr"] = 0.5
+        elif runner.iter == 3 and runner.rank == 1 and "state" in options:
+            runner.optimizer.state = {runner.model.scale: {"step": torch.tensor(9.0)}}
         elif runner.iter == 3 and runner.rank == 1:
             runner.model.conv.bias.data += 1
 

@@ -175,7 +175,7 @@ fn a_split_is_told_from_a_class_and_what_is_unused_is_named() {
     let splits = open(&root);
     assert_eq!(train(&splits), ["0 a", "1 b"]);
     assert!(
-        splits.notices[0].ends_with("loose.png")
+        splits.notices[0].contains("loose.png: only images")
             && splits.notices[1].contains("seg_test is not used")
     );
     let on_test = Splits::open(root.path(), &options(|options| options.val_split = Split::Test));
