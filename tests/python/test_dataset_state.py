@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import assert_resumes, assert_same, batches_of, in_pieces, linear, regress
 from isotrain import DataLoader, Runner
+from isotrain._parallel import short_batch
 from torch import nn
 
 
@@ -239,6 +240,7 @@ def test_batch_norm_takes_a_shard_with_one_sample_only_in_a_short_last_batch(cap
         )
         return model[1].num_batches_tracked
 
+    short_batch._mention.cache_clear()
     assert train(13) == 2 and "leaves a shard one sample" in caplog.text
     with pytest.raises(ValueError, match="more than 1 value"):
         train(4)

@@ -57,14 +57,14 @@ usual = {"max_iters": 7, "progress": False, "split_optimizer": "split" in option
 
 
 def pull_towards_the_mean(optimizer, *_):
-    """A step hook that needs every gradient before the update, and every weight after it."""
+    """A step hook that needs every gradient and every weight, before the update and after it."""
     trained = [
         own for group in optimizer.param_groups for own in group["params"] if own.grad is not None
     ]
-    for values in ([own.grad for own in trained], [own.data for own in trained]):
-        mean = sum(own.float().mean() for own in values)
-        for own in values:
-            own.add_(mean.item() / 100)
+    values = [tensor for own in trained for tensor in (own.grad, own.data)]
+    mean = sum(own.float().mean() for own in values)
+    for own in values:
+        own.add_(mean.item() / 100)
 
 
 def under_the_runner(name, **further):
