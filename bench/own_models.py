@@ -62,7 +62,9 @@ def compare_own_model(name: str, nproc: int, rounds: int) -> Iterator[Comparison
 def compare_on_gpus(name: str, gpus: int, rounds: int) -> Iterator[Comparison]:
     """One of `peers.gpu_models` in bf16, compiled. Without a GPU, it is a miniature on the CPU."""
     nproc, device = gpus or 1, "cuda" if gpus else "cpu"
-    work = f"{GPU_MODELS[name]} on {device}, from Python, data in memory"
+    work = (
+        f"{GPU_MODELS[name]} {'on cuda' if gpus else 'in miniature'}, from Python, data in memory"
+    )
     say(f"{work} (rounds: {rounds})")
     size = ["100", "--warm-up=20", "--compile=inductor"] if gpus else MINIATURE
     flags = [name, *size, "--bf16", f"--device={device}"]

@@ -84,7 +84,7 @@ def benchmarks(parts: list[str], gpus: int, rounds: int, scratch: Path) -> Itera
         if part == "command":
             yield from compare_command(plan, rounds, folder)
         else:
-            for own in plan, plan.limited_by_decoding():
+            for own in dict.fromkeys([plan, plan.limited_by_decoding()]):
                 yield compare_compiled(own, rounds, folder)
 
 

@@ -291,12 +291,6 @@ def test_1x_takes_amp_and_keeps_its_bits(tmp_path):
 
 
 @with_old
-def test_1x_refuses_to_skip_an_update_that_the_step_has_made_itself(tmp_path):
-    options = "--cfg-options", "optimizer_config=None", "isotrain.on_non_finite=skip"
-    assert "cannot undo the update" in train_toy_of_1x(tmp_path / "run", *options, status=2)[1]
-
-
-@with_old
 def test_1x_follows_its_loaders_options_and_a_file_with_longer_epochs(tmp_path):
     whole, short = tmp_path / "whole", tmp_path / "short"
     options = (

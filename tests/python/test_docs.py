@@ -78,7 +78,8 @@ def test_the_reference_has_every_public_name_and_argument():
     assert sorted(re.findall(r"::: isotrain\.(\w+)", page)) == PUBLIC
     for public in [getattr(isotrain, name) for name in PUBLIC]:
         if inspect.isfunction(public) or "Args:" in public.__doc__:
-            for name in inspect.signature(public).parameters:
+            function = public.__init__ if inspect.isclass(public) else public
+            for name in inspect.signature(function).parameters.keys() - {"self"}:
                 assert re.search(rf"^ +\**{name}:", public.__doc__, re.MULTILINE), (public, name)
 
 

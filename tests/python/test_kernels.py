@@ -380,7 +380,7 @@ def test_a_compiled_module_is_one_graph_of_torchs_operations():
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.backends.registry.lookup_backend("aot_eager")(graph, inputs)
 
     def forward(maps, layers=model.forward):
         rows = F.hardswish(layers(maps), True).reshape(-1, 256)

@@ -122,3 +122,5 @@ def test_a_gans_scores_are_the_same_after_a_resume(tmp_path):
         for own in ["whole", "pieces"]
     )
     assert pieces == whole and len(set(whole)) == 3
+    skipping = [*words, "skips", "--cfg-options", "isotrain.on_non_finite=skip"]
+    assert "cannot undo the update" in start(skipping, tmp_path, stock.variables, status=2)[1]
