@@ -161,7 +161,7 @@ class Normalised:
 
 @final
 class Kernels:
-    multiplies_faster: bool
+    is_on_amd: bool
     @staticmethod
     def find() -> Kernels | None: ...
     def convolution(

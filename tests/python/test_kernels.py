@@ -2,13 +2,16 @@
 
 import logging
 import math
+import os
 import random
+import subprocess
+import sys
 
 import isotrain
 import pytest
 import torch
 from helpers import launcher, run, weights
-from isotrain._kernels import choice, products
+from isotrain._kernels import choice, convolution, products
 from isotrain._kernels.stand_ins import all_set
 from isotrain._parallel import fast_kernels
 from torch import nn
@@ -22,6 +25,7 @@ LAYOUTS = torch.channels_last, torch.contiguous_format
 @pytest.fixture
 def in_a_step(monkeypatch):
     monkeypatch.setattr(products, "IS_FASTER", True)
+    monkeypatch.setattr(convolution, "BY_PRODUCTS", True)
     torch.manual_seed(0)
     with all_set(True):
         yield
@@ -372,6 +376,19 @@ def test_a_run_that_would_gain_says_so_once(caplog):
     for _ in range(2):
         isotrain.DataParallel(nn.Conv2d(512, 512, 3))
     assert caplog.text.count("may train faster with fast_kernels=True") == 1
+
+
+@pytest.mark.slow
+def test_linear_stays_with_torch_where_aten_has_no_avx_512():
+    script = (
+        "import torch\n"
+        "from isotrain._parallel.fast_kernels import all_set\n"
+        "with all_set(True):\n"
+        "    print(torch.nn.Linear(256, 256)(torch.ones(256, 256)).grad_fn.name())"
+    )
+    limited = os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}
+    found = subprocess.check_output([sys.executable, "-c", script], env=limited, text=True)
+    assert found == "AddmmBackward0\n"
 
 
 @pytest.mark.slow

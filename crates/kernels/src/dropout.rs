@@ -20,9 +20,10 @@ impl Kernels {
         let (least, scale) = ((share * 2f64.powi(32)) as u32, (1.0 - share).recip() as f32);
         for ((input, output), piece) in input.chunks(PIECE).zip(output.chunks_mut(PIECE)).zip(0..) {
             let (inner, outer) = (key as u32, (key >> 32) as u32 ^ mix(piece));
+            // Behind a reference, `scale` would be loaded in a branch, which AVX2 cannot vectorise.
             self.vectorised(
                 #[inline(always)]
-                || {
+                move || {
                     for (place, (output, input)) in output.iter_mut().zip(input).enumerate() {
                         let draw = mix(mix(place as u32 ^ inner) ^ outer);
                         *output = input * if draw >= least { scale } else { 0.0 };

@@ -23,9 +23,8 @@ impl Kernels {
         kernels::Kernels::new().map(Self)
     }
 
-    /// True on processors for which torch's library leaves half of the speed unused.
     #[getter]
-    fn multiplies_faster(&self) -> bool {
+    fn is_on_amd(&self) -> bool {
         isotrain_core::machine::is_amd()
     }
 

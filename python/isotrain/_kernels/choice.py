@@ -11,6 +11,7 @@ from .. import _native
 _FOUND = _native.Kernels.find()
 HAS_KERNELS = _FOUND is not None
 KERNELS: _native.Kernels = _FOUND  # type: ignore[assignment]
+IS_AMD = HAS_KERNELS and KERNELS.is_on_amd
 _PLAIN = Tensor, nn.Parameter
 _C: Any = torch._C
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from . import products
-from .choice import KERNELS, takes, takes_gradient
+from .choice import IS_AMD, KERNELS, takes, takes_gradient
 from .stand_ins import stands_in
 
+# Whether a plain matrix product is faster than oneDNN's convolution.
+BY_PRODUCTS = IS_AMD
 # With fewer multiplications, the call from Python or a copied value costs more than is saved.
 LEAST_WORK, LEAST_WORK_A_COPY = 1 << 16, 128
 INPUT, FILTERS, OUTPUT = range(3)
@@ -135,7 +136,7 @@ def conv2d(
         and (margins := pair(padding))
     ):
         shapes, strides = (input.shape, weight.shape), (input.stride(), weight.stride())
-        if plan := _plan(shapes, strides, steps, margins, groups, products.IS_FASTER):
+        if plan := _plan(shapes, strides, steps, margins, groups, BY_PRODUCTS):
             output: Tensor = _Convolution.apply(input, weight, bias, plan)
             return output
     return None

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .choice import HAS_KERNELS, KERNELS, empty, takes, takes_gradient
+from .choice import IS_AMD, KERNELS, empty, takes, takes_gradient
 from .stand_ins import stands_in
 
-IS_FASTER = HAS_KERNELS and KERNELS.multiplies_faster
+# On AMD's processors, MKL uses AVX2 at most. ATen's instruction set stands for the processor's,
+# since a run records it, and a resume or a wider host is limited to it.
+IS_FASTER = IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Below these the copy of the weights, or the call from Python, costs more than the kernel saves.
 FEWEST_ROWS, LEAST_WORK = 16, 1 << 21
 

@@ -4,10 +4,10 @@ import sys
 
 import isotrain
 import torch
-from isotrain._kernels import products
+from isotrain._kernels import convolution, products
 from torch import nn
 
-products.IS_FASTER = True
+products.IS_FASTER = convolution.BY_PRODUCTS = True
 torch.manual_seed(0)
 model = nn.Sequential(
     nn.Conv2d(64, 128, 3, padding=1),
