@@ -95,7 +95,7 @@ compare: build
 	$(PYTHON) scripts/compare_builds.py $(BASE)
 
 bench: build
-	@echo "==> Benchmarking beside PyTorch (about an hour; run nothing else meanwhile)" >&2
+	@echo "==> Benchmarking beside PyTorch (about two hours; run nothing else meanwhile)" >&2
 	.venv/bin/python bench/compare.py $(BENCH_FLAGS)
 
 gpu-bundle: python
