@@ -125,10 +125,10 @@ fn by_histogram(image: &mut Image, make: fn(&[usize; 256]) -> Option<Table>) {
 }
 
 fn stretched(counts: &[usize; 256]) -> Option<Table> {
-    let low = counts.iter().position(|&count| count > 0)? as f64;
-    let high = counts.iter().rposition(|&count| count > 0)? as f64;
-    let scale = 255.0 / (high - low);
-    (low < high).then(|| table(|byte| (f64::from(byte) * scale - low * scale) as u8))
+    let low = counts.iter().position(|&count| count > 0)?;
+    let high = counts.iter().rposition(|&count| count > 0)?;
+    let stretch = |byte: u8| (usize::from(byte).clamp(low, high) - low) * 255 / (high - low);
+    (low < high).then(|| table(|byte| stretch(byte) as u8))
 }
 
 fn equalized(counts: &[usize; 256]) -> Option<Table> {
