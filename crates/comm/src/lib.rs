@@ -39,7 +39,7 @@ pub use launch::{
     Failure, KillDelayGuard, Launcher, MAX_RANKS, OuterLauncher, Rank, Relaunch, StopSignals,
 };
 pub use net::{Backend, Cutter, Network, Store, Traffic, Wire};
-pub use os::{keep_freed_memory, memory_of_host, unnamed_file};
+pub use os::{keep_freed_memory, memory_of_host, release_freed_memory, unnamed_file};
 pub use panics::catch_panic;
 pub use shards::{Shards, even_cut};
 pub use tree::{TreeStack, tree_sum};

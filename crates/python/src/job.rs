@@ -312,6 +312,11 @@ impl Job {
 }
 
 #[pyfunction]
+pub fn release_freed_memory(py: Python) {
+    py.detach(isotrain_comm::release_freed_memory);
+}
+
+#[pyfunction]
 pub fn ask_to_stop(stop: bool) {
     StopSignals::set_received(stop);
 }

@@ -49,7 +49,10 @@ mod _native {
         checkpoint::{Checkpoint, FrozenFiles, store_frozen},
         data::{Batches, Loading, Unreadable},
         images::{Images, resize_text_line},
-        job::{AbortWatchdog, Heartbeat, Job, ask_to_stop, even_cut, is_asked_to_stop},
+        job::{
+            AbortWatchdog, Heartbeat, Job, ask_to_stop, even_cut, is_asked_to_stop,
+            release_freed_memory,
+        },
         kernels::{Convolution, Kernels, Normalised},
         layout::Layout,
         prepare_for_training,

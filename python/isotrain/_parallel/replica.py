@@ -102,6 +102,7 @@ class Replica:
         self.sparse = SparseRows(self.parameters.tensors, group.job)
         self.unused = UnusedParameters(self.parameters)
         self._may_overlap, self._may_add_early = self._is_sent_slowly(), True
+        self._is_heap_trimmed = False
         self.mirror: Mirror | None = None
         """Given in a run that survives a lost rank."""
         self._unfinished: _native.RestorePoint | None = None
@@ -283,6 +284,7 @@ class Replica:
                 values, is_summed, has_late_gradient = self._run_shards(phase, batches, tree)
         # Without a snapshot, such a step could not be repeated.
         self._may_add_early &= len(turns.local) == 1 or not turns.states.has_changed_in_step
+        self._trim_heap_once()
 
         # Exchange the losses and counts, and which parameters got a gradient or were changed.
         known, changed = reports(values, waits=False), turns.changed()
@@ -313,6 +315,12 @@ class Replica:
             phase, batches, control.position, name, values, totals, later, digest
         )
         return pending, norm
+
+    def _trim_heap_once(self) -> None:
+        """The first pass leaves gaps between the sums' buckets, which no later tensor fills."""
+        if not self._is_heap_trimmed:
+            self._is_heap_trimmed = True
+            _native.release_freed_memory()
 
     def _run_shards(
         self, phase: Phase, batches: list[ShardBatch], tree: GradientTree

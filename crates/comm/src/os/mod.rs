@@ -26,6 +26,16 @@ pub fn keep_freed_memory() {
     }
 }
 
+/// Returns the heap's free pages to the kernel. Those that are needed again cost a fault each.
+#[allow(unsafe_code)]
+pub fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `malloc_trim` takes the allocator's locks, and touches only free chunks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// True if the process neither ignores nor handles the signal.
 #[allow(unsafe_code)]
 pub(crate) fn has_default_action(signal: i32) -> bool {
