@@ -217,7 +217,13 @@ fn a_rewound_run_skips_steps_loses_nothing_and_is_verified() {
     );
     assert!(results(&job.then("verify", &[])).contains("12 fingerprints and 3 checkpoints"));
 
-    assert!(stderr(&job.then("rewind", &["--to=4"])).contains("no longer skipping steps 7 to 8"));
+    let upstreams = ["best_mAP_iter_4.pth", "best_acc_iter_8.pth"];
+    upstreams.iter().for_each(|name| fs::write(job.runs()[0].join(name), name).unwrap());
+    let warnings = stderr(&job.then("rewind", &["--to=4"]));
+    assert!(warnings.contains("no longer skipping steps 7 to 8"));
+    assert_eq!(upstreams.map(|name| warnings.contains(name)), [false, true], "{warnings}");
+    assert_eq!(upstreams.map(|name| job.runs()[0].join(name).exists()), [true, false]);
+    assert_eq!(job.read("rewound-2/best_acc_iter_8.pth"), b"best_acc_iter_8.pth");
     assert!(!job.messages().contains("warning"));
     assert_eq!(diff(&job, &unbroken)["equal"], true);
 }
