@@ -150,6 +150,17 @@ def test_an_activation_joins_its_batch_norm_whatever_else_uses_that(name, in_a_s
     assert not layer(lambda output: output.add_(1)) and not layer(watch) and min(seen) > 0
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_gelu_in_any_layout_and_far_from_zero(approximate, in_a_step):
+    layer, maps = nn.GELU(approximate), torch.randn(5, 33, 23, 19) * 3
+    for layout in LAYOUTS:
+        assert "_Gelu" in assert_as_torch(layer, maps.to(memory_format=layout))
+    assert "_Gelu" not in assert_as_torch(layer, maps.transpose(0, 3))
+    values = torch.cat([torch.linspace(-20, 20, 1 << 16), torch.tensor([-1e9, 0, 1e-30, 1e9])])
+    ours, exact = (derivatives(layer, [values], own)[:2] for own in (torch.float32, torch.float64))
+    torch.testing.assert_close(ours, exact, rtol=1e-6, atol=1e-6, check_dtype=False)
+
+
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 def test_cross_entropy_with_masked_classes_and_ignored_rows(reduction, in_a_step):
     logits, classes = torch.randn(200, 777) * 5 + 50, torch.randint(1, 777, (200,))
@@ -189,6 +200,8 @@ def test_a_value_that_is_not_finite_spreads(bad, in_a_step):
         F.relu(normalise(maps.requires_grad_(), weight, bias), inplace=True),
         F.linear(rows, torch.randn(99, 874)),
         F.dropout(maps, 0.999),
+        F.gelu(maps),
+        F.gelu(maps, approximate="tanh"),
         F.cross_entropy(rows, classes),
     ]:
         assert not output.isfinite().all()
@@ -205,6 +218,7 @@ def test_wrong_arguments_get_torchs_errors(in_a_step):
         lambda: F.linear(logits, torch.randn(99, 601)),
         lambda: F.batch_norm(maps, None, None, weight[:32], bias[:32], True),
         lambda: F.dropout(maps, 1.5),
+        lambda: F.gelu(maps, approximate="sigmoid"),
         lambda: F.cross_entropy(logits, torch.full([300], 600)),
     ]:
         with pytest.raises((RuntimeError, ValueError, IndexError)) as ours:

@@ -1,9 +1,9 @@
 //! CPU kernels in safe Rust, on slices and one thread, where libtorch's are slow.
 //!
 //! A [`Convolution`] is one of three algorithms: `winograd` for 3 × 3 filters, `depthwise`, and for
-//! the rest `unfolded`, which is a matrix `product`. Beside it are `batch_norm`, `pooling`, `dropout`
-//! and the `softmax` of a cross-entropy. Each value goes through the same operations at any vector
-//! width.
+//! the rest `unfolded`, which is a matrix `product`. Beside it are `batch_norm`, `pooling`, `dropout`,
+//! `gelu` and the `softmax` of a cross-entropy. Each value goes through the same operations at any
+//! vector width.
 //!
 //! This crate serves `isotrain::kernels` and Python's `fast_kernels`, and has no stable interface
 //! of its own.
@@ -12,6 +12,8 @@ mod batch_norm;
 mod convolution;
 mod depthwise;
 mod dropout;
+mod exponential;
+mod gelu;
 mod pooling;
 mod product;
 mod rows;
@@ -23,6 +25,7 @@ mod winograd;
 
 pub use batch_norm::{Activation, BatchNorm, Statistics};
 pub use convolution::{Axis, ConvShape, Convolution, Pass};
+pub use gelu::Gelu;
 pub use pooling::Maxima;
 pub use product::Factor;
 use pulp::Arch;

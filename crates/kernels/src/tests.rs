@@ -2,7 +2,7 @@
 
 use pulp::Arch;
 
-use crate::{Activation, Axis, BatchNorm, ConvShape, Convolution, Factor, Kernels, Pass};
+use crate::{Activation, Axis, BatchNorm, ConvShape, Convolution, Factor, Gelu, Kernels, Pass};
 
 fn values(length: usize, seed: usize) -> Vec<f32> {
     (0..length).map(|at| ((at + 1000 * seed) as f32).sin()).collect()
@@ -75,4 +75,17 @@ fn softmax_and_dropout_have_the_same_bits_at_any_width() {
             filled(logits.len(), |result| own.softmax(&logits, &mut [[0.0; 2]; 3], result));
         filled(logits.len(), |result| own.drop_out(&softmax, 0.3, 7 << 40 | 5, result))
     });
+}
+
+#[test]
+fn gelu_has_the_same_bits_at_any_width() {
+    let input = Vec::from_iter(values(999, 1).iter().map(|own| own * 15.0));
+    let gradient = values(input.len(), 2);
+    for form in [Gelu::Exact, Gelu::Tanh] {
+        for gradient in [None, Some(&gradient[..])] {
+            assert_alike_at_any_width(|own| {
+                filled(input.len(), |result| own.gelu(form, &input, gradient, result))
+            });
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! The CPU kernels of `fast_kernels`. Each call fills its last tensors.
 
 use isotrain_kernels::{
-    self as kernels, Activation, Axis, BatchNorm, ConvShape, Factor, Pass, Statistics,
+    self as kernels, Activation, Axis, BatchNorm, ConvShape, Factor, Gelu, Pass, Statistics,
 };
 use pyo3::prelude::*;
 
@@ -79,6 +79,21 @@ impl Kernels {
     fn drop_out(&self, input: Tensor, share: f64, key: u64, output: Tensor) -> PyResult<()> {
         with_floats(input.py(), [input], [output], |[input], [output]| {
             self.0.drop_out(input, share, key, output);
+        })
+    }
+
+    /// With the output's `gradient`, the result is the input's.
+    fn gelu(
+        &self,
+        uses_tanh: bool,
+        input: Tensor,
+        gradient: Option<Tensor>,
+        result: Tensor,
+    ) -> PyResult<()> {
+        let form = if uses_tanh { Gelu::Tanh } else { Gelu::Exact };
+        let is_backward = gradient.is_some();
+        with_floats(input.py(), [input, gradient.unwrap_or(input)], [result], |given, [result]| {
+            self.0.gelu(form, given[0], is_backward.then_some(given[1]), result);
         })
     }
 

@@ -48,6 +48,12 @@ def takes_gradient(gradient: Tensor) -> bool:
     return not torch.is_grad_enabled() and is_plain(gradient) and not is_watched()
 
 
+def dense_layout(tensor: Tensor) -> torch.memory_format | None:
+    """The layout in which a kernel can take its values one by one."""
+    layouts = torch.contiguous_format, torch.channels_last
+    return next((own for own in layouts if tensor.is_contiguous(memory_format=own)), None)
+
+
 def empty(*shape: int) -> Tensor:
     """Whatever torch's default type and device are."""
     return torch.empty(shape, dtype=torch.float32, device="cpu")

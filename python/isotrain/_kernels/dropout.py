@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .choice import KERNELS, takes, takes_gradient
+from .choice import KERNELS, dense_layout, takes, takes_gradient
 from .stand_ins import stands_in
 
 FEWEST_VALUES = 1 << 12
@@ -21,7 +21,7 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, share: float, key: int) -> Tensor:
         ctx.share, ctx.key, ctx.shape = share, key, input.shape
-        ctx.layout = torch.contiguous_format if input.is_contiguous() else torch.channels_last
+        ctx.layout = dense_layout(input)
         return _dropped(input, share, key)
 
     @staticmethod
@@ -41,7 +41,7 @@ def dropout(input: Tensor, p: float, train: bool) -> Tensor | None:
         and type(p) is float
         and 0 < p < 1
         and input.numel() >= FEWEST_VALUES
-        and (input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last))
+        and dense_layout(input) is not None
     ):
         key = int(torch.randint(2**63 - 1, (), device="cpu"))
         output: Tensor = _Dropout.apply(input, p, key)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._base.errors import Error, logger
-from .._kernels import batch_norm, convolution, cross_entropy, dropout, products  # noqa: F401
+from .._kernels import batch_norm, convolution, cross_entropy, dropout, gelu, products  # noqa: F401
 from .._kernels.choice import HAS_KERNELS
 from .._kernels.stand_ins import all_set
 from .settings import AUTOCAST_DTYPES, StepSettings

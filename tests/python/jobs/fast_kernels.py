@@ -14,6 +14,7 @@ model = nn.Sequential(
     nn.BatchNorm2d(128),
     nn.Hardswish(inplace=True),
     nn.Conv2d(128, 128, 5, padding=2, groups=128),
+    nn.GELU(),
     nn.Conv2d(128, 64, 1),
     nn.Dropout(0.1),
 ).to(memory_format=torch.channels_last)
