@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-long, test-kills, test-fine-tuning, test-stock-configs]
+        target: [test-long, test-kills, test-fine-tuning, test-stock-configs, test-torch-2.1]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
