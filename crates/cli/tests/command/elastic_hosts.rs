@@ -97,6 +97,22 @@ fn a_host_that_is_cut_off_or_told_to_stop_leaves_and_joins_again_with_namespaces
 
 #[test]
 #[ignore = "needs the right to make network namespaces"]
+fn a_host_is_lost_in_the_middle_of_a_message_with_namespaces() {
+    let hosts = Hosts::new();
+    hosts.slow_down();
+    let [mut alpha, _beta] = start_in_namespaces(&hosts, || lenet(1, ENDLESS), "--nproc=1");
+    assert!(alpha.wait_for_steps(2));
+    std::thread::sleep(Duration::from_millis(200));
+    hosts.cut("eth0");
+    alpha.wait_for("on 1 process of 1 host", 1);
+    assert!(alpha.wait_for_steps(3));
+    alpha.signal(Signal::TERM);
+    assert!(!alpha.messages().contains(NEW_START), "{}", alpha.messages());
+    assert_replays(&alpha.end(75, "stopped by a signal"));
+}
+
+#[test]
+#[ignore = "needs the right to make network namespaces"]
 fn a_host_whose_data_link_alone_is_cut_is_dropped_with_namespaces() {
     let hosts = Hosts::new();
     hosts.link("fast", 1);

@@ -53,6 +53,14 @@ impl Hosts {
         self.place(host, job)
     }
 
+    /// A message of gradients is then on its way at almost any moment.
+    pub fn slow_down(&self) {
+        for host in &self.0 {
+            let limit = "tbf rate 2mbit burst 4kb latency 2s";
+            ip(&format!("netns exec {host} tc qdisc add dev eth0 root {limit}"));
+        }
+    }
+
     /// Packets then vanish, and neither side sees its link go down.
     pub fn cut(&self, link: &str) {
         ip(&format!("-n {} address flush dev {link}", self.0[1]));

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
+use super::abandonable_wire::AbandonableWire;
 use super::hosts::Hosts;
 use super::link::{DEATH_IS_NAMED_WITHIN, await_loss, interruption};
 use super::link_monitor::{self, LinkMonitor};
@@ -249,6 +250,7 @@ impl Plan {
         let store = library.open_store(probe.peer_addr()?, None)?;
         let (token, address) = (assignment.generation.to_string(), assignment.address);
         let wire = store.connect(&token, place_in(nodes, *rank), nodes.len(), address)?;
+        let wire = Box::new(AbandonableWire::new(wire, Arc::clone(segment))?);
 
         let (host, segment) = (place_in(hosts, *rank), Arc::clone(segment));
         let numbers = Vec::from_iter(assignment.host_names.keys().copied());

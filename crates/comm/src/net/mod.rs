@@ -9,8 +9,9 @@
 //! between hosts over a `link`: the [`Wire`] that a [`Network`] gives.
 //!
 //! An elastic job has no control server, since its launchers watch the ranks. It moves data through
-//! the `elastic_transport`.
+//! the `elastic_transport`, on an `abandonable_wire`.
 
+mod abandonable_wire;
 mod channel;
 mod control_server;
 mod elastic_transport;

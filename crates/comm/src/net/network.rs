@@ -70,7 +70,8 @@ pub trait Store: Send {
     ) -> io::Result<Box<dyn Wire>>;
 }
 
-/// Closes a [`Wire`], or a device's back end, from another thread. Its waits then fail, as do all later calls.
+/// Closes a [`Wire`], or a device's back end, from another thread. Its later calls then fail, and so do
+/// its waits, except Gloo's for a message that is half sent.
 pub type Cutter = Box<dyn FnOnce() + Send>;
 
 /// Carries bytes between numbered peers. It waits for a live peer however long that takes.
