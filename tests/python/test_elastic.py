@@ -123,6 +123,14 @@ def test_ranks_on_devices_are_lost_at_random_and_replaced(tmp_path):
 
 
 @pytest.mark.long
+def test_a_hooks_first_change_on_rank_0_alone_is_not_lost_with_it(tmp_path):
+    how = launcher(2, "--min-nproc", "1")
+    messages = run(how, "elastic.py", tmp_path / "run", "stream", 8, "scored:6:0")
+    assert "the state of Watching on rank 0" in messages and NEW_START in messages, messages
+    assert_as_unbroken(tmp_path / "run", "stream", 8, messages)
+
+
+@pytest.mark.long
 def test_state_that_is_too_large_to_mirror_sends_the_survivors_back_to_the_checkpoint(tmp_path):
     how = launcher(2, "--min-nproc", "1")
     messages = run(how, "elastic.py", tmp_path / "run", "heavy", 8, "step:6:1")

@@ -74,14 +74,21 @@ class HookMirror:
                 self._of_master[hook.key] = first[at]
         self._unsent = []
 
+    def _is_gone(self, hook: HookAdapter) -> bool:
+        changes = self._changes_at.get((hook.key, self._point))
+        # Nothing tells what a hook's first call at a point has done on rank 0.
+        if hook in self._unsent and changes is None:
+            return True
+        if hook.key not in self._of_master:
+            return False
+        return not self._of_master[hook.key] or (hook in self._unsent and bool(changes))
+
     def take_over(self) -> str | None:
         """Gives a new rank 0 the last one's states. Returns why it cannot, if so."""
-        for hook in (hook for hook in self._hooks if hook.key in self._of_master):
-            state = self._of_master[hook.key]
-            may_have_changed = self._changes_at.get((hook.key, self._point), True)
-            if not state or (hook in self._unsent and may_have_changed):
+        for hook in self._hooks:
+            if self._is_gone(hook):
                 return f"the state of {hook.name} on rank 0 is gone with it"
-            if self._job.rank == 0:
+            if self._job.rank == 0 and (state := self._of_master.get(hook.key)):
                 hook.hook.load_state_dict(state_codec.decode(_native.decode_tensors(state)))
         if self.unconfirmed:
             point, self.unconfirmed = self.unconfirmed.replace("_step", "_iter"), None

@@ -111,6 +111,7 @@ class Watching(isotrain.Hook):
 
     def after_val_epoch(self, runner):
         self.seen += runner.rank == 0
+        pass_by("scored")
 
     def after_ranks_changed(self, runner):
         pass_by("change")
