@@ -8,8 +8,8 @@ use crate::product::pieces;
 
 /// The normal density at 0.
 const PEAK: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0;
-/// The values whose exponentials are found in a loop of their own. A single loop's chain of
-/// operations is too long for the processor to overlap its rounds.
+/// The values that are processed at once, in two loops: the exponentials, and then the rest. A single
+/// loop is slower, because its long dependency chain keeps the processor from overlapping iterations.
 const PIECE: usize = 1024;
 
 /// How the probability is computed.
@@ -22,7 +22,7 @@ pub enum Gelu {
 }
 
 trait Distribution {
-    /// It is never positive.
+    /// The argument of the exponential that `at` takes. It is never positive.
     fn exponent(value: f32) -> f32;
     /// The probability of lying below `value`, and the density there.
     fn at(value: f32, exponential: f32) -> [f32; 2];

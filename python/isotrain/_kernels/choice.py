@@ -49,7 +49,7 @@ def takes_gradient(gradient: Tensor) -> bool:
 
 
 def dense_layout(tensor: Tensor) -> torch.memory_format | None:
-    """The layout in which a kernel can take its values one by one."""
+    """The tensor's memory format, or None if it is neither contiguous nor channels-last."""
     layouts = torch.contiguous_format, torch.channels_last
     return next((own for own in layouts if tensor.is_contiguous(memory_format=own)), None)
 

@@ -317,7 +317,7 @@ class Replica:
         return pending, norm
 
     def _trim_heap_once(self) -> None:
-        """The first pass leaves gaps between the sums' buckets, which no later tensor fills."""
+        """The first backward pass frees memory between the buckets that glibc never reuses."""
         if not self._is_heap_trimmed:
             self._is_heap_trimmed = True
             _native.release_freed_memory()

@@ -74,9 +74,10 @@ class HookMirror:
                 self._of_master[hook.key] = first[at]
         self._unsent = []
 
-    def _is_gone(self, hook: HookAdapter) -> bool:
+    def _is_state_lost(self, hook: HookAdapter) -> bool:
+        """True if the old rank 0 may have had a state of this hook that no other rank has."""
         changes = self._changes_at.get((hook.key, self._point))
-        # Nothing tells what a hook's first call at a point has done on rank 0.
+        # This was the method's first call, so it is not known whether it changes the state.
         if hook in self._unsent and changes is None:
             return True
         if hook.key not in self._of_master:
@@ -86,7 +87,7 @@ class HookMirror:
     def take_over(self) -> str | None:
         """Gives a new rank 0 the last one's states. Returns why it cannot, if so."""
         for hook in self._hooks:
-            if self._is_gone(hook):
+            if self._is_state_lost(hook):
                 return f"the state of {hook.name} on rank 0 is gone with it"
             if self._job.rank == 0 and (state := self._of_master.get(hook.key)):
                 hook.hook.load_state_dict(state_codec.decode(_native.decode_tensors(state)))

@@ -53,7 +53,7 @@ impl Hosts {
         self.place(host, job)
     }
 
-    /// A message of gradients is then on its way at almost any moment.
+    /// Limits the bandwidth, so that the hosts spend nearly all their time sending gradients.
     pub fn slow_down(&self) {
         for host in &self.0 {
             let limit = "tbf rate 2mbit burst 4kb latency 2s";

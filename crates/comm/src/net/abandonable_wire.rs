@@ -1,8 +1,8 @@
-//! A wire whose waits end once a rank is lost.
+//! Wraps a [`Wire`], so that its calls fail instead of hanging when a rank is lost.
 //!
-//! When Gloo closes a connection, it wakes the waits for messages that have not begun, but not the
-//! wait for one that is half sent. So a second thread waits, on copies of the messages, and can be
-//! left behind with them.
+//! If a connection closes in the middle of a message, Gloo never wakes the thread that waits for
+//! that message. So a worker thread makes each call, and the caller can abandon it. The worker uses
+//! copies of the messages, because it may outlive the caller's buffers.
 
 use std::io;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::shm::Segment;
 
 const TICK: Duration = Duration::from_millis(50);
 
-/// The second thread has these only during a call.
+/// These move to the worker thread for each call, and come back with its answer.
 struct Parts {
     wire: Box<dyn Wire>,
     copies: Buffer,
@@ -38,10 +38,10 @@ fn abandoned() -> io::Error {
 
 impl AbandonableWire {
     pub fn new(wire: Box<dyn Wire>, segment: Arc<Segment>) -> io::Result<Self> {
-        let ((calls, called), (answer, answers)) =
-            (mpsc::channel::<(Parts, Work)>(), mpsc::channel());
+        let (calls, call_queue) = mpsc::channel::<(Parts, Work)>();
+        let (answer, answers) = mpsc::channel();
         std::thread::Builder::new().name("wire".into()).spawn(move || {
-            for (mut parts, work) in called {
+            for (mut parts, work) in call_queue {
                 let outcome = work(&mut parts);
                 let _ = answer.send((parts, outcome));
             }
@@ -57,7 +57,7 @@ impl AbandonableWire {
         let parts = self.parts.take().ok_or_else(abandoned)?;
         self.calls.send((parts, work)).map_err(|_| abandoned())?;
         loop {
-            // After a loss, the cutter has a whole tick to end the wait, which frees the thread.
+            // Check before waiting, so that the cutter gets a whole tick to wake the worker.
             let is_lost = self.segment.table().lost.get().is_some();
             match self.answers.recv_timeout(TICK) {
                 Ok((parts, outcome)) => {
@@ -80,7 +80,8 @@ impl Wire for AbandonableWire {
         let outgoing = sends.iter().map(|(peer, bytes)| (*peer, bytes.len()));
         let incoming = receives.iter().map(|(peer, room)| (*peer, room.len()));
         let (peers, lengths): (Vec<usize>, Vec<usize>) = outgoing.chain(incoming).unzip();
-        let (total, sent) = (lengths.iter().sum(), sends.len());
+        let total = lengths.iter().sum();
+        let send_count = sends.len();
         for (copy, (_, bytes)) in
             cut(self.copies(total)?, lengths.iter().copied()).into_iter().zip(sends)
         {
@@ -90,11 +91,11 @@ impl Wire for AbandonableWire {
         self.run(Box::new(move |Parts { wire, copies }| {
             let copies = cut(copies.bytes(total), same_lengths.into_iter());
             let mut messages = peers.into_iter().zip(copies);
-            let sends = messages.by_ref().take(sent).map(|(peer, bytes)| (peer, &*bytes));
+            let sends = messages.by_ref().take(send_count).map(|(peer, bytes)| (peer, &*bytes));
             wire.exchange(&Vec::from_iter(sends), &mut Vec::from_iter(messages))
         }))?;
         let copies = cut(self.copies(total)?, lengths.into_iter());
-        for (copy, (_, room)) in copies[sent..].iter().zip(receives) {
+        for (copy, (_, room)) in copies[send_count..].iter().zip(receives) {
             room.copy_from_slice(copy);
         }
         Ok(())

@@ -70,8 +70,9 @@ pub trait Store: Send {
     ) -> io::Result<Box<dyn Wire>>;
 }
 
-/// Closes a [`Wire`], or a device's back end, from another thread. Its later calls then fail, and so do
-/// its waits, except Gloo's for a message that is half sent.
+/// Closes a [`Wire`], or a device's back end, from another thread. Its current and later calls then fail.
+///
+/// The exception is a Gloo call in the middle of a message, which keeps waiting.
 pub type Cutter = Box<dyn FnOnce() + Send>;
 
 /// Carries bytes between numbered peers. It waits for a live peer however long that takes.

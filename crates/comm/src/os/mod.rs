@@ -26,7 +26,7 @@ pub fn keep_freed_memory() {
     }
 }
 
-/// Returns the heap's free pages to the kernel. Those that are needed again cost a fault each.
+/// Returns the heap's free pages to the kernel. Using one again costs a page fault.
 #[allow(unsafe_code)]
 pub fn release_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
